@@ -1,0 +1,1 @@
+"""An open compiler for AWS Trainium and Inferentia2."""

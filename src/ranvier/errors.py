@@ -1,0 +1,31 @@
+"""The errors that Ranvier raises. Each carries a code that `ranvier explain` knows."""
+
+__all__ = ["Error", "InputError", "InternalError", "Notice", "UnsupportedError"]
+
+
+class Error(Exception):
+    """The base of every error that Ranvier raises. `code` is a short kebab-case name for the cause."""
+
+    def __init__(self, code: str, message: str) -> None:
+        super().__init__(code, message)
+        self.code = code
+        self.message = message
+
+    def __str__(self) -> str:
+        return f"[{self.code}] {self.message}"
+
+
+class InputError(Error):
+    """The user's model, inputs or options are at fault."""
+
+
+class UnsupportedError(InputError):
+    """The input is valid, but Ranvier cannot compile it."""
+
+
+class InternalError(Error):
+    """Ranvier is at fault."""
+
+
+class Notice(UserWarning):
+    """Something that changes values or where they are computed, such as narrowing float64."""

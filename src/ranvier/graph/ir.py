@@ -1,0 +1,136 @@
+"""Nodes and graphs: immutable, typed, and compared by identity."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import numpy.typing as npt
+
+from ranvier.dtypes import DType
+from ranvier.graph import ops
+from ranvier.source import Source
+
+Shape = tuple[int, ...]
+Array = npt.NDArray[Any]
+
+_UNKNOWN = Source()
+_source: ContextVar[Source] = ContextVar("source", default=_UNKNOWN)
+
+
+@contextmanager
+def located(source: Source) -> Iterator[None]:
+    """Credits the nodes made inside the block to `source`."""
+    token = _source.set(source)
+    try:
+        yield
+    finally:
+        _source.reset(token)
+
+
+class Node:
+    """One op applied to its operands. Make nodes with `graph.build`, which checks types."""
+
+    __slots__ = ("args", "depth", "dtype", "op", "shape", "size", "source")
+
+    def __init__(self, op: ops.Op, args: Sequence[Node], shape: Sequence[int], dtype: DType) -> None:
+        self.op = op
+        self.args = tuple(args)
+        self.shape: Shape = tuple(shape)
+        self.dtype = dtype
+        self.size: int = math.prod(self.shape)
+        self.depth: int = 1 + max([arg.depth for arg in self.args], default=0)
+        self.source = _source.get()
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def type(self) -> str:
+        return f"{self.dtype}[{','.join(map(str, self.shape))}]"
+
+    def __repr__(self) -> str:
+        return f"<{type(self.op).__name__} {self.type}>"
+
+
+def ordered(outputs: Sequence[Node]) -> list[Node]:
+    """The nodes that `outputs` need, operands first.
+
+    The deepest operand is visited first, so that a layer's short side chains stay beside that layer.
+    """
+    order: list[Node] = []
+    seen: set[Node] = set()
+    stack = [(node, False) for node in reversed(outputs)]
+    while stack:
+        node, expanded = stack.pop()
+        if expanded:
+            order.append(node)
+        elif node not in seen:
+            seen.add(node)
+            stack.append((node, True))
+            args = node.args if len(node.args) < 2 else sorted(reversed(node.args), key=lambda arg: arg.depth)
+            stack += [(arg, False) for arg in args]
+    return order
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """A closed function: a graph nested in a control-flow op captures nothing from the one around it."""
+
+    parameters: tuple[Node, ...]
+    outputs: tuple[Node, ...]
+
+    @cached_property
+    def nodes(self) -> list[Node]:
+        return ordered(self.outputs)
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    """What a front end hands over."""
+
+    graph: Graph
+    name: str = "model"
+    weights: Mapping[str, Array] = field(default_factory=dict)
+    aliases: Mapping[int, int] = field(default_factory=dict)
+    """Output index to the index of the parameter whose storage it may take."""
+    state: frozenset[int] = frozenset()
+    """Aliased parameters that stay on the device between runs."""
+    macs: int = 0
+    histogram: Mapping[str, int] = field(default_factory=dict)
+    """How often each op occurs in the source, under the source's own names."""
+
+
+def map_nested(op: ops.Op, change: Callable[[Graph], Graph]) -> ops.Op:
+    """`op` with `change` applied to each graph nested in it."""
+    if isinstance(op, ops.Repeat):
+        return replace(op, body=change(op.body))
+    if isinstance(op, ops.While):
+        return ops.While(change(op.condition), change(op.body))
+    if isinstance(op, ops.If):
+        return ops.If(change(op.then), change(op.otherwise))
+    return op
+
+
+def rewrite(graph: Graph, rule: Callable[[Node], Node | None]) -> Graph:
+    """Offers `rule` each node, nested ones too, with its operands already rewritten. `None` keeps the node."""
+    new: dict[Node, Node] = {parameter: parameter for parameter in graph.parameters}
+    token = _source.set(_UNKNOWN)
+    try:
+        for node in graph.nodes:
+            if node in new:
+                continue
+            _source.set(node.source)
+            op = map_nested(node.op, lambda nested: rewrite(nested, rule))
+            args = tuple([new[arg] for arg in node.args])
+            current = node if op is node.op and args == node.args else Node(op, args, node.shape, node.dtype)
+            new[node] = rule(current) or current
+    finally:
+        _source.reset(token)
+    return Graph(graph.parameters, tuple(new[output] for output in graph.outputs))
