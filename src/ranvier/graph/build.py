@@ -148,7 +148,7 @@ def transpose(x: Node, permutation: Sequence[int]) -> Node:
     """Axis `i` of the result is axis `permutation[i]` of `x`."""
     require(sorted(permutation) == list(range(x.rank)), f"{list(permutation)} does not permute the axes", x)
     if isinstance(x.op, ops.Transpose):
-        x, permutation = x.args[0], [x.op.permutation[axis] for axis in permutation]
+        permutation, x = [x.op.permutation[axis] for axis in permutation], x.args[0]
     shape = [x.shape[axis] for axis in permutation]
     moved = [axis for axis in permutation if x.shape[axis] != 1]
     if moved == sorted(moved):
@@ -172,7 +172,7 @@ def broadcast(x: Node, shape: Sequence[int], axes: Sequence[int]) -> Node:
     if x.size == math.prod(shape) != 0:
         return reshape(x, shape)
     if isinstance(x.op, ops.Broadcast):
-        x, axes = x.args[0], [axes[axis] for axis in x.op.axes]
+        axes, x = [axes[axis] for axis in x.op.axes], x.args[0]
     kept = tuple(axis for extent, axis in zip(x.shape, axes, strict=True) if extent != 1)
     return Node(ops.Broadcast(kept), (reshape(x, [shape[axis] for axis in kept]),), shape, x.dtype)
 
@@ -288,7 +288,7 @@ def dot_general(
     dtype: DType | None = None,
 ) -> Node:
     """As HLO's `dot`: the result has the batch axes, then the other axes of `left`, then those of `right`."""
-    sides = []
+    sides: list[tuple[Node, list[list[int]]]] = []
     for x, batched, summed in zip((left, right), batch, contracting, strict=True):
         require(all(0 <= axis < x.rank for axis in (*batched, *summed)), "a dot names an axis that is not there", x)
         free = [axis for axis in range(x.rank) if axis not in batched and axis not in summed]
