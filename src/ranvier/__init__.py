@@ -1,1 +1,26 @@
 """An open compiler for AWS Trainium and Inferentia2."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from ranvier.errors import Error, InputError, InternalError, Notice, UnsupportedError
+
+if TYPE_CHECKING:
+    from ranvier.api import compile
+    from ranvier.package import Package, load
+
+__version__ = "0.1.0"
+__all__ = ["Error", "InputError", "InternalError", "Notice", "Package", "UnsupportedError", "compile", "load"]
+
+# Imported on first use, so that the command line starts without NumPy.
+_HOMES = {"compile": "ranvier.api", "Package": "ranvier.package", "load": "ranvier.package"}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

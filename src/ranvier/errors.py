@@ -1,6 +1,6 @@
 """The errors that Ranvier raises. Each carries a code that `ranvier explain` knows."""
 
-__all__ = ["Error", "InputError", "InternalError", "Notice", "UnsupportedError"]
+__all__ = ["Error", "InputError", "InternalError", "Notice", "UnsupportedError", "UsageError"]
 
 
 class Error(Exception):
@@ -21,6 +21,10 @@ class InputError(Error):
 
 class UnsupportedError(InputError):
     """The input is valid, but Ranvier cannot compile it."""
+
+
+class UsageError(InputError):
+    """A flag or option is unknown, or has a value that it cannot take."""
 
 
 class InternalError(Error):

@@ -1,0 +1,5 @@
+import sys
+
+from ranvier.cli import main
+
+sys.exit(main())
