@@ -14,6 +14,25 @@ PATTERN_STRIDE_MAX = 32767
 PATTERN_COUNT_MAX = 65535
 PSUM_ELEMENTS_MAX = 4096
 DMA_ENGINES = 16
+PARTITIONS_PER_DMA_ENGINE = PARTITIONS // DMA_ENGINES
+
+# Cycles of the engine concerned, from the vendor's architecture guide and instruction reference.
+ISSUE_CYCLES = 64
+"""The least time between the starts of two instructions on one engine."""
+OVERHEAD_CYCLES = 100
+"""What a Vector or Scalar instruction pays for being short, and again for waiting on another."""
+SHORT_ELEMENTS = 128
+"""An instruction with fewer elements in a partition is short."""
+GPSIMD_START_CYCLES = 150
+DYNAMIC_COPY_CYCLES = 600
+"""The least that an on-chip access with a run-time offset takes."""
+FP32_MATMUL_FACTOR = 4
+
+DMA_TRANSPOSE_SHARE_HBM = 0.9
+DMA_TRANSPOSE_SHARE_SBUF = 0.5
+"""Throughput of a transposing transfer, as a share of a copy's, by where it reads."""
+DMA_TRANSPOSE_COLUMNS = 16
+"""A transposing transfer writes this many elements of each partition at a time."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,9 +49,14 @@ class Target:
     scalar_ghz: float
     gpsimd_ghz: float
     dma_engine_bytes_per_ns: float
+    hbm_bytes_per_ns: float
+    """The bandwidth of one HBM stack, which the cores of a logical core share."""
+    dma_issue_ns: float
+    """The least time between the starts of two transfers. Documented for trn2; fitted for trn1."""
+    dma_min_run_bytes: int
+    """A shorter contiguous run occupies its DMA engine as long as one of this size. Fitted: 30 ns."""
     dma_latency_ns: float = 1300
-    dma_min_run_bytes: int = 2450
-    """A shorter contiguous run occupies its DMA engine as long as one of this size."""
+    """From a transfer's issue to its first byte. It includes `dma_issue_ns`."""
     launch_ns: float = 20_000
     """Assumed: the vendor publishes no figure."""
 
@@ -49,6 +73,9 @@ _TRN1 = Target(
     scalar_ghz=1.4,
     gpsimd_ghz=1.4,
     dma_engine_bytes_per_ns=17,
+    hbm_bytes_per_ns=410,
+    dma_issue_ns=950,
+    dma_min_run_bytes=510,
 )
 _TRN2 = Target(
     name="trn2",
@@ -61,6 +88,9 @@ _TRN2 = Target(
     scalar_ghz=1.2,
     gpsimd_ghz=1.2,
     dma_engine_bytes_per_ns=23,
+    hbm_bytes_per_ns=716,
+    dma_issue_ns=600,
+    dma_min_run_bytes=690,
 )
 TARGETS = {
     "inf2": replace(_TRN1, name="inf2"),
