@@ -33,3 +33,8 @@ class InternalError(Error):
 
 class Notice(UserWarning):
     """Something that changes values or where they are computed, such as narrowing float64."""
+
+
+def printable(text: str) -> str:
+    """`text` with control characters escaped, so that a name in a model cannot drive the terminal."""
+    return "".join(letter if letter.isprintable() or letter == "\n" else ascii(letter)[1:-1] for letter in text)

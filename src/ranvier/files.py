@@ -1,5 +1,6 @@
 """Reading and writing the user's files: failures become clear errors, and a failed write leaves the old file whole."""
 
+import errno
 import os
 import secrets
 import shutil
@@ -54,3 +55,11 @@ def replacing(path: StrPath) -> Iterator[BinaryIO]:
             partial.replace(target)
         finally:
             partial.unlink(missing_ok=True)
+
+
+def require_folder(path: StrPath) -> None:
+    """Refuses at once an output path that would fail only after the work is done."""
+    with writing(path):
+        if os.path.isdir(path):
+            raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR))
+        os.stat(os.path.join(os.path.dirname(path), os.curdir))

@@ -10,7 +10,7 @@ from importlib import import_module
 from types import FrameType
 
 from ranvier import __version__
-from ranvier.errors import Error, InternalError, Notice, UsageError
+from ranvier.errors import Error, InternalError, Notice, UsageError, printable
 
 __all__ = ["main"]
 
@@ -40,7 +40,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _report_errors(command, words, own=Error)
     with warnings.catch_warnings():
         warnings.simplefilter("default", Notice)
-        warnings.showwarning = _show_warning
+        warnings.showwarning = show_warning
         previous = signal.signal(signal.SIGTERM, _terminate)
         try:
             return _report_errors(command, words, own=Exception)
@@ -72,7 +72,7 @@ def _report_errors(command: str, words: list[str], own: type[Exception]) -> int:
         module = import_module(f"{__name__}.{command.replace('-', '_')}")
         parser = argparse.ArgumentParser(prog=f"ranvier {command}", description=COMMANDS[command], allow_abbrev=False)
         module.configure(parser)
-        status: int = module.run(parser.parse_args(words))
+        status: int = module.run(_parse(parser, words))
         sys.stdout.flush()
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
@@ -83,6 +83,14 @@ def _report_errors(command: str, words: list[str], own: type[Exception]) -> int:
     except own as error:
         return _report(error)
     return status
+
+
+def _parse(parser: argparse.ArgumentParser, words: list[str]) -> argparse.Namespace:
+    if parser.get_default("no_effect") is None:
+        return parser.parse_args(words)
+    from ranvier import flags  # The command takes the compiler's flags, which the environment adds to.
+
+    return flags.parse_with(parser, words)
 
 
 def _report(error: Exception) -> int:
@@ -98,12 +106,7 @@ def _report(error: Exception) -> int:
     return EXIT_BUG if bug else EXIT_USAGE if isinstance(error, UsageError) else EXIT_INPUT
 
 
-def printable(text: str) -> str:
-    """`text` with control characters escaped, so that a name in a model cannot drive the terminal."""
-    return "".join(letter if letter.isprintable() or letter == "\n" else ascii(letter)[1:-1] for letter in text)
-
-
-def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
+def show_warning(message: Warning | str, *_: object, **__: object) -> None:
     print(f"warning: {printable(str(message))}", file=sys.stderr)
 
 

@@ -2,14 +2,26 @@
 
 import argparse
 import json
+from collections.abc import Sequence
+from pathlib import Path
 
+from rich import box
 from rich.console import Console
+from rich.table import Table
+
+from ranvier.device import DEVICES
+from ranvier.errors import printable
+
+
+def add_model(parser: argparse.ArgumentParser) -> None:
+    what = "an HLO proto, HLO text, StableHLO, a folder that holds one of those, or a .pt2 file"
+    parser.add_argument("model", type=Path, metavar="MODEL", help=what)
 
 
 def add_device(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--device",
-        choices=("sim", "neuron"),
+        choices=DEVICES,
         help="where to run (default: RANVIER_DEVICE, else neuron if this machine has a chip and the vendor's nki)",
     )
 
@@ -29,3 +41,23 @@ def print_json(data: object) -> None:
 def console() -> Console:
     """Prints text as it is: names from a model are never read as markup."""
     return Console(markup=False, emoji=False, highlight=False)
+
+
+def print_table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    """Prints nothing if there are no rows. Columns of integers are set to the right."""
+    if not rows:
+        return
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for heading, cell in zip(headings, rows[0], strict=True):
+        table.add_column(printable(heading), justify="right" if isinstance(cell, int) else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*(f"{cell:,}" if isinstance(cell, int) else printable(str(cell)) for cell in row))
+    console().print(table, "")
+
+
+def size(count: float) -> str:
+    for unit in ("bytes", "KiB", "MiB"):
+        if count < 1024:
+            return f"{count:.4g} {unit}"
+        count /= 1024
+    return f"{count:.4g} GiB"

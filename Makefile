@@ -1,0 +1,64 @@
+# Each target makes the virtual environment that it needs. To use one that exists: make test ENV=/path/to/venv
+PYTHON ?= python3
+JOBS ?= 2
+
+ifeq ($(origin ENV),command line)
+DEV := $(ENV)
+DEMO := $(ENV)
+else
+DEV := .venv/dev
+DEMO := .venv/demo
+DEV_READY := $(DEV)/ready
+DEMO_READY := $(DEMO)/ready
+endif
+
+# The workers are the parallelism: threads inside each would only compete.
+PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(DEV)/bin/pytest
+
+.PHONY: demo test lint types layers pytest test-slow fuzz bench wheel clean
+
+demo: $(DEMO_READY)
+	mkdir -p build
+	$(DEMO)/bin/ranvier compile examples/digits/model.hlo --output build/digits.rvr
+	$(DEMO)/bin/ranvier inspect build/digits.rvr
+	$(DEMO)/bin/ranvier run build/digits.rvr --inputs examples/digits/inputs.npz --outputs build/digits.npz
+	$(DEMO)/bin/ranvier check examples/digits/model.hlo --inputs examples/digits/inputs.npz
+	$(DEMO)/bin/python examples/digits/classify.py build/digits.rvr
+	$(DEMO)/bin/ranvier profile build/digits.rvr
+
+test: lint types layers pytest
+
+lint: $(DEV_READY)
+	$(DEV)/bin/ruff check
+	$(DEV)/bin/ruff format --check
+
+types: $(DEV_READY)
+	$(DEV)/bin/mypy
+
+layers: $(DEV_READY)
+	$(DEV)/bin/lint-imports
+
+pytest: $(DEV_READY)
+	$(PYTEST) -q -n $(JOBS) --dist worksteal
+
+test-slow: $(DEV_READY)
+	$(DEV)/bin/pytest -m slow
+
+fuzz: $(DEV_READY)
+	$(DEV)/bin/python -m tests.fuzz $(ARGS)
+
+bench: $(DEV_READY)
+	for script in benchmarks/[a-z]*.py; do $(DEV)/bin/python $$script || exit 1; done
+
+wheel: $(DEV_READY)
+	$(DEV)/bin/python -m build --wheel
+
+clean:
+	rm -rf .venv build dist
+
+.venv/demo/ready: EXTRAS := jax
+.venv/dev/ready: EXTRAS := dev
+.venv/%/ready: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --disable-pip-version-check --editable '.[$(EXTRAS)]'
+	touch $@

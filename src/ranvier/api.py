@@ -1,0 +1,118 @@
+"""From a model in any format to a package."""
+
+import logging
+import os
+import time
+import warnings
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from types import MappingProxyType
+
+from ranvier import cache as caches
+from ranvier import compiler, progress, reproducer
+from ranvier.errors import InputError, InternalError, Notice
+from ranvier.files import StrPath
+from ranvier.graph.ir import Array, Model
+from ranvier.journal import Journal, journal_for
+from ranvier.options import Options, Settings
+from ranvier.package import Package
+from ranvier.package.code import Code
+
+__all__ = ["build", "compile", "read_model"]
+
+_DEFAULTS = Options()
+
+
+def compile(
+    model: StrPath | bytes,
+    target: str = _DEFAULTS.target,
+    lnc: int = _DEFAULTS.lnc,
+    auto_cast: str = _DEFAULTS.auto_cast,
+    auto_cast_type: str = _DEFAULTS.auto_cast_type,
+    *,
+    keep_fp32: Iterable[str] = (),
+    native_int64: bool = _DEFAULTS.native_int64,
+    optlevel: int = _DEFAULTS.optlevel,
+    max_instructions: int = _DEFAULTS.max_instructions,
+    cache: bool | StrPath = True,
+    dump_ir: StrPath | None = None,
+    verbose: bool = False,
+) -> Package:
+    """Compiles HLO or StableHLO, given as a path, bytes or text, or the path of a `.pt2` file.
+
+    `cache` is a folder or URL, `True` for the default cache, or `False` for none.
+    """
+    options = Options(
+        target=target,
+        lnc=lnc,
+        auto_cast=auto_cast,
+        auto_cast_type=auto_cast_type,
+        keep_fp32=(keep_fp32,) if isinstance(keep_fp32, str) else tuple(keep_fp32),
+        native_int64=native_int64,
+        optlevel=optlevel,
+        max_instructions=max_instructions,
+    )
+    settings = Settings(
+        options,
+        cache=cache if isinstance(cache, bool) else os.fspath(cache),
+        dump_ir=None if dump_ir is None else Path(dump_ir),
+        verbose=logging.INFO if verbose else logging.WARNING,
+    )
+    return build(read_model(model), settings)
+
+
+def read_model(source: StrPath | bytes) -> Model:
+    if not isinstance(source, str | bytes | bytearray | memoryview | os.PathLike):
+        advice = "Give a path, or HLO as bytes or text. PyTorch models go to ranvier.torch.trace."
+        raise InputError("unknown-format", f"cannot compile a {type(source).__name__}. {advice}")
+    if _has_suffix(source, reproducer.SUFFIX):
+        return reproducer.read(source)
+    from ranvier.frontends import hlo
+
+    return hlo.read(source)
+
+
+def _has_suffix(source: object, suffix: str) -> bool:
+    return isinstance(source, str | os.PathLike) and os.fspath(source).endswith(suffix)
+
+
+def build(model: Model, settings: Settings, state: Mapping[str, Array] = MappingProxyType({})) -> Package:
+    """`state` gives the first values of the model's state, by parameter name."""
+    with journal_for(settings) as journal, progress.bar("compiling", None):
+        journal.describe(model)
+        code = _cached_code(model, settings, journal)
+        start = time.perf_counter()
+        package = Package.assemble(code, model.weights, state)
+        journal.stage("pack weights", time.perf_counter() - start)
+        journal.summarise(package.program)
+    return package
+
+
+def _cached_code(model: Model, settings: Settings, journal: Journal) -> Code:
+    if settings.cache is False:
+        return _compile(model, settings.options, journal)
+    slot = caches.Slot(caches.location(settings.cache), model, settings.options)
+    if settings.dump_ir is None and (entry := slot.load()):
+        journal.note(f"cache hit: {slot.name}; the times of the passes are from when it was stored")
+        for name, seconds in entry.stages:
+            journal.stage(name, seconds)
+        for notice in entry.notices:
+            warnings.warn(notice, Notice, stacklevel=2)
+        return entry.code
+    try:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", Notice)
+            code = _compile(model, settings.options, journal)
+    finally:
+        for warning in caught:
+            warnings.warn(warning.message, stacklevel=2)
+    notices = [str(warning.message) for warning in caught if issubclass(warning.category, Notice)]
+    slot.store(caches.Entry(code, notices, journal.stages))
+    return code
+
+
+def _compile(model: Model, options: Options, journal: Journal) -> Code:
+    try:
+        return Code.of(model, compiler.compile_model(model, options, journal.stage))
+    except InternalError as error:
+        raise InternalError(error.code, f"{error.message}\n{reproducer.leave(model, options)}") from error

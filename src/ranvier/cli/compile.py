@@ -1,0 +1,37 @@
+"""`ranvier compile`, which takes the command lines of `neuronx-cc compile`."""
+
+import argparse
+import warnings
+from pathlib import Path
+
+from ranvier import files, flags
+from ranvier.cli.common import add_model, size
+from ranvier.errors import Notice, UsageError, printable
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add_model(parser)
+    parser.add_argument("--output", "-o", type=Path, metavar="FILE", help="the package (default: MODEL's name, .rvr)")
+    flags.add_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    settings = flags.settings_from(args)
+    output = args.output or Path(f"{args.model.resolve().name.split('.')[0] or 'model'}.rvr")
+    files.require_folder(output)
+    if output.resolve() == args.model.resolve():
+        raise UsageError("bad-option", f"the output would overwrite the model, {output}. Choose another --output.")
+    from ranvier import api
+
+    package = api.build(api.read_model(args.model), settings)
+    package.save(output)
+    if output.suffix == ".neff":
+        message = f"{output} is a Ranvier package, not a NEFF: the vendor's runtime cannot load it. Use `ranvier run`."
+        warnings.warn(message, Notice, stacklevel=1)
+    program, options = package.program, package.options
+    counts = f"{program.kernels} kernels, {len(program.launches)} distinct launches"
+    print(
+        printable(f"{output}: {options.target}, lnc {options.lnc}, {counts}, peak HBM {size(program.hbm_peak_bytes)}")
+    )
+    print("Compiler status PASS")  # Build scripts written for the vendor's compiler look for this line.
+    return 0

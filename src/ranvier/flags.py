@@ -1,0 +1,202 @@
+"""The vendor compiler's flags, as they come from a command line, `compiler_args` or NEURON_CC_FLAGS."""
+
+import argparse
+import logging
+import os
+import re
+import shlex
+import warnings
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+from ranvier.errors import Notice, UnsupportedError, UsageError
+from ranvier.options import AUTO_CAST_TYPES, AUTO_CASTS, OPTLEVELS, Options, Settings, require_target
+from ranvier.target import TARGETS
+
+__all__ = ["add_arguments", "default_lnc", "parse", "parse_with", "require_framework", "settings_from"]
+
+_DEFAULTS = Options()
+_LEVELS = ("debug", "info", "warning", "error", "critical")
+_MODEL_TYPES = ("generic", "transformer", "transformer-inference", "unet-inference")
+_DOWNCAST_MODES = ("default", "all", "none")
+_DOWNCAST_OPS = ("dot", "scatter", "all_reduce", "reduce_scatter", "pow")
+
+# The vendor's back end has an open-ended family of undocumented flags, each with its value after an equals sign.
+_INTERNAL = re.compile(r"--(internal-[\w-]+|tensorizer-options|hlo2penguin-options)(=.*)?", re.DOTALL)
+# People also write a flag and its value, or several flags, as one item of a list.
+_SEVERAL = re.compile(r"\s*-[\w-]+(\s|=[^-\s]\S*\s+-)")
+
+
+def _one_of(*choices: str) -> Callable[[str], str]:
+    def check(value: str) -> str:
+        if value not in choices:
+            raise argparse.ArgumentTypeError(f"must be {' or '.join(choices)}, not {value!r}")
+        return value
+
+    return check
+
+
+def _downcasts(value: str) -> str:
+    if value not in _DOWNCAST_MODES and not set(value.split(",")) <= set(_DOWNCAST_OPS):
+        allowed = f"{', '.join(_DOWNCAST_MODES)} or a list of {','.join(_DOWNCAST_OPS)}"
+        raise argparse.ArgumentTypeError(f"must be {allowed}, not {value!r}")
+    return value
+
+
+def _level(value: str) -> int:
+    return int(value) if value.isdecimal() else logging.getLevelNamesMapping()[_one_of(*_LEVELS)(value.lower()).upper()]
+
+
+# Each flag that changes nothing here: the check of its value, if it takes one, and the reason.
+_NO_EFFECT: dict[str, tuple[Callable[[str], object] | None, str]] = {
+    "--model-type": (_one_of(*_MODEL_TYPES), "schedules are chosen by cost, for every kind of model"),
+    "--distribution-strategy": (_one_of("generic", "llm-training", "NEMO"), "collectives run as the model has them"),
+    "--implicit-integer-downcast": (_downcasts, "integer arithmetic never takes a lossy path"),
+    "--disable-mixed-precision-accumulation": (None, "sums always accumulate in float32"),
+    "--enable-saturate-infinity": (None, "transposes never turn an infinity into a NaN"),
+    "--enable-fast-context-switch": (None, "weights are always uploaded at the first run"),
+    "--enable-fast-loading-neuron-binaries": (None, "a package is never compressed"),
+    "--execute-repetition": (int, "a package runs once for each call"),
+    "--retry_failed_compilation": (None, "failures are never cached"),
+}
+_INF1_ONLY: dict[str, str] = {
+    "--io-config": "inputs and outputs are those of the model",
+    "--fast-math": "use --auto-cast and --auto-cast-type",
+    "--fp32-cast": "use --auto-cast and --auto-cast-type",
+    "--neuroncore-pipeline-cores": "a model runs on one logical core",
+    "--pipeline": "use --dump-ir to keep each stage",
+}
+
+
+class _Note(argparse.Action):
+    """Records that a flag with no effect was given. `const` holds the reason."""
+
+    def __call__(self, _: argparse.ArgumentParser, args: argparse.Namespace, __: Any, flag: str | None = None) -> None:
+        args.no_effect = args.no_effect | {flag: self.const}
+
+
+def add_arguments(parser: argparse.ArgumentParser, *, target: str = _DEFAULTS.target) -> None:
+    add = parser.add_argument_group("compiler options").add_argument
+    add("--framework", default="XLA", metavar="XLA", help="accepted for neuronx-cc's sake")
+    add("--target", default=target, metavar="|".join(TARGETS), help=f"the chip (default: {target})")
+    add(
+        *("--lnc", "-lnc", "--logical-nc-config"),
+        type=int,
+        metavar="1|2",
+        help="cores in a logical core (default: NEURON_LOGICAL_NC_CONFIG, else 2 on trn2 and 1 elsewhere)",
+    )
+    add("--auto-cast", choices=AUTO_CASTS, default=_DEFAULTS.auto_cast, help="which float32 work to narrow")
+    add("--auto-cast-type", choices=AUTO_CAST_TYPES, default=_DEFAULTS.auto_cast_type, help="what to narrow it to")
+    add("--keep-fp32", action="append", default=[], metavar="LAYER,...", help="layers that auto-cast leaves alone")
+    add(
+        "--native-int64",
+        choices=("default", "enabled", "disabled"),
+        default="default",
+        help="enabled keeps all 64 bits of integer inputs and outputs",
+    )
+    add("--optlevel", "-O", type=int, choices=OPTLEVELS, default=_DEFAULTS.optlevel, help="1 compiles quickest")
+    add("--enable-experimental-O1", dest="optlevel", action="store_const", const=1, help=argparse.SUPPRESS)
+    add("--enable-mixed-precision-accumulation", action="store_true", help=argparse.SUPPRESS)  # Always so.
+    add(
+        "--max-instructions",
+        type=int,
+        default=_DEFAULTS.max_instructions,
+        metavar="N",
+        help="the most instructions in one launch, after unrolling (default: %(default)s)",
+    )
+    add(
+        *("--verbose", "--log_level"),
+        type=_level,
+        default=logging.WARNING,
+        metavar="LEVEL",
+        help=f"{', '.join(_LEVELS)} or a number; info gives the op histogram, the MAC count and each pass's time",
+    )
+    add("--logfile", type=Path, metavar="FILE", help="write that information to FILE")
+    add("--dump-ir", type=Path, metavar="DIR", help="write the result of every stage into DIR")
+    add("--cache_dir", "--cache-dir", metavar="URL", help="the compile cache (default: NEURON_COMPILE_CACHE_URL)")
+    add("--no_cache", "--no-cache", action="store_true", help="neither read nor write the compile cache")
+
+    ignored = parser.add_argument_group("neuronx-cc's flags that have no effect here").add_argument
+    parser.set_defaults(no_effect={})
+    for flag, (check, reason) in _NO_EFFECT.items():
+        value: dict[str, Any] = {"type": check, "metavar": "X"} if check else {"nargs": 0}
+        ignored(flag, action=_Note, const=reason, help=reason, **value)
+    for flag, reason in _INF1_ONLY.items():
+        count = "+" if flag in ("--fast-math", "--pipeline") else None
+        ignored(flag, action=_Note, const=f"it is for Inf1; {reason}", nargs=count, help=argparse.SUPPRESS)
+
+
+def parse_with(parser: argparse.ArgumentParser, words: Sequence[str]) -> argparse.Namespace:
+    """Parses NEURON_CC_FLAGS and then `words`, so that the right-most of competing flags wins."""
+    words = [*_split(os.environ.get("NEURON_CC_FLAGS", "")), *words]
+    end = words.index("--") if "--" in words else len(words)
+    internal = [word for word in words[:end] if _INTERNAL.fullmatch(word)]
+    args = parser.parse_args([word for word in words[:end] if word not in internal] + words[end:])
+    reason = "it is for the vendor's own passes"
+    args.no_effect = args.no_effect | {word.partition("=")[0]: reason for word in internal}
+    return args
+
+
+def settings_from(args: argparse.Namespace) -> Settings:
+    require_framework(args.framework)
+    require_target(args.target)
+    options = Options(
+        target=args.target,
+        lnc=default_lnc(args.target) if args.lnc is None else args.lnc,
+        auto_cast=args.auto_cast,
+        auto_cast_type=args.auto_cast_type,
+        keep_fp32=tuple(layer for layers in args.keep_fp32 for layer in layers.split(",") if layer),
+        native_int64=args.native_int64 == "enabled",
+        optlevel=args.optlevel,
+        max_instructions=args.max_instructions,
+    )
+    for flag, reason in args.no_effect.items():
+        warnings.warn(f"{flag} has no effect here: {reason}.", Notice, stacklevel=3)
+    cache = False if args.no_cache else args.cache_dir or True
+    return Settings(options, cache, args.dump_ir, args.verbose, args.logfile)
+
+
+def require_framework(framework: str) -> None:
+    if framework.upper() == "TENSORFLOW":
+        raise UnsupportedError(
+            "unsupported-framework",
+            "--framework TENSORFLOW belongs to neuron-cc, the compiler for Inf1, whose cores cannot run NKI. Export "
+            "the model as HLO (tf.function(f, jit_compile=True).experimental_get_compiler_ir(x)('hlo')), and compile "
+            "that with --framework XLA --target inf2.",
+        )
+    if framework.upper() != "XLA":
+        raise UsageError("bad-option", f"the framework must be XLA, not {framework!r}.")
+
+
+def default_lnc(target: str) -> int:
+    """As with the vendor: what the runtime is set to use, and otherwise the whole logical core."""
+    sizes = TARGETS[target].logical_core_sizes
+    asked = os.environ.get("NEURON_LOGICAL_NC_CONFIG", "")
+    if asked and asked not in map(str, sizes):
+        allowed = " or ".join(map(str, sizes))
+        raise UsageError("bad-option", f"NEURON_LOGICAL_NC_CONFIG must be {allowed} on {target}, not {asked!r}.")
+    return int(asked) if asked else max(sizes)
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError("bad-option", f"{message}. `ranvier compile --help` lists the compiler's flags.")
+
+
+def parse(compiler_args: str | Sequence[str] | None, *, target: str = _DEFAULTS.target) -> Settings:
+    """Reads `compiler_args` as the vendor's `trace` does. `target` holds unless a flag names another."""
+    parser = _Parser(add_help=False, allow_abbrev=False)
+    add_arguments(parser, target=target)
+    if isinstance(compiler_args, str):
+        return settings_from(parse_with(parser, _split(compiler_args)))
+    items = [str(item) for item in compiler_args or () if item != ""]
+    words = [word for item in items for word in (_split(item) if _SEVERAL.match(item) else [item])]
+    return settings_from(parse_with(parser, words))
+
+
+def _split(text: str) -> list[str]:
+    try:
+        return shlex.split(text)
+    except ValueError as error:
+        raise UsageError("bad-option", f"cannot split the flags {text!r}: {error}.") from None

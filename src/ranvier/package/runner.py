@@ -1,0 +1,356 @@
+"""Runs the model in this folder. It needs `nki`, NumPy, `ml_dtypes` and `safetensors`, and not Ranvier.
+
+    import model
+    outputs = model.run(*arrays)
+
+NumPy arrays have no device handle, so with them every tensor returns to the host between launches. An adapter
+uploads the weights once and keeps everything else on the device:
+
+    outputs = model.load(model.TorchXla).run(*arrays)
+
+This file is the same in every package. What differs is in `manifest.json`, `kernels.py` and `weights.safetensors`.
+"""
+
+import functools
+import importlib
+import importlib.util
+import json
+import math
+import os
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+import numpy.typing as npt
+
+Array = npt.NDArray[Any]
+Json = dict[str, Any]
+Tensor = Any
+"""A flat tensor on the device, in whatever form the adapter holds it."""
+
+STATE_PREFIX = "state/"
+_NARROW_TYPES = {"float64": "float32", "int64": "int32", "uint64": "uint32"}
+
+
+class ArgumentError(ValueError):
+    """The caller's arrays do not fit the model."""
+
+
+class IntegerRangeError(ArgumentError):
+    """A 64-bit integer would be changed by narrowing."""
+
+
+class NumPy:
+    """Calls launches with NumPy arrays. The other adapters override these four methods."""
+
+    shares_memory = True
+    """Whether an uploaded tensor is the host's array itself."""
+
+    def upload(self, array: Array) -> Tensor:
+        return array
+
+    def download(self, tensor: Tensor) -> Array:
+        return np.asarray(tensor)
+
+    def copy(self, tensor: Tensor) -> Tensor:
+        return tensor.copy()
+
+    def launch(self, kernel: Any, lnc: int, tensors: Sequence[Tensor], written: tuple[int, ...]) -> Sequence[Tensor]:
+        return _as_tuple(kernel[lnc](*tensors))
+
+
+class Torch(NumPy):
+    """Native PyTorch, whose tensors live on the device "neuron"."""
+
+    shares_memory = False
+
+    def __init__(self, device: object = "neuron") -> None:
+        self.torch = importlib.import_module("torch")
+        self.device = device
+
+    def upload(self, array: Array) -> Tensor:
+        if not hasattr(self.torch, array.dtype.name):
+            raise ArgumentError(f"PyTorch has no type {array.dtype.name}. Use the JAX or NumPy adapter.")
+        data = self.torch.from_numpy(np.require(array, requirements="W").view(np.uint8))
+        return data.view(getattr(self.torch, array.dtype.name)).to(self.device, copy=True)
+
+    def download(self, tensor: Tensor) -> Array:
+        data: Array = tensor.to("cpu", copy=True).view(self.torch.uint8).numpy()
+        return data.view(dtype_named(str(tensor.dtype).removeprefix("torch.")))
+
+    def copy(self, tensor: Tensor) -> Tensor:
+        return tensor.clone()
+
+
+class TorchXla(Torch):
+    def __init__(self) -> None:
+        self.xla = importlib.import_module("torch_xla")
+        super().__init__(self.xla.device())
+
+    def launch(self, kernel: Any, lnc: int, tensors: Sequence[Tensor], written: tuple[int, ...]) -> Sequence[Tensor]:
+        results = super().launch(kernel, lnc, tensors, written)
+        self.xla.sync()  # All the launches before a sync would otherwise merge into one NEFF.
+        return results
+
+
+class Jax(NumPy):
+    shares_memory = False
+
+    def __init__(self) -> None:
+        self.jax = importlib.import_module("jax")
+        self.jitted: dict[object, Callable[..., Sequence[Tensor]]] = {}
+
+    def upload(self, array: Array) -> Tensor:
+        return self.jax.device_put(array, may_alias=False)
+
+    def download(self, tensor: Tensor) -> Array:
+        return np.array(tensor)
+
+    def launch(self, kernel: Any, lnc: int, tensors: Sequence[Tensor], written: tuple[int, ...]) -> Sequence[Tensor]:
+        key = (id(kernel), lnc, written)
+        if key not in self.jitted:
+            self.jitted[key] = self.jax.jit(lambda *args: _as_tuple(kernel[lnc](*args)), donate_argnums=written)
+        return self.jitted[key](*tensors)
+
+
+def _as_tuple(results: Any) -> tuple[Tensor, ...]:
+    return tuple(results) if isinstance(results, tuple | list) else (results,)
+
+
+def dtype_named(name: str) -> np.dtype[Any]:
+    return np.dtype(getattr(ml_dtypes, name, name))
+
+
+def device_dtype(port: Json) -> np.dtype[Any]:
+    if port["encoding"] == "pair":
+        return np.dtype(np.uint32)
+    if port["encoding"] == "narrowed":
+        return np.dtype(_NARROW_TYPES[port["dtype"]])
+    return dtype_named("uint8" if port["dtype"] == "bool" else port["dtype"])
+
+
+def spell(port: Json) -> str:
+    return f"{port['name']}: {port['dtype']}{port['shape']}"
+
+
+def checked(value: object, port: Json) -> Array:
+    """`value` as an array of exactly the port's shape and type. Only Python's own numbers are converted."""
+    dtype = dtype_named(port["dtype"])
+    try:
+        array = np.asarray(value)
+        if not hasattr(value, "dtype") and array.dtype.kind in ("b" if dtype.kind == "b" else "biuf"):
+            array = array if array.dtype.kind == "f" and dtype.kind in "iu" else np.asarray(value, dtype)
+    except (TypeError, ValueError, OverflowError, RuntimeError) as error:
+        raise ArgumentError(f"the value for {spell(port)} is not such an array: {error}") from None
+    if list(array.shape) != port["shape"]:
+        advice = "Shapes are fixed at compile time: compile again for this one."
+    elif array.dtype.name != dtype.name:
+        advice = f"Convert it with .astype({dtype.name!r})."
+    else:
+        return array.astype(dtype, copy=False)  # Settles the byte order.
+    raise ArgumentError(f"expected {spell(port)}, but got {array.dtype.name}{list(array.shape)}. {advice}")
+
+
+def encode(array: Array, port: Json) -> Array:
+    """The flat tensor that stands for `array` on the device. It may share the array's memory."""
+    flat = np.require(array, requirements="CA").reshape(-1)
+    dtype = device_dtype(port)
+    if port["encoding"] != "narrowed":
+        return flat.view(dtype)
+    with np.errstate(over="ignore"):
+        narrowed = flat.astype(dtype)
+    if dtype.kind != "f" and (lost := flat[narrowed != flat]).size:
+        raise IntegerRangeError(
+            f"{spell(port)} holds {lost[0]}, which does not fit the chip's 32-bit integers. "
+            "Compile with --native-int64 enabled to keep all 64 bits."
+        )
+    return narrowed
+
+
+def decode(flat: Array, port: Json) -> Array:
+    dtype = dtype_named(port["dtype"])
+    flat = flat.view(device_dtype(port))
+    converts = port["encoding"] == "narrowed" or dtype.kind == "b"
+    return (flat.astype(dtype) if converts else flat.view(dtype)).reshape(port["shape"])
+
+
+class Held(NamedTuple):
+    """A state tensor between runs: on the adapter's device, or on the host if there is no adapter."""
+
+    tensor: Tensor
+    port: Json
+    adapter: NumPy | None = None
+
+    def read(self, traffic: "Traffic") -> Array:
+        flat = self.tensor if self.adapter is None else traffic.download(self.adapter, self.tensor)
+        return decode(flat, self.port).copy()
+
+
+class Traffic:
+    """Counts what crosses between the host and the device."""
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self.uploads = self.uploaded_bytes = self.downloads = self.downloaded_bytes = self.launches = 0
+
+    def upload(self, adapter: NumPy, array: Array) -> Tensor:
+        self.uploads += 1
+        self.uploaded_bytes += array.nbytes
+        return adapter.upload(array)
+
+    def download(self, adapter: NumPy, tensor: Tensor) -> Array:
+        array = adapter.download(tensor)
+        self.downloads += 1
+        self.downloaded_bytes += array.nbytes
+        return array
+
+    def __repr__(self) -> str:
+        return f"Traffic({vars(self)})"
+
+
+def arguments(manifest: Json) -> list[Json]:
+    """The inputs that the caller passes. The others are state."""
+    return [port for port in manifest["inputs"] if "state" not in port]
+
+
+def results(manifest: Json) -> list[Json]:
+    return [port for port in manifest["outputs"] if "state" not in port]
+
+
+def initial_state(manifest: Json, stored: Mapping[str, Array]) -> dict[str, Held]:
+    ports = [port for port in manifest["inputs"] if "state" in port]
+    return {port["state"]: Held(stored[STATE_PREFIX + port["state"]].view(device_dtype(port)), port) for port in ports}
+
+
+def select_chip(manifest: Json) -> None:
+    """Tells `nki` and the runtime what the kernels were written for."""
+    os.environ["NEURON_PLATFORM_TARGET_OVERRIDE"] = {"trn1n": "trn1"}.get(manifest["target"], manifest["target"])
+    os.environ["NEURON_LOGICAL_NC_CONFIG"] = str(manifest["lnc"])
+
+
+class Model:
+    """A package made ready to run through one adapter."""
+
+    def __init__(self, manifest: Json, kernels: Path, stored: Mapping[str, Array], adapter: NumPy) -> None:
+        select_chip(manifest)
+        self.manifest = manifest
+        self.adapter = adapter
+        self.stored = stored
+        self.state: dict[str, Held] = {}
+        self.traffic = Traffic()
+        self.after_launch: Callable[[str], None] = lambda name: None
+        spec = importlib.util.spec_from_file_location("kernels", kernels)
+        assert spec is not None and spec.loader is not None
+        self.kernels = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(self.kernels)
+
+    @functools.cached_property
+    def weights(self) -> dict[str, Tensor]:
+        flat = {w["tensor"]: self.stored[w["tensor"]].view(dtype_named(w["dtype"])) for w in self.manifest["weights"]}
+        return {name: self.traffic.upload(self.adapter, array) for name, array in flat.items()}
+
+    def run(self, *arrays: object) -> tuple[Array, ...]:
+        """The model's outputs, in its own types and shapes. The caller's arrays are never written."""
+        ports = arguments(self.manifest)
+        if len(arrays) != len(ports):
+            listed = ", ".join(map(spell, ports[:8])) + (", ..." if len(ports) > 8 else "")
+            raise ArgumentError(f"the model takes {len(ports)} inputs ({listed}), but got {len(arrays)}.")
+        given = [(port, checked(array, port)) for port, array in zip(ports, arrays, strict=True)]
+        flat = {port["tensor"]: encode(array, port) for port, array in given if port["tensor"]}
+
+        select_chip(self.manifest)
+        tensors = {name: self.traffic.upload(self.adapter, array) for name, array in flat.items()}
+        lent = [*self.weights.values(), *(tensors.values() if self.adapter.shares_memory else ())]
+        tensors |= self.weights
+        updated = {port["state"] for port in self.manifest["outputs"] if "state" in port}
+        for port in self.manifest["inputs"]:
+            if "state" in port and port["tensor"]:
+                tensors[port["tensor"]] = self._on_device(port)
+                lent += [] if port["state"] in updated else [tensors[port["tensor"]]]
+        # Tensors that belong to someone else, by identity. They are copied before they are written or handed out.
+        borrowed = {id(tensor): tensor for tensor in lent}
+        self._execute(self.manifest["steps"], tensors, borrowed)
+        return self._collect(tensors, borrowed)
+
+    def _on_device(self, port: Json) -> Tensor:
+        held = self.state[port["state"]]
+        if type(held.adapter) is not type(self.adapter) or held.port["encoding"] != port["encoding"]:
+            tensor = self.traffic.upload(self.adapter, encode(held.read(self.traffic), port))
+            held = self.state[port["state"]] = Held(tensor, port, self.adapter)
+        return held.tensor
+
+    def _execute(self, steps: Sequence[Json], tensors: dict[str, Tensor], borrowed: Mapping[int, Tensor]) -> None:
+        def holds(name: str) -> bool:
+            return bool(self.traffic.download(self.adapter, tensors[name])[0])
+
+        for step in steps:
+            if "call" in step:
+                self._call(step, tensors, borrowed)
+            elif "rename" in step:
+                tensors.update(zip(step["to"], [tensors[name] for name in step["rename"]], strict=True))
+            elif "release" in step:
+                for name in step["release"]:
+                    tensors.pop(name, None)
+            elif "repeat" in step:
+                for _ in range(step["repeat"]):
+                    self._execute(step["body"], tensors, borrowed)
+            elif "if" in step:
+                self._execute(step["then" if holds(step["if"]) else "otherwise"], tensors, borrowed)
+            else:
+                self._execute(step["condition"], tensors, borrowed)
+                while holds(step["while"]):
+                    self._execute([*step["body"], *step["condition"]], tensors, borrowed)
+
+    def _call(self, step: Json, tensors: dict[str, Tensor], borrowed: Mapping[int, Tensor]) -> None:
+        given = [tensors[name] for name in step["arguments"]]
+        written = tuple(index for index, name in enumerate(step["arguments"]) if name in step["results"])
+        for index in written:
+            if id(given[index]) in borrowed:
+                given[index] = self.adapter.copy(given[index])
+        made = self.adapter.launch(getattr(self.kernels, step["call"]), self.manifest["lnc"], given, written)
+        tensors.update(zip(step["results"], made, strict=True))
+        self.traffic.launches += 1
+        self.after_launch(step["call"])
+
+    def _collect(self, tensors: Mapping[str, Tensor], borrowed: Mapping[int, Tensor]) -> tuple[Array, ...]:
+        uses = Counter(id(tensors[port["tensor"]]) for port in self.manifest["outputs"] if port["tensor"])
+        outputs = []
+        for port in self.manifest["outputs"]:
+            if not port["tensor"]:
+                assert math.prod(port["shape"]) == 0
+                outputs += [] if "state" in port else [np.empty(port["shape"], dtype_named(port["dtype"]))]
+                continue
+            tensor = tensors[port["tensor"]]
+            shared = id(tensor) in borrowed or uses[id(tensor)] > 1
+            if shared and ("state" in port or self.adapter.shares_memory):
+                tensor = self.adapter.copy(tensor)
+            if "state" in port:
+                self.state[port["state"]] = Held(tensor, port, self.adapter)
+            else:
+                outputs.append(decode(self.traffic.download(self.adapter, tensor), port))
+        return tuple(outputs)
+
+
+def load(adapter: Callable[[], NumPy] = NumPy) -> Model:
+    """The model in this file's folder, to be run through `NumPy`, `Torch`, `TorchXla` or `Jax`."""
+    from safetensors.numpy import load_file
+
+    folder = Path(__file__).resolve().parent
+    manifest = json.loads((folder / "manifest.json").read_bytes())
+    stored = load_file(folder / "weights.safetensors")
+    select_chip(manifest)  # The runtime reads these as it starts, which making the adapter may cause.
+    model = Model(manifest, folder / "kernels.py", stored, adapter())
+    model.state = initial_state(manifest, stored)
+    return model
+
+
+_default = functools.cache(load)
+
+
+def run(*arrays: object) -> tuple[Array, ...]:
+    return _default().run(*arrays)
