@@ -19,10 +19,10 @@ PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(DEV)/bin/pytest
 
 demo: $(DEMO_READY)
 	mkdir -p build
-	$(DEMO)/bin/ranvier compile examples/digits/model.hlo --output build/digits.rvr
+	$(DEMO)/bin/ranvier compile examples/digits/model.pb --output build/digits.rvr
 	$(DEMO)/bin/ranvier inspect build/digits.rvr
 	$(DEMO)/bin/ranvier run build/digits.rvr --inputs examples/digits/inputs.npz --outputs build/digits.npz
-	$(DEMO)/bin/ranvier check examples/digits/model.hlo --inputs examples/digits/inputs.npz
+	$(DEMO)/bin/ranvier check examples/digits/model.pb --inputs examples/digits/inputs.npz
 	$(DEMO)/bin/python examples/digits/classify.py build/digits.rvr
 	$(DEMO)/bin/ranvier profile build/digits.rvr
 

@@ -43,6 +43,7 @@ class Package:
         self._state = runner.initial_state(self._manifest, stored)
         self._models: dict[str, runner.Model] = {}
         self.name: str = self._manifest["name"]
+        self._compiler: str = self._manifest["compiler"]
         self.macs: int = self._manifest["macs"]
         self.source: str = code.source
         self.options: Options = manifest.read_options(self._manifest)
@@ -101,12 +102,13 @@ class Package:
 
     def describe(self) -> Json:
         """The package's facts, as `ranvier inspect --json` prints them."""
-        kept = ("name", "format", "compiler", "target", "lnc", "options", "macs", "kernels", "hbm_peak_bytes")
+        kept = ("name", "format", "target", "lnc", "options", "macs", "kernels", "hbm_peak_bytes")
 
         def ports(chosen: Sequence[Json]) -> list[Json]:
             return [{key: port[key] for key in ("name", "shape", "dtype", "encoding")} for port in chosen]
 
         return {key: self._manifest[key] for key in kept} | {
+            "compiler": self._compiler,
             "weight_bytes": sum(tensor.nbytes for tensor in self._weights.values()),
             "inputs": ports(runner.arguments(self._manifest)),
             "outputs": ports(runner.results(self._manifest)),
