@@ -64,7 +64,8 @@ def test_float_functions_are_xlas():
         Fn.GELU_GRADIENT: jax.vmap(jax.grad(lambda x: jax.nn.gelu(x, approximate=False))),
     }
     x = np.array([0.0, -0.0, 0.49999997, 0.5, -2.5, 3.0, -7.0, 1e9, np.inf, np.nan], np.float32)
-    for fn, expected in jax.jit(lambda x: {fn: f(x) for fn, f in functions.items()})(x).items():
+    results = jax.jit(lambda x: {fn: f(x) for fn, f in functions.items()})(x)
+    for fn, expected in results.items():
         np.testing.assert_allclose(run(lambda x, fn=fn: build.apply(fn, x), x), expected, 1e-5, 1e-6, err_msg=fn)
 
 

@@ -1,0 +1,58 @@
+"""Makes a graph cheaper without changing what it computes, beyond rounding."""
+
+from ranvier.graph.ir import Graph
+from ranvier.graph.optimize import activations, algebra, attention, channels, constants, views
+from ranvier.graph.optimize.cast import auto_cast, check_kept_layers
+from ranvier.graph.optimize.control import has_control_flow, prune_control_flow
+from ranvier.graph.optimize.rewriter import apply_rules
+from ranvier.options import Options
+
+__all__ = ["optimize"]
+
+SIMPLIFICATIONS = (
+    constants.drop_empty_work,
+    constants.shrink_uniform_constant,
+    views.compute_before_broadcast,
+    views.reduce_before_broadcast,
+    constants.fold_small_constant,
+    views.merge_views,
+    views.view_regular_gather,
+    views.join_adjacent_slices,
+    views.view_regular_concatenation,
+    views.slice_the_part,
+    views.merge_pads,
+    views.pad_within_the_window,
+    algebra.put_constant_last,
+    algebra.drop_identity,
+    algebra.scale_by_powers_of_two,
+    algebra.expand_small_power,
+    algebra.cancel_double_negation,
+    algebra.compare_predicate,
+    algebra.simplify_select,
+    algebra.skip_lossless_step,
+    algebra.multiply_instead_of_summing_one_term,
+    algebra.stack_batches_that_share_an_operand,
+    activations.recognise_gelu,
+    activations.recognise_sigmoid,
+    activations.recognise_silu,
+    attention.recognise_softmax,
+    attention.recognise_masked_rows,
+)
+
+# These ask who uses a value, which is known only once equal nodes are merged and dead ones are gone.
+FUSIONS = (
+    attention.recognise_attention,
+    algebra.multiply_by_reciprocal,
+    channels.merge_scales_and_shifts,
+    channels.scale_the_weights,
+)
+
+
+def optimize(graph: Graph, options: Options) -> Graph:
+    """Afterwards only parameters and outputs are empty."""
+    check_kept_layers(graph, options)
+    graph = apply_rules(graph, SIMPLIFICATIONS)
+    if has_control_flow(graph):
+        graph = apply_rules(prune_control_flow(graph), SIMPLIFICATIONS)
+    graph = apply_rules(graph, FUSIONS, tidying=SIMPLIFICATIONS)
+    return auto_cast(graph, options)

@@ -1,0 +1,168 @@
+"""Arithmetic identities. All keep infinities and NaNs; as in XLA, `x + 0` is `x` even for -0."""
+
+import math
+
+import ml_dtypes
+import numpy as np
+
+from ranvier.dtypes import DType
+from ranvier.graph import build, ops
+from ranvier.graph.ir import Node
+from ranvier.graph.ops import Fn
+from ranvier.graph.optimize.rewriter import Facts, fn_of, rule
+
+_SHIFTS = (Fn.SHIFT_LEFT, Fn.SHIFT_RIGHT_LOGICAL, Fn.SHIFT_RIGHT_ARITHMETIC)
+_RIGHT_IDENTITY = {Fn.SUBTRACT: 0, Fn.DIVIDE: 1, Fn.POWER: 1} | dict.fromkeys(_SHIFTS, 0)
+
+
+@rule(*ops.REDUCERS, Fn.EQUAL, Fn.NOT_EQUAL)
+def put_constant_last(node: Node, facts: Facts) -> Node | None:
+    left, right = node.args
+    if left in facts.static and build.splat_value(left) is not None and build.splat_value(right) is None:
+        return Node(node.op, (right, left), node.shape, node.dtype)
+    return None
+
+
+@rule(*ops.REDUCERS, *_RIGHT_IDENTITY)
+def drop_identity(node: Node, facts: Facts) -> Node | None:
+    fn, (left, right) = fn_of(node), node.args
+    assert fn is not None
+    if left is right and fn in (Fn.MAXIMUM, Fn.MINIMUM, Fn.AND, Fn.OR):
+        return left
+    value = build.splat_value(right) if right in facts.static else None
+    if value is None:
+        return None
+    if value == (_RIGHT_IDENTITY[fn] if fn in _RIGHT_IDENTITY else build.identity(fn, node.dtype)):
+        return left
+    absorbs = value == 0 if fn in (Fn.MULTIPLY, Fn.AND) else fn is Fn.OR and value == build.identity(Fn.AND, node.dtype)
+    return right if absorbs and not node.dtype.is_float else None
+
+
+def _is_power_of_two(value: float) -> bool:
+    return abs(math.frexp(value)[0]) == 0.5
+
+
+def _holds_exactly(value: float, dtype: DType) -> bool:
+    normal = abs(value) >= float(ml_dtypes.finfo(dtype.numpy).smallest_normal)
+    return normal and math.isfinite(value) and build.splat_value(build.scalar(value, dtype)) == value
+
+
+@rule(Fn.MULTIPLY, Fn.DIVIDE)
+def scale_by_powers_of_two(node: Node, facts: Facts) -> Node | None:
+    """Such a scale rounds nothing, so a division by it is a product, and it merges with another scale."""
+    x, factor = node.args[0], build.splat_value(node.args[1]) if node.args[1] in facts.static else None
+    if not factor or not node.dtype.is_float:
+        return None
+    if fn_of(node) is Fn.DIVIDE:
+        exact = _is_power_of_two(factor) and _holds_exactly(1 / factor, node.dtype)
+        return build.multiply(x, 1 / factor) if exact else None
+    inner = build.splat_value(x.args[1]) if fn_of(x) is Fn.MULTIPLY else None
+    if inner and (_is_power_of_two(inner) or _is_power_of_two(factor)) and _holds_exactly(inner * factor, node.dtype):
+        return build.multiply(x.args[0], inner * factor)
+    return None
+
+
+@rule(Fn.POWER)
+def expand_small_power(node: Node, facts: Facts) -> Node | None:
+    x, exponent = node.args[0], build.splat_value(node.args[1])
+    if exponent == 0:
+        return build.full(node.shape, 1, node.dtype)
+    if exponent in (2, 3):
+        square = build.multiply(x, x)
+        return square if exponent == 2 else build.multiply(square, x)
+    return build.divide(1, x) if exponent == -1 and node.dtype.is_float else None
+
+
+@rule(Fn.NOT, Fn.NEGATE)
+def cancel_double_negation(node: Node, facts: Facts) -> Node | None:
+    return node.args[0].args[0] if node.args[0].op == node.op else None
+
+
+@rule(Fn.EQUAL, Fn.NOT_EQUAL)
+def compare_predicate(node: Node, facts: Facts) -> Node | None:
+    x = node.args[0]
+    if isinstance(x.op, ops.Convert) and x.args[0].dtype is DType.PRED:
+        x = x.args[0]
+    value = build.splat_value(node.args[1]) if x.dtype is DType.PRED else None
+    if value not in (0, 1):
+        return None
+    return x if (value == 1) == (fn_of(node) is Fn.EQUAL) else build.apply(Fn.NOT, x)
+
+
+@rule(Fn.SELECT)
+def simplify_select(node: Node, facts: Facts) -> Node | None:
+    predicate, on_true, on_false = node.args
+    known = build.splat_value(predicate)
+    if on_true is on_false or known is not None:
+        return on_true if known else on_false
+    if fn_of(predicate) is Fn.NOT:
+        return build.select(predicate.args[0], on_false, on_true)
+    return None
+
+
+def holds_every_value(source: DType, target: DType) -> bool:
+    if source is DType.PRED or source is target:
+        return True
+    if source.is_float and target.is_float:
+        wide, narrow = ml_dtypes.finfo(target.numpy), ml_dtypes.finfo(source.numpy)
+        return bool(wide.nmant >= narrow.nmant and wide.nexp >= narrow.nexp)
+    if source.is_integer and target.is_float:
+        return bool(source.bits <= ml_dtypes.finfo(target.numpy).nmant + 1)
+    return source.is_integer and target.is_integer and np.can_cast(source.numpy, target.numpy)
+
+
+@rule(ops.Convert, ops.Bitcast)
+def skip_lossless_step(node: Node, facts: Facts) -> Node | None:
+    middle = node.args[0]
+    if middle.op != node.op:
+        return None
+    x = middle.args[0]
+    if isinstance(node.op, ops.Bitcast):
+        return build.bitcast(x, node.dtype)
+    # From a float an integer saturates, where from another integer it wraps.
+    saturates = x.dtype.is_integer and middle.dtype.is_float and node.dtype.is_integer
+    if holds_every_value(x.dtype, middle.dtype) and (not saturates or holds_every_value(x.dtype, node.dtype)):
+        return build.convert(x, node.dtype)
+    return None
+
+
+def _widened(x: Node) -> Node:
+    return build.convert(x, DType.F32) if x.dtype.is_float and x.dtype.bits < 32 else x
+
+
+@rule(Fn.DIVIDE)
+def multiply_by_reciprocal(node: Node, facts: Facts) -> Node | None:
+    """The chip cannot divide, and a reciprocal is slow: take it once for each distinct divisor."""
+    x, divisor = node.args
+    if not node.dtype.is_float or node in facts.exact:
+        return None
+    distinct = divisor.args[0] if isinstance(divisor.op, ops.Broadcast) else divisor
+    if fn_of(distinct) is Fn.SQRT:
+        inverse = build.apply(Fn.RSQRT, _widened(distinct.args[0]))
+    elif distinct is not divisor:
+        inverse = build.divide(1, _widened(distinct))
+    else:
+        return None
+    if isinstance(divisor.op, ops.Broadcast):
+        inverse = build.broadcast(inverse, node.shape, divisor.op.axes)
+    return build.convert(build.multiply(_widened(x), inverse), node.dtype)
+
+
+@rule(ops.Dot)
+def multiply_instead_of_summing_one_term(node: Node, facts: Facts) -> Node | None:
+    left, right = node.args
+    if left.shape[2] != 1:
+        return None
+    dtype = node.dtype if holds_every_value(left.dtype, node.dtype) else left.dtype
+    if dtype is not node.dtype and not (dtype.is_float and node.dtype.is_float and dtype.bits >= 32):
+        return None
+    return build.convert(build.multiply(build.convert(left, dtype), build.convert(right, dtype)), node.dtype)
+
+
+@rule(ops.Dot)
+def stack_batches_that_share_an_operand(node: Node, facts: Facts) -> Node | None:
+    left, right = node.args
+    if node.shape[0] == 1 or not isinstance(right.op, ops.Broadcast) or 0 in right.op.axes:
+        return None
+    stacked = build.reshape(left, (1, left.size // left.shape[2], left.shape[2]))
+    return build.reshape(build.dot(stacked, build.slice_axis(right, 0, 0, 1), node.dtype), node.shape)

@@ -1,0 +1,105 @@
+"""Rules that recognise a spelled-out softmax, and a softmax that only weighs values."""
+
+import math
+
+from ranvier.graph import build, ops
+from ranvier.graph.ir import Node
+from ranvier.graph.ops import Fn
+from ranvier.graph.optimize.placement import placement
+from ranvier.graph.optimize.rewriter import Facts, fn_of, rule
+
+_LONGEST_PATH = 16
+
+
+def _beneath_casts(node: Node) -> Node:
+    """What `node` holds, but for its shape and its float type."""
+    for _ in range(_LONGEST_PATH):
+        floats = isinstance(node.op, ops.Convert) and node.dtype.is_float and node.args[0].dtype.is_float
+        if not floats and not isinstance(node.op, ops.Reshape):
+            break
+        node = node.args[0]
+    return node
+
+
+def _row_statistic(spread: Node, fn: Fn, inner: Node | None = None) -> tuple[Node, int] | None:
+    """(x, axis), if `spread` repeats along that axis a reduction of `x` over it. `inner` overrides what is spread."""
+    if not isinstance(spread.op, ops.Broadcast):
+        return None
+    reduced = _beneath_casts(inner or spread.args[0])
+    if not isinstance(reduced.op, ops.Reduce) or reduced.op.fn is not fn or reduced.args[0].shape != spread.shape:
+        return None
+    along = [axis for axis in reduced.op.axes if spread.shape[axis] > 1]
+    repeated = [axis for axis, extent in enumerate(spread.shape) if extent > 1 and axis not in spread.op.axes]
+    return (_beneath_casts(reduced.args[0]), along[0]) if along == repeated and len(along) == 1 else None
+
+
+@rule(Fn.DIVIDE, Fn.MULTIPLY)
+def recognise_softmax(node: Node, facts: Facts) -> Node | None:
+    weights, spread = node.args
+    if fn_of(weights) is not Fn.EXP or fn_of(weights.args[0]) is not Fn.SUBTRACT or not spread.args:
+        return None
+    total = spread.args[0]
+    if fn_of(node) is Fn.MULTIPLY:
+        inverse = _beneath_casts(total)
+        if fn_of(inverse) is not Fn.DIVIDE or build.splat_value(inverse.args[0]) != 1:
+            return None
+        total = inverse.args[1]
+    x, highest = weights.args[0].args
+    summed = _row_statistic(spread, Fn.ADD, total)
+    if summed is None or summed[0] is not weights:
+        return None
+    return (
+        build.softmax(x, summed[1]) if _row_statistic(highest, Fn.MAXIMUM) == (_beneath_casts(x), summed[1]) else None
+    )
+
+
+@rule(Fn.SELECT)
+def recognise_masked_rows(node: Node, facts: Facts) -> Node | None:
+    """PyTorch's attention gives zeros for a row of scores that are all -inf."""
+    predicate, on_true, on_false = node.args
+    for softmax, zero, fn, test in (on_false, on_true, Fn.AND, Fn.EQUAL), (on_true, on_false, Fn.OR, Fn.NOT_EQUAL):
+        found = _row_statistic(predicate, fn) if isinstance(softmax.op, ops.Softmax) else None
+        if found is None or found[1] != node.rank - 1 or build.splat_value(zero) != 0 or fn_of(found[0]) is not test:
+            continue
+        scores, bound = found[0].args
+        if scores is softmax.args[0] and build.splat_value(bound) == -math.inf:
+            return build.softmax(scores, node.rank - 1, zero_masked_rows=True)
+    return None
+
+
+def _scores(probabilities: Node, facts: Facts) -> tuple[Node, bool] | None:
+    """If the rows of `probabilities` are those of a softmax that nothing else uses: its input, laid out alike."""
+    views, node = [], probabilities
+    for _ in range(_LONGEST_PATH):
+        if not isinstance(node.op, ops.View | ops.Convert) or not node.dtype.is_float or not facts.private(node):
+            break
+        views += [node] if isinstance(node.op, ops.View) else []
+        node = node.args[0]
+    if not isinstance(node.op, ops.Softmax) or not facts.private(node):
+        return None
+    moved, scores = node, node.args[0]
+    for view in reversed(views):
+        moved, scores = (Node(view.op, (x,), view.shape, x.dtype) for x in (moved, scores))
+    pattern, length = placement(moved), node.shape[-1]
+    axes = pattern.by_axis(moved.shape)
+    if pattern.base is not node or axes is None or axes[2] != [(length, 1)]:
+        return None
+    steps = [pattern.offset, *(stride for axis in axes[:2] for _, stride in axis)]
+    return None if any(step % length for step in steps) else (scores, node.op.zero_masked_rows)
+
+
+@rule(ops.Dot)
+def recognise_attention(node: Node, facts: Facts) -> Node | None:
+    left, right = node.args
+    if not node.dtype.is_float:
+        return None
+    if found := _scores(left, facts):
+        return Node(ops.Attend(found[1]), (found[0], right), node.shape, node.dtype)
+    if facts.private(right) and (found := _scores(_swapped(right), facts)):
+        batch, rows, columns = node.shape
+        return _swapped(Node(ops.Attend(found[1]), (found[0], _swapped(left)), (batch, columns, rows), node.dtype))
+    return None
+
+
+def _swapped(x: Node) -> Node:
+    return build.transpose(x, (0, 2, 1))

@@ -1,0 +1,63 @@
+"""Rules that compute at compile time what depends on constants alone."""
+
+import numpy as np
+
+from ranvier.graph import build, ops
+from ranvier.graph.interpret import ContractViolation, evaluate
+from ranvier.graph.ir import Array, Graph, Node
+from ranvier.graph.optimize.rewriter import CONTROL, Facts, rule
+
+_LARGEST_FOLDED = 4096
+_FOLDING_WORK = 1 << 16
+_MOST_NODES = 200
+
+
+def known_value(node: Node, work: int) -> Array | None:
+    """The value of `node`, if it needs no input, no weight and at most `work` elements of arithmetic."""
+    stack, seen = [node], {node}
+    while stack:
+        inner = stack.pop()
+        work -= _work(inner)
+        unknown = isinstance(inner.op, (ops.Parameter, ops.Weight, ops.Prepared, *CONTROL))
+        if unknown or work < 0 or len(seen) > _MOST_NODES:
+            return None
+        stack += [arg for arg in set(inner.args) if arg not in seen]
+        seen.update(inner.args)
+    try:
+        return evaluate(Graph((), (node,)), [])[0]
+    except ContractViolation:
+        return None  # The node may stand in a branch that is never taken.
+
+
+def _work(node: Node) -> int:
+    if isinstance(node.op, ops.Conv):
+        return node.size * node.args[1].size + node.args[0].size
+    if isinstance(node.op, ops.ReduceWindow):
+        return node.size * int(np.prod([window.size for window in node.op.windows], dtype=object))
+    return 0 if isinstance(node.op, ops.Constant) else node.size
+
+
+@rule(ops.Op)
+def drop_empty_work(node: Node, facts: Facts) -> Node | None:
+    if node.size == 0 and not isinstance(node.op, ops.Constant):
+        return Node(ops.Constant(b""), (), node.shape, node.dtype)
+    return None
+
+
+@rule(ops.Constant)
+def shrink_uniform_constant(node: Node, facts: Facts) -> Node | None:
+    assert isinstance(node.op, ops.Constant)
+    first = node.op.data[: node.dtype.bytes]
+    if node.rank and node.size and node.op.data.count(first) == node.size:
+        return build.broadcast(Node(ops.Constant(first), (), (), node.dtype), node.shape, ())
+    return None
+
+
+@rule(ops.Op)
+def fold_small_constant(node: Node, facts: Facts) -> Node | None:
+    if node not in facts.static or node.size > _LARGEST_FOLDED or isinstance(node.op, ops.Constant):
+        return None
+    if isinstance(node.op, ops.View | ops.Iota) and (node.size > 1 or build.splat_value(node) is not None):
+        return None
+    value = known_value(node, _FOLDING_WORK)
+    return None if value is None else build.constant(value)

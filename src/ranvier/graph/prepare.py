@@ -1,0 +1,92 @@
+"""Moves work on weights and constants from the device to compile time."""
+
+from dataclasses import dataclass
+from functools import cache
+
+from ranvier.graph import build, ops
+from ranvier.graph.interpret import evaluate
+from ranvier.graph.ir import Graph, Node, located, map_nested
+
+_SMALL_BYTES = 1 << 18
+"""Loading this much costs less than a kernel that computes it."""
+_MODEST_BYTES = 1 << 26
+"""What the host may hold on the way, and the package may gain, however small the weights are."""
+_MOST_GROWTH = 8
+"""Beyond that, how many times the size of its largest weight an intermediate value may be."""
+
+_FUSING = (ops.Elementwise, ops.Convert, ops.Bitcast, ops.Softmax)
+_RUN_TIME = (ops.Parameter, ops.Repeat, ops.While, ops.If)
+
+
+@dataclass(frozen=True, slots=True)
+class _Static:
+    """A value that the host can compute."""
+
+    largest_weight: int
+    footprint: int
+    """The bytes that the device must load to have the value."""
+    folds: bool
+
+
+def fold_weights(graph: Graph) -> Graph:
+    """Replaces each largest part that is worth computing ahead by a `Prepared` leaf. No `Weight` is left outside one.
+
+    Views of a weight stay outside, since the back end packs through them.
+    """
+
+    @cache
+    def fold(inner: Graph) -> Graph:
+        static = _static_values(inner)
+        on_device = set(inner.outputs)
+        for node in reversed(inner.nodes):
+            if node in on_device and not (node in static and static[node].folds):
+                on_device.update(node.args)
+        new = {parameter: parameter for parameter in inner.parameters}
+        for node in inner.nodes:
+            if node not in on_device or node in new:
+                continue
+            if node in static and static[node].folds:
+                with located(node.source):
+                    new[node] = _leaf(node, static[node])
+                continue
+            op, args = map_nested(node.op, fold), tuple([new[arg] for arg in node.args])
+            if op is node.op and args == node.args:
+                new[node] = node
+            else:
+                with located(node.source):
+                    new[node] = Node(op, args, node.shape, node.dtype)
+        return Graph(inner.parameters, tuple(new[output] for output in inner.outputs))
+
+    return fold(graph)
+
+
+def _leaf(node: Node, static: _Static) -> Node:
+    if node.dtype.is_integer and not static.largest_weight and node.size * node.dtype.bytes <= _SMALL_BYTES:
+        # Legalisation picks cheap integer arithmetic by the range of a constant's values.
+        return build.constant(evaluate(Graph((), (node,)), [])[0])
+    return Node(ops.Prepared(node), (), node.shape, node.dtype)
+
+
+def _static_values(graph: Graph) -> dict[Node, _Static]:
+    static: dict[Node, _Static] = {}
+    for node in graph.nodes:
+        if isinstance(node.op, _RUN_TIME) or not all(arg in static for arg in node.args):
+            continue
+        size = node.size * node.dtype.bytes
+        if isinstance(node.op, ops.Weight | ops.Prepared):
+            static[node] = _Static(max(size, 1), size, folds=isinstance(node.op, ops.Weight))
+            continue
+        largest = max([static[arg].largest_weight for arg in node.args], default=0)
+        footprint = sum(static[arg].footprint for arg in set(node.args))
+        limit = max(_MODEST_BYTES, _MOST_GROWTH * largest, footprint)
+        if isinstance(node.op, ops.Constant):
+            static[node] = _Static(0, size, folds=False)
+        elif size > limit:
+            continue
+        elif isinstance(node.op, ops.View | ops.Iota):
+            static[node] = _Static(largest, min(size, footprint), folds=False)
+        elif isinstance(node.op, _FUSING) and size > max(_SMALL_BYTES, footprint):
+            static[node] = _Static(largest, footprint, folds=False)
+        else:
+            static[node] = _Static(largest, size, folds=True)
+    return static
