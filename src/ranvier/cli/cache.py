@@ -8,8 +8,9 @@ from datetime import UTC, datetime, timedelta
 from pathlib import PurePath
 
 from ranvier import cache, flags
-from ranvier.cli.common import add_json, print_json, print_table, size
+from ranvier.cli.common import add_json, print_json, print_table
 from ranvier.errors import UsageError
+from ranvier.units import size
 
 _SHOWN = 20
 

@@ -5,8 +5,9 @@ import warnings
 from pathlib import Path
 
 from ranvier import files, flags
-from ranvier.cli.common import add_model, size
+from ranvier.cli.common import add_model
 from ranvier.errors import Notice, UsageError, printable
+from ranvier.units import size
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -1,0 +1,237 @@
+import json
+import shlex
+import shutil
+import tempfile
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import pytest
+import safetensors.numpy
+from numpy.testing import assert_array_equal
+
+from ranvier import InternalError, compiler, load
+from ranvier.cli import COMMANDS
+from ranvier.dtypes import DType
+from tests.support.command import python, ranvier
+from tests.support.handmade import call, package, port, ramp
+
+DIGITS = Path(__file__).parents[2] / "examples" / "digits"
+MODEL, INPUTS = DIGITS / "model.pb", DIGITS / "inputs.npz"
+
+
+@pytest.fixture(autouse=True)
+def _in_a_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+
+
+def assert_refused(outcome, status, *words):
+    assert outcome.status == status and "Traceback" not in outcome.err
+    assert all(word in outcome.err for word in words), outcome.err
+
+
+def test_help_and_the_core_import_nothing_heavy():
+    script = f"""
+import sys, ranvier, ranvier.cli
+assert "numpy" not in sys.modules
+ranvier.compile({str(MODEL)!r}, cache=False).save("digits.rvr")
+ranvier.load("digits.rvr").run([[[0] * 8] * 8] * 10)
+print([name for name in ("jax", "jaxlib", "torch", "nki") if name in sys.modules])
+"""
+    assert python("-c", script) == (0, "[]\n", "")
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_each_command_has_help(command):
+    status, out, _ = ranvier(command, "--help")
+    assert status == 0 and out.startswith(f"usage: ranvier {command}")
+
+
+@pytest.mark.parametrize(
+    "words", ["", "transpile", "compile", "compile a b", "run", "compile a --lnc 3", "cache --max-size 1G"]
+)
+def test_bad_usage_exits_with_2(words):
+    assert_refused(ranvier(*words.split()), 2, "error")
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "compile tril.pb --framework XLA --target trn1 --model-type transformer --auto-cast none --output tril.neff",
+        "compile --target=trn1 --framework=XLA model.hlo_module.pb --output model.neff --verbose=35",
+        "compile workdir/model --framework XLA --target trn1 --output workdir/graph.neff",
+        "--target=trn1 compile tril.pb --internal-hlo2penguin-options=--verbose --output file.neff",
+    ],
+)
+def test_the_vendors_command_lines(line):
+    Path("workdir/model").mkdir(parents=True)
+    for name in ("tril.pb", "model.hlo_module.pb", "workdir/model/graph.hlo"):
+        shutil.copy(MODEL, name)
+    words = line.split()
+    status, out, err = ranvier(*words)
+    assert status == 0 and "Compiler status PASS" in out and err.count("not a NEFF") == 1
+    assert load(words[words.index("--output") + 1]).options.target == "trn1"
+
+
+def test_compile_inspect_and_run():
+    assert ranvier("compile", MODEL).status == 0
+    facts = json.loads(ranvier("inspect", "model.rvr", "--json").out)
+    assert (facts["target"], facts["lnc"], facts["inputs"][0]["shape"]) == ("trn2", 2, [10, 8, 8])
+    per_image = 64 * 9 * 32 + 16 * 32 * 96 + 2 * 16 * 16 * 32 + 512 * 10
+    assert facts["macs"] == 10 * per_image
+    assert facts["kernels"] > 0 and facts["hbm_peak_bytes"] > facts["weight_bytes"] > 0
+    assert all(0 < launch["instructions"] <= 100_000 for launch in facts["launches"])
+    assert f"{10 * per_image:,}" in ranvier("inspect", "model.rvr").out
+    assert ranvier("inspect", "model.rvr", "--source").out == load("model.rvr").source
+    assert ranvier("run", "model.rvr", "--inputs", INPUTS, "--outputs", "out.npz").status == 0
+    assert np.load("out.npz")["arr_0"].argmax(axis=1).tolist() == list(range(10))
+
+
+def test_the_same_input_gives_the_same_bytes_in_another_process():
+    shutil.copy(MODEL, "renamed.pb")
+    ranvier("compile", MODEL, "--no_cache")
+    assert python("-m", "ranvier", "compile", "renamed.pb", "--no_cache").status == 0
+    assert Path("model.rvr").read_bytes() == Path("renamed.rvr").read_bytes()
+
+
+def test_the_log_and_the_stages():
+    status, out, _ = ranvier("compile", MODEL, "--verbose", "info", "--logfile", "log.txt", "--dump-ir", "ir/stages")
+    log = Path("log.txt").read_text()
+    assert status == 0 and out.startswith(log)
+    assert all(word in log for word in ("MACs: 890880", "convolution", "optimize"))
+    stages = sorted(Path("ir/stages").iterdir())
+    assert len(stages) >= 5 and all(stage.stat().st_size for stage in stages)
+    assert stages[-1].read_text() == load("model.rvr").source
+
+
+def test_auto_cast_really_casts():
+    results = []
+    for flags in ([], ["--auto-cast", "matmult", "--auto-cast-type", "bf16"]):
+        ranvier("compile", MODEL, *flags)
+        results += load("model.rvr").run(np.load(INPUTS)["images"])
+    assert 1e-5 < np.abs(results[0] - results[1]).max() < 0.05
+
+
+def test_check_compares_with_xla():
+    pytest.importorskip("jax")
+    status, out, _ = ranvier("check", MODEL, "--inputs", INPUTS)
+    assert status == 0 and "matches XLA CPU" in out
+    assert ranvier("check", MODEL, "--target", "inf2").status == 0
+    status, out, _ = ranvier("check", MODEL, "--auto-cast", "all", "--auto-cast-type", "fp8_e4m3", "--inputs", INPUTS)
+    assert status == 1 and "does not match XLA CPU" in out
+
+
+def test_list_operators():
+    status, out, _ = ranvier("list-operators", "--framework", "XLA")
+    assert status == 0 and {"Add", "Dot", "ConvGeneralDilated"} <= set(out.splitlines())
+    assert_refused(ranvier("list-operators", "--framework", "TENSORFLOW"), 1, "cannot run NKI")
+
+
+@pytest.mark.parametrize(
+    "content", [None, b"", MODEL.read_bytes()[:20000], b"\xff" * 100], ids=["missing", "empty", "cut", "noise"]
+)
+def test_a_bad_model_leaves_the_old_output_whole(content):
+    if content is not None:
+        Path("bad.pb").write_bytes(content)
+    Path("bad.rvr").write_text("old")
+    assert_refused(ranvier("compile", "bad.pb"), 1, "error [", "bad.pb")
+    assert Path("bad.rvr").read_text() == "old"
+
+
+def test_a_bad_output_is_refused_before_the_work():
+    assert_refused(
+        ranvier("compile", "absent.pb", "--output", "nowhere/model.rvr"), 1, "cannot write nowhere/model.rvr"
+    )
+    assert_refused(ranvier("compile", "absent.pb", "--output", "."), 1, "Is a directory")
+    assert_refused(ranvier("compile", "model.pb", "--output", "./model.pb"), 2, "would overwrite the model")
+
+
+def test_our_own_bug_leaves_a_reproducer_without_weights(monkeypatch):
+    seen = []
+
+    def fail(model, options, observer):
+        seen.append(options)
+        raise InternalError("internal", "in pass `schedule`")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(compiler, "compile_model", fail)
+        outcome = ranvier("compile", MODEL, "--no_cache", "--target", "inf2", "--auto-cast", "matmult", "-O1")
+    assert_refused(outcome, 70, "internal error [internal] in pass `schedule`", "bug in Ranvier")
+    replay = shlex.split(outcome.err.splitlines()[-1])
+    assert Path(replay[2]).stat().st_size < MODEL.stat().st_size / 2
+    assert ranvier(*replay[1:], "--output", "replayed.rvr").status == 0
+    replayed = load("replayed.rvr")
+    assert replayed.options == seen[0]
+    assert_array_equal(replayed.run(np.load(INPUTS)["images"])[0], np.full((10, 10), 0.1, np.float32))
+
+
+def test_any_other_exception_is_our_bug_too(monkeypatch):
+    monkeypatch.setattr("ranvier.api.read_model", lambda source: {}["key"])
+    assert_refused(ranvier("compile", MODEL), 70, "KeyError", "bug in Ranvier")
+
+
+def test_names_from_a_model_stay_text():
+    ports = [port("[red]\x1b[2J:smile:")]
+    package([], ports, ports).save("named.rvr")
+    assert "[red]\\x1b[2J:smile:" in ranvier("inspect", "named.rvr").out
+    assert_refused(ranvier("run", "named.rvr"), 1, "[red]\\x1b[2J")
+
+
+class TestInputFiles:
+    @pytest.fixture(autouse=True)
+    def _package(self, _in_a_scratch_folder):
+        steps = [call("add", "x y", "z"), call("add", "z y", "sum")]
+        package(steps, [port("x"), port("y")], [port("sum")]).save("sum.rvr")
+
+    @pytest.mark.parametrize(
+        "write",
+        [
+            lambda x, y: np.savez("in.npz", x, y),
+            lambda x, y: np.savez_compressed("in.npz", y=y, x=x),
+            lambda x, y: np.savez("in.npz", y=y, x=x, labels=x),
+            lambda x, y: np.savez("in.npz", p10=y, p9=x),
+            lambda x, y: np.savez("in.npz", second_to_last=x, last=np.asfortranarray(y)),
+            lambda x, y: safetensors.numpy.save_file({"y": y, "x": x}, "in.safetensors"),
+            lambda x, y: safetensors.numpy.save_file({"arg1": y, "arg0": x}, "in.safetensors"),
+            lambda x, y: (np.save("in-first.npy", x), np.save("in-second.npy", y)),
+        ],
+    )
+    def test_arrays_are_matched_by_name_number_or_order(self, write):
+        write(ramp(), ramp(10))
+        assert ranvier("run", "sum.rvr", "--inputs", *sorted(Path().glob("in*")), "--outputs", "out.npy").status == 0
+        assert_array_equal(np.load("out.npy"), ramp() + 2 * ramp(10))
+
+    @pytest.mark.parametrize(
+        ("name", "write", "words"),
+        [
+            ("in.npz", lambda name: None, "cannot read in.npz"),
+            ("in.npz", lambda name: Path(name).touch(), "cannot read arrays"),
+            ("in.npy", lambda name: Path(name).write_text("1,2,3"), "cannot read arrays"),
+            ("in.safetensors", lambda name: Path(name).write_bytes(b"\xff" * 9), "cannot read arrays"),
+            ("in.npz", lambda name: np.savez(name, [{}], [{}]), "cannot read arrays"),
+            ("in.npz", lambda name: np.savez(name, ramp()), "takes 2 inputs"),
+            ("in.npz", lambda name: np.savez(name, ramp(), ramp().T), "expected y: float32[2, 3]"),
+            ("in.npz", lambda name: np.savez(name, y=ramp(), z=ramp()), "y is given by name, but x is not"),
+            ("in.safetensors", lambda name: safetensors.numpy.save_file({"a": ramp(), "b": ramp()}, name), "no order"),
+        ],
+    )
+    def test_bad_files_are_refused(self, name, write, words):
+        write(name)
+        assert_refused(ranvier("run", "sum.rvr", "--inputs", name, "--outputs", "out.npz"), 1, words)
+        assert not Path("out.npz").exists()
+
+    def test_a_small_file_cannot_declare_a_huge_array(self):
+        with open("in.npy", "wb") as stream:
+            np.lib.format.write_array_header_1_0(stream, {"descr": "<f4", "fortran_order": False, "shape": (2**45,)})
+        assert_refused(ranvier("run", "sum.rvr", "--inputs", "in.npy"), 1, "cannot read arrays")
+
+    @pytest.mark.parametrize("suffix", [".npz", ".npy", ".safetensors"])
+    def test_an_output_in_bfloat16_can_be_the_next_input(self, suffix):
+        ports = [port("x", dtype=DType.BF16)]
+        package([], ports, ports).save("same.rvr")
+        np.save("in.npy", ramp().astype(ml_dtypes.bfloat16))
+        ranvier("run", "same.rvr", "--inputs", "in.npy", "--outputs", f"out{suffix}")
+        assert (
+            ranvier("run", "same.rvr", "--inputs", f"out{suffix}").out == "arr_0: bfloat16[2, 3]\n[[0 1 2]\n [3 4 5]]\n"
+        )
