@@ -10,9 +10,10 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from ranvier import device as devices
-from ranvier import files, sim, torch_aliases
-from ranvier.cli import show_warning
+from ranvier import files, sim, timing, torch_aliases
+from ranvier.cli import profile, show_warning
 from ranvier.cli.common import add_device, add_strict
+from ranvier.errors import InputError, UsageError
 from ranvier.target import TARGETS
 
 
@@ -22,6 +23,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--target", choices=TARGETS, help="the chip to simulate (default: NEURON_PLATFORM_TARGET_OVERRIDE, else trn2)"
     )
+    parser.add_argument("--profile", action="store_true", help="afterwards, model the time of the script's launches")
+    profile.add_report(parser)
     parser.add_argument("script", nargs=argparse.PARSER, metavar="SCRIPT.py", help="the script, and its arguments")
 
 
@@ -31,6 +34,9 @@ def run(args: argparse.Namespace) -> int:
     with warnings.catch_warnings():
         warnings.showwarning = show_warning
         device = devices.choose(args.device)
+    profiling = args.profile or args.json or profile.wants_timeline(args)
+    if profiling and device == "neuron":
+        raise UsageError("bad-option", "--profile models what the simulator traces. Add --device sim.")
     # Through the environment, the choices hold for each package that the script runs, too.
     os.environ["RANVIER_DEVICE"] = device
     if args.strict:
@@ -38,12 +44,20 @@ def run(args: argparse.Namespace) -> int:
     if args.target:
         os.environ["NEURON_PLATFORM_TARGET_OVERRIDE"] = args.target
     torch_aliases.install()
+    launches: list[sim.Trace] = []
     with ExitStack() as stack:
         if device == "neuron":
             devices.require_vendor_nki()
         else:
-            stack.enter_context(sim.simulating(strict=devices.is_strict()))
-        return _run_script(script, arguments)
+            stack.enter_context(
+                sim.simulating(strict=devices.is_strict(), on_launch=launches.append if profiling else None)
+            )
+        status = _run_script(script, arguments)
+    if launches:
+        profile.report(timing.profile_traces(launches, timeline=profile.wants_timeline(args)), Path(script).name, args)
+    elif profiling and not status:
+        raise InputError("nki-launch", f"{script} launched no kernel, so there is nothing to profile.")
+    return status
 
 
 def _run_script(script: str, arguments: list[str]) -> int:

@@ -1,0 +1,146 @@
+"""One check for each form of instruction that the compiler emits."""
+
+import math
+from collections.abc import Callable, Iterator
+
+import ml_dtypes
+import numpy as np
+
+from ranvier.selftest.check import SHAPE, Array, Check, integers, uniform
+
+_ROUNDING = 1e-5
+_POLYNOMIAL = 1e-3
+"""The vendor gives no error bound for activations. This is what Ranvier promises of a float32 model."""
+
+_ARITHMETIC = ("add", "subtract", "multiply", "maximum", "minimum")
+_COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
+_BITWISE = ("bitwise_and", "bitwise_or", "bitwise_xor")
+_COLUMN = (SHAPE[0], 1)
+
+_erf = np.vectorize(math.erf)
+_ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "copy": np.copy,
+    "square": np.square,
+    "relu": lambda x: np.maximum(x, 0),
+    "abs": np.abs,
+    "sign": np.sign,
+    "exp": np.exp,
+    "log": np.log,
+    "sqrt": np.sqrt,
+    "rsqrt": lambda x: x**-0.5,
+    "sin": np.sin,
+    "arctan": np.arctan,
+    "tanh": np.tanh,
+    "erf": _erf,
+    "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+    "silu": lambda x: x / (1 + np.exp(-x)),
+    "gelu": lambda x: x / 2 * (1 + _erf(x / math.sqrt(2))),
+    "gelu_apprx_tanh": lambda x: x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))),
+    "gelu_dx": lambda x: (1 + _erf(x / math.sqrt(2))) / 2 + x * np.exp(-x * x / 2) / math.sqrt(2 * math.pi),
+}
+
+
+def forms() -> Iterator[Check]:
+    for group in _transfers, _matmuls, _movements, _element_wise, _activations, _reductions, _control:
+        yield from group()
+
+
+def _transfers() -> Iterator[Check]:
+    x = uniform(0)
+    flat, (rows, columns) = x.ravel(), SHAPE
+    yield Check("dma_copy within HBM", "copy_within_hbm", (x,), x)
+    yield Check("dma_copy with strides", "load_pattern", (flat, 1, columns, 2, rows, columns // 2), x[:, 1::2])
+    yield Check("dma_copy with a scalar offset", "load_at_offset", (x, np.array([[5]], np.int32), 8, columns), x[5:13])
+    index = np.array([[7], [0], [31], [2]], np.int32)
+    yield Check("dma_copy gathering rows", "gather_rows", (x, index), x[index[:, 0]])
+    updates, scattered = uniform(1, (4, columns)), x.copy()
+    scattered[[7, 0, 2]] = updates[[0, 1, 3]]
+    index = np.array([[7], [0], [rows], [2]], np.int32)
+    yield Check("dma_copy scattering rows, one out of bounds", "scatter_rows", (x, index, updates), scattered)
+    half = x.astype(ml_dtypes.bfloat16)
+    yield Check("dma_transpose", "transposing_load", (half,), half.T, generation=3)
+    yield Check("dma_copy to an argument", "update_in_place", (x,), x + 1)
+
+
+def _matmuls() -> Iterator[Check]:
+    left, right = uniform(0), uniform(1, (SHAPE[0], 100))
+    for dtype in np.float32, ml_dtypes.bfloat16, np.float16:
+        operands = left.astype(dtype), right.astype(dtype)
+        expected = 2 * operands[0].astype(np.float64).T @ operands[1].astype(np.float64)
+        yield Check(f"nc_matmul of {dtype.__name__}, accumulating", "matmul_twice", operands, expected, _ROUNDING)
+    yield Check("nc_matmul of tfloat32", "matmul_tfloat", (left, right), left.T @ right, 2e-3)
+
+
+def _movements() -> Iterator[Check]:
+    x, y, whole = uniform(0), uniform(1), integers(2, 2**31)
+    half = x.astype(ml_dtypes.bfloat16)
+    yield Check("nc_transpose of float32 on Tensor", "transpose_on_tensor", (x,), x.T, _ROUNDING)
+    yield Check("nc_transpose of bfloat16 on Tensor", "transpose_on_tensor", (half,), half.T, generation=3)
+    yield Check("nc_transpose of int32 on Vector", "transpose_on_vector", (whole,), whole.T)
+    for engine, generation in ("vector", 2), ("scalar", 3), ("gpsimd", 2):
+        yield Check(f"tensor_copy of int32 on {engine}", "convert", (whole, "int32", engine), whole, 0, generation)
+        yield Check(f"tensor_copy to bfloat16 on {engine}", "convert", (x, "bfloat16", engine), half, 0, generation)
+    halves = np.array([[-2.5, -0.5, 0.5, 1.5, 2.5, 2.6, 3e9, -3e9]], np.float32)
+    rounded = np.array([[-2, 0, 0, 2, 2, 3, 2**31 - 1, -(2**31)]], np.int32)
+    yield Check("tensor_copy to int32", "convert", (halves, "int32", "vector"), rounded)
+    predicate = integers(3, 2, dtype=np.uint8)
+    yield Check("tensor_copy_predicated of a tile", "copy_where", (predicate, x, y), np.where(predicate, x, y))
+    yield Check("tensor_copy_predicated of a constant", "fill_where", (predicate, y), np.where(predicate, 2.5, y))
+    indices = integers(4, SHAPE[1], dtype=np.uint32)
+    yield Check("nc_n_gather", "pick", (x, indices), np.take_along_axis(x, indices, 1))
+    for engine in "vector", "gpsimd":
+        yield Check(f"memset on {engine}", "fill", (x, -np.inf, engine), np.where(np.arange(SHAPE[1]) < 8, -np.inf, x))
+    row, column = np.indices(SHAPE)
+    yield Check("iota", "iota", (whole,), 5 + 1000 * row + 10 * (column // 4) - column % 4)
+
+
+def _element_wise() -> Iterator[Check]:
+    # Halves make ties for the comparisons, and exact sums and products.
+    x, y, column = (np.round(2 * values) / 2 for values in (uniform(0), uniform(1), uniform(2, _COLUMN)))
+    for op in _ARITHMETIC + _COMPARISONS:
+        function = getattr(np, op)
+        yield Check(f"tensor_tensor {op}", "tensor_tensor", (x, y, op, "vector"), function(x, y).astype(np.float32))
+        expected = function(x, column).astype(np.float32)
+        yield Check(f"tensor_scalar {op}", "tensor_scalar", (x, column, op, "vector"), expected)
+    on_scalar = (x, column, "multiply", "scalar")
+    yield Check("tensor_scalar multiply on Scalar", "tensor_scalar", on_scalar, x * column, generation=3)
+    yield Check("tensor_scalar, two operators", "tensor_scalar_twice", (x, column), np.maximum(column - x, 0.5))
+    yield Check("scalar_tensor_tensor", "scalar_tensor_tensor", (x, column, y), x * column - y)
+
+    bits, amounts = integers(3, 2**32, dtype=np.uint32), integers(4, 32, dtype=np.uint32)
+    for op in (*_BITWISE, "left_shift", "right_shift"):
+        other = integers(5, 2**32, dtype=np.uint32) if op in _BITWISE else amounts
+        function, first = getattr(np, op), other[:, :1].copy()
+        yield Check(f"tensor_tensor {op}", "tensor_tensor", (bits, other, op, "vector"), function(bits, other))
+        yield Check(f"tensor_scalar {op}", "tensor_scalar", (bits, first, op, "vector"), function(bits, first))
+    for op, high in ("add", 2**30), ("multiply", 2**15):
+        left, right = integers(6, high), integers(7, high)
+        expected = getattr(np, op)(left, right)
+        yield Check(f"tensor_tensor {op} of int32 on GpSimd", "tensor_tensor", (left, right, op, "gpsimd"), expected)
+
+
+def _activations() -> Iterator[Check]:
+    for op, function in _ACTIVATIONS.items():
+        x = uniform(0, low=0.1, high=9) if op in ("log", "sqrt", "rsqrt") else uniform(0, low=-1.5, high=1.5)
+        yield Check(f"activation {op}", "activation", (x, op), function(x.astype(np.float64)), _POLYNOMIAL)
+    x = uniform(0, low=0.1, high=9)
+    yield Check("reciprocal", "reciprocal", (x,), 1 / x, _ROUNDING)
+
+
+def _reductions() -> Iterator[Check]:
+    x, scale, bias = uniform(0), uniform(1, _COLUMN), uniform(2, _COLUMN)
+    for op in "add", "multiply", "maximum", "minimum":
+        expected = getattr(np, op).reduce(x.astype(np.float64), 1, keepdims=True)
+        yield Check(f"tensor_reduce {op}", "reduce", (x, op), expected, _ROUNDING)
+    bits = integers(3, 2**32, (SHAPE[0], 3), np.uint32)
+    for op in _BITWISE:
+        yield Check(f"tensor_reduce {op}", "reduce", (bits, op), getattr(np, op).reduce(bits, 1, keepdims=True))
+    yield Check("tensor_scalar_reduce", "largest_product", (x, scale), (x * scale).max(1, keepdims=True))
+    total = np.exp(x * scale + bias).sum(1, keepdims=True)
+    yield Check("activation with scale, bias and sum", "summed_exponentials", (x, scale, bias), total, _POLYNOMIAL)
+
+
+def _control() -> Iterator[Check]:
+    x = uniform(0)
+    yield Check("fori_loop with a counter tile", "sum_in_device_loop", (x, 8), x.reshape(4, 8, -1).sum(0), _ROUNDING)
+    yield Check("core_barrier", "swap_between_cores", (x,), np.roll(x, SHAPE[0] // 2, 0), generation=3, cores=2)

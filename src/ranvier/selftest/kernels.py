@@ -1,0 +1,310 @@
+"""The kernels of the self-test. This is NKI source: it is loaded afresh with whichever `nki` the device needs."""
+
+from typing import Any
+
+import nki
+import nki.isa as nisa
+import nki.language as nl
+
+Tensor = Any
+
+OPERATORS = {
+    "add": nl.add,
+    "subtract": nl.subtract,
+    "multiply": nl.multiply,
+    "maximum": nl.maximum,
+    "minimum": nl.minimum,
+    "equal": nl.equal,
+    "not_equal": nl.not_equal,
+    "less": nl.less,
+    "less_equal": nl.less_equal,
+    "greater": nl.greater,
+    "greater_equal": nl.greater_equal,
+    "bitwise_and": nl.bitwise_and,
+    "bitwise_or": nl.bitwise_or,
+    "bitwise_xor": nl.bitwise_xor,
+    "left_shift": nl.left_shift,
+    "right_shift": nl.right_shift,
+    "copy": nl.copy,
+    "square": nl.square,
+    "relu": nl.relu,
+    "abs": nl.abs,
+    "sign": nl.sign,
+    "exp": nl.exp,
+    "log": nl.log,
+    "sqrt": nl.sqrt,
+    "rsqrt": nl.rsqrt,
+    "sin": nl.sin,
+    "arctan": nl.arctan,
+    "tanh": nl.tanh,
+    "erf": nl.erf,
+    "sigmoid": nl.sigmoid,
+    "silu": nl.silu,
+    "gelu": nl.gelu,
+    "gelu_apprx_tanh": nl.gelu_apprx_tanh,
+    "gelu_dx": nl.gelu_dx,
+}
+ENGINES = {"vector": nisa.engine.vector, "scalar": nisa.engine.scalar, "gpsimd": nisa.engine.gpsimd}
+TYPES = {"float32": nl.float32, "bfloat16": nl.bfloat16, "float16": nl.float16, "int32": nl.int32, "uint8": nl.uint8}
+
+
+def tile(shape: tuple[int, ...], dtype: Any) -> Tensor:
+    return nl.ndarray(shape, dtype=dtype, buffer=nl.sbuf)
+
+
+def like(x: Tensor) -> Tensor:
+    return tile(x.shape, x.dtype)
+
+
+def load(x: Tensor) -> Tensor:
+    loaded = like(x)
+    nisa.dma_copy(dst=loaded, src=x)
+    return loaded
+
+
+def store(x: Tensor) -> Tensor:
+    result = nl.ndarray(x.shape, dtype=x.dtype, buffer=nl.shared_hbm)
+    nisa.dma_copy(dst=result, src=x)
+    return result
+
+
+def evict(x: Tensor) -> Tensor:
+    copied = like(x)
+    nisa.tensor_copy(dst=copied, src=x, engine=nisa.engine.vector)
+    return store(copied)
+
+
+@nki.jit
+def copy_within_hbm(x: Tensor) -> Tensor:
+    return store(x)
+
+
+@nki.jit
+def load_pattern(x: Tensor, offset: int, row_stride: int, column_stride: int, rows: int, columns: int) -> Tensor:
+    result = tile((rows, columns), x.dtype)
+    nisa.dma_copy(dst=result, src=x.ap(pattern=[[row_stride, rows], [column_stride, columns]], offset=offset))
+    return store(result)
+
+
+@nki.jit
+def load_at_offset(x: Tensor, offset: Tensor, rows: int, columns: int) -> Tensor:
+    result = tile((rows, columns), x.dtype)
+    source = x.ap(pattern=[[columns, rows], [1, columns]], offset=0, scalar_offset=load(offset), indirect_dim=0)
+    nisa.dma_copy(dst=result, src=source)
+    return store(result)
+
+
+@nki.jit
+def gather_rows(x: Tensor, index: Tensor) -> Tensor:
+    rows, columns = index.shape[0], x.shape[1]
+    result = tile((rows, columns), x.dtype)
+    source = x.ap(pattern=[[columns, rows], [1, columns]], offset=0, vector_offset=load(index), indirect_dim=0)
+    nisa.dma_copy(dst=result, src=source)
+    return store(result)
+
+
+@nki.jit
+def scatter_rows(x: Tensor, index: Tensor, updates: Tensor) -> Tensor:
+    rows, columns = updates.shape
+    result = store(x)
+    place = result.ap(pattern=[[columns, rows], [1, columns]], offset=0, vector_offset=load(index), indirect_dim=0)
+    nisa.dma_copy(dst=place, src=load(updates), oob_mode=nisa.oob_mode.skip)
+    return result
+
+
+@nki.jit
+def transposing_load(x: Tensor) -> Tensor:
+    result = tile((x.shape[1], x.shape[0]), x.dtype)
+    nisa.dma_transpose(dst=result, src=x)
+    return store(result)
+
+
+@nki.jit
+def update_in_place(x: Tensor) -> Tensor:
+    values = load(x)
+    nisa.tensor_scalar(dst=values, data=values, op0=nl.add, operand0=1.0)
+    nisa.dma_copy(dst=x, src=values)
+    return x
+
+
+@nki.jit
+def matmul_twice(stationary: Tensor, moving: Tensor) -> Tensor:
+    left, right = load(stationary), load(moving)
+    total = nl.ndarray((left.shape[1], right.shape[1]), dtype=nl.float32, buffer=nl.psum)
+    nisa.nc_matmul(dst=total, stationary=left, moving=right, accumulate=False)
+    nisa.nc_matmul(dst=total, stationary=left, moving=right, accumulate=True)
+    return evict(total)
+
+
+@nki.jit
+def matmul_tfloat(stationary: Tensor, moving: Tensor) -> Tensor:
+    left, right = tile(stationary.shape, nl.tfloat32), tile(moving.shape, nl.tfloat32)
+    nisa.tensor_copy(dst=left, src=load(stationary))
+    nisa.tensor_copy(dst=right, src=load(moving))
+    total = nl.ndarray((left.shape[1], right.shape[1]), dtype=nl.float32, buffer=nl.psum)
+    nisa.nc_matmul(dst=total, stationary=left, moving=right, accumulate=False)
+    return evict(total)
+
+
+@nki.jit
+def transpose_on_tensor(x: Tensor) -> Tensor:
+    result = nl.ndarray((x.shape[1], x.shape[0]), dtype=x.dtype, buffer=nl.psum)
+    nisa.nc_transpose(dst=result, data=load(x), engine=nisa.engine.tensor)
+    return evict(result)
+
+
+@nki.jit
+def transpose_on_vector(x: Tensor) -> Tensor:
+    result = tile((x.shape[1], x.shape[0]), x.dtype)
+    nisa.nc_transpose(dst=result, data=load(x), engine=nisa.engine.vector)
+    return store(result)
+
+
+@nki.jit
+def convert(x: Tensor, dtype: str, engine: str) -> Tensor:
+    result = tile(x.shape, TYPES[dtype])
+    nisa.tensor_copy(dst=result, src=load(x), engine=ENGINES[engine])
+    return store(result)
+
+
+@nki.jit
+def copy_where(predicate: Tensor, on_true: Tensor, on_false: Tensor) -> Tensor:
+    result = load(on_false)
+    nisa.tensor_copy_predicated(dst=result, src=load(on_true), predicate=load(predicate))
+    return store(result)
+
+
+@nki.jit
+def fill_where(predicate: Tensor, on_false: Tensor) -> Tensor:
+    result = load(on_false)
+    nisa.tensor_copy_predicated(dst=result, src=2.5, predicate=load(predicate))
+    return store(result)
+
+
+@nki.jit
+def pick(x: Tensor, indices: Tensor) -> Tensor:
+    result = tile(indices.shape, x.dtype)
+    nisa.nc_n_gather(dst=result, data=load(x), indices=load(indices))
+    return store(result)
+
+
+@nki.jit
+def fill(x: Tensor, value: float, engine: str) -> Tensor:
+    result = load(x)
+    nisa.memset(dst=result[:, 0:8], value=value, engine=ENGINES[engine])
+    return store(result)
+
+
+@nki.jit
+def iota(x: Tensor) -> Tensor:
+    result = like(x)
+    nisa.iota(dst=result, pattern=[[10, x.shape[1] // 4], [-1, 4]], offset=5, channel_multiplier=1000)
+    return store(result)
+
+
+@nki.jit
+def tensor_tensor(left: Tensor, right: Tensor, op: str, engine: str) -> Tensor:
+    result = like(left)
+    nisa.tensor_tensor(dst=result, data1=load(left), data2=load(right), op=OPERATORS[op], engine=ENGINES[engine])
+    return store(result)
+
+
+@nki.jit
+def tensor_scalar(x: Tensor, column: Tensor, op: str, engine: str) -> Tensor:
+    result = like(x)
+    nisa.tensor_scalar(dst=result, data=load(x), op0=OPERATORS[op], operand0=load(column), engine=ENGINES[engine])
+    return store(result)
+
+
+@nki.jit
+def tensor_scalar_twice(x: Tensor, column: Tensor) -> Tensor:
+    result = like(x)
+    nisa.tensor_scalar(
+        dst=result, data=load(x), op0=nl.subtract, operand0=load(column), reverse0=True, op1=nl.maximum, operand1=0.5
+    )
+    return store(result)
+
+
+@nki.jit
+def largest_product(x: Tensor, column: Tensor) -> Tensor:
+    largest = like(column)
+    nisa.tensor_scalar_reduce(
+        dst=like(x), data=load(x), op0=nl.multiply, operand0=load(column), reduce_op=nl.maximum, reduce_res=largest
+    )
+    return store(largest)
+
+
+@nki.jit
+def scalar_tensor_tensor(x: Tensor, column: Tensor, y: Tensor) -> Tensor:
+    result = like(x)
+    nisa.scalar_tensor_tensor(
+        dst=result, data=load(x), op0=nl.multiply, operand0=load(column), op1=nl.subtract, operand1=load(y)
+    )
+    return store(result)
+
+
+@nki.jit
+def activation(x: Tensor, op: str) -> Tensor:
+    result = like(x)
+    nisa.activation(dst=result, op=OPERATORS[op], data=load(x))
+    return store(result)
+
+
+@nki.jit
+def summed_exponentials(x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
+    total = like(bias)
+    nisa.activation(
+        dst=like(x),
+        op=nl.exp,
+        data=load(x),
+        scale=load(scale),
+        bias=load(bias),
+        reduce_op=nl.add,
+        reduce_res=total,
+        reduce_cmd=nisa.reduce_cmd.reset_reduce,
+    )
+    return store(total)
+
+
+@nki.jit
+def reciprocal(x: Tensor) -> Tensor:
+    result = like(x)
+    nisa.reciprocal(dst=result, data=load(x))
+    return store(result)
+
+
+@nki.jit
+def reduce(x: Tensor, op: str) -> Tensor:
+    result = tile((x.shape[0], 1), x.dtype)
+    nisa.tensor_reduce(dst=result, op=OPERATORS[op], data=load(x), axis=(1,))
+    return store(result)
+
+
+@nki.jit
+def sum_in_device_loop(x: Tensor, rows: int) -> Tensor:
+    columns = x.shape[1]
+    total, offset = tile((rows, columns), x.dtype), tile((1, 1), nl.int32)
+    nisa.memset(dst=total, value=0.0)
+    nisa.memset(dst=offset, value=0)
+
+    def add_block(_: Any) -> None:
+        block = like(total)
+        source = x.ap(pattern=[[columns, rows], [1, columns]], offset=0, scalar_offset=offset, indirect_dim=0)
+        nisa.dma_copy(dst=block, src=source)
+        nisa.tensor_tensor(dst=total, data1=total, data2=block, op=nl.add)
+        nisa.tensor_scalar(dst=offset, data=offset, op0=nl.add, operand0=rows)
+
+    nl.fori_loop(0, x.shape[0] // rows, add_block)
+    return store(total)
+
+
+@nki.jit
+def swap_between_cores(x: Tensor) -> Tensor:
+    rows = x.shape[0] // 2
+    mine, theirs = nl.ds(nl.program_id(0) * rows, rows), nl.ds((1 - nl.program_id(0)) * rows, rows)
+    scratch = nl.ndarray(x.shape, dtype=x.dtype, buffer=nl.shared_hbm)
+    result = nl.ndarray(x.shape, dtype=x.dtype, buffer=nl.shared_hbm)
+    nisa.dma_copy(dst=scratch[mine], src=load(x[mine]))
+    nisa.core_barrier(data=scratch, cores=(0, 1))
+    nisa.dma_copy(dst=result[mine], src=load(scratch[theirs]))
+    return result

@@ -1,0 +1,197 @@
+"""The modelled time of a whole run: a compiled model, or the launches that a script makes."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+from ranvier import program, sim
+from ranvier.options import Options
+from ranvier.sim.trace import Trace
+from ranvier.source import Source
+from ranvier.target import TARGETS, Target
+from ranvier.timing.launch import NO_WORK, LaunchTime, Work, time_launch
+
+_SOURCES_SHOWN = 3
+
+
+class Model(Protocol):
+    """A package, or the compiler's result."""
+
+    @property
+    def options(self) -> Options: ...
+    @property
+    def source(self) -> str: ...
+    @property
+    def program(self) -> program.Program: ...
+
+
+class Run(NamedTuple):
+    """A launch that is made `times` times."""
+
+    launch: LaunchTime
+    times: int
+    kernels: tuple[program.KernelCall, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class KernelTime:
+    """All the calls of one kernel that stand for the same source ops."""
+
+    name: str
+    sources: tuple[Source, ...]
+    calls: int
+    work: Work
+
+    @property
+    def caption(self) -> str:
+        """The first few source ops."""
+        shown, rest = self.sources[:_SOURCES_SHOWN], self.sources[_SOURCES_SHOWN:]
+        return ", ".join(source.name for source in shown) + (f" and {len(rest)} more" if rest else "")
+
+
+@dataclass(frozen=True, slots=True)
+class Profile:
+    """Modelled times. Nothing here was measured on a device."""
+
+    target: Target
+    lnc: int
+    runs: tuple[Run, ...]
+    """In the order of their first launches."""
+    work: Work
+    """The total over all launches, without the constant of each."""
+    kernels: tuple[KernelTime, ...]
+    """The slowest first. Their times add up to `work.time_ns`."""
+    notes: tuple[str, ...]
+    """What was left out or estimated in this run."""
+
+    @property
+    def chip(self) -> str:
+        return f"{self.target.name}, {'1 core' if self.lnc == 1 else f'{self.lnc} cores'}"
+
+    @property
+    def launch_count(self) -> int:
+        return sum(run.times for run in self.runs)
+
+    @property
+    def launch_overhead_ns(self) -> float:
+        return self.launch_count * self.target.launch_ns
+
+    @property
+    def latency_ns(self) -> float:
+        return self.work.time_ns + self.launch_overhead_ns
+
+    @property
+    def engine_busy_ns(self) -> dict[str, float]:
+        return dict(self.work.engine_busy_ns)
+
+    @property
+    def hbm_bytes(self) -> int:
+        return self.work.hbm_bytes
+
+    def to_json(self) -> dict[str, Any]:
+        kernels = [
+            {
+                "name": kernel.name,
+                "source_ops": [source.name for source in kernel.sources],
+                "layers": list(dict.fromkeys(source.module for source in kernel.sources if source.module)),
+                "calls": kernel.calls,
+                "time_ns": kernel.work.time_ns,
+                **_work_json(kernel.work),
+            }
+            for kernel in self.kernels
+        ]
+        return {
+            "modelled": True,
+            "target": self.target.name,
+            "lnc": self.lnc,
+            "latency_ns": self.latency_ns,
+            "launch_count": self.launch_count,
+            "launch_overhead_ns": self.launch_overhead_ns,
+            **_work_json(self.work),
+            "kernels": kernels,
+            "notes": list(self.notes),
+        }
+
+
+def _work_json(work: Work) -> dict[str, Any]:
+    return {
+        "limiting_engine": work.limiting_engine,
+        "engine_busy_ns": dict(work.engine_busy_ns),
+        "instructions": work.instructions,
+        "flops": work.flops,
+        "hbm_bytes": work.hbm_bytes,
+        "spilled_bytes": work.spilled_bytes,
+    }
+
+
+def profile(model: Model, *, timeline: bool = False, advance: Callable[[], object] = lambda: None) -> Profile:
+    """Models one run of a package from its NKI text. `advance` is called as each distinct launch is done."""
+    target, lnc = TARGETS[model.options.target], model.options.lnc
+    launches = {}
+    with sim.simulating(target, lnc=lnc):
+        module: dict[str, Any] = {"__name__": "kernels"}
+        exec(compile(model.source, "kernels.py", "exec"), module)
+        for launch in model.program.launches:
+            arguments = [sim.Spec((size,), dtype.value) for size, dtype in launch.parameters]
+            trace = sim.trace_kernel(module.pop(launch.name)[lnc], *arguments)
+            launches[launch.name] = time_launch(trace, timeline=timeline)
+            advance()
+
+    notes: dict[str, None] = {}
+
+    def cost(runs: list[Run]) -> float:
+        return sum(run.times * (run.launch.work.time_ns + target.launch_ns) for run in runs)
+
+    def flatten(steps: Sequence[program.Step], times: int) -> Iterator[Run]:
+        for step in steps:
+            match step:
+                case program.Call():
+                    yield Run(launches[step.launch], times, step.kernels)
+                case program.Repeat() if step.count:
+                    yield from flatten(step.body, times * step.count)
+                case program.While():
+                    notes["A while loop is counted as one trip: its body once and its condition twice."] = None
+                    yield from flatten(step.condition, 2 * times)
+                    yield from flatten(step.body, times)
+                case program.If():
+                    notes["A conditional is counted as its slower branch."] = None
+                    yield from max(list(flatten(step.then, times)), list(flatten(step.otherwise, times)), key=cost)
+
+    runs = list(flatten(model.program.steps, 1))
+    return _summarise(target, lnc, runs, list(notes))
+
+
+def profile_traces(traces: Sequence[Trace], *, timeline: bool = False) -> Profile:
+    """Models a sequence of launches, such as `on_launch` collects from a script. There must be at least one."""
+    runs = [Run(time_launch(trace, timeline=timeline), times) for trace, times in Counter(traces).items()]
+    return _summarise(traces[0].target, max(len(trace.cores) for trace in traces), runs, [])
+
+
+def _summarise(target: Target, lnc: int, runs: list[Run], notes: list[str]) -> Profile:
+    total = NO_WORK
+    kernels: dict[tuple[str, tuple[Source, ...]], KernelTime] = {}
+    for run in runs:
+        total = total.plus(run.launch.work, run.times)
+        notes += run.launch.notes
+        for name, sources, work in _kernels_of(run):
+            before = kernels.get((name, sources)) or KernelTime(name, sources, 0, NO_WORK)
+            after = KernelTime(name, sources, before.calls + run.times, before.work.plus(work, run.times))
+            kernels[name, sources] = after
+    slowest_first = sorted(kernels.values(), key=lambda kernel: -kernel.work.time_ns)
+    return Profile(target, lnc, tuple(runs), total, tuple(slowest_first), tuple(dict.fromkeys(notes)))
+
+
+def _kernels_of(run: Run) -> Iterator[tuple[str, tuple[Source, ...], Work]]:
+    """A package's launch is made of kernels. A script's launch is one kernel, whatever helpers it calls."""
+    if not run.kernels:
+        yield run.launch.name, (), run.launch.work
+        return
+    waiting: dict[str, list[program.KernelCall]] = {}
+    for kernel in reversed(run.kernels):
+        waiting.setdefault(kernel.function, []).append(kernel)
+    for call, work in sorted(run.launch.calls.items(), key=lambda item: item[0].serial):
+        named = waiting.get(call.function)
+        yield call.function, named.pop().sources if named else (), work
