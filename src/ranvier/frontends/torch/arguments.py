@@ -1,0 +1,99 @@
+"""How a call's arguments map to the flat tensors of a compiled model."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils import _pytree as pytree
+
+from ranvier.errors import InputError
+
+_BY_VALUE = (type(None), bool, int, float, complex, str, bytes, slice, range, torch.dtype, torch.device)
+
+
+def _spell(value: Any) -> str:
+    """Equal for two frozen values only if the model cannot tell them apart."""
+    value = value.item() if isinstance(value, np.generic) else value
+    return repr(value) if isinstance(value, _BY_VALUE) else f"the {type(value).__name__} at {id(value):#x}"
+
+
+def _leaves(name: str, value: Any) -> dict[str, Any]:
+    leaves = {name + pytree.keystr(path): leaf for path, leaf in pytree.tree_flatten_with_path(value)[0]}
+    for path, leaf in leaves.items():
+        if isinstance(leaf, np.ndarray):
+            raise InputError("wrong-inputs", f"the argument {path} is a NumPy array. Convert it with torch.from_numpy.")
+    return leaves
+
+
+def _parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
+    try:
+        return list(inspect.signature(function).parameters.values())
+    except ValueError:  # PyTorch's built-in functions have no signature.
+        return []
+
+
+@dataclass(frozen=True, slots=True)
+class Arguments:
+    """A path is a parameter's name and then any subscripts, such as `images[0]`."""
+
+    names: tuple[str, ...]
+    """Of the parameters that a call may give: first those that it may give by position."""
+    positional: int
+    tensors: tuple[str, ...]
+    """The path of each input of the compiled model."""
+    frozen: Mapping[str, str]
+    """The value at each other path, from the example or the parameter's default."""
+
+    @staticmethod
+    def of(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> "Arguments":
+        parameters = _parameters(function)
+        names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+        names += [f"argument_{index}" for index in range(len(names), len(args))]
+        keywords = [p.name for p in parameters if p.kind is p.KEYWORD_ONLY]
+        given = {**dict(zip(names, args, strict=False)), **kwargs}
+        defaults = {p.name: p.default for p in parameters if p.default is not p.empty and p.name not in given}
+        leaves = {path: leaf for name, value in given.items() for path, leaf in _leaves(name, value).items()}
+        tensors = tuple(path for path, leaf in leaves.items() if isinstance(leaf, torch.Tensor))
+        for name, value in defaults.items():
+            leaves |= {name + pytree.keystr(path): leaf for path, leaf in pytree.tree_flatten_with_path(value)[0]}
+        frozen = {path: _spell(leaf) for path, leaf in leaves.items() if path not in tensors}
+        return Arguments(tuple(dict.fromkeys([*names, *keywords, *kwargs])), len(names), tensors, frozen)
+
+    def by_name(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        if len(args) > self.positional:
+            raise InputError(
+                "wrong-inputs",
+                f"the model takes {self.positional} positional arguments, and got {len(args)}. "
+                f"It was traced with {', '.join(self.tensors)}.",
+            )
+        given = dict(zip(self.names, args, strict=False))
+        if twice := [name for name in kwargs if name in given]:
+            raise InputError("wrong-inputs", f"the argument {twice[0]} is given by position and by name. Drop one.")
+        return {**given, **kwargs}
+
+    def bind(self, given: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+        """The tensors in `given`, by path. Every other value must be the one that was frozen."""
+        tensors = {}
+        for name, value in given.items():
+            for path, leaf in _leaves(name, value).items():
+                is_tensor = isinstance(leaf, torch.Tensor)
+                if path in self.tensors and is_tensor:
+                    tensors[path] = leaf
+                elif path in self.tensors or _spell(leaf) != self.frozen.get(path, "None"):
+                    traced = "a tensor" if path in self.tensors else self.frozen.get(path, "left out")
+                    raise InputError(
+                        "wrong-inputs",
+                        f"the argument {path} is {'a tensor' if is_tensor else _spell(leaf)}, but it was {traced} when "
+                        "the model was traced, and only the values of tensors may change. Pass what was traced, or "
+                        "trace again with this argument in example_inputs or example_kwargs.",
+                    )
+        return tensors
+
+
+def split_example(inputs: Any, keywords: Mapping[str, Any] | None) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """A tuple or list holds the positional arguments, and anything else is the only one."""
+    positional = tuple(inputs) if type(inputs) in (tuple, list) else () if inputs is None else (inputs,)
+    return positional, dict(keywords or {})

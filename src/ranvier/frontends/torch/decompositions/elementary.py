@@ -1,0 +1,206 @@
+"""Functions of real numbers that the graph has no op for."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import wraps
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ranvier.frontends.torch.registry import aten, decomposition
+
+Formula = Callable[..., Tensor]
+
+_STIRLING_START = 6
+"""From here on, the first terms of Stirling's series reach the precision of float32."""
+
+
+def real_function(*targets: Any) -> Callable[[Formula], Formula]:
+    """Registers a formula that is computed in float32. The lowering converts its result to the op's type."""
+
+    def register(formula: Formula) -> Formula:
+        @wraps(formula)
+        def promoted(*arguments: Any, **keywords: Any) -> Any:
+            if any(isinstance(x, Tensor) and x.is_complex() for x in arguments):
+                return NotImplemented
+            return formula(*(x.float() if isinstance(x, Tensor) else x for x in arguments), **keywords)
+
+        decomposition(*targets)(promoted)
+        return formula
+
+    return register
+
+
+def _polynomial(x: Tensor, coefficients: Sequence[float]) -> Tensor:
+    """The constant term comes first."""
+    total = torch.full_like(x, coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        total = total * x + coefficient
+    return total
+
+
+@real_function(aten.log2)
+def log2(x: Tensor) -> Tensor:
+    # Powers of two must give whole numbers, because the result is often floored.
+    estimate = x.log() / math.log(2)
+    whole = estimate.round()
+    power = ((whole.clamp(-126, 127).nan_to_num().int() + 127) << 23).view(torch.float32)
+    return torch.where(x == power, whole, estimate)
+
+
+@real_function(aten.log10)
+def log10(x: Tensor) -> Tensor:
+    return x.log() / math.log(10)
+
+
+@real_function(aten.exp2)
+def exp2(x: Tensor) -> Tensor:
+    return torch.pow(2.0, x)
+
+
+@real_function(aten.atan)
+def atan(x: Tensor) -> Tensor:
+    return torch.atan2(x, torch.ones_like(x))
+
+
+@real_function(aten.asin)
+def asin(x: Tensor) -> Tensor:
+    return torch.atan2(x, ((1 - x) * (1 + x)).sqrt())
+
+
+@real_function(aten.acos)
+def acos(x: Tensor) -> Tensor:
+    return torch.atan2(((1 - x) * (1 + x)).sqrt(), x)
+
+
+@real_function(aten.cosh)
+def cosh(x: Tensor) -> Tensor:
+    return (x - math.log(2)).exp() + (-x - math.log(2)).exp()
+
+
+@real_function(aten.sinh)
+def sinh(x: Tensor) -> Tensor:
+    near_zero = (x.expm1() - (-x).expm1()) / 2
+    return torch.where(x.abs() < 1, near_zero, (x - math.log(2)).exp() - (-x - math.log(2)).exp())
+
+
+_SQUARE_ABSORBS_ONE = 1e5
+
+
+@real_function(aten.asinh)
+def asinh(x: Tensor) -> Tensor:
+    size = x.abs()
+    small = size.clamp(max=_SQUARE_ABSORBS_ONE)
+    exact = (small + small * small / (1 + (small * small + 1).sqrt())).log1p()
+    return x.sign() * torch.where(size < _SQUARE_ABSORBS_ONE, exact, size.log() + math.log(2))
+
+
+@real_function(aten.acosh)
+def acosh(x: Tensor) -> Tensor:
+    excess = x.clamp(max=_SQUARE_ABSORBS_ONE) - 1
+    exact = (excess + excess.sqrt() * (excess + 2).sqrt()).log1p()
+    return torch.where(x < _SQUARE_ABSORBS_ONE, exact, x.log() + math.log(2))
+
+
+@real_function(aten.atanh)
+def atanh(x: Tensor) -> Tensor:
+    return (x.log1p() - (-x).log1p()) / 2
+
+
+@real_function(aten.hypot)
+def hypot(x: Tensor, y: Tensor) -> Tensor:
+    large, small = torch.maximum(x.abs(), y.abs()), torch.minimum(x.abs(), y.abs())
+    ratio = torch.where(large.isinf(), 0, small) / torch.where(large == 0, 1, large)
+    return large * (1 + ratio * ratio).sqrt()
+
+
+@real_function(aten.angle)
+def angle(x: Tensor) -> Tensor:
+    return torch.where(x.isnan(), x, (x < 0) * math.pi)
+
+
+@real_function(aten.round.decimals)
+def round_to_decimals(x: Tensor, *, decimals: int) -> Tensor:
+    power = 10.0 ** abs(decimals)
+    return (x * power).round() / power if decimals >= 0 else (x / power).round() * power
+
+
+def _scaled_tail(x: Tensor) -> Tensor:
+    """exp(x²) erfc(x) for x of at least 1.5, by Laplace's continued fraction."""
+    tail = x
+    for term in range(20, 0, -1):
+        tail = x + (term / 2) / tail
+    return 1 / (math.sqrt(math.pi) * tail)
+
+
+@real_function(aten.erfc)
+def erfc(x: Tensor) -> Tensor:
+    return torch.where(x < 1.5, 1 - x.erf(), (-x * x).exp() * _scaled_tail(x.clamp(min=1.5)))
+
+
+@real_function(aten.special_erfcx)
+def erfcx(x: Tensor) -> Tensor:
+    small = x.clamp(max=1.5)
+    return torch.where(x < 1.5, (small * small).exp() * (1 - small.erf()), _scaled_tail(x.clamp(min=1.5)))
+
+
+def _inverse_erfc(tail: Tensor) -> Tensor:
+    """For `tail` in (0, 1]: Newton's method on log erfc, which is concave, from the bound erfc(x) <= exp(-x²)."""
+    target = tail.log()
+    x = (-target).sqrt()
+    for _ in range(4):
+        scaled = erfcx(x)
+        x = x + (scaled.log() - x * x - target) * scaled * (math.sqrt(math.pi) / 2)
+    return x
+
+
+@real_function(aten.erfinv)
+def erfinv(y: Tensor) -> Tensor:
+    series = y * (math.sqrt(math.pi) / 2) * _polynomial(y * y * math.pi, [1, 1 / 12, 7 / 480, 127 / 40320])
+    edge = y.abs() == 1
+    general = y.sign() * torch.where(edge, math.inf, _inverse_erfc(torch.where(edge, 1, 1 - y.abs())))
+    return torch.where(y.abs() < 0.2, series, general)
+
+
+@real_function(aten.special_ndtri)
+def inverse_normal_distribution(p: Tensor) -> Tensor:
+    tail = 2 * torch.minimum(p, 1 - p)
+    distance = torch.where(tail == 0, math.inf, _inverse_erfc(torch.where(tail == 0, 1, tail)))
+    return math.sqrt(2) * torch.where(p < 0.5, -distance, distance)
+
+
+@real_function(aten.lgamma)
+def lgamma(x: Tensor) -> Tensor:
+    positive = torch.where(x <= 0, 1 - x, x)
+    small = positive.clamp(max=_STIRLING_START)
+    rising = math.prod([small + step for step in range(1, _STIRLING_START)], start=small)
+    shifts = positive < _STIRLING_START
+    z = torch.where(shifts, positive + _STIRLING_START, positive).clamp(max=torch.finfo(torch.float32).max)
+    series = _polynomial(1 / (z * z), [1 / 12, -1 / 360, 1 / 1260]) / z
+    value = (z - 0.5) * (z.log() - 1) + (math.log(2 * math.pi) - 1) / 2 + series - torch.where(shifts, rising, 1).log()
+    offset = torch.where(x.isinf(), 0, x) - torch.where(x.isinf(), 0, x).round()
+    reflected = math.log(math.pi) - (math.pi * offset).sin().abs().log() - value.clamp(max=1e38)
+    return torch.where(x <= 0, reflected, value)
+
+
+@real_function(aten.digamma)
+def digamma(x: Tensor) -> Tensor:
+    positive = torch.where(x < 0, 1 - x, x)
+    z = positive + _STIRLING_START
+    value = z.log() - 0.5 / z - _polynomial(1 / (z * z), [0, 1 / 12, -1 / 120, 1 / 252])
+    for step in range(_STIRLING_START):
+        value = value - 1 / (positive + step)
+    offset = torch.where(x < 0, x, 0.5) - torch.where(x < 0, x, 0.0).round()
+    reflected = torch.where(offset == 0, math.nan, value - math.pi / (math.pi * offset).tan())
+    return torch.where(x < 0, reflected, value)
+
+
+@decomposition(aten.fmax)
+def fmax(x: Tensor, y: Tensor) -> Tensor:
+    return torch.where(y.isnan() | (x > y), x, y)
+
+
+@decomposition(aten.fmin)
+def fmin(x: Tensor, y: Tensor) -> Tensor:
+    return torch.where(y.isnan() | (x < y), x, y)

@@ -1,0 +1,64 @@
+"""Grid sampling and patch extraction. PyTorch's decompositions gather single elements; these move whole rows."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ranvier.frontends.torch.registry import aten, decomposition
+
+_LINEAR, _NEAREST = 0, 1
+_ZEROS, _REFLECTION = 0, 2
+
+
+def _pixel_coordinate(position: Tensor, extent: int, padding: int, align_corners: bool) -> Tensor:
+    half = (extent - 1) / 2
+    at = position * (half if align_corners else extent / 2) + half
+    if padding == _ZEROS:
+        return at.clamp(-2, extent + 1)
+    if padding == _REFLECTION and extent > 1:
+        edge, span = (0.0, extent - 1) if align_corners else (-0.5, extent)
+        at = edge + span - ((at - edge).abs().fmod(2 * span) - span).abs()
+    return at.clamp(0, extent - 1)
+
+
+@decomposition(aten.grid_sampler, aten.grid_sampler_2d, aten.grid_sampler_3d)
+def grid_sample(image: Tensor, grid: Tensor, mode: int, padding: int, align_corners: bool) -> Any:
+    if mode not in (_LINEAR, _NEAREST):
+        return NotImplemented
+    batch, channels, *space = image.shape
+    pixels = image.movedim(1, -1).reshape(-1, channels).float()
+    neighbours = []
+    for axis, extent in enumerate(space):
+        at = _pixel_coordinate(grid[..., -1 - axis].float(), extent, padding, align_corners)
+        below = at.floor()
+        linear = [(below, 1 - (at - below)), (below + 1, at - below)]
+        neighbours.append(linear if mode == _LINEAR else [(at.round(), torch.ones_like(at))])
+    total = None
+    for corner in itertools.product(*neighbours):
+        row = torch.arange(batch).view(-1, *[1] * len(space))
+        inside = torch.ones((), dtype=torch.bool)
+        for (at, _), extent in zip(corner, space, strict=True):
+            row = row * extent + at.clamp(0, extent - 1).long()
+            inside = inside & (at >= 0) & (at < extent)
+        weight: Any = math.prod(weight for _, weight in corner)
+        term = torch.where(inside[..., None], functional.embedding(row, pixels), 0) * weight[..., None]
+        total = term if total is None else total + term
+    assert total is not None
+    return total.movedim(-1, 1)
+
+
+@decomposition(aten.im2col)
+def patches(
+    image: Tensor, kernel: Sequence[int], dilation: Sequence[int], padding: Sequence[int], stride: Sequence[int]
+) -> Tensor:
+    windows = functional.pad(image, (padding[1], padding[1], padding[0], padding[0]))
+    lead = image.ndim - 2
+    for axis in range(2):
+        windows = windows.unfold(lead + axis, (kernel[axis] - 1) * dilation[axis] + 1, stride[axis])
+    windows = windows[..., :: dilation[0], :: dilation[1]].movedim((-2, -1), (lead, lead + 1))
+    return windows.flatten(-2).flatten(lead - 1, lead + 1)

@@ -1,0 +1,125 @@
+"""Order statistics, distances, and random draws from other distributions than the uniform and the normal."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ranvier.frontends.torch.registry import aten, decomposition, prims
+
+
+def _at_rank(x: Tensor, dim: int, rank: Tensor) -> tuple[Tensor, Tensor]:
+    values, indices = x.sort(dim=dim, stable=True)
+    return values.gather(dim, rank), indices.gather(dim, rank)
+
+
+@decomposition(aten.kthvalue)
+def kth_value(x: Tensor, k: int, dim: int, keepdim: bool) -> tuple[Tensor, Tensor]:
+    values, indices = torch.atleast_1d(x).sort(dim=dim, stable=True)
+    return values.select(dim, k - 1), indices.select(dim, k - 1)
+
+
+@decomposition(aten.median.dim)
+def median_along(x: Tensor, dim: int, keepdim: bool) -> tuple[Tensor, Tensor]:
+    x = torch.atleast_1d(x)
+    numbers = (~x.isnan()).sum(dim, keepdim=True)  # NaNs sort last, and the first of them is the answer.
+    return _at_rank(x, dim, torch.where(numbers < x.shape[dim], numbers, (x.shape[dim] - 1) // 2))
+
+
+@decomposition(aten.nanmedian.dim)
+def median_of_numbers_along(x: Tensor, dim: int, keepdim: bool) -> tuple[Tensor, Tensor]:
+    x = torch.atleast_1d(x)
+    return _at_rank(x, dim, ((~x.isnan()).sum(dim, keepdim=True) - 1).clamp(min=0) >> 1)
+
+
+@decomposition(aten.median.default)
+def median(x: Tensor) -> Tensor:
+    return median_along(x.flatten(), 0, False)[0] if x.numel() else x.new_full((), torch.nan)
+
+
+@decomposition(aten.nanmedian.default)
+def median_of_numbers(x: Tensor) -> Tensor:
+    return median_of_numbers_along(x.flatten(), 0, False)[0] if x.numel() else x.new_full((), torch.nan)
+
+
+@decomposition(aten.histc)
+def histogram(x: Tensor, bins: int, low: Any, high: Any) -> Tensor:
+    x = x.flatten()
+    if low == high and x.numel():
+        low, high = x.min(), x.max()
+        low, high = torch.where(low == high, low - 1, low), torch.where(low == high, high + 1, high)
+    inside = (x >= low) & (x <= high)
+    chosen = torch.where(inside, (x - low) * bins / (high - low), -1).floor().clamp(max=bins - 1)
+    return (chosen == torch.arange(bins)[:, None]).sum(1)
+
+
+@decomposition(aten._cdist_forward)
+def distances(first: Tensor, second: Tensor, p: float, compute_mode: int | None) -> Tensor:
+    distance: Tensor = torch.linalg.vector_norm(first.unsqueeze(-2) - second.unsqueeze(-3), p, dim=-1)
+    return distance
+
+
+@decomposition(aten._pdist_forward, aten.pdist)
+def distances_between_rows(x: Tensor, p: float) -> Tensor:
+    first, second = torch.triu_indices(len(x), len(x), 1)
+    distance: Tensor = torch.linalg.vector_norm(x[first] - x[second], p, dim=-1)
+    return distance
+
+
+@decomposition(aten.addbmm)
+def add_summed_matmuls(bias: Tensor, left: Tensor, right: Tensor, *, beta: float, alpha: float) -> Tensor:
+    return torch.addmm(bias, left.transpose(0, 1).flatten(1), right.flatten(0, 1), beta=beta, alpha=alpha)
+
+
+@decomposition(aten.bilinear)
+def bilinear(first: Tensor, second: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    product = torch.einsum("...i,oij,...j->...o", first, weight, second)
+    return product if bias is None else product + bias
+
+
+@decomposition(aten.bernoulli)
+def bernoulli(x: Tensor, p: Tensor | float | None = None) -> Tensor:
+    return torch.rand(x.shape) < (x if p is None else p)
+
+
+@decomposition(aten.native_dropout)
+def dropout(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
+    if train is False:
+        return x.clone(), torch.ones_like(x, dtype=torch.bool)
+    kept = torch.rand(x.shape) >= p
+    return torch.where(kept, x * (1 / (1 - p) if p < 1 else 0), 0), kept
+
+
+@decomposition(aten.uniform)
+def uniform(x: Tensor, low: float, high: float) -> Tensor:
+    return torch.rand(x.shape) * (high - low) + low
+
+
+@decomposition(prims.uniform)
+def uniform_primitive(shape: Sequence[int], *, low: float, high: float, **_: Any) -> Tensor:
+    return torch.rand(shape) * (high - low) + low
+
+
+@decomposition(aten.normal_functional)
+def normal(x: Tensor, mean: float, std: float) -> Tensor:
+    return torch.randn(x.shape) * std + mean
+
+
+@decomposition(prims.normal)
+def normal_primitive(shape: Sequence[int], *, mean: float, std: float, **_: Any) -> Tensor:
+    return torch.randn(shape) * std + mean
+
+
+@decomposition(aten.randperm)
+def permutation(length: int, **_: Any) -> Tensor:
+    return torch.rand(length).argsort()
+
+
+@decomposition(aten.multinomial)
+def multinomial(weights: Tensor, count: int, replacement: bool) -> Tensor:
+    """Each category races at the rate of its weight, and the first to arrive are drawn."""
+    if replacement:
+        weights = weights.unsqueeze(-2).expand(*weights.shape[:-1], count, weights.shape[-1])
+    speeds = weights.float() / -torch.rand(weights.shape).clamp(min=torch.finfo(torch.float32).tiny).log()
+    return speeds.argmax(-1) if replacement else speeds.topk(count).indices

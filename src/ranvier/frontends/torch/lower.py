@@ -1,0 +1,174 @@
+"""Lowers a functional FX graph of ATen ops to graph nodes."""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch.fx.experimental.symbolic_shapes import free_symbols
+from torch.utils import _pytree as pytree
+
+from ranvier.dtypes import DType
+from ranvier.errors import InternalError, UnsupportedError
+from ranvier.frontends.torch import rules  # noqa: F401  (registers them)
+from ranvier.frontends.torch.decompose import Expander, by_schema
+from ranvier.frontends.torch.registry import COMPLEX_RULES, RULES, TAKES_COMPUTED_NUMBERS, Call, Complex
+from ranvier.frontends.torch.rules.complex_numbers import from_pairs
+from ranvier.frontends.torch.sources import source_of
+from ranvier.frontends.torch.tensors import element_type, to_array
+from ranvier.graph import build, library
+from ranvier.graph.ir import Node, Shape, located
+
+Value = Any
+"""A `Node` or `Complex` for a tensor, a scalar `Node` for a number computed from tensors, or a list of values."""
+
+SEED_SHAPE = (2, 2)
+"""Of the uint32 input that random ops draw from."""
+
+_SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_FALLBACK = "or run it on the host with trace(..., partitioner_config=PartitionerConfig())"
+
+
+def needed(graph: fx.Graph) -> list[fx.Node]:
+    """The calls that the graph's outputs depend on, in order. This leaves out run-time assertions."""
+    live = set(graph.output_node().all_input_nodes)
+    for node in reversed(graph.nodes):
+        if node in live:
+            live.update(node.all_input_nodes)
+    return [node for node in graph.nodes if node in live and node.op != "placeholder"]
+
+
+def is_static(example: Any) -> bool:
+    """Whether every tensor in a node's example value has a known shape."""
+    tensors = [leaf for leaf in pytree.tree_leaves(example) if isinstance(leaf, torch.Tensor)]
+    return not any(isinstance(extent, torch.SymInt) and free_symbols(extent) for x in tensors for extent in x.shape)
+
+
+def leaf(example: torch.Tensor, make: Callable[[Shape, DType], Node]) -> Value:
+    """The value of a tensor that enters the graph as `make(shape, dtype)`, in the form that `to_array` gives it."""
+    shape, dtype = tuple(map(int, example.shape)), element_type(example.dtype)
+    return from_pairs(make((*shape, 2), dtype)) if example.is_complex() else make(shape, dtype)
+
+
+def constant(tensor: torch.Tensor) -> Value:
+    return leaf(tensor, lambda *_: build.constant(to_array(tensor)))
+
+
+class Lowering:
+    """Lowers the calls of one model. `seed` makes the input for random ops, and is called at most once."""
+
+    def __init__(
+        self, seed: Callable[[], Node] | None = None, root: str = "", expander: Expander | None = None
+    ) -> None:
+        self._seed, self._root = seed, root
+        self._expander = expander or Expander()
+        self._generator: Node | None = None
+        self._expanding: list[Any] = []
+
+    def graph(self, module: fx.GraphModule, inputs: Sequence[Value]) -> list[Value]:
+        """The flattened outputs of `module`, whose nodes have example values in `meta["val"]`."""
+        values = dict(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True))
+        for node in needed(module.graph):
+            values[node] = self.call(node, values)
+        return pytree.tree_leaves(fx.map_arg(module.graph.output_node().args[0], values.__getitem__))
+
+    def call(self, node: fx.Node, values: dict[fx.Node, Value]) -> Value:
+        """The value of one node, given those of its operands."""
+        if node.op == "get_attr":
+            attribute = operator.attrgetter(str(node.target))(node.graph.owning_module)
+            return constant(attribute) if isinstance(attribute, torch.Tensor) else attribute
+        if node.target is operator.getitem:
+            return values[node.all_input_nodes[0]][node.args[1]]
+        if self._expanding:
+            return self._lower(Call(node, self, values))
+        source = source_of(node, self._root)
+        try:
+            with located(source):
+                return self._lower(Call(node, self, values))
+        except UnsupportedError as error:
+            error.message = f"cannot compile {source}: {error.message}"
+            raise error.with_traceback(None) from None
+        except build.TypeMismatch as error:
+            raise InternalError("internal", f"the rule for {source} built an ill-typed graph: {error}") from error
+
+    def nested(self) -> "Lowering":
+        """A lowering for the body of a branch or loop, which cannot reach the seed."""
+        return Lowering(None, self._root, self._expander)
+
+    def random_bits(self, shape: Sequence[int]) -> Node:
+        """Fresh uint32 bits."""
+        if self._seed is None:
+            raise UnsupportedError("unsupported-op", "a random op has no seed here. Draw outside the branch or loop.")
+        state = self._generator or library.bitcast(self._seed(), DType.U64)
+        self._generator, bits = library.threefry_bits(state, shape, DType.U32)
+        return bits
+
+    def _lower(self, call: Call) -> Value:
+        node, example = call.node, call.node.meta.get("val")
+        operands = [arg.meta.get("val") for arg in node.all_input_nodes]
+        if isinstance(example, int | float) and not any(isinstance(x, _SYMBOLS) for x in operands):
+            return example
+        computed_numbers = any(isinstance(x, _SYMBOLS) for x in operands)
+        if not is_static([example, operands]) or (computed_numbers and node.target not in TAKES_COMPUTED_NUMBERS):
+            raise UnsupportedError(
+                "dynamic-shape",
+                "a shape or position here depends on a tensor's values, and every shape must be known when tracing. "
+                f"Keep the full size and mask with torch.where, {_FALLBACK}.",
+            )
+        tensors = [x for x in pytree.tree_leaves([example, operands]) if isinstance(x, torch.Tensor)]
+        if any(x.layout is not torch.strided for x in tensors):
+            raise UnsupportedError("unsupported-type", "the chip has no sparse tensors. Use .to_dense() beforehand.")
+        args, kwargs = fx.map_arg((node.args, node.kwargs), call.values.__getitem__)
+        table = COMPLEX_RULES if any(x.is_complex() for x in tensors) else RULES
+        result = NotImplemented
+        if node.target in table:
+            positional, keywords = by_schema(node.target, args, kwargs)
+            result = table[node.target](call, *positional, **keywords)
+        if result is NotImplemented:
+            result = self._expand(
+                node, [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, Node | Complex)]
+            )
+        return _conform(result, example)
+
+    def _expand(self, node: fx.Node, operands: list[Value]) -> Value:
+        failure = UnsupportedError(
+            "unsupported-op", f"Ranvier has no {node.target}. Write it with other ops, {_FALLBACK}."
+        )
+        # PyTorch's tables hold cycles, such as from an ATen op to its primitive and back.
+        if self._expanding.count(node.target) >= 2:
+            raise failure
+        self._expanding.append(node.target)
+        try:
+            for graph in self._expander.expansions(node):
+                if any(inner.target is node.target for inner in graph.graph.nodes) and node.target not in RULES:
+                    continue
+                try:
+                    results = self.graph(graph, operands)
+                except UnsupportedError as error:
+                    failure = error
+                else:
+                    return results if isinstance(node.meta.get("val"), list | tuple) else results[0]
+            raise failure
+        finally:
+            self._expanding.pop()
+
+
+def _conform(value: Value, example: Any) -> Value:
+    """`value` with the type and the axes of extent 1 that PyTorch gives the result."""
+    if isinstance(example, list | tuple):
+        return [_conform(part, like) for part, like in zip(value, example, strict=True)]
+    if not isinstance(example, torch.Tensor):
+        return value
+    if isinstance(value, Complex):
+        return Complex(_conform_part(value.real, example), _conform_part(value.imag, example))
+    return _conform_part(value, example)
+
+
+def _conform_part(x: Node, example: torch.Tensor) -> Node:
+    shape, dtype = tuple(map(int, example.shape)), element_type(example.dtype)
+    if 0 in shape:
+        return build.full(shape, 0, dtype)
+    fits = [extent for extent in x.shape if extent != 1] == [extent for extent in shape if extent != 1]
+    build.require(fits, f"the result should have the shape {list(shape)}", x)
+    return build.convert(build.reshape(x, shape), dtype)

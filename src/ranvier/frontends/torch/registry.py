@@ -1,0 +1,135 @@
+"""The two ways to teach the front end an op.
+
+A *rule* builds graph nodes. A *decomposition* is a PyTorch function that computes the op from simpler ops. Either takes
+the op's arguments in the order of its schema, with defaults filled in, and may return `NotImplemented` to decline.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import torch
+from torch import fx
+from torch._ops import OpOverloadPacket
+
+from ranvier.dtypes import DType
+from ranvier.frontends.torch.tensors import element_type
+from ranvier.graph import build
+from ranvier.graph.ir import Node, Shape
+
+if TYPE_CHECKING:
+    from ranvier.frontends.torch.lower import Lowering
+
+aten, prims = torch.ops.aten, torch.ops.prims
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+RULES: dict[Any, Callable[..., Any]] = {}
+COMPLEX_RULES: dict[Any, Callable[..., Any]] = {}
+"""For calls with a complex operand or result."""
+DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {}
+TAKES_COMPUTED_NUMBERS: set[Any] = set()
+"""Ops whose rule accepts a scalar node in place of a Python number, as `.item()` makes."""
+
+
+@dataclass(frozen=True, slots=True)
+class Complex:
+    """A complex tensor. The graph has no complex type."""
+
+    real: Node
+    imag: Node
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    """One use of an op. A rule's result is converted to `dtype`, and may differ from `shape` by axes of extent 1."""
+
+    node: fx.Node
+    lowering: Lowering
+    values: dict[fx.Node, Any]
+    """What the graph's earlier nodes were lowered to."""
+
+    @property
+    def example(self) -> torch.Tensor:
+        """The first result, as a fake tensor."""
+        value = self.node.meta["val"]
+        return value if isinstance(value, torch.Tensor) else value[0]
+
+    @property
+    def shape(self) -> Shape:
+        return tuple(map(int, self.example.shape))
+
+    @property
+    def dtype(self) -> DType:
+        return element_type(self.example.dtype)
+
+    @property
+    def operands(self) -> Sequence[Any]:
+        """The positional arguments, with fake tensors for tensors."""
+        return fx.map_arg(self.node.args, lambda arg: arg.meta["val"])
+
+
+def _registrar(table: dict[Any, Callable[..., Any]], targets: Sequence[Any]) -> Callable[[Function], Function]:
+    def register(function: Function) -> Function:
+        table.update(dict.fromkeys(overloads(targets), function))
+        return function
+
+    return register
+
+
+def overloads(targets: Sequence[Any]) -> list[Any]:
+    """A packet such as `aten.add` stands for all of its overloads."""
+    found = []
+    for target in targets:
+        is_packet = isinstance(target, OpOverloadPacket)
+        found += [getattr(target, name) for name in target.overloads()] if is_packet else [target]
+    return found
+
+
+def rule(*targets: Any, computed_numbers: bool = False) -> Callable[[Function], Function]:
+    """Registers `function(call, *arguments)`, whose tensors are nodes."""
+    if computed_numbers:
+        TAKES_COMPUTED_NUMBERS.update(overloads(targets))
+    return _registrar(RULES, targets)
+
+
+def complex_rule(*targets: Any) -> Callable[[Function], Function]:
+    return _registrar(COMPLEX_RULES, targets)
+
+
+def decomposition(*targets: Any) -> Callable[[Function], Function]:
+    """Registers `function(*arguments)`, whose tensors are PyTorch's."""
+    return _registrar(DECOMPOSITIONS, targets)
+
+
+def wide(dtype: DType) -> DType:
+    """The type in which PyTorch computes on `dtype`."""
+    return DType.F32 if dtype.is_float and dtype.bytes < 4 else dtype
+
+
+def widened(x: Node) -> Node:
+    return build.convert(x, wide(x.dtype))
+
+
+def as_node(x: Node | float, dtype: DType) -> Node:
+    return build.convert(x, dtype) if isinstance(x, Node) else build.scalar(x, dtype)
+
+
+def with_axis(x: Node, dim: int | None) -> tuple[Node, int]:
+    """`x` and a non-negative axis of it. PyTorch lets a scalar have one axis, and `None` asks to flatten."""
+    if dim is None or x.rank == 0:
+        return build.reshape(x, [x.size]), 0
+    return x, dim % x.rank
+
+
+def per_axis(values: int | Sequence[int], count: int) -> list[int]:
+    """PyTorch lets one number stand for all the spatial axes."""
+    values = [values] if isinstance(values, int) else list(values)
+    return values * count if len(values) == 1 else values
+
+
+def along(vector: Node, like: Node, axis: int) -> Node:
+    """`vector` laid along `axis` of the shape of `like`, and in its type."""
+    return build.broadcast(build.convert(vector, like.dtype), like.shape, (axis,))

@@ -1,0 +1,15 @@
+"""Rules that build graph nodes for ATen ops. Importing a module registers its rules."""
+
+from ranvier.frontends.torch.rules import (  # noqa: F401
+    complex_numbers,
+    contractions,
+    control,
+    creation,
+    indexing,
+    norms,
+    pointwise,
+    pooling,
+    reductions,
+    resizing,
+    views,
+)

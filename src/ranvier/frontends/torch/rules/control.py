@@ -1,0 +1,49 @@
+"""Branches and loops that the user wrote with `torch.cond` and `torch.while_loop`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from ranvier.dtypes import DType
+from ranvier.errors import UnsupportedError
+from ranvier.frontends.torch.registry import Call, as_node, rule
+from ranvier.graph import build
+from ranvier.graph.ir import Node
+
+
+def _require_tensors(values: Sequence[Any]) -> None:
+    if not all(isinstance(value, Node) for value in values):
+        raise UnsupportedError("unsupported-op", "only real tensors can pass through it. Make each operand a tensor.")
+
+
+def _run(call: Call, module: fx.GraphModule, operands: Sequence[Node]) -> list[Node]:
+    results = call.lowering.nested().graph(module, operands)
+    _require_tensors(results)
+    return results
+
+
+def _predicate(x: Node | bool) -> Node:
+    return build.reshape(as_node(x, DType.PRED), ())
+
+
+@rule(torch.ops.higher_order.cond, computed_numbers=True)
+def branch(
+    call: Call, predicate: Node | bool, then: fx.GraphModule, otherwise: fx.GraphModule, operands: Sequence[Node]
+) -> list[Node]:
+    _require_tensors(operands)
+    on_true = build.function(operands, lambda *values: _run(call, then, values))
+    on_false = build.function(operands, lambda *values: _run(call, otherwise, values))
+    return build.if_(_predicate(predicate), on_true, on_false, operands)
+
+
+@rule(torch.ops.higher_order.while_loop)
+def loop(
+    call: Call, condition: fx.GraphModule, body: fx.GraphModule, carried: Sequence[Node], fixed: Sequence[Node]
+) -> list[Node]:
+    operands = [*carried, *fixed]
+    _require_tensors(operands)
+    holds = build.function(operands, lambda *values: [_predicate(_run(call, condition, values)[0])])
+    step = build.function(operands, lambda *values: [*_run(call, body, values), *values[len(carried) :]])
+    return build.while_(holds, step, operands)[: len(carried)]

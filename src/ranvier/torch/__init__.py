@@ -1,0 +1,24 @@
+"""Compiles PyTorch models, with the calls that `torch_neuronx` has.
+
+Importing this also registers the op that a saved module runs, so import it before `torch.jit.load`.
+"""
+
+from ranvier.torch.analysis import analyze
+from ranvier.torch.buckets import BucketModelConfig, bucket_model_trace
+from ranvier.torch.data_parallel import DataParallel
+from ranvier.torch.module import TracedModule, dynamic_batch, load, replace_weights
+from ranvier.torch.partition import PartitionerConfig
+from ranvier.torch.tracing import trace
+
+__all__ = [
+    "BucketModelConfig",
+    "DataParallel",
+    "PartitionerConfig",
+    "TracedModule",
+    "analyze",
+    "bucket_model_trace",
+    "dynamic_batch",
+    "load",
+    "replace_weights",
+    "trace",
+]

@@ -1,0 +1,15 @@
+"""Errors that scripts written for the vendor's packages catch as built-in ones."""
+
+from ranvier.errors import InputError, UnsupportedError
+
+
+class InputValueError(InputError, ValueError):
+    pass
+
+
+class UnsupportedAttributeError(UnsupportedError, AttributeError):
+    pass
+
+
+class UnsupportedRuntimeError(UnsupportedError, RuntimeError):
+    pass

@@ -1,0 +1,111 @@
+"""`trace`: from a model and example inputs to a module that runs its package."""
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.utils import _pytree as pytree
+
+from ranvier import files, flags
+from ranvier.errors import Notice
+from ranvier.frontends.torch import Captured, capture
+from ranvier.frontends.torch.arguments import split_example
+from ranvier.frontends.torch.capture import owner_of
+from ranvier.options import Settings
+from ranvier.torch import partition, verification
+from ranvier.torch.batching import batching_for
+from ranvier.torch.module import TracedModule
+from ranvier.torch.partition import PartitionerConfig
+from ranvier.torch.runtime import Runtime
+from ranvier.torch.state import with_aliases
+
+Placer = Callable[[Captured], Mapping[fx.Node, int]]
+"""Gives each call its turn, as `partition.phases` does."""
+
+
+def trace(
+    func: Callable[..., Any] | None = None,
+    example_inputs: Any = (),
+    *ignored: Any,
+    example_kwargs: Mapping[str, Any] | None = None,
+    input_output_aliases: Mapping[Tensor, int] | None = None,
+    compiler_workdir: files.StrPath | None = None,
+    compiler_args: str | Sequence[str] | None = None,
+    partitioner_config: PartitionerConfig | None = None,
+    inline_weights_to_neff: bool = True,
+    cpu_backend: bool = False,
+    verify: bool = False,
+    **unknown: Any,
+) -> TracedModule:
+    """Compiles a module or function for the shapes and types of the example inputs.
+
+    Arguments that are not tensors are frozen. Buffers that the model changes stay on the device between calls. With
+    `verify`, the result is compared with eager PyTorch's on the example. `inline_weights_to_neff` and `cpu_backend`
+    change nothing, because weights can always be replaced and compiling never needs a device.
+    """
+    func = unknown.pop("model", None) if func is None else func
+    if ignored:
+        message = f"trace takes two positional arguments, and ignores the other {len(ignored)}. Pass options by name."
+        warnings.warn(message, Notice, stacklevel=2)
+    if unknown:
+        warnings.warn(f"trace ignores arguments that it does not know: {', '.join(unknown)}.", Notice, stacklevel=2)
+    place: Placer | None = None
+    if config := partitioner_config:
+        compiler_args = (config.trace_kwargs or {}).get("compiler_args", compiler_args)
+        compiler_workdir = (config.trace_kwargs or {}).get("compiler_workdir", compiler_workdir)
+
+        def place(captured: Captured) -> Mapping[fx.Node, int]:
+            phase = partition.phases(captured, partition.host_ops(captured, config))
+            partition.check_limits(phase, config)
+            return phase
+
+    example = split_example(example_inputs, example_kwargs)
+    runtime = compile_call(func, example, flags.parse(compiler_args), input_output_aliases, compiler_workdir, place)
+    if verify:
+        verification.verify(func, example, runtime)
+    return module_for(func, runtime)
+
+
+def compile_call(
+    function: Any,
+    example: tuple[Sequence[Any], Mapping[str, Any]],
+    settings: Settings,
+    aliases: Mapping[Tensor, int] | None = None,
+    workdir: files.StrPath | None = None,
+    place: Placer | None = None,
+) -> Runtime:
+    call = capture(function, *example)
+    inputs = [leaf for leaf in pytree.tree_leaves(example) if isinstance(leaf, Tensor)]
+    captured, aliased = with_aliases(call.graph, aliases or {}, inputs)
+    phase = place(captured) if place else {}
+    partition.announce(captured, phase)
+    if workdir is not None:
+        with files.writing(workdir):
+            Path(workdir).mkdir(parents=True, exist_ok=True)
+        settings = replace(settings, logfile=settings.logfile or Path(workdir, "log-neuron-cc.txt"))
+    plan = partition.compile_plan(captured, settings, phase)
+    for index, package in enumerate(plan.packages if workdir is not None else ()):
+        package.save(Path(workdir or "", f"graph-{index}.rvr" if index else "graph.rvr"))
+    types = [(tuple(node.meta["val"].shape), node.meta["val"].dtype) for node in call.graph.outputs]
+    floats = [x.dtype for x in (*captured.weights.values(), *inputs) if x.is_floating_point()]
+    own_type = getattr(owner_of(function), "dtype", None)
+    runtime = Runtime(
+        call.arguments,
+        call.layout,
+        [plan],
+        {index: (name, types[index]) for index, name in aliased.items()},
+        batching_for(captured, function, example),
+        dtype=own_type if isinstance(own_type, torch.dtype) else next(iter(floats), torch.float32),
+    )
+    for path, tensor in zip(call.arguments.tensors, inputs, strict=True):
+        if path in aliased.values():
+            runtime.upload(0, path, tensor)
+    return runtime
+
+
+def module_for(function: Any, runtime: Runtime) -> TracedModule:
+    return TracedModule.of(runtime, getattr(owner_of(function), "config", None))

@@ -1,0 +1,68 @@
+"""`trace(..., verify=True)`: compares the compiled model with eager PyTorch."""
+
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+from ranvier.compare import relative_error, tolerance_for
+from ranvier.dtypes import DType
+from ranvier.errors import InternalError, Notice
+from ranvier.frontends.torch.capture import owner_of
+from ranvier.frontends.torch.outputs import describe
+from ranvier.frontends.torch.stage import SEED
+from ranvier.frontends.torch.tensors import element_type, to_array
+from ranvier.torch.runtime import Runtime
+
+_CAST_TYPES = {"bf16": DType.BF16, "fp16": DType.F16, "tf32": DType.F16, "fp8_e4m3": DType.F8E4M3}
+
+
+@contextmanager
+def _state_kept(owner: nn.Module | None, runtime: Runtime) -> Iterator[None]:
+    """The trial call must leave no trace, on the device or in the model."""
+    on_device = [(package, package.read_state()) for package in runtime.packages]
+    layers = list(owner.modules()) if owner is not None and runtime.is_stateful else []
+    buffers = [(layer, dict(layer._buffers)) for layer in layers]
+    names = {name for _, state in on_device for name in state}
+    stored = {**dict(owner.named_parameters()), **dict(owner.named_buffers())} if owner is not None else {}
+    values = [(stored[name], stored[name].detach().clone()) for name in names if name in stored]
+    try:
+        yield
+    finally:
+        for package, state in on_device:
+            package.write_state(state)
+        for layer, held in buffers:
+            layer._buffers.update(held)
+        for tensor, value in values:
+            tensor.data.copy_(value)
+
+
+def verify(function: Any, example: tuple[Sequence[Any], Mapping[str, Any]], runtime: Runtime) -> None:
+    if any(port.name == SEED for package in runtime.packages for port in package.inputs):
+        warnings.warn("the model draws random numbers, so verify has nothing to compare it with.", Notice, stacklevel=3)
+        return
+    theirs, ours = (pytree.tree_map_only(Tensor, lambda x: x.detach().clone(), example) for _ in range(2))
+    expected: list[Tensor] = []
+    with _state_kept(owner_of(function), runtime), torch.no_grad():
+        describe(function(*theirs[0], **theirs[1]), expected)
+        expected = [tensor.clone() for tensor in expected]
+        given = runtime.arguments.by_name(*ours)
+        state = {name for name, _ in runtime.aliased.values()}
+        actual = [tensor.clone() for tensor in runtime.run({k: v for k, v in given.items() if k not in state})]
+    types = [element_type(runtime.dtype), *(element_type(tensor.dtype) for tensor in expected)]
+    for package in runtime.packages:
+        types += [dtype for _, dtype in package.weight_types.values()]
+        types += [_CAST_TYPES[package.options.auto_cast_type]] if package.options.auto_cast != "none" else []
+    tolerance = tolerance_for(types)
+    for index, (result, reference) in enumerate(zip(actual, expected, strict=True)):
+        error = relative_error(to_array(result), to_array(reference))
+        if error > tolerance:
+            raise InternalError(
+                "mismatch",
+                f"output {index} differs from eager PyTorch by {error:.3g} of its largest value, and at most "
+                f"{tolerance:.3g} is allowed. If the model is not this sensitive to rounding, please report it.",
+            )
