@@ -1,0 +1,109 @@
+"""Reductions and scans, with any combiner and any number of operands."""
+
+import math
+from collections.abc import Sequence
+
+from ranvier.dtypes import DType
+from ranvier.graph import build as b
+from ranvier.graph.ir import Node
+from ranvier.graph.library.combiners import Combiner, combined, reducer, skipping, with_initial
+from ranvier.graph.library.common import ceil_div, element, is_nan, other_axes, pad_axis, ramp, widened, with_extent
+from ranvier.graph.ops import Fn, Window
+
+_IN_ORDER = 9
+"""So few elements are combined strictly from left to right. It covers a 3x3 window."""
+_SCAN_BLOCK = 32
+
+
+def reduce(operands: Sequence[Node], initials: Sequence[Node], axes: Sequence[int], combine: Combiner) -> list[Node]:
+    """As HLO's `reduce`. The combiner must be associative, but need not be commutative."""
+    first = operands[0]
+    if fn := reducer(combine, first.dtype):
+        return with_initial(combine, initials, [b.reduce(fn, x, axes) for x in operands])
+    if first.size == 0:
+        shape = [first.shape[axis] for axis in other_axes(first.rank, axes)]
+        return [b.broadcast_to(initial, shape) for initial in initials]
+    return fold(operands, axes, combine, initials)
+
+
+def reduce_where(
+    present: Node, operands: Sequence[Node], initials: Sequence[Node], axes: Sequence[int], combine: Combiner
+) -> list[Node]:
+    """`reduce` over only the elements where `present` holds."""
+    if fn := reducer(combine, operands[0].dtype):
+        return reduce([b.select(present, x, b.identity(fn, x.dtype)) for x in operands], initials, axes, combine)
+    operands = [b.broadcast_to(x, present.shape) for x in operands]
+    return reduce([*operands, present], [*initials, b.scalar(1, DType.PRED)], axes, skipping(combine))[:-1]
+
+
+def fold(operands: Sequence[Node], axes: Sequence[int], combine: Combiner, initials: Sequence[Node] = ()) -> list[Node]:
+    """Combines neighbours along `axes`, which are not empty, halving their number until few are left."""
+    first = operands[0]
+    kept = other_axes(first.rank, axes)
+    shape = [first.shape[axis] for axis in kept]
+    count = math.prod(first.shape[axis] for axis in axes)
+    rows = [b.reshape(b.transpose(x, [*kept, *sorted(axes)]), [*shape, count]) for x in operands]
+    last = len(shape)
+    leftovers: list[list[Node]] = []
+    while count > _IN_ORDER:
+        if count % 2:
+            leftovers.insert(0, [element(x, last, count - 1) for x in rows])
+        count //= 2
+        evens, odds = ([b.slice_axis(x, last, start, 2 * count, 2) for x in rows] for start in (0, 1))
+        rows = combined(combine, evens, odds)
+    start = [[b.broadcast_to(initial, shape) for initial in initials]] if initials else []
+    result, *rest = start + [[element(x, last, index) for x in rows] for index in range(count)] + leftovers
+    for values in rest:
+        result = combined(combine, result, values)
+    return result
+
+
+def arg_extreme(fn: Fn, x: Node, axis: int) -> tuple[Node, Node]:
+    """The `MAXIMUM` or `MINIMUM` along `axis`, and its first position. A NaN wins."""
+    best = b.reduce(reducer(fn, x.dtype) or fn, x, [axis], keep_axes=True)
+    found = b.or_(b.equal(x, best), is_nan(x)) if x.dtype.is_float else b.equal(x, best)
+    extent = x.shape[axis]
+    position = b.reduce(Fn.MINIMUM, b.select(found, ramp(x.rank, axis, extent), extent - 1), [axis])
+    return b.reshape(best, position.shape), position
+
+
+def scan(operands: Sequence[Node], axis: int, combine: Combiner, *, reverse: bool = False) -> list[Node]:
+    """Inclusive running results, in one step for each doubling of the length. The earlier element is on the left."""
+    if reverse:
+        return [b.reverse(x, [axis]) for x in scan([b.reverse(x, [axis]) for x in operands], axis, combine)]
+    values, extent, reach = list(operands), operands[0].shape[axis], 1
+    while reach < extent:
+        earlier = [b.slice_axis(x, axis, 0, extent - reach) for x in values]
+        later = [b.slice_axis(x, axis, reach, extent) for x in values]
+        values = [
+            x if tail is old else b.concatenate([b.slice_axis(x, axis, 0, reach), tail], axis)
+            for x, old, tail in zip(values, later, combined(combine, earlier, later), strict=True)
+        ]
+        reach *= 2
+    return values
+
+
+def cumulative(fn: Fn, x: Node, axis: int, *, reverse: bool = False) -> Node:
+    """Inclusive running results of one of the reducers."""
+    if x.size == 0:
+        return x
+    flipped = [axis] if reverse else []
+    running = _running(reducer(fn, x.dtype) or fn, b.reverse(widened(x), flipped), axis, lag=0)
+    return b.convert(b.reverse(running, flipped), x.dtype)
+
+
+def _running(fn: Fn, x: Node, axis: int, lag: int) -> Node:
+    """Scans short blocks, then their totals. With a `lag` of 1, each result leaves out its own element."""
+    extent = x.shape[axis]
+    if extent <= _SCAN_BLOCK:
+        windows = [Window()] * x.rank
+        windows[axis] = Window(extent, low=extent - 1 + lag)
+        return b.slice_axis(b.reduce_window(fn, x, windows), axis, 0, extent)
+    sizes = range(_SCAN_BLOCK, _SCAN_BLOCK // 4, -1)
+    size = next((size for size in sizes if extent % size == 0), _SCAN_BLOCK)
+    count = ceil_div(extent, size)
+    padded = pad_axis(x, axis, count * size, b.identity(fn, x.dtype))
+    blocks = b.reshape(padded, with_extent(x.shape, axis, count, size))
+    before = _running(fn, b.reduce(fn, blocks, [axis + 1], keep_axes=True), axis, lag=1)
+    whole = b.apply(fn, before, _running(fn, blocks, axis + 1, lag))
+    return b.slice_axis(b.reshape(whole, padded.shape), axis, 0, extent)

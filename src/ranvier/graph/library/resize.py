@@ -1,0 +1,86 @@
+"""Resampling along one axis, and its gradient."""
+
+import math
+from typing import Literal
+
+from ranvier.dtypes import DType
+from ranvier.graph import build as b
+from ranvier.graph.ir import Node
+from ranvier.graph.library.common import element, ramp, stack, widened, with_extent
+from ranvier.graph.library.gathers import take
+from ranvier.graph.library.scatters import put_points
+from ranvier.graph.ops import Fn
+
+Mode = Literal["floor", "half_pixel", "align_corners"]
+"""Which points of the two grids coincide: their first samples, their outer edges, or their first and last samples."""
+
+
+def resize_nearest(x: Node, axis: int, size: int, *, scale: float | None = None, mode: Mode = "floor") -> Node:
+    """`scale` is the distance in `x` from one result to the next, if it is not the ratio of the extents."""
+    extent = x.shape[axis]
+    if factor := _repeats(extent, size, scale, mode):
+        kept = [a + (a > axis) for a in range(x.rank)]
+        repeated = b.broadcast(x, with_extent(x.shape, axis, extent, factor), kept)
+        return b.reshape(repeated, with_extent(x.shape, axis, size))
+    return take(x, _nearest(extent, size, scale, mode), axis)
+
+
+def resize_nearest_gradient(gradient: Node, axis: int, extent: int, *, mode: Mode = "floor") -> Node:
+    """The gradient of `resize_nearest` for an input of that `extent`."""
+    size = gradient.shape[axis]
+    if factor := _repeats(extent, size, None, mode):
+        return b.reduce(Fn.ADD, b.reshape(gradient, with_extent(gradient.shape, axis, extent, factor)), [axis + 1])
+    zeros = b.full(with_extent(gradient.shape, axis, extent), 0, gradient.dtype)
+    return put_points(zeros, [_nearest(extent, size, None, mode)], [axis], b.move_axis(gradient, axis, 0), Fn.ADD)
+
+
+def resize_linear(x: Node, axis: int, size: int, *, scale: float | None = None, mode: Mode = "half_pixel") -> Node:
+    if size == x.shape[axis] and scale in (None, 1):
+        return x
+    neighbours, weights = _neighbours(x.shape[axis], size, scale, mode)
+    wide = widened(take(x, neighbours, axis))
+    weights = b.reshape(b.convert(weights, wide.dtype), [2, size, *[1] * (x.rank - axis - 1)])
+    lower, upper = (b.multiply(element(wide, axis, side), element(weights, 0, side)) for side in (0, 1))
+    return b.convert(b.add(lower, upper), x.dtype)
+
+
+def resize_linear_gradient(gradient: Node, axis: int, extent: int, *, mode: Mode = "half_pixel") -> Node:
+    """The gradient of `resize_linear` for an input of that `extent`."""
+    size, wide = gradient.shape[axis], widened(gradient)
+    if size == extent:
+        return gradient
+    neighbours, weights = _neighbours(extent, size, None, mode)
+    weights = b.reshape(b.convert(weights, wide.dtype), [2, size, *[1] * (wide.rank - 1)])
+    zeros = b.full(with_extent(wide.shape, axis, extent), 0, wide.dtype)
+    shares = b.multiply(weights, b.move_axis(wide, axis, 0))
+    return b.convert(put_points(zeros, [neighbours], [axis], shares, Fn.ADD), gradient.dtype)
+
+
+def _repeats(extent: int, size: int, scale: float | None, mode: Mode) -> int:
+    """How often nearest resampling repeats each element, or 0 if it does more than that."""
+    if extent == 0 or size == 0 or size % extent or (mode == "align_corners" and extent not in (1, size)):
+        return 0
+    return size // extent if scale is None or math.isclose(scale * size, extent) else 0
+
+
+def _coordinates(extent: int, size: int, scale: float | None, mode: Mode) -> Node:
+    """Where each result falls in the input. PyTorch and XLA both work this out in f32."""
+    outputs = b.convert(ramp(1, 0, size), DType.F32)
+    if mode == "align_corners":
+        return b.multiply(outputs, (extent - 1) / max(size - 1, 1))
+    return b.multiply(b.add(outputs, 0.5) if mode == "half_pixel" else outputs, scale or extent / max(size, 1))
+
+
+def _nearest(extent: int, size: int, scale: float | None, mode: Mode) -> Node:
+    rounding = Fn.ROUND_HALF_AWAY if mode == "align_corners" else Fn.FLOOR
+    return b.convert(b.minimum(b.apply(rounding, _coordinates(extent, size, scale, mode)), extent - 1), DType.S32)
+
+
+def _neighbours(extent: int, size: int, scale: float | None, mode: Mode) -> tuple[Node, Node]:
+    """The two inputs of each result and their weights, each as [2, size]."""
+    at = _coordinates(extent, size, scale, mode)
+    at = b.clamp(b.subtract(at, 0.5) if mode == "half_pixel" else at, 0, extent - 1)
+    lower = b.apply(Fn.FLOOR, at)
+    beyond = b.subtract(at, lower)
+    both = stack([lower, b.minimum(b.add(lower, 1), extent - 1)], 0)
+    return b.convert(both, DType.S32), stack([b.subtract(1, beyond), beyond], 0)
