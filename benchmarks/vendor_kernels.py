@@ -5,11 +5,13 @@ at tag 2.29. Both sides get their activations in the layout that the vendor's ke
 are known to Ranvier at compile time. Arguments choose kernels by name.
 """
 
+import io
 import os
 import runpy
 import sys
 import warnings
 from collections.abc import Callable
+from contextlib import redirect_stdout
 from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -95,7 +97,7 @@ def ours(problem: Problem) -> timing.Profile:
 
 def theirs(name: str, problem: Problem, sdk: Path) -> timing.Profile:
     module = CONTESTS[name].module
-    with sim.simulating("trn2"), warnings.catch_warnings(action="ignore"):
+    with sim.simulating("trn2"), warnings.catch_warnings(action="ignore"), redirect_stdout(io.StringIO()):
         kernel = (vars(import_module(f"nkilib.{module}")) if module else runpy.run_path(str(sdk / MATMULS)))[name]
         arguments = [sim.Spec(node.shape, node.dtype.value) for node in problem.inputs + problem.weights]
         return timing.profile_traces([sim.trace_kernel(kernel, *arguments, **problem.options)])

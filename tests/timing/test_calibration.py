@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.calibration import cases
+from benchmarks.calibration import cases, held_out_cases
 
 SDK = os.environ.get("RANVIER_NEURON_SDK")
 pytestmark = [
@@ -37,3 +37,9 @@ def test_kernels_come_out_in_the_measured_order(predictions):
         if slow.group == fast.group and slow.measured_ms > 1.2 * fast.measured_ms and slow_ms <= fast_ms
     ]
     assert not swapped
+
+
+def test_times_that_nothing_was_fitted_to_are_within_a_factor_of_two():
+    library = os.environ.get("RANVIER_NKI_LIBRARY") or pytest.skip("RANVIER_NKI_LIBRARY is not set")
+    for case in held_out_cases(Path(library)):
+        assert 0.5 < case.predict().latency_ns / 1e6 / case.measured_ms < 2, case.group

@@ -1,3 +1,4 @@
+# mypy: disable-error-code="import-not-found, untyped-decorator"
 """The kernels of the self-test. This is NKI source: it is loaded afresh with whichever `nki` the device needs."""
 
 from typing import Any
@@ -62,9 +63,16 @@ def load(x: Tensor) -> Tensor:
     return loaded
 
 
+def is_first_core() -> bool:
+    """With two cores, both compute and only one writes, so that they do not race."""
+    core: int = nl.program_id(0)
+    return core == 0
+
+
 def store(x: Tensor) -> Tensor:
     result = nl.ndarray(x.shape, dtype=x.dtype, buffer=nl.shared_hbm)
-    nisa.dma_copy(dst=result, src=x)
+    if is_first_core():
+        nisa.dma_copy(dst=result, src=x)
     return result
 
 
@@ -108,7 +116,8 @@ def scatter_rows(x: Tensor, index: Tensor, updates: Tensor) -> Tensor:
     rows, columns = updates.shape
     result = store(x)
     place = result.ap(pattern=[[columns, rows], [1, columns]], offset=0, vector_offset=load(index), indirect_dim=0)
-    nisa.dma_copy(dst=place, src=load(updates), oob_mode=nisa.oob_mode.skip)
+    if is_first_core():
+        nisa.dma_copy(dst=place, src=load(updates), oob_mode=nisa.oob_mode.skip)
     return result
 
 
@@ -121,9 +130,10 @@ def transposing_load(x: Tensor) -> Tensor:
 
 @nki.jit
 def update_in_place(x: Tensor) -> Tensor:
-    values = load(x)
-    nisa.tensor_scalar(dst=values, data=values, op0=nl.add, operand0=1.0)
-    nisa.dma_copy(dst=x, src=values)
+    if is_first_core():
+        values = load(x)
+        nisa.tensor_scalar(dst=values, data=values, op0=nl.add, operand0=1.0)
+        nisa.dma_copy(dst=x, src=values)
     return x
 
 

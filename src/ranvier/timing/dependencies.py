@@ -67,8 +67,9 @@ class CoreGraph:
                 span = None
                 continue
             # The wait at a barrier counts towards the kernel before it.
-            if span is None or (item.call != span.call and item.op != "core_barrier"):
-                span = self._begin_span(item.call, times)
+            call = self.spans[-1].call if item.op == "core_barrier" and self.spans else item.call
+            if span is None or call != span.call:
+                span = self._begin_span(call, times)
             span.instructions += 1
             self._add_instruction(item)
 

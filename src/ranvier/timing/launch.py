@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import gc
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import permutations
 
 import numpy as np
 
+from ranvier.sim.kernel import collector_paused
 from ranvier.sim.trace import Call, Trace
 from ranvier.timing.dependencies import CoreGraph
 from ranvier.timing.engines import ENGINES, Span
@@ -61,7 +60,7 @@ class LaunchTime:
 
 
 def time_launch(trace: Trace, *, timeline: bool = False) -> LaunchTime:
-    with _collector_paused():
+    with collector_paused():
         tasks = Tasks()
         sharers = len(trace.cores)
         cores = [CoreGraph(tasks, core, trace.target, number, sharers) for number, core in enumerate(trace.cores)]
@@ -117,15 +116,3 @@ def _account(tasks: Tasks, spans: list[Span], end: list[float]) -> tuple[Work, d
 
     by_call = {call: total(time[number], busy[number].tolist(), members[number]) for call, number in calls.items()}
     return total(reached, busy.sum(axis=0).tolist(), spans), by_call
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """The cycle collector would walk the task graph over and over while it grows."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()

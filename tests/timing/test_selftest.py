@@ -1,0 +1,36 @@
+import pytest
+
+from ranvier import selftest
+from ranvier.lint import lint
+from tests.support.command import ranvier
+
+
+@pytest.mark.parametrize("flags", [[], ["--lnc", "1"], ["--target", "inf2"]])
+def test_the_simulator_passes(flags, tmp_path):
+    outcome = ranvier("selftest", "--output", tmp_path / "report.txt", *flags)
+    assert (outcome.status, ", 0 failed" in outcome.out) == (0, True), outcome.out
+    report = (tmp_path / "report.txt").read_text()
+    assert "simulated" in report
+    assert all(check.name in report for _, check in selftest.checks())
+    assert (", 0 skipped" in report) == (not flags)
+
+
+def test_a_wrong_value_and_a_refusal_are_reported_and_the_rest_still_runs(monkeypatch, tmp_path):
+    kind, good = selftest.checks()[0]
+    expected = good.expected.copy()
+    expected.flat[5] = 77
+    wrong, refused = good._replace(expected=expected), good._replace(arguments=("text",))
+    monkeypatch.setattr(selftest, "checks", lambda: [(kind, wrong), (kind, refused), (kind, good)])
+    outcome = ranvier("selftest", "--output", tmp_path / "report.txt")
+    assert outcome.status == 1 and "1 passed, 2 failed" in outcome.out
+    assert "1 of 768 elements differ: element 5 is" in (tmp_path / "report.txt").read_text()
+
+
+def test_a_device_needs_the_vendors_packages(tmp_path):
+    outcome = ranvier("selftest", "--device", "neuron", "--output", tmp_path / "report.txt")
+    assert outcome.status == 1 and "no-device" in outcome.err
+    assert not list(tmp_path.iterdir())
+
+
+def test_its_kernels_are_valid_nki():
+    assert lint(selftest.KERNELS.read_bytes()) == []
