@@ -1,0 +1,99 @@
+"""Chooses how each input and output travels between the host and the chip, and legalises the graph in between."""
+
+import warnings
+from collections.abc import Mapping
+from types import MappingProxyType
+
+from ranvier.dtypes import DType
+from ranvier.errors import Notice
+from ranvier.graph import build, ops
+from ranvier.graph.ir import Graph, Node, located, map_nested
+from ranvier.graph.legalize import demands, storage
+from ranvier.graph.legalize.integers import STORAGE, Lowered, Wide
+from ranvier.graph.legalize.lowering import lower
+from ranvier.graph.legalize.ranges import LIMITS
+from ranvier.graph.legalize.values import U32
+from ranvier.options import Options
+from ranvier.program import Encoding, Port
+
+
+def legalize(
+    graph: Graph, options: Options, aliases: Mapping[int, int] = MappingProxyType({})
+) -> tuple[Graph, tuple[Port, ...], tuple[Port, ...]]:
+    """Rewrites `graph` into the chip's types and functions. Also returns the ports of its inputs and outputs.
+
+    `aliases` maps an output's index to that of a parameter which must have the same encoding.
+    """
+    if float64 := _first_float64(graph):
+        place = f", first at {float64.source}" if str(float64.source) else ""
+        warnings.warn(f"float64 is computed as float32, since the chip has no float64{place}", Notice, stacklevel=2)
+    paired = _paired_inputs(graph, options)
+    while True:
+        inputs = [_input(x, index in paired) for index, x in enumerate(graph.parameters)]
+        values = lower(graph, [value for _, value in inputs])
+        overflowing = {index for output, index in aliases.items() if isinstance(values[graph.outputs[output]], Wide)}
+        if overflowing <= paired:
+            break
+        paired |= overflowing
+    outputs, output_ports = [], []
+    for index, old in enumerate(graph.outputs):
+        pair = isinstance(values[old], Wide) or aliases.get(index) in paired
+        with located(old.source):
+            unchanged = isinstance(old.op, ops.Parameter) and pair == (graph.parameters.index(old) in paired)
+            outputs.append(inputs[graph.parameters.index(old)][0] if unchanged else _output(old, values[old], pair))
+        output_ports.append(_port(f"output{index}", old, pair))
+    input_ports = [_port(_name(index, x), x, index in paired) for index, x in enumerate(graph.parameters)]
+    return Graph(tuple(node for node, _ in inputs), tuple(outputs)), tuple(input_ports), tuple(output_ports)
+
+
+def _first_float64(graph: Graph) -> Node | None:
+    graphs = [graph]
+
+    def collect(nested: Graph) -> Graph:
+        graphs.append(nested)
+        return nested
+
+    for current in graphs:
+        for node in current.nodes:
+            if node.dtype is DType.F64:
+                return node
+            if node.dtype is DType.PRED:
+                map_nested(node.op, collect)
+    return None
+
+
+def _paired_inputs(graph: Graph, options: Options) -> set[int]:
+    """The 64-bit inputs that keep all their bits: scalars, where it costs nothing, and seeds."""
+    long = {index: x for index, x in enumerate(graph.parameters) if x.dtype in (DType.S64, DType.U64)}
+    if options.native_int64 or not long:
+        return set(long)
+    seeds = demands.high_word_matters(graph)
+    return {index for index, x in long.items() if x.rank == 0 or x in seeds}
+
+
+def _name(index: int, parameter: Node) -> str:
+    assert isinstance(parameter.op, ops.Parameter)
+    return parameter.op.name or f"input{index}"
+
+
+def _port(name: str, node: Node, pair: bool) -> Port:
+    encoding = Encoding.PAIR if pair else Encoding.NARROWED if node.dtype.bits == 64 else Encoding.PLAIN
+    return Port(name, node.shape, node.dtype, encoding)
+
+
+def _input(old: Node, pair: bool) -> tuple[Node, Lowered]:
+    with located(old.source):
+        if not pair:
+            dtype = STORAGE[old.dtype]
+            parameter = Node(old.op, (), old.shape, dtype)
+            return parameter, storage.assembled([parameter], old.dtype, LIMITS[old.dtype].meet(LIMITS[dtype]))
+        parameter = Node(old.op, (), (*old.shape, 2), U32)
+        words = [build.reshape(build.slice_axis(parameter, old.rank, i, i + 1), old.shape) for i in range(2)]
+        return parameter, storage.assembled(words, old.dtype, LIMITS[old.dtype])
+
+
+def _output(old: Node, value: Lowered, pair: bool) -> Node:
+    if not pair:
+        return storage.parts(value, old.dtype, value.range, old.shape)[0]
+    words = storage.parts(value, old.dtype, LIMITS[old.dtype], old.shape)
+    return build.concatenate([build.reshape(word, (*old.shape, 1)) for word in words], old.rank)

@@ -1,0 +1,70 @@
+"""What the users of a value need of it. Both analyses run from the outputs back to the inputs."""
+
+from ranvier.dtypes import DType
+from ranvier.graph import build, ops
+from ranvier.graph.ir import Graph, Node
+from ranvier.graph.ops import Fn
+
+_JUMPS = ops.COMPARISONS | {Fn.FLOOR, Fn.CEIL, Fn.ROUND_HALF_EVEN, Fn.ROUND_HALF_AWAY, Fn.REMAINDER}
+_CORRECTLY_ROUNDED = frozenset(
+    {Fn.ADD, Fn.SUBTRACT, Fn.MULTIPLY, Fn.DIVIDE, Fn.NEGATE, Fn.ABS, Fn.MAXIMUM, Fn.MINIMUM, Fn.SELECT, Fn.SIGN}
+)
+_CARRIERS = (ops.View, ops.Convert, ops.Pad, ops.Concatenate, ops.Gather, ops.Scatter)
+
+
+def _jumps(node: Node) -> bool:
+    """Whether the last bit of a float operand can change the result by a whole step."""
+    op = node.op
+    if isinstance(op, ops.Elementwise):
+        if op.fn not in _JUMPS or not node.args[0].dtype.is_float:
+            return False
+        # Rounding moves no number across zero.
+        return op.fn not in ops.COMPARISONS or not any(build.splat_value(arg) == 0 for arg in node.args)
+    if isinstance(op, ops.Convert):
+        return node.dtype.is_integer and node.args[0].dtype.is_float
+    return isinstance(op, ops.Bitcast)
+
+
+def last_bit_matters(graph: Graph) -> set[Node]:
+    """The floats that reach a discontinuous op through nothing but arithmetic that XLA rounds correctly."""
+    found: set[Node] = set()
+    for node in reversed(graph.nodes):
+        op = node.op
+        carries = node in found and (
+            isinstance(op, _CARRIERS) or (isinstance(op, ops.Elementwise) and op.fn in _CORRECTLY_ROUNDED)
+        )
+        if carries or _jumps(node):
+            found.update(arg for arg in node.args if arg.dtype.is_float)
+    return found
+
+
+def _is_long(node: Node) -> bool:
+    return node.dtype in (DType.S64, DType.U64)
+
+
+def _nested(op: ops.Op) -> tuple[Graph, ...]:
+    if isinstance(op, ops.While):
+        return op.condition, op.body
+    if isinstance(op, ops.If):
+        return op.then, op.otherwise
+    return (op.body,) if isinstance(op, ops.Repeat) else ()
+
+
+def _reads_high_word(node: Node) -> bool:
+    op = node.op
+    if isinstance(op, ops.Elementwise):
+        return op.fn in (Fn.SHIFT_RIGHT_LOGICAL, Fn.SHIFT_RIGHT_ARITHMETIC)
+    if isinstance(op, ops.Bitcast):
+        return node.dtype.is_float
+    return any(high_word_matters(graph) for graph in _nested(op))
+
+
+def high_word_matters(graph: Graph) -> set[Node]:
+    """The 64-bit integers that are used as bits, as the seed or state of a random generator is, not as numbers."""
+    found: set[Node] = set()
+    for node in reversed(graph.nodes):
+        if isinstance(node.op, ops.Result):
+            found.update(node.args if node in found else ())
+        elif node in found or _reads_high_word(node):
+            found.update(filter(_is_long, node.args))
+    return found

@@ -1,0 +1,51 @@
+"""HLO's element-wise functions on floats."""
+
+import operator
+from collections.abc import Callable, Sequence
+
+from ranvier.dtypes import DType
+from ranvier.graph.legalize import exponentials, quotients, rounding, trigonometry
+from ranvier.graph.legalize.values import Value, cast, native
+from ranvier.graph.ops import COMPARISONS, Chip, Fn
+
+_DIRECT = {
+    fn: Chip(fn)
+    for fn in (
+        *(Fn.ADD, Fn.SUBTRACT, Fn.MULTIPLY, Fn.MAXIMUM, Fn.MINIMUM, Fn.SIGN, *COMPARISONS),
+        *(Fn.EXP, Fn.TANH, Fn.ERF, Fn.SIGMOID, Fn.SILU, Fn.GELU),
+    )
+} | {Fn.GELU_TANH: Chip.GELU_APPRX_TANH, Fn.GELU_GRADIENT: Chip.GELU_DX}
+
+_EXPANDED: dict[Fn, Callable[..., Value]] = {
+    Fn.NEGATE: operator.neg,
+    Fn.ABS: operator.abs,
+    Fn.DIVIDE: quotients.divide,
+    Fn.REMAINDER: quotients.remainder,
+    Fn.FLOOR: rounding.floor,
+    Fn.CEIL: rounding.ceil,
+    Fn.ROUND_HALF_EVEN: rounding.nearest,
+    Fn.ROUND_HALF_AWAY: rounding.nearest_away,
+    Fn.EXPM1: exponentials.expm1,
+    Fn.LOG: exponentials.log,
+    Fn.LOG1P: exponentials.log1p,
+    Fn.SQRT: exponentials.sqrt,
+    Fn.RSQRT: exponentials.rsqrt,
+    Fn.CBRT: exponentials.cbrt,
+    Fn.SIN: trigonometry.sin,
+    Fn.COS: trigonometry.cos,
+    Fn.TAN: trigonometry.tan,
+    Fn.ATAN2: trigonometry.atan2,
+}
+
+
+def apply(fn: Fn, dtype: DType, args: Sequence[Value], *, precise: bool) -> Value:
+    """`dtype` is that of the result. `precise` asks for its last bit, because something discontinuous reads it."""
+    if fn in _DIRECT:
+        result = native(_DIRECT[fn], dtype, *args)
+    elif fn is Fn.POWER:
+        result = exponentials.power(*args, precise=precise)
+    elif fn is Fn.DIVIDE and precise:
+        result = quotients.divide_precisely(*args)
+    else:
+        result = _EXPANDED[fn](*args)
+    return cast(result, dtype)
