@@ -1,0 +1,1 @@
+"""Prints machine programs as NKI."""

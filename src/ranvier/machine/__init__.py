@@ -1,0 +1,1 @@
+"""Machine programs: rolled loops of NeuronCore instructions over buffers."""

@@ -1,0 +1,137 @@
+"""The `nki.isa` call for each instruction."""
+
+import math
+
+from ranvier.affine import Affine
+from ranvier.dtypes import DType
+from ranvier.machine import ir
+from ranvier.machine.ir import Access, Memory, Scalar, Stage
+
+Call = tuple[str, dict[str, str]]
+
+_SIGNED_MAX = 2**31 - 1
+
+
+def type_name(dtype: DType) -> str:
+    return f"nl.{dtype.value}"
+
+
+def _number(value: float) -> str:
+    return repr(value) if math.isfinite(value) else f'float("{value}")'
+
+
+def _range(start: Affine, count: int) -> str:
+    return f"nl.ds({start}, {count})" if start.terms else f"{start.constant}:{start.constant + count}"
+
+
+def _pattern(dims: tuple[tuple[int, int], ...]) -> str:
+    return str([list(dim) for dim in dims])
+
+
+def _access(access: Access) -> str:
+    buffer, name = access.buffer, access.buffer.name
+    if buffer.memory is Memory.HBM:
+        arguments = f"{_pattern(access.dims)}, offset={access.offset}"
+        if access.shift and access.pitch:
+            name += f".reshape(({buffer.size // access.pitch}, {access.pitch}))"
+        if access.shift:
+            arguments += f", {'vector' if access.pitch else 'scalar'}_offset={_access(access.shift)}, indirect_dim=0"
+        return f"{name}.ap({arguments})"
+    (stride, count), *others = access.dims
+    if others or (stride != 1 and count > 1):
+        pattern = _pattern(((buffer.size, access.partitions), *access.dims))
+        retyped = "" if access.dtype is buffer.dtype else f", dtype={type_name(access.dtype)}"
+        return f"{name}.ap({pattern}, offset={access.first_partition * buffer.size + access.offset}{retyped})"
+    if access.dtype is not buffer.dtype:
+        name += f".view({type_name(access.dtype)})"
+    rows = ":" if access.partitions == buffer.partitions else _range(access.first_partition, access.partitions)
+    columns = ":" if count == buffer.size else _range(access.offset, count)
+    return name if rows == columns == ":" else f"{name}[{rows}, {columns}]"
+
+
+def _scalar(operand: Scalar) -> str:
+    return _access(operand) if isinstance(operand, Access) else _number(operand)
+
+
+def _stages(stages: tuple[Stage, ...]) -> dict[str, str]:
+    arguments: dict[str, str] = {}
+    for number, stage in enumerate(stages):
+        arguments |= {f"op{number}": f"nl.{stage.fn}", f"operand{number}": _scalar(stage.operand)}
+        if stage.reversed:
+            arguments[f"reverse{number}"] = "True"
+    return arguments
+
+
+def _in_signed_range(instruction: ir.Instruction) -> ir.Instruction:
+    """NKI's integers are signed, so a larger constant goes in as the same bits, through a signed view."""
+
+    def signed(value: Scalar) -> Scalar:
+        return value - 2**32 if isinstance(value, int) and value > _SIGNED_MAX else value
+
+    dst = instruction.dst._replace(dtype=DType.S32)
+    if isinstance(instruction, ir.Memset) and instruction.value > _SIGNED_MAX:
+        return ir.Memset(instruction.engine, dst, int(instruction.value) - 2**32)
+    if isinstance(instruction, ir.TensorScalar):
+        stages = tuple(stage._replace(operand=signed(stage.operand)) for stage in instruction.stages)
+        if stages != instruction.stages:
+            return ir.TensorScalar(instruction.engine, dst, instruction.src._replace(dtype=DType.S32), stages)
+    return instruction
+
+
+def call(instruction: ir.Instruction) -> Call:
+    if instruction.dst.dtype is DType.U32:
+        instruction = _in_signed_range(instruction)
+    name, arguments = _call(instruction, {"engine": f"nisa.engine.{instruction.engine}"})
+    return f"nisa.{name}", {"dst": _access(instruction.dst)} | arguments
+
+
+def _call(instruction: ir.Instruction, engine: dict[str, str]) -> Call:
+    match instruction:
+        case ir.Dma(dst=dst, src=src):
+            return "dma_copy", {"src": _access(src)} | ({"oob_mode": "nisa.oob_mode.skip"} if dst.pitch else {})
+        case ir.Matmul(stationary=stationary, moving=moving, step=step):
+            accumulate = str(step.constant > 0) if step.constant or not step.terms else f"{step} > 0"
+            return "nc_matmul", {"stationary": _access(stationary), "moving": _access(moving), "accumulate": accumulate}
+        case ir.Transpose(src=src):
+            return "nc_transpose", {"data": _access(src)} | engine
+        case ir.Copy(src=src):
+            return "tensor_copy", {"src": _access(src)} | engine
+        case ir.CopyWhere(src=chosen, predicate=predicate):
+            return "tensor_copy_predicated", {"src": _scalar(chosen), "predicate": _access(predicate)}
+        case ir.Pick(src=src, indices=indices):
+            return "nc_n_gather", {"data": _access(src), "indices": _access(indices)}
+        case ir.Memset(dst=dst, value=value):
+            return "memset", {"value": _number(float(value) if dst.dtype.is_float else int(value))} | engine
+        case ir.Iota(start=start, steps=steps, partition_step=step):
+            return "iota", {"pattern": _pattern(steps), "offset": str(start), "channel_multiplier": str(step)}
+        case ir.TensorTensor(fn=fn, left=left, right=right):
+            return "tensor_tensor", {"data1": _access(left), "data2": _access(right), "op": f"nl.{fn}"} | engine
+        case ir.TensorScalar(src=src, stages=stages, maximum=maximum):
+            arguments = {"data": _access(src)} | _stages(stages)
+            if maximum:
+                return "tensor_scalar_reduce", arguments | {"reduce_op": "nl.maximum", "reduce_res": _access(maximum)}
+            return "tensor_scalar", arguments | engine
+        case ir.ScalarTensorTensor(src=src, stages=stages):
+            return "scalar_tensor_tensor", {"data": _access(src)} | _stages(stages)
+        case ir.Activation():
+            return "activation", _activation(instruction)
+        case ir.Reciprocal(src=src):
+            return "reciprocal", {"data": _access(src)}
+    assert isinstance(instruction, ir.Reduce)
+    rank = 1 + len(instruction.src.dims)
+    axis = tuple(range(rank - instruction.trailing, rank))
+    return "tensor_reduce", {"op": f"nl.{instruction.fn}", "data": _access(instruction.src), "axis": str(axis)}
+
+
+def _activation(instruction: ir.Activation) -> dict[str, str]:
+    arguments = {"op": f"nl.{instruction.fn}", "data": _access(instruction.src)}
+    for name, term in ("scale", instruction.scale), ("bias", instruction.bias):
+        if term is not None:
+            arguments[name] = _scalar(term)
+    if instruction.total:
+        arguments |= {
+            "reduce_op": "nl.add",
+            "reduce_res": _access(instruction.total),
+            "reduce_cmd": "nisa.reduce_cmd.reset_reduce",
+        }
+    return arguments

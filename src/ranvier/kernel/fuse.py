@@ -1,0 +1,317 @@
+"""Partitions a legalised graph into kernels, in one walk from its outputs to its inputs.
+
+When the walk reaches a node, every demand for its elements is known. The node is computed inside the earliest kernel
+that demands it if it fits there, and otherwise gets a kernel of its own. Later kernels load it from HBM.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+
+from ranvier.affine import Affine, row_major
+from ranvier.errors import InternalError
+from ranvier.graph import build, ops
+from ranvier.graph.ir import Graph, Node
+from ranvier.kernel import ir
+from ranvier.kernel.draft import Draft, Kind, Role, Use, Write
+from ranvier.kernel.layout import choose_layouts
+from ranvier.kernel.reductions import can_centre, fuse_reduction
+from ranvier.kernel.space import covers, view_walk
+from ranvier.kernel.steps import Block, Control, Run, Tensor
+from ranvier.kernel.traits import Traits
+
+KERNEL_VALUES_MAX = 64
+KERNEL_STORES_MAX = 8
+
+_REDUCTIONS = (ops.Reduce, ops.ReduceWindow, ops.Dot, ops.Conv, ops.Attend)
+
+
+def fuse(graph: Graph, donated: Collection[int] = (), *, nested: bool = False) -> Block:
+    """The parameters numbered in `donated` may be overwritten."""
+    return _Fusion(graph, donated, nested).block()
+
+
+class _Fusion:
+    def __init__(self, graph: Graph, donated: Collection[int], nested: bool) -> None:
+        self.graph, self.donated, self.nested = graph, donated, nested
+        self.traits = Traits(graph)
+        self.demands: dict[Node, list[Use]] = defaultdict(list)
+        self.tensors: dict[Node, Tensor] = {}
+        self.row_major: set[Tensor] = set()
+        """Tensors that the host or an indirect DMA addresses."""
+        self.drafts: list[Draft] = []
+        self.controls: list[tuple[tuple[int, int], Control]] = []
+        self.results: dict[Node, dict[int, Tensor]] = defaultdict(dict)
+        self.table_copies: list[Draft] = []
+        self.position = len(graph.nodes)
+
+    def block(self) -> Block:
+        outputs: list[Tensor] = []
+        for number, node in enumerate(self.graph.outputs):
+            tensor = self._in_hbm(node)
+            outputs.append(self._copy(node) if self._needs_own_tensor(number, node, tensor in outputs) else tensor)
+        for node in reversed(self.graph.nodes):
+            self.position -= 1
+            if node.size:
+                self._visit(node)
+        parameters = tuple(self._in_hbm(parameter) for parameter in self.graph.parameters)
+        self.drafts.sort(key=lambda draft: draft.position)
+        kept = [tensor for number, tensor in enumerate(parameters) if number not in self.donated]
+        stand_ins = self._update_in_place({*kept, *outputs})
+        choose_layouts(self.drafts, self.row_major)
+        steps: list[tuple[tuple[int, int], Run | Control]] = [(d.position, d.finish(stand_ins)) for d in self.drafts]
+        for position, control in self.controls:
+            arguments = tuple(stand_ins.get(tensor, tensor) for tensor in control.arguments)
+            steps.append((position, Control(control.op, control.blocks, arguments, control.results)))
+        steps.sort(key=lambda step: step[0])
+        return Block(parameters, tuple(step for _, step in steps), tuple(stand_ins.get(t, t) for t in outputs))
+
+    def _needs_own_tensor(self, number: int, node: Node, repeated: bool) -> bool:
+        """The values that a loop carries, or that replace donated ones, never share a tensor."""
+        if not (self.nested or self.donated) or node.size == 0:
+            return False
+        source = _storage(node)
+        if isinstance(source.op, ops.Parameter):
+            return repeated or source.op.index != number or number not in self.donated
+        return repeated or isinstance(source.op, ops.Prepared | ops.Constant)
+
+    def _tensor(self, node: Node) -> Tensor:
+        if node not in self.tensors:
+            recipe = node.op.recipe if isinstance(node.op, ops.Prepared) else None
+            recipe = node if isinstance(node.op, ops.Constant) else recipe
+            self.tensors[node] = Tensor(node.size, node.dtype, node.source, recipe)
+        return self.tensors[node]
+
+    def _in_hbm(self, node: Node) -> Tensor:
+        """Requires `node` to be stored whole and in row-major order."""
+        tensor = self._tensor(_storage(node))
+        self.row_major.add(tensor)
+        return tensor
+
+    def _copy(self, node: Node) -> Tensor:
+        tensor = Tensor(node.size, node.dtype, node.source)
+        self.row_major.add(tensor)
+        self._store(node, tensor, [(1, node.size)], 0)
+        return tensor
+
+    def _demand(self, user: Use | Draft, node: Node, index: Affine, role: Role) -> Use:
+        use = Use(user if isinstance(user, Draft) else user.draft, index, role, node.dtype)
+        self.demands[node].append(use)
+        return use
+
+    def _draft(self, size: int, origin: Node) -> Draft:
+        draft = Draft((self.position, len(self.drafts)), size, sources=[origin.source])
+        self.drafts.append(draft)
+        return draft
+
+    def _store(self, node: Node, tensor: Tensor, dims: Sequence[tuple[int, int]], offset: int) -> Draft:
+        """A kernel that writes `node`, repeated if it is a scalar, along a strided walk through `tensor`."""
+        draft = self._draft(math.prod(count for _, count in dims), node)
+        index = draft.space.walk(draft.root, dims, offset)
+        assert index is not None
+        value = self._demand(draft, node, draft.root if node.size > 1 else Affine(), Role.BODY)
+        draft.writes.append(Write(tensor, index, value))
+        return draft
+
+    def _visit(self, node: Node) -> None:
+        op = node.op
+        uses = _distinct(self.demands.pop(node, []))
+        if isinstance(op, ops.View | ops.Iota) or node in self.traits.repeatable or _is_literal(node):
+            uses = [use for use in uses if not self._compute(use, node)]
+        elif uses and isinstance(op, (ops.Native, *_REDUCTIONS)) and self._fuse_into_earliest(node, uses):
+            uses = [use for use in uses if use.op is None]
+            self._load(node, uses)
+            return
+        self._load(node, uses)
+        if isinstance(op, ops.Repeat | ops.While | ops.If):
+            self._control(node, op)
+        elif node in self.tensors:
+            self._materialise(node, self.tensors[node])
+
+    def _load(self, node: Node, uses: list[Use]) -> None:
+        for use in uses:
+            use.tensor = self._tensor(node)
+            use.draft.answered.append(use)
+
+    def _fuse_into_earliest(self, node: Node, uses: list[Use]) -> bool:
+        use = min(uses, key=lambda use: use.draft.position)
+        draft = use.draft
+        if any(other.draft is draft and other is not use for other in uses):
+            return False
+        shared = len(uses) > 1 or node in self.tensors
+        if shared and not _can_store(use, node):
+            return False
+        if isinstance(node.op, ops.Native) and not self._belongs(use, node):
+            return False
+        if not self._compute(use, node):
+            return False
+        if shared:
+            draft.writes.append(Write(self._tensor(node), use.index, use))
+        return True
+
+    def _belongs(self, use: Use, node: Node) -> bool:
+        if use.role is Role.OPERAND:
+            return node in self.traits.scaled
+        if use.role is Role.HALO:
+            return node in self.traits.adjusted
+        return node not in self.traits.epilogue or use.role is Role.SCORES or can_centre(use, node)
+
+    def _compute(self, use: Use, node: Node) -> bool:
+        """Answers `use` with `node`'s own op, if its kernel can take that."""
+        op, draft = node.op, use.draft
+        if isinstance(op, ops.View):
+            index = draft.space.walk(use.index, *view_walk(node))
+            if index is not None:
+                use.same_as = self._demand(use, node.args[0], index, use.role)
+            return index is not None
+        if isinstance(op, ops.Constant):
+            use.op = ir.Literal(repr(build.splat_value(node)))
+        elif isinstance(op, ops.Iota):
+            index = draft.space.walk(use.index, [(int(axis == op.axis), n) for axis, n in enumerate(node.shape)])
+            if index is None:
+                return False
+            use.op = ir.Index(index)
+        elif len(draft.answered) >= KERNEL_VALUES_MAX:
+            return False
+        elif isinstance(op, ops.Native | ops.Bitcast):
+            use.op = ir.Apply(op.fn) if isinstance(op, ops.Native) else ir.Reinterpret()
+            use.args = tuple(self._demand(use, arg, use.index, use.role) for arg in node.args)
+        elif not fuse_reduction(use, node, self._demand):
+            return False
+        draft.answered += [use, *(arg for arg in use.args if arg.op)]
+        if use.args:
+            draft.sources.append(node.source)
+        return True
+
+    def _materialise(self, node: Node, tensor: Tensor) -> None:
+        op = node.op
+        if isinstance(op, ops.Result):
+            self.row_major.add(tensor)
+            self.results[node.args[0]][op.index] = tensor
+        elif isinstance(op, ops.Concatenate):
+            strides, offset = row_major(node.shape), 0
+            for part in node.args:
+                self._store(part, tensor, list(zip(strides, part.shape, strict=True)), offset).sources = [node.source]
+                offset += part.shape[op.axis] * strides[op.axis]
+        elif isinstance(op, ops.Pad):
+            self._pad(node, op, tensor)
+        elif isinstance(op, ops.Gather | ops.Scatter):
+            self._indirect(node, op, tensor)
+        elif not isinstance(op, ops.Parameter | ops.Prepared | ops.Constant):
+            draft = self._draft(node.size, node)
+            use = Use(draft, draft.root, Role.BODY, node.dtype)
+            draft.writes.append(Write(tensor, draft.root, use))
+            known = isinstance(op, (ops.View, ops.Iota, ops.Native, ops.Bitcast, *_REDUCTIONS))
+            if not (known and self._compute(use, node)):
+                raise InternalError("internal", f"no kernel computes {node!r}, from {node.source}")
+
+    def _pad(self, node: Node, op: ops.Pad, tensor: Tensor) -> None:
+        """Fills the borders, or all of the tensor if they are thin or many, and writes the operand between them."""
+        inside, fill = node.args
+        strides = row_major(node.shape)
+        padded = [axis for axis in range(node.rank) if inside.shape[axis] != node.shape[axis]]
+        if any(op.interior) or strides[padded[-1]] < 128:
+            self._store(fill, tensor, [(1, node.size)], 0).sources = [node.source]
+        else:
+            shape, offset = list(node.shape), 0
+            for axis in padded:
+                end = op.low[axis] + inside.shape[axis]
+                for start, stop in (0, op.low[axis]), (end, node.shape[axis]):
+                    if stop > start:
+                        shape[axis] = stop - start
+                        dims = list(zip(strides, shape, strict=True))
+                        self._store(fill, tensor, dims, offset + start * strides[axis]).sources = [node.source]
+                shape[axis] = inside.shape[axis]
+                offset += op.low[axis] * strides[axis]
+        steps = [stride * (gap + 1) for stride, gap in zip(strides, op.interior, strict=True)]
+        first = sum(low * stride for low, stride in zip(op.low, strides, strict=True))
+        self._store(inside, tensor, list(zip(steps, inside.shape, strict=True)), first).sources = [node.source]
+
+    def _indirect(self, node: Node, op: ops.Gather | ops.Scatter, tensor: Tensor) -> None:
+        table, index, *updates = node.args
+        rows = updates[0] if updates else node
+        self.row_major.add(tensor)
+        if updates:
+            self.table_copies.append(self._store(table, tensor, [(1, table.size)], 0))
+        draft = self._draft(rows.size, node)
+        draft.kind = Kind.INDIRECT
+        parts = draft.space.divmod(draft.root, rows.shape[1])
+        assert parts is not None
+        row = self._demand(draft, index, parts[0], Role.ADDRESS)
+        if updates:
+            draft.writes.append(
+                Write(tensor, parts[1], self._demand(draft, rows, draft.root, Role.ADDRESS), row, op.pitch)
+            )
+        else:
+            load = Use(draft, parts[1], Role.BODY, node.dtype, None, (row,), self._in_hbm(table), op.pitch)
+            draft.answered.append(load)
+            draft.writes.append(Write(tensor, draft.root, load))
+
+    def _control(self, node: Node, op: ops.Repeat | ops.While | ops.If) -> None:
+        """A loop owns the values that it changes, so it starts from copies of them."""
+        blocks: tuple[Block, ...]
+        if isinstance(op, ops.If):
+            blocks = fuse(op.then, nested=True), fuse(op.otherwise, nested=True)
+            like, changed = op.then.outputs, set()
+        else:
+            like = op.body.outputs
+            changed = {number for number, x in enumerate(like) if _storage(x) is not op.body.parameters[number]}
+            body = fuse(op.body, range(len(like)), nested=True)
+            blocks = (fuse(op.condition), body) if isinstance(op, ops.While) else (body,)
+        arguments: list[Tensor] = []
+        for number, arg in enumerate(node.args):
+            own = arg.size and (number in changed or self.tensors.get(_storage(arg)) in arguments)
+            arguments.append(self._copy(arg) if own else self._in_hbm(arg))
+        results = [
+            self.results[node].get(number) or Tensor(x.size, x.dtype, node.source) for number, x in enumerate(like)
+        ]
+        self.controls.append(((self.position, len(self.drafts)), Control(op, blocks, tuple(arguments), tuple(results))))
+
+    def _update_in_place(self, preserved: set[Tensor]) -> dict[Tensor, Tensor]:
+        """Drops a scatter's copy of its table where nothing reads the original afterwards."""
+        last_read = {use.tensor: draft.position for draft in self.drafts for use in draft.loads()}
+        for _, control in self.controls:
+            preserved.update(control.arguments, control.results)
+        stand_ins: dict[Tensor, Tensor] = {}
+        for draft in sorted(self.table_copies, key=lambda draft: draft.position):
+            use, table = draft.answered[0], draft.answered[0].tensor
+            whole = len(draft.answered) == 1 and draft.space.resolve(use.index) == draft.space.resolve(draft.root)
+            if not (table and whole and table.size == draft.size) or table.recipe or table in preserved:
+                continue
+            if last_read[table] == draft.position:
+                self.row_major.add(table)
+                stand_ins[draft.writes[0].tensor] = stand_ins.get(table, table)
+                self.drafts.remove(draft)
+        return stand_ins
+
+
+def _storage(node: Node) -> Node:
+    while isinstance(node.op, ops.Reshape):
+        node = node.args[0]
+    return node
+
+
+def _is_literal(node: Node) -> bool:
+    return isinstance(node.op, ops.Constant) and node.size == 1
+
+
+def _distinct(uses: list[Use]) -> list[Use]:
+    """Merges the demands for one element in one place."""
+    if len(uses) < 2:
+        return uses
+    first: dict[tuple[Draft, Role, Affine], Use] = {}
+    for use in uses:
+        twin = first.setdefault((use.draft, use.role, use.draft.space.resolve(use.index)), use)
+        if twin is not use:
+            use.same_as = twin
+    return list(first.values())
+
+
+def _can_store(use: Use, node: Node) -> bool:
+    """Whether the kernel computes each element of `node` exactly once, and so could store it for later kernels."""
+    draft = use.draft
+    index = draft.space.resolve(use.index)
+    if use.role is not Role.BODY or len(draft.writes) >= KERNEL_STORES_MAX or not covers(index, node.size):
+        return False
+    axes, along = set(draft.axes), set(draft.space.axes(draft.reduced) if draft.reduced else ())
+    return set(index.terms) in ((axes | along, axes - along) if draft.kind is Kind.ROWS else (axes,))

@@ -1,0 +1,82 @@
+"""What fusion wants to know of an element-wise node before it has seen that node's producers."""
+
+from collections import Counter
+
+from ranvier.graph import ops
+from ranvier.graph.ir import Graph, Node
+
+GENERATED_OPS_MAX = 6
+
+_POINTWISE = (ops.Native, ops.Bitcast)
+_CONTRACTIONS = (ops.Dot, ops.Conv, ops.Attend)
+
+
+class Traits:
+    def __init__(self, graph: Graph) -> None:
+        self.repeatable: set[Node] = set()
+        """Cheaper to compute in each kernel that needs it than to store."""
+        self.epilogue: set[Node] = set()
+        """The only way out of a contraction, so free to compute as that leaves PSUM."""
+        self.scaled: set[Node] = set()
+        """A function of one tensor that is in HBM anyway and of scalars, so fit to be part of a matmul's load."""
+        self.adjusted: set[Node] = set()
+        """The same, but of broadcast tensors too: fit to be part of a halo's load."""
+
+        self._users = Counter(arg for node in graph.nodes for arg in set(node.args))
+        self._users.update(graph.outputs)
+        self._generated: dict[Node, int] = {}
+        """Ops that it takes to compute a node from iotas and scalars."""
+        self._distinct: dict[Node, int] = {}
+        """How many of a node's elements are not repeats."""
+        self._stored: set[Node] = set()
+        for node in graph.nodes:
+            if isinstance(node.op, ops.View):
+                self._view(node)
+            elif isinstance(node.op, _POINTWISE):
+                self._pointwise(node)
+            else:
+                self._distinct[node] = node.size
+                if isinstance(node.op, ops.Iota) or (node.size == 1 and not node.args):
+                    self._generated[node] = 0
+                if isinstance(node.op, _CONTRACTIONS):
+                    self.epilogue.add(node)
+                elif not isinstance(node.op, ops.Reduce | ops.ReduceWindow):
+                    self._stored.add(node)
+
+    def _view(self, node: Node) -> None:
+        source = node.args[0]
+        self._distinct[node] = min(node.size, self._distinct[source])
+        if source in self._generated:
+            self._generated[node] = self._generated[source]
+        whole = isinstance(node.op, ops.Reshape | ops.Transpose)
+        if whole and source in self.epilogue and self._users[source] == 1:
+            self.epilogue.add(node)
+        if not whole or self._in_hbm(source):
+            self._stored.add(node)
+        for trait in self.scaled, self.adjusted:
+            if source in trait:
+                trait.add(node)
+
+    def _in_hbm(self, node: Node) -> bool:
+        return node in self._stored or self._users[node] > 1
+
+    def _pointwise(self, node: Node) -> None:
+        args = set(node.args)
+        self._distinct[node] = 1 if all(self._distinct[arg] == 1 for arg in args) else node.size
+        if args <= self._generated.keys():
+            cost = 1 + sum(self._generated[arg] for arg in args)
+            if cost <= GENERATED_OPS_MAX:
+                self._generated[node] = cost
+                self.repeatable.add(node)
+        copy = node.op == ops.Native(ops.Chip.COPY)
+        if isinstance(node.op, ops.Bitcast) or (copy and node.dtype.bytes > node.args[0].dtype.bytes):
+            self.repeatable.add(node)
+        if any(arg in self.epilogue and self._users[arg] == 1 for arg in args):
+            self.epilogue.add(node)
+        full = [arg for arg in args if self._distinct[arg] == node.size]
+        if len(full) == 1:
+            if self._in_hbm(full[0]) or full[0] in self.adjusted:
+                self.adjusted.add(node)
+            scalars = all(arg is full[0] or self._distinct[arg] == 1 for arg in args)
+            if scalars and (self._in_hbm(full[0]) or full[0] in self.scaled):
+                self.scaled.add(node)

@@ -1,0 +1,1 @@
+"""Joins scheduled kernels into launches, and launches into the program that the host runs."""

@@ -1,0 +1,196 @@
+"""Builds the program that the host runs: launches, control flow, and when each tensor may be released."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from ranvier import program
+from ranvier.graph import build, ops
+from ranvier.graph.ir import Graph, Node, located
+from ranvier.kernel.ir import Kernel
+from ranvier.kernel.steps import Block, Control, Run, Tensor
+from ranvier.link.cuts import Item, cut
+from ranvier.link.hbm import check_addressable, check_fits
+from ranvier.link.launch import Use, wire
+from ranvier.machine.code import Function, KernelCode, LaunchCode, Segment
+from ranvier.machine.cost import busiest_ns
+from ranvier.options import Options
+from ranvier.program import Call, KernelCall, Launch, Program, Release, Rename, Step
+from ranvier.target import TARGETS
+
+
+class Linked(NamedTuple):
+    program: Program
+    launches: dict[LaunchCode, str]
+    preparation: Graph
+
+
+def link(
+    block: Block, codes: Mapping[Kernel, KernelCode], functions: Mapping[Kernel, list[Function]], options: Options
+) -> Linked:
+    return _Linker(codes, functions, options).link(block)
+
+
+class _Linker:
+    def __init__(
+        self, codes: Mapping[Kernel, KernelCode], functions: Mapping[Kernel, list[Function]], options: Options
+    ) -> None:
+        self.codes, self.functions, self.options, self.target = codes, functions, options, TARGETS[options.target]
+        self.names: dict[Tensor, str] = {}
+        self.aliases: dict[Tensor, Tensor] = {}
+        self.packed: dict[tuple[Tensor, tuple[Segment, ...]], Tensor] = {}
+        self.launches: dict[LaunchCode, str] = {}
+        self.items: dict[Function, Item] = {}
+        for kernel, parts in functions.items():
+            time = busiest_ns(codes[kernel].pieces, self.target) / self.target.launch_ns / len(parts)
+            for function in parts:
+                barriers = len(function.operands) * (options.lnc > 1)
+                self.items[function] = Item(len(self.items), function.instructions + barriers, time)
+        self.live: dict[Tensor, None] = {}
+        self.peak: tuple[int, tuple[Tensor, ...]] = 0, ()
+
+    def link(self, block: Block) -> Linked:
+        self.live = dict.fromkeys(block.parameters)
+        self._note_peak(())
+        steps = self._block(block, keep=())
+        outputs = tuple(self._name(self._real(tensor)) if tensor.size else None for tensor in block.outputs)
+        weights = {name: tensor for tensor, name in self.names.items() if tensor.recipe}
+        resident = [*weights.values(), *self.peak[1]]
+        check_fits(resident, self.target)
+        launches = [
+            Launch(name, code.tensors[: code.arguments], code.instructions) for code, name in self.launches.items()
+        ]
+        inputs = tuple(self.names.get(tensor) for tensor in block.parameters)
+        peak = sum(tensor.bytes for tensor in resident)
+        linked = Program(steps, tuple(launches), inputs, outputs, tuple(weights), len(self.codes), peak)
+        return Linked(linked, self.launches, Graph((), tuple(t.recipe for t in weights.values() if t.recipe)))
+
+    def _real(self, tensor: Tensor) -> Tensor:
+        return self.aliases.get(tensor, tensor)
+
+    def _name(self, tensor: Tensor) -> str:
+        return self.names.setdefault(tensor, f"{'w' if tensor.recipe else 't'}{len(self.names)}")
+
+    def _names(self, tensors: Iterable[Tensor]) -> tuple[str, ...]:
+        return tuple(self._name(tensor) for tensor in tensors)
+
+    def _note_peak(self, scratch: Sequence[Tensor]) -> None:
+        total = sum(tensor.bytes for tensor in (*self.live, *scratch))
+        if total > self.peak[0]:
+            self.peak = total, (*self.live, *scratch)
+
+    def _uses(self, run: Run) -> Iterator[Use]:
+        tensors = [self._real(tensor) for tensor in run.tensors]
+        code = self.codes[run.kernel]
+        for operand, segments in code.packings.items():
+            key = tensors[operand], segments
+            if key not in self.packed:
+                weight = tensors[operand]
+                self.packed[key] = Tensor(
+                    code.operands[operand].size, weight.dtype, weight.source, _pack(weight, segments)
+                )
+            tensors[operand] = self.packed[key]
+        check_addressable(tensors)
+        for function in self.functions[run.kernel]:
+            yield Use(function, tuple(tensors), run.sources)
+
+    def _block(self, block: Block, keep: Sequence[Tensor]) -> tuple[Step, ...]:
+        groups: list[list[Use] | Control] = []
+        for is_run, steps in itertools.groupby(block.steps, key=lambda step: isinstance(step, Run)):
+            if is_run:
+                uses = [use for run in steps if isinstance(run, Run) for use in self._uses(run)]
+                remaining = iter(uses)
+                counts = cut([self.items[use.function] for use in uses], self.options.max_instructions)
+                groups += [list(itertools.islice(remaining, count)) for count in counts]
+            else:
+                for control in steps:
+                    assert isinstance(control, Control)
+                    groups.append(control)
+                    self._alias_unchanged(control)
+        touched = [self._touched(group) for group in groups]
+        last = {tensor: place for place, tensors in enumerate(touched) for tensor in tensors}
+        last |= dict.fromkeys(map(self._real, (*keep, *block.outputs)), len(groups))
+        steps_out: list[Step] = []
+        for place, group in enumerate(groups):
+            if isinstance(group, Control):
+                steps_out += self._control(group)
+            else:
+                steps_out.append(self._call(group, {tensor for tensor in touched[place] if last[tensor] > place}))
+            steps_out += self._release([tensor for tensor in touched[place] if last[tensor] == place])
+        return tuple(steps_out)
+
+    def _alias_unchanged(self, control: Control) -> None:
+        """A loop gives back the very tensor that it does not replace, and no launch may get one under two names."""
+        body = control.blocks[-1]
+        if not isinstance(control.op, ops.If):
+            for result, argument, before, after in zip(
+                control.results, control.arguments, body.parameters, body.outputs, strict=True
+            ):
+                if before is after:
+                    self.aliases[result] = self._real(argument)
+
+    def _touched(self, group: list[Use] | Control) -> list[Tensor]:
+        if isinstance(group, Control):
+            return list(dict.fromkeys(self._real(t) for t in (*group.arguments, *group.results) if t.size))
+        return list(dict.fromkeys(tensor for use in group for tensor in use.tensors))
+
+    def _release(self, tensors: Iterable[Tensor]) -> list[Step]:
+        dead = [tensor for tensor in dict.fromkeys(tensors) if tensor in self.live and tensor.size]
+        for tensor in dead:
+            del self.live[tensor]
+        return [Release(self._names(dead))] if dead else []
+
+    def _call(self, uses: list[Use], needed_later: set[Tensor]) -> Call:
+        wiring = wire(uses, self.live, needed_later, self.options.lnc)
+        self._note_peak(wiring.allocated)
+        self.live |= dict.fromkeys(wiring.results)
+        name = self.launches.setdefault(wiring.code, f"launch_{len(self.launches)}")
+        kernels = tuple(KernelCall(use.function.name, use.sources) for use in uses)
+        return Call(name, self._names(wiring.arguments), self._names(wiring.results), kernels)
+
+    def _bind(self, targets: Sequence[Tensor], sources: Sequence[Tensor]) -> list[Step]:
+        pairs = [(self._real(a), self._real(b)) for a, b in zip(targets, sources, strict=True) if a.size]
+        pairs = [(target, source) for target, source in pairs if target is not source]
+        self.live |= dict.fromkeys(target for target, _ in pairs)
+        return [Rename(self._names(a for a, _ in pairs), self._names(b for _, b in pairs))] if pairs else []
+
+    def _inline(self, block: Block, arguments: Sequence[Tensor]) -> tuple[Step, ...]:
+        """A block that only reads its parameters works on the arguments themselves."""
+        self.aliases |= zip(block.parameters, map(self._real, arguments), strict=True)
+        return self._block(block, keep=arguments)
+
+    def _control(self, control: Control) -> list[Step]:
+        op, arguments = control.op, [self._real(tensor) for tensor in control.arguments]
+        if isinstance(op, ops.If):
+            branches = []
+            for block in control.blocks:
+                steps = self._inline(block, arguments[1:])
+                branches.append(
+                    (
+                        *steps,
+                        *self._bind(control.results, block.outputs),
+                        *self._release(map(self._real, block.outputs)),
+                    )
+                )
+            return [program.If(self._name(arguments[0]), *branches)]
+        body = control.blocks[-1]
+        condition = self._inline(control.blocks[0], arguments) if isinstance(op, ops.While) else ()
+        steps = self._inline(body, arguments)
+        made = [tensor for tensor in map(self._real, body.outputs) if tensor not in arguments]
+        steps = (*steps, *self._bind(arguments, body.outputs), *self._release(made))
+        if isinstance(op, ops.Repeat):
+            return [program.Repeat(op.count, steps), *self._bind(control.results, arguments)]
+        predicate = self._real(control.blocks[0].outputs[0])
+        loop = program.While(condition, self._name(predicate), steps)
+        spent = [] if predicate in arguments else self._release([predicate])
+        return [loop, *spent, *self._bind(control.results, arguments)]
+
+
+def _pack(weight: Tensor, segments: Sequence[Segment]) -> Node:
+    assert weight.recipe is not None
+    with located(weight.source):
+        parts = []
+        for offset, dims in segments:
+            part = build.strided(weight.recipe, [count for _, count in dims], [stride for stride, _ in dims], offset)
+            parts.append(build.reshape(part, [part.size]))
+        return build.concatenate(parts, 0)

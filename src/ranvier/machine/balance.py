@@ -1,0 +1,58 @@
+"""Moves copies and simple arithmetic from the Vector engine to the Scalar engine, until neither waits for the other."""
+
+from dataclasses import replace
+
+from ranvier.machine import ir
+from ranvier.machine.cost import instruction_ns
+from ranvier.machine.ir import Access, Engine, Memory, Piece
+from ranvier.target import Target
+
+
+def _on_scalar(instruction: ir.Instruction, target: Target) -> ir.Instruction | None:
+    if not isinstance(instruction, ir.Copy | ir.TensorScalar):
+        return None
+    dst, src = instruction.dst, instruction.src
+    if not (dst.dtype.is_float and src.dtype.is_float) or dst.dtype.bytes == 1:
+        return None
+    newer = target.generation >= 3
+    # An activation is not documented to keep the sign of a zero, which a sum in PSUM has lost anyway.
+    summed = src.buffer.memory is Memory.PSUM
+    if isinstance(instruction, ir.Copy):
+        if newer:
+            return replace(instruction, engine=Engine.SCALAR)
+        return ir.Activation(Engine.SCALAR, dst, "copy", src) if summed else None
+    if instruction.maximum:
+        return None
+    stages = list(instruction.stages)
+    relu = stages[-1].fn == "maximum" and repr(stages[-1].operand) == "0.0" and stages.pop()
+    if [stage.fn for stage in stages] not in ([], ["multiply"], ["add"], ["multiply", "add"]):
+        return None
+    if newer and not relu:
+        return replace(instruction, engine=Engine.SCALAR)
+    terms = {stage.fn: stage.operand for stage in stages}
+    if not summed or (not newer and "add" in terms and not isinstance(terms["add"], Access)):
+        return None
+    return ir.Activation(Engine.SCALAR, dst, "relu" if relu else "copy", src, terms.get("multiply"), terms.get("add"))
+
+
+def balance(piece: Piece, target: Target) -> Piece:
+    busy = {Engine.VECTOR: 0.0, Engine.SCALAR: 0.0}
+    movable = []
+    for instruction, times in ir.instructions(piece.statements()):
+        if instruction.engine in busy:
+            here = times * instruction_ns(instruction, target)
+            busy[instruction.engine] += here
+            if other := _on_scalar(instruction, target):
+                movable.append((instruction, other, here, times * instruction_ns(other, target)))
+    moved = {}
+    for instruction, other, here, there in sorted(movable, key=lambda move: (round(move[3] / move[2], 1), -move[2])):
+        if busy[Engine.SCALAR] + there < busy[Engine.VECTOR]:
+            busy[Engine.VECTOR] -= here
+            busy[Engine.SCALAR] += there
+            moved[id(instruction)] = other
+    if not moved:
+        return piece
+    prologue, body = (
+        ir.map_instructions(part, lambda i: [moved.get(id(i), i)]) for part in (piece.prologue, piece.body)
+    )
+    return Piece(prologue, piece.grid, body)

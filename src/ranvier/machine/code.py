@@ -1,0 +1,63 @@
+"""A scheduled kernel, and the functions and launches that are made of it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from ranvier.affine import Dim
+from ranvier.dtypes import DType
+from ranvier.machine.ir import Body, Buffer, Piece
+from ranvier.source import Source
+
+
+class Segment(NamedTuple):
+    """A strided walk through a flat weight."""
+
+    offset: int
+    dims: tuple[Dim, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class KernelCode:
+    family: str
+    operands: tuple[Buffer, ...]
+    written: frozenset[int]
+    pieces: tuple[Piece, ...]
+    packings: Mapping[int, tuple[Segment, ...]] = field(default_factory=dict)
+    """The operands that are stored as these segments of a weight, end to end."""
+
+
+@dataclass(frozen=True, eq=False)
+class Function:
+    """All of a kernel, or as much of it as fits a launch."""
+
+    name: str
+    operands: tuple[Buffer, ...]
+    written: frozenset[int]
+    body: Body
+    instructions: int
+    sources: tuple[Source, ...]
+    """The ops that its first use computes."""
+
+
+class Invoke(NamedTuple):
+    function: Function
+    tensors: tuple[int, ...]
+
+
+class Barrier(NamedTuple):
+    tensor: int
+
+
+@dataclass(frozen=True)
+class LaunchCode:
+    """Tensors are numbered: first the arguments, then those that the launch allocates."""
+
+    tensors: tuple[tuple[int, DType], ...]
+    arguments: int
+    steps: tuple[Invoke | Barrier, ...]
+    results: tuple[int, ...]
+
+    @property
+    def instructions(self) -> int:
+        return sum(step.function.instructions if isinstance(step, Invoke) else 1 for step in self.steps)

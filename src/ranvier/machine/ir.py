@@ -1,0 +1,288 @@
+"""Buffers, access patterns, instructions and loops."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from enum import StrEnum, auto
+from typing import NamedTuple
+
+from ranvier.affine import ZERO, Affine, Dim, Var
+from ranvier.dtypes import DType
+
+CORE = Var("core", 2)
+"""Which core of a logical core runs the code. It is a constant when the kernel is specialised."""
+
+
+class Memory(StrEnum):
+    HBM = auto()
+    SBUF = auto()
+    PSUM = auto()
+
+
+class Engine(StrEnum):
+    TENSOR = auto()
+    VECTOR = auto()
+    SCALAR = auto()
+    GPSIMD = auto()
+    DMA = auto()
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Buffer:
+    """`size` elements in each of `partitions`. A buffer in HBM is flat, and has no partitions."""
+
+    name: str
+    memory: Memory
+    dtype: DType
+    partitions: int
+    size: int
+    tfloat: bool = False
+    """Whether its float32 elements are rounded to TensorFloat-32."""
+
+
+class Access(NamedTuple):
+    """The elements `offset + sum(i * stride)` of a buffer, in each of some consecutive partitions."""
+
+    buffer: Buffer
+    dtype: DType
+    offset: Affine
+    dims: tuple[Dim, ...]
+    partitions: int = 0
+    first_partition: Affine = ZERO
+    shift: Access | None = None
+    """In HBM, a run-time addition to the offset: one for all partitions, or with `pitch` a row number for each."""
+    pitch: int = 0
+    shift_max: int = 0
+    """The greatest shift, where there is no pitch."""
+
+    @property
+    def count(self) -> int:  # type: ignore[override]
+        return math.prod([count for _, count in self.dims])
+
+
+def whole(buffer: Buffer, partitions: int = 0) -> Access:
+    return Access(buffer, buffer.dtype, ZERO, ((1, buffer.size),), partitions or buffer.partitions)
+
+
+Scalar = Access | float
+"""One number for each partition, or one for all."""
+
+
+class Stage(NamedTuple):
+    """`fn(x, operand)`, or `fn(operand, x)` if reversed. Functions carry their `nki.language` names."""
+
+    fn: str
+    operand: Scalar
+    reversed: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Instruction:
+    engine: Engine
+    dst: Access
+
+
+@dataclass(frozen=True, slots=True)
+class Dma(Instruction):
+    """A row number past the end of the destination drops that row."""
+
+    src: Access
+
+
+@dataclass(frozen=True, slots=True)
+class Matmul(Instruction):
+    stationary: Access
+    moving: Access
+    step: Affine
+    """Overwrites where this is 0, and accumulates where it is positive."""
+
+
+@dataclass(frozen=True, slots=True)
+class Transpose(Instruction):
+    src: Access
+
+
+@dataclass(frozen=True, slots=True)
+class Copy(Instruction):
+    src: Access
+
+
+@dataclass(frozen=True, slots=True)
+class CopyWhere(Instruction):
+    src: Scalar
+    predicate: Access
+
+
+@dataclass(frozen=True, slots=True)
+class Pick(Instruction):
+    """Within each partition, `dst[i] = src[indices[i]]`."""
+
+    src: Access
+    indices: Access
+
+
+@dataclass(frozen=True, slots=True)
+class Memset(Instruction):
+    value: float
+
+
+@dataclass(frozen=True, slots=True)
+class Iota(Instruction):
+    start: Affine
+    steps: tuple[Dim, ...]
+    partition_step: int
+
+
+@dataclass(frozen=True, slots=True)
+class TensorTensor(Instruction):
+    fn: str
+    left: Access
+    right: Access
+
+
+@dataclass(frozen=True, slots=True)
+class TensorScalar(Instruction):
+    src: Access
+    stages: tuple[Stage, ...]
+    maximum: Access | None = None
+    """Receives the largest result in each partition."""
+
+
+@dataclass(frozen=True, slots=True)
+class ScalarTensorTensor(Instruction):
+    src: Access
+    stages: tuple[Stage, Stage]
+    """The second stage's operand is a whole tile."""
+
+
+@dataclass(frozen=True, slots=True)
+class Activation(Instruction):
+    fn: str
+    src: Access
+    scale: Scalar | None = None
+    bias: Scalar | None = None
+    total: Access | None = None
+    """Receives the sum of the results in each partition."""
+
+
+@dataclass(frozen=True, slots=True)
+class Reciprocal(Instruction):
+    src: Access
+
+
+@dataclass(frozen=True, slots=True)
+class Reduce(Instruction):
+    fn: str
+    src: Access
+    trailing: int
+    """How many of the source's last dimensions are reduced."""
+
+
+@dataclass(frozen=True, slots=True)
+class Allocate:
+    """A fresh tile, which lives until its last use in the enclosing body."""
+
+    buffer: Buffer
+
+
+@dataclass(frozen=True, slots=True)
+class Loop:
+    var: Var
+    body: Body
+    on_device: bool = False
+    """If so the body is not unrolled, and may not use `var`."""
+
+
+@dataclass(frozen=True, slots=True)
+class OnCore:
+    core: int
+    body: Body
+
+
+Statement = Instruction | Allocate | Loop | OnCore
+Body = tuple[Statement, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Piece:
+    """`prologue`, then `body` at each point of `grid`. Points and pieces are independent of one another."""
+
+    prologue: Body
+    grid: tuple[Var, ...]
+    body: Body
+
+    def statements(self) -> Body:
+        return (*self.prologue, *nest(self.grid, self.body))
+
+
+def nest(counters: Sequence[Var], body: Body) -> Body:
+    for var in reversed(counters):
+        body = (Loop(var, body),)
+    return body
+
+
+def instructions(body: Body, times: int = 1) -> Iterator[tuple[Instruction, int]]:
+    """Each instruction, with how often it runs."""
+    for statement in body:
+        if isinstance(statement, Instruction):
+            yield statement, times
+        elif isinstance(statement, Loop):
+            yield from instructions(statement.body, times * statement.var.extent)
+        elif isinstance(statement, OnCore):
+            yield from instructions(statement.body, times)
+
+
+def unrolled_size(body: Body) -> int:
+    """How many instructions the vendor's compiler sees, at most, on one core."""
+    size = 0
+    for statement in body:
+        if isinstance(statement, Instruction):
+            size += 1
+        elif not isinstance(statement, Allocate):
+            unrolled = isinstance(statement, Loop) and not statement.on_device
+            size += unrolled_size(statement.body) * (statement.var.extent if unrolled else 1)  # type: ignore[union-attr]
+    return size
+
+
+def accesses(instruction: Instruction) -> list[Access]:
+    """Every access of an instruction, the destination first."""
+    found = []
+    for name in instruction.__match_args__:
+        value = getattr(instruction, name)
+        if type(value) is Access:
+            found += [value, value.shift] if value.shift else [value]
+        elif type(value) is tuple and type(value[0]) is Stage:
+            found += [stage.operand for stage in value if type(stage.operand) is Access]
+    return found
+
+
+def map_instructions(body: Body, change: Callable[[Instruction], Sequence[Statement]]) -> Body:
+    changed: list[Statement] = []
+    for statement in body:
+        if isinstance(statement, Instruction):
+            changed += change(statement)
+        elif isinstance(statement, Allocate):
+            changed.append(statement)
+        else:
+            changed.append(replace(statement, body=map_instructions(statement.body, change)))
+    return tuple(changed)
+
+
+def substitute_outer(body: Body, values: Mapping[Var, Affine]) -> Body:
+    """Replaces counters that only address HBM and start iotas, as those of a grid do."""
+
+    def moved(access: Access) -> Access:
+        return (
+            access._replace(offset=access.offset.substitute(values)) if access.buffer.memory is Memory.HBM else access
+        )
+
+    def change(instruction: Instruction) -> list[Statement]:
+        if isinstance(instruction, Dma):
+            return [Dma(Engine.DMA, moved(instruction.dst), moved(instruction.src))]
+        if isinstance(instruction, Iota):
+            return [replace(instruction, start=instruction.start.substitute(values))]
+        return [instruction]
+
+    return map_instructions(body, change)

@@ -1,0 +1,130 @@
+"""What each instruction demands of its operands: their memories, shapes and types."""
+
+from collections.abc import Iterator
+
+from ranvier import target as chip
+from ranvier.dtypes import DType
+from ranvier.machine import ir
+from ranvier.machine.ir import Access, Engine, Memory
+from ranvier.target import Target
+
+Faults = Iterator[tuple[str, str]]
+
+_ON_CHIP = (Memory.SBUF, Memory.PSUM)
+_REACH = {
+    Engine.TENSOR: ((Memory.PSUM,), (Memory.SBUF,)),
+    Engine.VECTOR: (_ON_CHIP, _ON_CHIP),
+    Engine.SCALAR: (_ON_CHIP, _ON_CHIP),
+    Engine.GPSIMD: ((Memory.SBUF,), (Memory.SBUF,)),
+    Engine.DMA: ((Memory.HBM, Memory.SBUF), (Memory.HBM, Memory.SBUF)),
+}
+"""The memories that each engine writes, and those that it reads."""
+
+
+def _is_bitwise(fn: str) -> bool:
+    return fn.startswith("bitwise") or fn.endswith("shift")
+
+
+def _shape(access: Access) -> tuple[int, int]:
+    return access.partitions, access.count
+
+
+def operand_faults(instruction: ir.Instruction, target: Target) -> Faults:
+    dst, *sources = ir.accesses(instruction)
+    writes, reads = _REACH[instruction.engine]
+    for access, allowed in (dst, writes), *((source, reads) for source in sources):
+        if access.buffer.memory not in allowed:
+            yield "memory", f"{instruction.engine} cannot use {access.buffer.name}, which is in {access.buffer.memory}"
+    if isinstance(instruction, ir.Dma):
+        moved = {max(1, access.partitions) * access.count for access in (dst, instruction.src)}
+        if len(moved) > 1:
+            yield "shape", f"the two sides of a DMA have {min(moved)} and {max(moved)} elements"
+    elif isinstance(instruction, ir.Matmul):
+        yield from _matmul(instruction)
+    elif isinstance(instruction, ir.Transpose):
+        yield from _transpose(instruction, target)
+    else:
+        yield from _along_partitions(instruction, target)
+
+
+def _in_one_bank(dst: Access) -> Faults:
+    end = dst.offset.bounds()[1] + sum(stride * (count - 1) for stride, count in dst.dims) + 1
+    if end * dst.dtype.bytes > chip.PSUM_BANK_BYTES:
+        yield "matmul", f"the result ends {end * dst.dtype.bytes} bytes into a bank of {chip.PSUM_BANK_BYTES}"
+
+
+def _matmul(matmul: ir.Matmul) -> Faults:
+    dst, stationary, moving = matmul.dst, matmul.stationary, matmul.moving
+    if stationary.partitions != moving.partitions or _shape(dst) != (stationary.count, moving.count):
+        yield "shape", f"{_shape(stationary)} and {_shape(moving)} do not multiply to {_shape(dst)}"
+    if stationary.count > chip.PARTITIONS or len(stationary.dims) > 1 or moving.count > chip.MATMUL_MOVING_MAX:
+        yield "matmul", f"a stationary {stationary.dims} or a moving {moving.dims} is beyond the array"
+    if matmul.step.bounds()[0] < 0:
+        yield "matmul", f"the step {matmul.step} can be negative, so a sum may not start by overwriting"
+    floats = stationary.dtype.is_float and moving.dtype.is_float
+    if not floats or dst.dtype is not DType.F32 or (stationary.dtype is DType.F32) != (moving.dtype is DType.F32):
+        yield "type", f"{stationary.dtype} and {moving.dtype} do not multiply to {dst.dtype}"
+    yield from _in_one_bank(dst)
+
+
+def _transpose(transpose: ir.Transpose, target: Target) -> Faults:
+    dst, src, on_tensor = transpose.dst, transpose.src, transpose.engine is Engine.TENSOR
+    limit = chip.PARTITIONS if on_tensor else chip.VECTOR_TRANSPOSE_MAX
+    if _shape(dst) != _shape(src)[::-1] or max(_shape(src)) > limit:
+        yield "shape", f"{transpose.engine} cannot transpose {_shape(src)} to {_shape(dst)}"
+    landing = DType.F32 if on_tensor and target.generation < 3 else src.dtype
+    if dst.dtype is not landing or (on_tensor and not src.dtype.is_float):
+        yield "type", f"{transpose.engine} cannot transpose {src.dtype} to {dst.dtype}"
+    if on_tensor:
+        yield from _in_one_bank(dst)
+
+
+def _along_partitions(instruction: ir.Instruction, target: Target) -> Faults:
+    dst = instruction.dst
+    tiles: list[ir.Scalar | None] = []
+    columns: list[ir.Scalar | None] = []
+    functions: list[str] = []
+    match instruction:
+        case ir.Copy(src=src) | ir.Reciprocal(src=src):
+            tiles = [src]
+        case ir.CopyWhere(src=chosen, predicate=predicate):
+            tiles = [chosen, predicate]
+            if predicate.dtype is not DType.U8 or (isinstance(chosen, Access) and chosen.dtype is not dst.dtype):
+                yield "type", "a predicated copy takes a uint8 predicate, and does not convert"
+        case ir.Pick(src=src, indices=indices):
+            tiles = [indices]
+            if indices.dtype is not DType.U32 or src.dtype is not dst.dtype:
+                yield "type", "a gather within partitions takes uint32 indices, and does not convert"
+        case ir.TensorTensor(fn=fn, left=left, right=right):
+            tiles, functions = [left, right], [fn]
+            if instruction.engine is Engine.GPSIMD and {dst.dtype, left.dtype, right.dtype} - {DType.S32, DType.U32}:
+                yield "type", "GpSimd's exact arithmetic takes 32-bit integers"
+        case ir.TensorScalar(src=src, stages=stages, maximum=maximum):
+            tiles, functions = [src], [stage.fn for stage in stages]
+            columns = [maximum, *(stage.operand for stage in stages)]
+        case ir.ScalarTensorTensor(src=src, stages=(first, second)):
+            tiles, columns = [src, second.operand], [first.operand]
+        case ir.Activation(src=src, scale=scale, bias=bias, total=total):
+            tiles, columns = [src], [scale, bias, total]
+            if target.generation < 3 and not isinstance(bias, Access | None):
+                yield "type", "before NeuronCore-v3 an activation's bias is a tile"
+        case ir.Reduce(fn=fn, src=src, trailing=trailing):
+            kept = src._replace(dims=src.dims[:-trailing])
+            tiles, functions = [kept], [fn]
+    operands = [tile for tile in tiles if isinstance(tile, Access)]
+    for tile in operands:
+        if _shape(tile) != _shape(dst):
+            yield "shape", f"{tile.buffer.name} gives {_shape(tile)} for a result of {_shape(dst)}"
+    if sum(tile.buffer.memory is Memory.PSUM for tile in operands) > 1:
+        yield "memory", "two inputs are in PSUM"
+    for column in columns:
+        if isinstance(column, Access) and _shape(column) != (dst.partitions, 1):
+            yield "shape", f"{column.buffer.name} is not a column of {dst.partitions}"
+        if isinstance(column, Access) and column.dtype is not DType.F32:
+            yield "type", f"the column {column.buffer.name} is {column.dtype}, and not f32"
+    if any(map(_is_bitwise, functions)):
+        integers = all(tile.dtype is dst.dtype and tile.dtype.is_integer for tile in operands)
+        if not (integers and all(map(_is_bitwise, functions))):
+            yield "type", "bitwise functions take integers of one type, and do not mix with arithmetic"
+    if instruction.engine is Engine.SCALAR and not isinstance(instruction, ir.Activation) and target.generation < 3:
+        yield "type", "before NeuronCore-v3 the Scalar engine runs only activations"

@@ -1,0 +1,126 @@
+"""Proves, on the rolled loops, that a function obeys the hardware. A failure is a bug in the compiler.
+
+scope            every counter and tile is defined where it is used, and a device loop's counter is never used
+bounds           every access stays inside its buffer, for all values of the counters
+partitions       an operand starts on a partition that is legal for its height
+pattern          an access pattern fits the fields of an instruction
+memory           each engine touches only the memories that it can reach
+shape            operands agree in partitions and elements
+type             operands have types that the instruction takes
+matmul           Tensor-engine tiles are within the array and one PSUM bank, and a sum starts by overwriting
+capacity         the live tiles fit SBUF and PSUM
+device-loop      device loops do not nest, and both cores take the same ones
+instructions     a launch is within its budget
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ranvier import target as chip
+from ranvier.affine import Affine, Var
+from ranvier.dtypes import DType
+from ranvier.machine import ir
+from ranvier.machine.code import Function, LaunchCode
+from ranvier.machine.footprint import footprint
+from ranvier.machine.ir import Access, Body, Buffer, Engine, Memory
+from ranvier.machine.operand_rules import operand_faults
+from ranvier.target import Target
+
+HBM_DIMS = 5
+
+
+class Fault(NamedTuple):
+    rule: str
+    problem: str
+    instruction: ir.Instruction | None = None
+
+
+def verify_launch(code: LaunchCode, budget: int) -> Iterator[Fault]:
+    if code.instructions > budget:
+        yield Fault("instructions", f"{code.instructions} instructions after unrolling, and the budget is {budget}")
+
+
+def verify(function: Function, target: Target, cores: int) -> Iterator[Fault]:
+    yield from _body(function.body, {*function.operands, *[ir.CORE] * (cores > 1)}, target, None)
+    sbuf_bytes, psum_banks, _ = footprint(function.body)
+    if sbuf_bytes > target.sbuf_bytes:
+        yield Fault("capacity", f"{sbuf_bytes} bytes a partition are live in SBUF, which holds {target.sbuf_bytes}")
+    if psum_banks > chip.PSUM_BANKS:
+        yield Fault("capacity", f"{psum_banks} banks are live in PSUM, which has {chip.PSUM_BANKS}")
+    if function.instructions != ir.unrolled_size(function.body):
+        yield Fault("instructions", f"counted as {function.instructions}, but {ir.unrolled_size(function.body)} long")
+
+
+def _body(body: Body, outer: set[Buffer | Var], target: Target, no_device_loop: str | None) -> Iterator[Fault]:
+    defined = set(outer)
+    for statement in body:
+        if isinstance(statement, ir.Allocate):
+            defined.add(statement.buffer)
+            if not 0 < statement.buffer.partitions <= chip.PARTITIONS:
+                yield Fault("partitions", f"{statement.buffer.name} has {statement.buffer.partitions} partitions")
+        elif isinstance(statement, ir.Instruction):
+            for rule, problem in _instruction(statement, defined, target):
+                yield Fault(rule, problem, statement)
+        elif isinstance(statement, ir.OnCore):
+            yield from _body(statement.body, defined, target, "runs on one core only")
+        elif statement.on_device:
+            if no_device_loop:
+                yield Fault("device-loop", f"the device loop {statement.var.name} {no_device_loop}")
+            yield from _body(statement.body, defined, target, "is inside another")
+        else:
+            yield from _body(statement.body, defined | {statement.var}, target, no_device_loop)
+
+
+def _instruction(instruction: ir.Instruction, defined: set[Buffer | Var], target: Target) -> Iterator[tuple[str, str]]:
+    accesses = ir.accesses(instruction)
+    indices: list[Affine] = [index for access in accesses for index in (access.offset, access.first_partition)]
+    if isinstance(instruction, ir.Matmul | ir.Iota):
+        indices.append(instruction.step if isinstance(instruction, ir.Matmul) else instruction.start)
+    names: list[Buffer | Var] = [access.buffer for access in accesses]
+    for name in names + [var for index in indices for var in index.terms]:
+        if name not in defined:
+            yield "scope", f"{name.name} is not defined here"
+    for access in accesses:
+        yield from _bounds(access)
+        if access.buffer.memory is not Memory.HBM:
+            yield from _on_chip(access, instruction.engine)
+    yield from operand_faults(instruction, target)
+
+
+def _bounds(access: Access) -> Iterator[tuple[str, str]]:
+    """The rows of a gather or a scatter are data: the graph keeps them in range, and the DMA engine checks them."""
+    buffer = access.buffer
+    first, last = access.offset.bounds()
+    last += access.shift_max + sum(stride * (count - 1) for stride, count in access.dims[bool(access.pitch) :])
+    if first < 0 or last >= buffer.size:
+        yield "bounds", f"reaches elements {first} to {last} of {buffer.name}, which holds {buffer.size}"
+    if any(stride < 0 or count < 1 for stride, count in access.dims):
+        yield "pattern", f"{access.dims} has a negative stride or an empty dimension"
+    if access.dtype.bytes != buffer.dtype.bytes:
+        yield "type", f"{buffer.name} holds {buffer.dtype}, and is viewed as {access.dtype}"
+    if buffer.memory is Memory.HBM and len(access.dims) > HBM_DIMS:
+        yield "pattern", f"{len(access.dims)} dimensions, and a view has at most {HBM_DIMS}"
+    if access.shift and (buffer.memory is not Memory.HBM or access.shift.dtype is not DType.S32):
+        yield "type", "a run-time offset is an int32 tile, and addresses HBM"
+
+
+def _on_chip(access: Access, engine: Engine) -> Iterator[tuple[str, str]]:
+    buffer, start = access.buffer, access.first_partition
+    lowest, highest = start.bounds()
+    if lowest < 0 or access.partitions < 1 or highest + access.partitions > buffer.partitions:
+        yield (
+            "bounds",
+            f"reaches {highest + access.partitions} partitions of {buffer.name}, which has {buffer.partitions}",
+        )
+    alignment = 32 if access.partitions <= 32 else 64 if access.partitions <= 64 else chip.PARTITIONS
+    if engine is not Engine.DMA and any(part % alignment for part in (start.constant, *start.terms.values())):
+        yield "partitions", f"{access.partitions} partitions start at {start}, and not at a multiple of {alignment}"
+    if len(access.dims) > chip.PATTERN_FREE_DIMS:
+        yield "pattern", f"{len(access.dims)} free dimensions, and an instruction takes {chip.PATTERN_FREE_DIMS}"
+    if any(
+        count > chip.PATTERN_COUNT_MAX or (count > 1 and stride > chip.PATTERN_STRIDE_MAX)
+        for stride, count in access.dims
+    ):
+        yield "pattern", f"{access.dims} does not fit 16-bit strides and counts"
+    if access.count > (chip.PSUM_ELEMENTS_MAX if buffer.memory is Memory.PSUM else chip.PATTERN_COUNT_MAX):
+        yield "pattern", f"{access.count} elements a partition of {buffer.memory} are too many for one instruction"

@@ -1,0 +1,147 @@
+"""Element-wise and reducing instructions over panels, with each operand in a form that the chip accepts."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+from ranvier.affine import Affine, coalesce
+from ranvier.dtypes import DType
+from ranvier.graph.ops import Chip
+from ranvier.machine import ir
+from ranvier.machine.ir import Access, Engine, Memory, Stage
+from ranvier.schedule.builder import Builder
+from ranvier.schedule.tiles import Frame, Panel, aligned, coalesce_together, start_of
+
+Operand = Panel | float
+
+BITWISE = frozenset({Chip.BITWISE_AND, Chip.BITWISE_OR, Chip.BITWISE_XOR, Chip.LEFT_SHIFT, Chip.RIGHT_SHIFT})
+COMPARISONS = frozenset({Chip.EQUAL, Chip.NOT_EQUAL, Chip.LESS, Chip.LESS_EQUAL, Chip.GREATER, Chip.GREATER_EQUAL})
+COMMUTATIVE = frozenset({Chip.ADD, Chip.MULTIPLY, Chip.MAXIMUM, Chip.MINIMUM, Chip.EQUAL, Chip.NOT_EQUAL})
+ARITHMETIC = COMMUTATIVE | COMPARISONS | {Chip.SUBTRACT}
+EXACT = {Chip.EXACT_ADD: "add", Chip.EXACT_MULTIPLY: "multiply"}
+
+
+class Step(NamedTuple):
+    """A `Stage` whose operand is still a panel."""
+
+    fn: Chip
+    operand: Operand
+    reversed: bool = False
+
+
+class Arithmetic:
+    """Emits instructions over one frame."""
+
+    def __init__(self, builder: Builder, frame: Frame) -> None:
+        self.builder, self.frame = builder, frame
+
+    def is_column(self, x: Operand) -> bool:
+        return not isinstance(x, Panel) or all(count == 1 or not stride for stride, count in x.dims(self.frame))
+
+    def column(self, x: Panel) -> Access:
+        return x.access(self.frame._replace(free=()))
+
+    def typed(self, x: Operand, dtype: DType) -> Panel:
+        """`x` in SBUF with exactly this type."""
+        if not isinstance(x, Panel):
+            return self.builder.constant(x, dtype, self.frame.lanes)
+        if x.dtype is dtype and x.buffer.memory is Memory.SBUF:
+            return x
+        box = {axis: span for axis, span in self.frame.box.items() if axis in x.strides or axis in x.lanes}
+        result = self.builder.panel("cast", dtype, self.frame._replace(box=box))
+        self.builder.copy(result, x, box)
+        return result
+
+    def _tensor(self, x: Operand) -> Panel:
+        return x if isinstance(x, Panel) else self.typed(float(x), DType.F32)
+
+    def _scalar(self, x: Operand) -> ir.Scalar:
+        return self.column(self.typed(x, DType.F32)) if isinstance(x, Panel) else float(x)
+
+    def _stage(self, step: Step) -> Stage:
+        if step.fn in BITWISE:
+            assert not isinstance(step.operand, Panel)
+            return Stage(step.fn, int(step.operand), step.reversed)
+        return Stage(step.fn, self._scalar(step.operand), step.reversed and step.fn not in COMMUTATIVE)
+
+    def with_scalars(self, dst: Panel, x: Operand, steps: Sequence[Step], maximum: Panel | None = None) -> None:
+        x = self.typed(x, dst.dtype) if steps[0].fn in BITWISE else self._tensor(x)
+        stages = tuple(map(self._stage, steps))
+        out, src = aligned(self.frame, dst, x)
+        self.builder.emit(ir.TensorScalar(Engine.VECTOR, out, src, stages, maximum and self.column(maximum)))
+
+    def binary(self, dst: Panel, fn: Chip, left: Operand, right: Operand, before: Step | None = None) -> None:
+        """`dst = fn(before(left), right)`."""
+        if fn in ARITHMETIC and before is None:
+            if self.is_column(right) and isinstance(left, Panel):
+                return self.with_scalars(dst, left, [Step(fn, right)])
+            if self.is_column(left):
+                return self.with_scalars(dst, right, [Step(fn, left, reversed=True)])
+        if fn not in ARITHMETIC:
+            left, right = self.typed(left, dst.dtype), self.typed(right, dst.dtype)
+        left, right = self._tensor(left), self._tensor(right)
+        if left.buffer.memory is right.buffer.memory is Memory.PSUM:
+            right = self.typed(right, right.dtype)
+        out, first, second = aligned(self.frame, dst, left, right)
+        if before:
+            self.builder.emit(
+                ir.ScalarTensorTensor(Engine.VECTOR, out, first, (self._stage(before), Stage(fn, second)))
+            )
+        else:
+            engine = Engine.GPSIMD if fn in EXACT else Engine.VECTOR
+            self.builder.emit(ir.TensorTensor(engine, out, EXACT.get(fn, fn), first, second))
+        return None
+
+    def activate(
+        self,
+        dst: Panel,
+        fn: str,
+        x: Operand,
+        scale: Operand | None = None,
+        bias: Operand | None = None,
+        total: Panel | None = None,
+    ) -> None:
+        if bias is not None and self.builder.target.generation < 3:
+            bias = self._tensor(bias)
+        scaling, offset = (None if term is None else self._scalar(term) for term in (scale, bias))
+        out, src = aligned(self.frame, dst, self._tensor(x))
+        self.builder.emit(ir.Activation(Engine.SCALAR, out, fn, src, scaling, offset, total and self.column(total)))
+
+    def reciprocal(self, dst: Panel, x: Operand) -> None:
+        self.builder.emit(ir.Reciprocal(Engine.VECTOR, *aligned(self.frame, dst, self._tensor(x))))
+
+    def copy_where(self, dst: Panel, x: Operand, predicate: Operand) -> None:
+        mask = self.typed(predicate, DType.U8)
+        if isinstance(x, Panel) or not dst.dtype.is_float:
+            self.builder.emit(ir.CopyWhere(Engine.VECTOR, *aligned(self.frame, dst, self.typed(x, dst.dtype), mask)))
+        else:
+            out, where = aligned(self.frame, dst, mask)
+            self.builder.emit(ir.CopyWhere(Engine.VECTOR, out, float(x), where))
+
+    def reduce(self, dst: Panel, fn: Chip, x: Operand, trailing: int) -> None:
+        """Reduces the last `trailing` free axes."""
+        x = self.typed(x, dst.dtype) if fn in BITWISE else self._tensor(x)
+        rows = self.frame._replace(free=self.frame.free[: len(self.frame.free) - trailing])
+        outer, inner = coalesce_together([dst.dims(rows), x.dims(rows)])
+        along = coalesce(x.dims(self.frame)[len(rows.free) :]) or [(1, 1)]
+        src = x.access(self.frame, [*inner, *along])
+        self.builder.emit(ir.Reduce(Engine.VECTOR, dst.access(rows, outer), fn, src, len(along)))
+
+    def count(self, dst: Panel, index: Affine) -> None:
+        """`dst = index`. An iota is linear in the partition, so each further lane axis needs its own quotient."""
+        builder, frame = self.builder, self.frame
+        lanes = [(index.terms.get(axis, 0), tile) for axis, tile in reversed(frame.lanes.items())]
+        steps = tuple(coalesce((index.terms.get(axis, 0), frame.box[axis].size) for axis in frame.free)) or ((1, 1),)
+        partition_step = lanes[0][0] if lanes else 0
+        builder.emit(ir.Iota(Engine.GPSIMD, dst.access(frame), start_of(index, frame.box), steps, partition_step))
+        single = Frame({axis: frame.box[axis] for axis in frame.lanes}, frame.lanes, ())
+        below = 1
+        for (inner_step, tile), (step, _) in pairwise(lanes):
+            below *= tile
+            if step != inner_step * tile:
+                number, quotient = builder.panel("lane", DType.F32, single), builder.panel("carry", DType.S32, single)
+                builder.emit(ir.Iota(Engine.GPSIMD, number.access(single), Affine(1 - below), ((1, 1),), 2))
+                columns = Arithmetic(builder, single)
+                columns.binary(quotient, Chip.MULTIPLY, number, 0.5 / below)  # rounds to partition // below
+                columns.binary(quotient, Chip.EXACT_MULTIPLY, quotient, step - inner_step * tile)
+                self.binary(dst, Chip.EXACT_ADD, dst, quotient)

@@ -1,0 +1,183 @@
+"""The lowering that cannot decline: element-wise work and any reductions along the same rows.
+
+A row that fits is read once, however many reductions and results use it. A longer one is streamed once for each.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+from ranvier.dtypes import DType
+from ranvier.graph import build
+from ranvier.graph.ops import Chip, Fn
+from ranvier.kernel.ir import Axes, Contract, Fold, Kernel
+from ranvier.machine.ir import Buffer, Piece
+from ranvier.schedule.arithmetic import Arithmetic, Operand, Step
+from ranvier.schedule.builder import Builder
+from ranvier.schedule.evaluate import Evaluator, as_load
+from ranvier.schedule.plan import Machine
+from ranvier.schedule.tiles import Box, Frame, Lanes, Panel, Sizes, box_of, dense_strides, extents, sizes_of, tile_count
+from ranvier.schedule.transfer import close_store, open_store, store_order
+
+UNROLLED_CHUNKS = 4
+
+_COMBINERS = {
+    Fn.ADD: Chip.ADD,
+    Fn.MULTIPLY: Chip.MULTIPLY,
+    Fn.MAXIMUM: Chip.MAXIMUM,
+    Fn.MINIMUM: Chip.MINIMUM,
+    Fn.AND: Chip.BITWISE_AND,
+    Fn.OR: Chip.BITWISE_OR,
+    Fn.XOR: Chip.BITWISE_XOR,
+}
+
+
+def row_axes(kernel: Kernel) -> tuple[Axes, Axes]:
+    """The axes that number a kernel's rows, and those that run along them."""
+    if not kernel.reductions:
+        return kernel.axes, ()
+    op = kernel.values[kernel.reductions[0]].op
+    assert isinstance(op, Fold | Contract)
+    return tuple(axis for axis in kernel.axes if axis not in op.over), op.over
+
+
+@dataclass(frozen=True)
+class Tiling:
+    kernel: Kernel
+    lanes: Lanes
+    across: Sizes
+    """Further rows, side by side in each partition."""
+    along: Sizes
+    """The part of a row that one instruction takes."""
+    block: Sizes
+    """The rows that move at once, outermost first."""
+    resident: bool
+    """Whether whole rows move at once."""
+
+
+@dataclass(frozen=True)
+class GeneralPlan:
+    family: ClassVar[str] = "general"
+    parts: tuple[Tiling, ...]
+    estimated_ns: float
+
+    def build(self, operands: Sequence[Buffer], machine: Machine) -> list[Piece]:
+        return [piece for tiling in self.parts for piece in _Rows(tiling, operands, machine).build()]
+
+
+class _Rows:
+    def __init__(self, tiling: Tiling, operands: Sequence[Buffer], machine: Machine) -> None:
+        self.tiling, self.kernel = tiling, tiling.kernel
+        self.rows, self.columns = row_axes(self.kernel)
+        labels = dict.fromkeys(self.columns, "col") | dict.fromkeys(self.rows, "row")
+        self.builder = Builder(self.kernel, operands, machine, labels)
+        self.evaluator = Evaluator(self.builder)
+        self.row_tile = {axis: (tiling.lanes | tiling.across).get(axis, 1) for axis in tiling.block}
+        self.column_tile = {axis: 1 for axis in self.columns if axis not in tiling.along} | tiling.along
+
+    def build(self) -> list[Piece]:
+        for block in self.builder.grid(box_of(self.rows), self.tiling.block):
+            self.evaluator.block = block | box_of(self.columns) if self.tiling.resident else block
+            if not self._only_moves(block):
+                self._block(block)
+        return self.builder.pieces
+
+    def _only_moves(self, block: Box) -> bool:
+        """Stores a block straight from where it was loaded, if it lies there in the right order."""
+        store, *others = self.kernel.stores
+        if others or not as_load(self.kernel, store.value):
+            return False
+        frame = Frame(block, self.tiling.lanes, store_order(store))
+        panel = self.evaluator.value(store.value, frame)
+        assert isinstance(panel, Panel)
+        if panel.strides != dense_strides(sizes_of(block), frame.lanes, frame.free)[0] or panel.box != block:
+            return False
+        close_store(self.builder, store, panel)
+        return True
+
+    def _block(self, block: Box) -> None:
+        builder, tiling, stores = self.builder, self.tiling, self.kernel.stores
+        wide = [store for store in stores if any(axis in store.index.terms for axis in self.columns)]
+        streamed = [] if tiling.resident else wide
+        whole = block | box_of(self.columns)
+        panels = {store: open_store(builder, store, whole, tiling.lanes) for store in stores if store not in streamed}
+        for rows in builder.cover(block, self.row_tile):
+            frame = Frame(rows, tiling.lanes, tuple(tiling.across))
+            for number in self.kernel.reductions:
+                self.evaluator.bind(number, frame, self._reduce(number, frame))
+            for store in stores:
+                if store not in wide:
+                    self.evaluator.write_store(store, frame, panels[store])
+            for chunk in self._chunks(frame) if wide else ():
+                for store in wide:
+                    panel = panels.get(store) or open_store(builder, store, chunk.box, tiling.lanes)
+                    self.evaluator.write_store(store, chunk, panel)
+                    if store in streamed:
+                        close_store(builder, store, panel)
+        for store, panel in panels.items():
+            close_store(builder, store, panel)
+
+    def _chunks(self, rows: Frame, unroll: int = 1) -> Iterator[Frame]:
+        for box in self.builder.cover(rows.box | box_of(self.columns), self.column_tile, unroll=unroll):
+            yield Frame(box, rows.lanes, (*rows.free, *self.tiling.along))
+
+    def _reduce(self, number: int, rows: Frame) -> Panel:
+        op, _, dtype = self.kernel.values[number]
+        fn = op.fn if isinstance(op, Fold) else Fn.ADD
+        dtype = DType.F32 if fn in (Fn.ADD, Fn.MULTIPLY) else dtype
+        result = self.builder.panel(fn, dtype, rows)
+        chunks = tile_count(extents(self.columns), self.column_tile)
+        started = chunks > (UNROLLED_CHUNKS if self.tiling.resident else 1)
+        if started:
+            self.builder.copy(result, build.identity(fn, dtype), rows.box)
+        first: Operand | None = result if started else None
+        for chunk in self._chunks(rows, 1 if started else UNROLLED_CHUNKS):
+            partial, step = self._partial(number, _COMBINERS[fn], rows, chunk, result if first is None else None, dtype)
+            if first is not None:
+                Arithmetic(self.builder, rows).binary(result, _COMBINERS[fn], partial, first, step)
+                first = result
+            elif step:
+                Arithmetic(self.builder, rows).with_scalars(result, partial, [step])
+                first = result
+            else:
+                first = partial
+        if first is not result and first is not None:
+            self.builder.copy(result, first, rows.box)
+        return result
+
+    def _partial(
+        self, number: int, fn: Chip, rows: Frame, chunk: Frame, into: Panel | None, dtype: DType
+    ) -> tuple[Operand, Step | None]:
+        """The reduction of one chunk, but for a last step that the next instruction can do."""
+        builder, evaluator, emit = self.builder, self.evaluator, Arithmetic(self.builder, chunk)
+        args = self.kernel.values[number].args
+        single = math.prod(chunk.box[axis].size for axis in self.columns) == 1
+        if len(args) == 2:
+            left, right = sorted((evaluator.value(arg, chunk) for arg in args), key=emit.is_column)
+            if single and emit.is_column(right):
+                return _frozen(left, chunk, self.columns), Step(Chip.MULTIPLY, _frozen(right, chunk, self.columns))
+            terms: Operand = builder.panel("product", DType.F32, chunk)
+            assert isinstance(terms, Panel)
+            emit.binary(terms, Chip.MULTIPLY, left, right)
+        elif fn is Chip.ADD and not rows.free and not single and evaluator.can_total(args[0], chunk):
+            into = into or builder.panel("partial", dtype, rows)
+            evaluator.total(args[0], chunk, into)
+            return into, None
+        else:
+            terms = evaluator.value(args[0], chunk)
+        if single:
+            return _frozen(terms, chunk, self.columns), None
+        into = into or builder.panel("partial", dtype, rows)
+        emit.reduce(into, fn, terms, len(self.tiling.along))
+        return into, None
+
+
+def _frozen(x: Operand, chunk: Frame, columns: Axes) -> Operand:
+    """`x` at one place along its rows, as a panel over the rows alone."""
+    if not isinstance(x, Panel):
+        return x
+    here = x.start(x.box | {axis: chunk.box[axis] for axis in columns})
+    return x._replace(strides={axis: stride for axis, stride in x.strides.items() if axis not in columns}, offset=here)
