@@ -12,7 +12,7 @@ def size(count: float) -> str:
 def duration(ns: float) -> str:
     for unit, scale in ("s", 1e9), ("ms", 1e6), ("us", 1e3):
         if ns >= scale:
-            return f"{ns / scale:.2f} {unit}"
+            return f"{ns / scale:.4g} {unit}"
     return f"{ns:.0f} ns"
 
 

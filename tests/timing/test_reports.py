@@ -62,7 +62,8 @@ def test_json(saved):
     assert report["modelled"] and report["launch_count"] == 4
     assert list(report["engine_busy_ns"]) == ["tensor", "vector", "scalar", "gpsimd", "sync", "dma"]
     slowest = report["kernels"][0]
-    assert (slowest["source_ops"], slowest["calls"], slowest["limiting_engine"]) == ([HOSTILE], 3, "sync")
+    assert (slowest["source_ops"], slowest["calls"], slowest["limiting_engine"]) == ([HOSTILE, "add.1"], 4, "sync")
+    assert report["layer_ns"][HOSTILE] == pytest.approx(3 * report["layer_ns"]["layer.0"], rel=0.01)
     in_kernels = sum(kernel["time_ns"] for kernel in report["kernels"])
     assert report["latency_ns"] == pytest.approx(in_kernels + report["launch_overhead_ns"])
 
@@ -100,7 +101,7 @@ def test_the_page_is_self_contained_and_names_stay_text(saved, tmp_path):
 
     Reader().feed((tmp_path / "out.html").read_text())
     assert "script" not in tags and not attributes & {"src", "href"}
-    assert text.count(HOSTILE) == 2
+    assert sum(HOSTILE in each for each in text) == 2
     assert tags.count("svg") == 3
 
 

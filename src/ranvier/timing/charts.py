@@ -15,9 +15,9 @@ from ranvier.units import duration, share
 
 _WIDTH = 960
 _LEFT = 110
-_RIGHT = 30
+_RIGHT = 42
 _PLOT_WIDTH = _WIDTH - _LEFT - _RIGHT
-_BINS = 410
+_BINS = 404
 _ROW = 26
 
 
@@ -26,11 +26,13 @@ def roofline(profile: Profile) -> str:
     target, cores = profile.target, profile.lnc
     peak = cores * 2 * PARTITIONS**2 * target.tensor_ghz / 1e3
     bandwidth = min(cores * DMA_ENGINES * target.dma_engine_bytes_per_ns, target.hbm_bytes_per_ns) / 1e3
-    points = [
-        (kernel, kernel.work.flops / kernel.work.hbm_bytes, kernel.work.flops / kernel.work.time_ns / 1e3)
-        for kernel in profile.kernels
-        if kernel.work.flops and kernel.work.hbm_bytes and kernel.work.time_ns
-    ]
+    points = []
+    for kernel in profile.kernels:
+        work = kernel.work
+        if work.flops and work.hbm_bytes:
+            # A kernel that overlaps its neighbours is charged less time than its engines work.
+            time_ns = max(work.time_ns, *work.engine_busy_ns.values())
+            points.append((kernel, work.flops / work.hbm_bytes, work.flops / time_ns / 1e3))
     left = floor(log10(min([1.0, *(intensity for _, intensity, _ in points)])))
     right = ceil(log10(max([5 * peak / bandwidth, *(intensity for _, intensity, _ in points)])))
     bottom = floor(log10(min([bandwidth * 10**left, *(rate for _, _, rate in points)])))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from functools import cache
+from functools import cache, partial
 
 from ranvier.sim.trace import Access, Call, CoreTrace, Instruction, Loop, Register, Storage, walk
 from ranvier.target import PARTITIONS_PER_DMA_ENGINE, PSUM_BANK_BYTES, PSUM_BANKS, Target
@@ -14,6 +14,9 @@ from ranvier.timing.tasks import LONGEST_LIST, Repetition, Tasks
 
 _MEETINGS = ("core_barrier", "sendrecv")
 _COLLECTIVES = ("all_", "reduce_scatter", "collective_permute")
+
+Operands = dict[Instruction, tuple[list[Cell], list[Cell], list[Register]]]
+"""The cells that each instruction reads and writes, and the registers that it uses."""
 
 
 class CoreGraph:
@@ -32,9 +35,10 @@ class CoreGraph:
         overflows = trace.peak_sbuf_bytes > target.sbuf_bytes
         body = sink_loads(trace.body) if overflows else trace.body
         instructions = [instruction for instruction, _ in walk(body)]
-        self._operands = _find_cells(instructions)
+        spaces = Spaces()
+        self._operands = _find_cells(instructions, spaces)
         self._engines = Engines(tasks, target, core, instructions, hbm_sharers)
-        move, uses = self._engines.move, cache(self._uses)
+        move, uses = self._engines.move, cache(partial(_uses, self._operands))
         headroom = _bytes_in_flight(target) if overflows else 0
         self.pools = {
             "sbuf": Pool(tasks, target.sbuf_bytes, move, uses, headroom=headroom),
@@ -45,14 +49,8 @@ class CoreGraph:
             pool.release(trace.length + 1)
         if self._drained is not None:
             self._drain()
+        spaces.unlink()
         self.task_numbers = range(self._first_task, len(tasks))
-
-    def _uses(self) -> dict[Space, list[int]]:
-        uses = defaultdict(list)
-        for instruction, (reads, writes, _) in self._operands.items():
-            for cell in reads + writes:
-                uses[cell.space].append(instruction.position)
-        return uses
 
     def _begin_span(self, call: Call, times: int) -> Span:
         self._engines.span = Span(len(self._tasks), self._core, call, times)
@@ -146,9 +144,15 @@ def _bytes_in_flight(target: Target) -> int:
     return round(2 * target.dma_latency_ns * target.dma_engine_bytes_per_ns / PARTITIONS_PER_DMA_ENGINE)
 
 
-def _find_cells(instructions: list[Instruction]) -> dict[Instruction, tuple[list[Cell], list[Cell], list[Register]]]:
-    """The cells that each instruction reads and writes, and the registers that it uses."""
-    spaces = Spaces()
+def _uses(operands: Operands) -> dict[Space, list[int]]:
+    uses = defaultdict(list)
+    for instruction, (reads, writes, _) in operands.items():
+        for cell in reads + writes:
+            uses[cell.space].append(instruction.position)
+    return uses
+
+
+def _find_cells(instructions: list[Instruction], spaces: Spaces) -> Operands:
     cell_of = spaces.cell
     found = {}
     for instruction in instructions:

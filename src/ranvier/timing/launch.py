@@ -59,24 +59,24 @@ class LaunchTime:
     timeline: Timeline | None
 
 
+@collector_paused()
 def time_launch(trace: Trace, *, timeline: bool = False) -> LaunchTime:
-    with collector_paused():
-        tasks = Tasks()
-        sharers = len(trace.cores)
-        cores = [CoreGraph(tasks, core, trace.target, number, sharers) for number, core in enumerate(trace.cores)]
-        for one, other in permutations(cores, 2):
-            for op, meetings in one.meetings.items():
-                for (arrival, _), (_, departure) in zip(meetings, other.meetings[op], strict=False):
-                    tasks.order(arrival, departure)
-        start, end = schedule(tasks)
+    tasks = Tasks()
+    sharers = len(trace.cores)
+    cores = [CoreGraph(tasks, core, trace.target, number, sharers) for number, core in enumerate(trace.cores)]
+    for one, other in permutations(cores, 2):
+        for op, meetings in one.meetings.items():
+            for (arrival, _), (_, departure) in zip(meetings, other.meetings[op], strict=False):
+                tasks.order(arrival, departure)
+    start, end = schedule(tasks)
 
-        spans = [span for core in cores for span in core.spans]
-        work, calls = _account(tasks, spans, end) if spans else (NO_WORK, {})
-        notes = tuple({note: None for core in cores for note in core.notes})
-        if work.spilled_bytes:
-            notes += (f"The live tiles of {trace.name} do not fit on chip; the cost of spilling them is an estimate.",)
-        detail = timeline_of(trace, tasks, cores, start, end) if timeline else None
-        return LaunchTime(trace.name, work, calls, notes, detail)
+    spans = [span for core in cores for span in core.spans]
+    work, calls = _account(tasks, spans, end) if spans else (NO_WORK, {})
+    notes = tuple({note: None for core in cores for note in core.notes})
+    if work.spilled_bytes:
+        notes += (f"The live tiles of {trace.name} do not fit on chip; the cost of spilling them is an estimate.",)
+    detail = timeline_of(trace, tasks, cores, start, end) if timeline else None
+    return LaunchTime(trace.name, work, calls, notes, detail)
 
 
 def _account(tasks: Tasks, spans: list[Span], end: list[float]) -> tuple[Work, dict[Call, Work]]:

@@ -1,6 +1,5 @@
 """A profile as one self-contained HTML page. It has no scripts, and every name from the model is escaped."""
 
-from collections import defaultdict
 from html import escape
 
 from ranvier.timing import charts
@@ -28,7 +27,7 @@ th, td { text-align: left; padding: .2rem .8rem .2rem 0; border-bottom: 1px soli
 th { font-weight: 500; white-space: nowrap; }
 td.name { overflow-wrap: anywhere; min-width: 8rem; }
 .number { text-align: right; white-space: nowrap; }
-td.bar { width: 18%; }
+td.bar { width: 12%; min-width: 4rem; }
 td.bar div { height: .8rem; min-width: 1px; background: var(--colour); }
 .key::before { content: "\\25A0 "; color: var(--colour); }
 .key { margin-right: 1rem; white-space: nowrap; }
@@ -65,8 +64,6 @@ def render(profile: Profile, title: str) -> str:
 {_engines(profile)}
 <h2>Kernels</h2>
 {_kernels(profile)}
-<h2>Source layers</h2>
-<p>A kernel's time is divided equally among the layers that its ops come from.</p>
 {_layers(profile)}
 <h2>Roofline</h2>
 <p>One circle for each kernel with matmuls, sized by its time and coloured by its busiest engine: {key}</p>
@@ -110,14 +107,11 @@ def _kernels(profile: Profile) -> str:
 
 
 def _layers(profile: Profile) -> str:
-    times: dict[str, float] = defaultdict(float)
-    for kernel in profile.kernels:
-        layers = {source.module for source in kernel.sources if source.module} or {"(no layer named)"}
-        for layer in layers:
-            times[layer] += kernel.work.time_ns / len(layers)
-    slowest_first = sorted(times.items(), key=lambda item: (-item[1], item[0]))
-    rows = [_name(layer) + _time(time, profile, "layer") for layer, time in slowest_first]
-    return _table("<th>Layer" + _time_heads("Modelled time"), rows)
+    if not any(profile.layer_ns):
+        return ""
+    rows = [_name(layer or "(none)") + _time(time, profile, "layer") for layer, time in profile.layer_ns.items()]
+    about = "<p>A kernel's time is divided equally among the layers that its ops come from.</p>"
+    return "<h2>Source layers</h2>" + about + _table("<th>Layer" + _time_heads("Modelled time"), rows)
 
 
 def _timelines(profile: Profile) -> str:

@@ -101,6 +101,13 @@ class Spaces:
         for space in set(self._of.values()):
             space.link()
 
+    def unlink(self) -> None:
+        """Breaks the cycles among cells, so that they are freed at once and not by the cycle collector."""
+        for space in self._of.values():
+            for cell in space.cells.values():
+                cell.overlaps = ()
+            space.cells.clear()
+
 
 def _shift_key(access: Access) -> Hashable:
     assert access.shift is not None

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 from ranvier import program, sim
 from ranvier.options import Options
+from ranvier.sim.kernel import collector_paused
 from ranvier.sim.trace import Trace
 from ranvier.source import Source
 from ranvier.target import TARGETS, Target
@@ -38,7 +39,7 @@ class Run(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class KernelTime:
-    """All the calls of one kernel that stand for the same source ops."""
+    """All the calls of one kernel. Identical layers share a kernel, so it stands for the source ops of them all."""
 
     name: str
     sources: tuple[Source, ...]
@@ -46,10 +47,15 @@ class KernelTime:
     work: Work
 
     @property
+    def source_ops(self) -> list[str]:
+        return list(dict.fromkeys(source.name for source in self.sources if source.name))
+
+    @property
     def caption(self) -> str:
         """The first few source ops."""
-        shown, rest = self.sources[:_SOURCES_SHOWN], self.sources[_SOURCES_SHOWN:]
-        return ", ".join(source.name for source in shown) + (f" and {len(rest)} more" if rest else "")
+        names = self.source_ops
+        shown, rest = names[:_SOURCES_SHOWN], names[_SOURCES_SHOWN:]
+        return ", ".join(shown) + (f" and {len(rest)} more" if rest else "")
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,6 +70,8 @@ class Profile:
     """The total over all launches, without the constant of each."""
     kernels: tuple[KernelTime, ...]
     """The slowest first. Their times add up to `work.time_ns`."""
+    layer_ns: Mapping[str, float]
+    """The slowest first. A call's time is divided equally among the layers of its ops; "" stands for none."""
     notes: tuple[str, ...]
     """What was left out or estimated in this run."""
 
@@ -95,8 +103,7 @@ class Profile:
         kernels = [
             {
                 "name": kernel.name,
-                "source_ops": [source.name for source in kernel.sources],
-                "layers": list(dict.fromkeys(source.module for source in kernel.sources if source.module)),
+                "source_ops": kernel.source_ops,
                 "calls": kernel.calls,
                 "time_ns": kernel.work.time_ns,
                 **_work_json(kernel.work),
@@ -112,6 +119,7 @@ class Profile:
             "launch_overhead_ns": self.launch_overhead_ns,
             **_work_json(self.work),
             "kernels": kernels,
+            "layer_ns": dict(self.layer_ns),
             "notes": list(self.notes),
         }
 
@@ -136,8 +144,11 @@ def profile(model: Model, *, timeline: bool = False, advance: Callable[[], objec
         exec(compile(model.source, "kernels.py", "exec"), module)
         for launch in model.program.launches:
             arguments = [sim.Spec((size,), dtype.value) for size, dtype in launch.parameters]
-            trace = sim.trace_kernel(module.pop(launch.name)[lnc], *arguments)
-            launches[launch.name] = time_launch(trace, timeline=timeline)
+            # A kernel holds on to its trace, so it is dropped from the module.
+            with collector_paused():
+                trace = sim.trace_kernel(module.pop(launch.name)[lnc], *arguments)
+                launches[launch.name] = time_launch(trace, timeline=timeline)
+                del trace
             advance()
 
     notes: dict[str, None] = {}
@@ -172,16 +183,24 @@ def profile_traces(traces: Sequence[Trace], *, timeline: bool = False) -> Profil
 
 def _summarise(target: Target, lnc: int, runs: list[Run], notes: list[str]) -> Profile:
     total = NO_WORK
-    kernels: dict[tuple[str, tuple[Source, ...]], KernelTime] = {}
+    works: dict[str, Work] = {}
+    calls: Counter[str] = Counter()
+    sources: dict[str, dict[Source, None]] = defaultdict(dict)
+    layers: dict[str, float] = defaultdict(float)
     for run in runs:
         total = total.plus(run.launch.work, run.times)
         notes += run.launch.notes
-        for name, sources, work in _kernels_of(run):
-            before = kernels.get((name, sources)) or KernelTime(name, sources, 0, NO_WORK)
-            after = KernelTime(name, sources, before.calls + run.times, before.work.plus(work, run.times))
-            kernels[name, sources] = after
-    slowest_first = sorted(kernels.values(), key=lambda kernel: -kernel.work.time_ns)
-    return Profile(target, lnc, tuple(runs), total, tuple(slowest_first), tuple(dict.fromkeys(notes)))
+        for name, ops, work in _kernels_of(run):
+            works[name] = works.get(name, NO_WORK).plus(work, run.times)
+            calls[name] += run.times
+            sources[name].update(dict.fromkeys(ops))
+            modules = dict.fromkeys(source.module for source in ops if source.module) or {"": None}
+            for module in modules:
+                layers[module] += run.times * work.time_ns / len(modules)
+    kernels = [KernelTime(name, tuple(sources[name]), calls[name], work) for name, work in works.items()]
+    kernels.sort(key=lambda kernel: -kernel.work.time_ns)
+    layer_ns = dict(sorted(layers.items(), key=lambda item: -item[1]))
+    return Profile(target, lnc, tuple(runs), total, tuple(kernels), layer_ns, tuple(dict.fromkeys(notes)))
 
 
 def _kernels_of(run: Run) -> Iterator[tuple[str, tuple[Source, ...], Work]]:
