@@ -8,11 +8,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from math import prod
 from types import CodeType
 from typing import Any, Literal, NamedTuple
 
-from ranvier.sim.dtypes import ITEM_BYTES
+from ranvier.sim.dtypes import ITEM_BYTES, Array
 from ranvier.target import Target
 
 Memory = Literal["sbuf", "psum", "shared_hbm", "private_hbm"]
@@ -62,6 +63,8 @@ class Storage:
     """Bytes in each partition; 0 in HBM."""
     address: tuple[int, int] | None = None
     """(first partition, byte offset), where the kernel placed the tile itself."""
+    serial: int = -1
+    """A tile's index in its core's `tiles`."""
     first: int = -1
     last: int = -1
     """The positions of the instructions between which a tile is live; -1 if none uses it.
@@ -167,7 +170,7 @@ class Instruction:
     site: Site
     call: Call
     position: int
-    """Its place in its core's program, counting each loop body once."""
+    """Its place in its core's program. Each loop body counts once, and a loop's start and end take a place each."""
 
     @property
     def writes(self) -> list[Access]:
@@ -194,6 +197,8 @@ class Loop:
     step: int
     site: Site
     call: Call
+    position: int
+    end: int = -1
     body: list[Instruction | Loop] = field(default_factory=list)
 
     @property
@@ -210,10 +215,12 @@ class CoreTrace:
     tiles: list[Storage]
     """The SBUF and PSUM allocations, in order."""
     length: int
-    """Instructions in the program, counting each loop body once."""
+    """One more than the last position."""
     peak_sbuf_bytes: int
     """The most that is live at once in a partition."""
     peak_psum_banks: int
+    unproven: frozenset[Storage]
+    """The tiles that may be read where they were not written."""
 
 
 class Counts(NamedTuple):
@@ -222,6 +229,14 @@ class Counts(NamedTuple):
     instructions: int
     hbm_bytes_read: int
     hbm_bytes_written: int
+
+
+class Doubt(NamedTuple):
+    """A warning, which is an error in strict mode."""
+
+    code: str
+    message: str
+    site: Site
 
 
 @dataclass(eq=False)
@@ -234,13 +249,19 @@ class Trace:
     arguments: tuple[Storage, ...]
     """The tensor arguments, in order."""
     results: tuple[Access, ...]
+    constants: Mapping[Storage, Array]
+    doubts: tuple[Doubt, ...]
 
     def counts(self) -> Counts:
+        return self._counts
+
+    @cached_property
+    def _counts(self) -> Counts:
         instructions = read = written = 0
         for core in self.cores:
             for instruction, times in walk(core.body):
                 instructions += times
-                read += times * _hbm_bytes(instruction.inputs)
+                read += 0 if instruction.op == "core_barrier" else times * _hbm_bytes(instruction.inputs)
                 written += times * _hbm_bytes(instruction.outputs)
         return Counts(instructions, read, written)
 

@@ -1,0 +1,158 @@
+"""`nki.jit`: a launch is traced once for each kind of arguments, and replayed on the data of each call."""
+
+from __future__ import annotations
+
+import functools
+import gc
+import inspect
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from ranvier.sim.arguments import Arguments, map_tensors
+from ranvier.sim.faults import KernelError, here, report
+from ranvier.sim.replay.launch import Replay
+from ranvier.sim.settings import current_settings
+from ranvier.sim.tensor import NkiTensor
+from ranvier.sim.trace import Access, Instruction, Loop, Site, Storage, Trace
+from ranvier.sim.tracer import Shared, Tracer, is_tracing
+from ranvier.target import Target
+
+_lock = threading.RLock()
+"""Launches share the current tracer and the memory of tiles, so one runs at a time."""
+
+
+@dataclass
+class _Launch:
+    trace: Trace
+    returned: Any
+    replay: Replay | None = None
+
+
+class Kernel:
+    """An entry point. `kernel[n]` is the same entry point, launched on `n` cores."""
+
+    def __init__(self, func: Callable[..., Any], lnc: int = 1, launches: dict[object, _Launch] | None = None) -> None:
+        functools.update_wrapper(self, func, updated=())
+        self.func = func
+        self.lnc = lnc
+        self._launches = {} if launches is None else launches
+
+    def __getitem__(self, lnc: int) -> Kernel:
+        if lnc not in (1, 2):
+            raise KernelError("nki-launch", here(f"a kernel is launched on 1 or 2 cores, not {lnc!r}"))
+        return Kernel(self.func, lnc, self._launches)
+
+    def with_schedule(self, edges: Any) -> Kernel:
+        """Order affects time, never values, and the timing model makes its own."""
+        return self
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with _lock:
+            if is_tracing():
+                return self.func(*args, **kwargs)
+            settings = current_settings()
+            arguments = Arguments(self.func, args, kwargs)
+            launch = self._launch(arguments)
+            if settings.on_launch:
+                settings.on_launch(launch.trace)
+            if not settings.values:
+                return arguments.deliver(launch.returned, launch.trace, None)
+            if launch.replay is None:
+                with collector_paused():
+                    launch.replay = Replay(launch.trace)
+            buffers = arguments.buffers(launch.trace, launch.replay.written)
+            return arguments.deliver(launch.returned, launch.trace, launch.replay.run(buffers, settings))
+
+    def _launch(self, arguments: Arguments) -> _Launch:
+        settings = current_settings()
+        target = settings.resolve_target()
+        self._check_lnc(target, settings.resolve_lnc())
+        key = arguments.key and (target, self.lnc, arguments.key)
+        launch = self._launches.get(key)
+        if launch is None:
+            with collector_paused():
+                launch = _trace(self.func, arguments, Shared(target, self.lnc))
+            if key:
+                self._launches[key] = launch
+        for doubt in launch.trace.doubts:
+            report(doubt, settings.strict)
+        return launch
+
+    def _check_lnc(self, target: Target, configured: int | None) -> None:
+        if self.lnc not in target.logical_core_sizes:
+            raise KernelError("nki-launch", here(f"{target.name} has no logical core of size {self.lnc}"))
+        if configured not in (None, self.lnc):
+            raise KernelError(
+                "nki-launch",
+                here(
+                    f"the kernel is launched on {self.lnc} of the runtime's {configured} cores; "
+                    f"launch it as `kernel[{configured}](...)` or set NEURON_LOGICAL_NC_CONFIG={self.lnc}"
+                ),
+            )
+
+
+def trace_kernel(kernel: Kernel, *args: Any, **kwargs: Any) -> Trace:
+    """The trace of a launch, without running it. A `Spec` may stand for any array."""
+    with _lock:
+        return kernel._launch(Arguments(kernel.func, args, kwargs)).trace
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Tracing makes millions of objects that all stay alive, so collecting would only walk them again and again."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+def _trace(func: Callable[..., Any], arguments: Arguments, shared: Shared) -> _Launch:
+    code = inspect.unwrap(func).__code__
+    site = Site(code, 0)
+    storages = arguments.storages()
+    cores, returns = [], []
+    for core in range(shared.lnc):
+        tracer = Tracer(shared, core, code)
+        args, kwargs = arguments.as_tensors(storages)
+        returns.append(tracer.run(functools.partial(func, *args, **kwargs)))
+        cores.append(tracer.finish())
+    results = [_results(returned, site) for returned in returns]
+    if [result.storage for result in results[0]] != [result.storage for result in results[-1]]:
+        raise KernelError("nki-launch", f"{site}: the two cores return different tensors")
+    _check_control_flow(cores[0].body, cores[-1].body)
+    doubts = tuple(shared.doubts.values())
+    trace = Trace(code.co_name, shared.target, tuple(cores), storages, results[0], shared.constants, doubts)
+    return _Launch(trace, returns[0])
+
+
+def _results(returned: Any, site: Site) -> tuple[Access, ...]:
+    results: list[Access] = []
+    map_tensors(returned, lambda value: isinstance(value, NkiTensor), results.append)
+    for result in results:
+        storage: Storage = result.storage
+        if storage.memory != "shared_hbm" or result.shift:
+            message = f"{result} is returned, so it needs `buffer=nl.shared_hbm` and no run-time offset"
+            raise KernelError("nki-launch", f"{storage.site or site}: {message}")
+    return tuple(results)
+
+
+def _check_control_flow(body: list[Instruction | Loop], other: list[Instruction | Loop]) -> None:
+    if body is other:
+        return
+    loops, others = ([item for item in each if isinstance(item, Loop)] for each in (body, other))
+    rule = "both cores must follow the same control flow"
+    for loop, twin in zip(loops, others, strict=False):
+        if loop.trips != twin.trips:
+            raise KernelError(
+                "nki-loop", f"{loop.site}: {rule}, but core 0 loops {loop.trips} times and core 1 {twin.trips} times"
+            )
+        _check_control_flow(loop.body, twin.body)
+    if len(loops) != len(others):
+        extra = max(loops, others, key=len)[min(len(loops), len(others))]
+        raise KernelError("nki-loop", f"{extra.site}: {rule}, but only one of them has this device loop")

@@ -1,0 +1,1 @@
+"""Computes values from a trace."""
