@@ -10,7 +10,7 @@ from types import MappingProxyType
 
 from ranvier import cache as caches
 from ranvier import compiler, progress, reproducer
-from ranvier.errors import InputError, InternalError, Notice
+from ranvier.errors import InputError, InternalError, Notice, require_extra
 from ranvier.files import StrPath
 from ranvier.graph.ir import Array, Model
 from ranvier.journal import Journal, journal_for
@@ -20,6 +20,7 @@ from ranvier.package.code import Code
 
 __all__ = ["build", "compile", "read_model"]
 
+PT2_SUFFIX = ".pt2"
 _DEFAULTS = Options()
 
 
@@ -65,15 +66,20 @@ def read_model(source: StrPath | bytes) -> Model:
     if not isinstance(source, str | bytes | bytearray | memoryview | os.PathLike):
         advice = "Give a path, or HLO as bytes or text. PyTorch models go to ranvier.torch.trace."
         raise InputError("unknown-format", f"cannot compile a {type(source).__name__}. {advice}")
-    if _has_suffix(source, reproducer.SUFFIX):
-        return reproducer.read(source)
+    if path := path_ending(source, reproducer.SUFFIX):
+        return reproducer.read(path)
+    if path := path_ending(source, PT2_SUFFIX):
+        require_extra("torch", f"reading {path}")
+        from ranvier.torch import pt2
+
+        return pt2.read(path)
     from ranvier.frontends import hlo
 
     return hlo.read(source)
 
 
-def _has_suffix(source: object, suffix: str) -> bool:
-    return isinstance(source, str | os.PathLike) and os.fspath(source).endswith(suffix)
+def path_ending(source: StrPath | bytes, suffix: str) -> Path | None:
+    return Path(source) if isinstance(source, str | os.PathLike) and os.fspath(source).endswith(suffix) else None
 
 
 def build(model: Model, settings: Settings, state: Mapping[str, Array] = MappingProxyType({})) -> Package:

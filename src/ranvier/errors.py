@@ -1,5 +1,7 @@
 """The errors that Ranvier raises. Each carries a code that `ranvier explain` knows."""
 
+from importlib.util import find_spec
+
 __all__ = ["Error", "InputError", "InternalError", "Notice", "UnsupportedError", "UsageError"]
 
 
@@ -33,6 +35,13 @@ class InternalError(Error):
 
 class Notice(UserWarning):
     """Something that changes values or where they are computed, such as narrowing float64."""
+
+
+def require_extra(name: str, purpose: str) -> None:
+    """`name` is both the extra and the module that it installs."""
+    if find_spec(name) is None:
+        advice = f"Install Ranvier with its {name} extra: pip install '.[{name}]' in a clone, or pip install {name}."
+        raise InputError("missing-extra", f"{purpose} needs {name}, which is not installed. {advice}")
 
 
 def printable(text: str) -> str:

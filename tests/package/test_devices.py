@@ -100,15 +100,18 @@ class JaxChip(Chip):
         def counted_jit(function, **more):
             return jit(lambda *tensors: (function(*tensors), self.sync())[0], **more)
 
-        patch.setitem(sys.modules, "jax", types.SimpleNamespace(device_put=counted_put, jit=counted_jit))
+        def connect(adapter):
+            real(adapter)
+            adapter.jax = types.SimpleNamespace(device_put=counted_put, jit=counted_jit)
+
+        real = runner.Jax.__init__
+        patch.setattr(runner.Jax, "__init__", connect)
         patch.setenv("RANVIER_ADAPTER", "jax")
 
     def launch(self, kernel, tensors):
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setitem(sys.modules, "jax", self.jax)
-            assert all(isinstance(tensor, self.jax.core.Tracer) for tensor in tensors)
-            like = kernel(*(np.zeros(tensor.shape, tensor.dtype) for tensor in tensors))
-            return self.jax.pure_callback(kernel, like, *tensors)
+        assert all(isinstance(tensor, self.jax.core.Tracer) for tensor in tensors)
+        like = kernel(*(np.zeros(tensor.shape, tensor.dtype) for tensor in tensors))
+        return self.jax.pure_callback(kernel, like, *tensors)
 
 
 @pytest.fixture(params=["torch_xla", "torch", "jax"])

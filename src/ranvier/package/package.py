@@ -58,11 +58,11 @@ class Package:
 
     @staticmethod
     def assemble(code: Code, weights: Mapping[str, Array], state: Mapping[str, Array]) -> "Package":
-        """Packs the weights. State that is not given starts as zeros."""
+        """Packs the weights. State starts from `state`, else from the weight of its name, else as zeros."""
         stored = code.prepare(weights)
         stored |= {name: np.zeros(size, np.uint8) for name, size in _state_bytes(code.manifest).items()}
         package = Package(code if code.manifest["model_weights"] else replace(code, preparation=None), stored)
-        package.write_state(state)
+        package.write_state({name: weights[name] for name in package._state_ports if name in weights} | dict(state))
         return package
 
     def __repr__(self) -> str:

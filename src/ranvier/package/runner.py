@@ -156,7 +156,7 @@ def checked(value: object, port: Json) -> Array:
 
 def encode(array: Array, port: Json) -> Array:
     """The flat tensor that stands for `array` on the device. It may share the array's memory."""
-    flat = np.require(array, requirements="CA").reshape(-1)
+    flat = np.require(array, requirements=["C", "A"]).reshape(-1)
     dtype = device_dtype(port)
     if port["encoding"] != "narrowed":
         return flat.view(dtype)
@@ -229,7 +229,7 @@ def initial_state(manifest: Json, stored: Mapping[str, Array]) -> dict[str, Held
 
 def select_chip(manifest: Json) -> None:
     """Tells `nki` and the runtime what the kernels were written for."""
-    os.environ["NEURON_PLATFORM_TARGET_OVERRIDE"] = {"trn1n": "trn1"}.get(manifest["target"], manifest["target"])
+    os.environ["NEURON_PLATFORM_TARGET_OVERRIDE"] = manifest["target"].replace("trn1n", "trn1")
     os.environ["NEURON_LOGICAL_NC_CONFIG"] = str(manifest["lnc"])
 
 
