@@ -17,7 +17,8 @@ def convert(x: Lowered, source: DType, dtype: DType) -> Lowered:
     if isinstance(x, Wide):
         return cast(_wide_to_float(x), STORAGE[dtype]) if dtype.is_float else integers.convert(x, dtype)
     if dtype.is_float:
-        return cast(x, STORAGE[dtype])
+        # The engines convert as they read, so a conversion that changes no value waits until a type is required.
+        return x if ranges.holds(STORAGE[dtype], x.dtype, x.range) else cast(x, STORAGE[dtype])
     return _to_integer(x, dtype) if source.is_float else integers.convert(x, dtype)
 
 
@@ -56,7 +57,7 @@ def bitcast(x: Lowered, source: DType, dtype: DType) -> Lowered:
     assert isinstance(x, Value)
     if source is DType.F64:
         return integers.from_pair(_float64_bits(x), dtype, LIMITS[dtype])
-    return values.bitcast(x, dtype)
+    return values.bitcast(cast(x, STORAGE[source]), dtype)
 
 
 def _float64_bits(x: Value) -> Pair:

@@ -1,4 +1,6 @@
-"""What the users of a value need of it. Both analyses run from the outputs back to the inputs."""
+"""What the users of a value need of it. These analyses run from the outputs back to the inputs."""
+
+from collections import Counter
 
 from ranvier.dtypes import DType
 from ranvier.graph import build, ops
@@ -35,6 +37,22 @@ def last_bit_matters(graph: Graph) -> set[Node]:
         )
         if carries or _jumps(node):
             found.update(arg for arg in node.args if arg.dtype.is_float)
+    return found
+
+
+def only_read_narrowed(graph: Graph) -> dict[Node, DType]:
+    """The floats whose one use, perhaps through views, is a conversion to a narrower float, with that type."""
+    converts = [x for x in graph.nodes if isinstance(x.op, ops.Convert) and x.dtype.is_float and x.dtype.bits < 32]
+    if not converts:
+        return {}
+    uses = Counter([arg for node in graph.nodes for arg in node.args] + list(graph.outputs))
+    found = {}
+    for convert in converts:
+        source = convert.args[0]
+        while isinstance(source.op, ops.View) and uses[source] == 1:
+            source = source.args[0]
+        if uses[source] == 1 and source.dtype.is_float and source.dtype.bits >= 32:
+            found[source] = convert.dtype
     return found
 
 

@@ -4,7 +4,7 @@ import operator
 from collections.abc import Callable, Sequence
 
 from ranvier.dtypes import DType
-from ranvier.graph.legalize import exponentials, quotients, rounding, trigonometry
+from ranvier.graph.legalize import exponentials, quotients, ranges, rounding, trigonometry
 from ranvier.graph.legalize.values import Value, cast, native
 from ranvier.graph.ops import COMPARISONS, Chip, Fn
 
@@ -48,4 +48,12 @@ def apply(fn: Fn, dtype: DType, args: Sequence[Value], *, precise: bool) -> Valu
         result = quotients.divide_precisely(*args)
     else:
         result = _EXPANDED[fn](*args)
-    return cast(result, dtype)
+    return result if ranges.holds(dtype, result.dtype, result.range) else cast(result, dtype)
+
+
+def common_type(args: Sequence[Value], dtype: DType) -> DType:
+    """The float type that the operands share, if it is narrower than `dtype` and holds those that are constants."""
+    types = {x.dtype for x in args if x.number is None}
+    if len(types) != 1 or not (shared := types.pop()).is_float:
+        return dtype
+    return shared if all(x.number is None or cast(x, shared).number == x.number for x in args) else dtype

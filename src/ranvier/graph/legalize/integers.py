@@ -28,6 +28,7 @@ class Wide(NamedTuple):
 
 
 Lowered = Value | Wide
+"""A node's value on the chip. An integer has its `STORAGE` type; a float has any type that holds it."""
 
 
 def is_wide(dtype: DType, known: Range) -> bool:

@@ -63,6 +63,7 @@ class _Lowering:
         self.values: dict[Node, Lowered] = dict(zip(graph.parameters, arguments, strict=True))
         self.results: dict[Node, list[Lowered]] = {}
         self.precise = demands.last_bit_matters(graph)
+        self.narrowed = demands.only_read_narrowed(graph)
 
     def visit(self, node: Node) -> None:
         op = node.op
@@ -75,6 +76,8 @@ class _Lowering:
             return
         value = self._lowered(node, args) if node.size else values.constant(0, STORAGE[node.dtype])
         if isinstance(value, Value):
+            if node in self.narrowed:
+                value = _written_as(value, self.narrowed[node])
             if node in self.precise:
                 value = _rounded(value)
             value.recipe = None
@@ -109,9 +112,9 @@ class _Lowering:
         if isinstance(op, ops.Pad | ops.Concatenate):
             return storage.moved(node, args)
         if isinstance(op, ops.Gather | ops.Scatter):
-            return storage.moved(node, args, data=lambda position: position != 1)
+            return storage.moved(node, args, index_position=1)
         assert isinstance(op, ops.Attend | ops.Native), op
-        operands = [x.at(old.shape) for x, old in zip(_narrow(args), node.args, strict=True)]
+        operands = [storage.parts(x, old.dtype, x.range, old.shape)[0] for x, old in zip(args, node.args, strict=True)]
         return Value(Node(op, operands, node.shape, STORAGE[node.dtype]), LIMITS[node.dtype])
 
     def _expanded(self, result: Lowered | Node) -> Lowered:
@@ -132,7 +135,11 @@ class _Lowering:
         if fn is Fn.SELECT:
             if dtype.is_signed and (index := _wrapped_index(node)):
                 return integers.wrap_negative(self.values[index[0]], index[1], dtype)
-            return integers.select(*_narrow(args[:1]), args[1], args[2], dtype)
+            (predicate,) = _narrow(args[:1])
+            if not dtype.is_float:
+                return integers.select(predicate, args[1], args[2], dtype)
+            a, b = _narrow(args[1:])
+            return values.select(predicate, a, b, floats.common_type((a, b), STORAGE[dtype]))
         if dtype.is_float:
             return floats.apply(fn, STORAGE[node.dtype], _narrow(args), precise=node in self.precise)
         return integers.apply_to_predicates(fn, args) if dtype is DType.PRED else integers.apply(fn, dtype, args)
@@ -149,12 +156,22 @@ class _Lowering:
         return _rounded(*_narrow([result])) if dtype.is_float and dtype.bits == 8 else result
 
 
+_ACCUMULATING = (ops.Reduce, ops.ReduceWindow, ops.Dot, ops.Conv, ops.Attend)
+
+
+def _written_as(x: Value, dtype: DType) -> Value:
+    """Has the instruction that computes `x` round it to `dtype`, where that saves a copy."""
+    if x.dtype is DType.F32 and isinstance(x.node.op, _ACCUMULATING):
+        return Value(Node(x.node.op, x.node.args, x.shape, dtype), ranges.rounded(x.range, dtype))
+    return x if x.recipe is None else values.cast(x, dtype)
+
+
 def _rounded(x: Value) -> Value:
     """`x` with no more precision than its type, where the chip could keep a float32."""
     producer = x.node
     while isinstance(producer.op, ops.View):
         producer = producer.args[0]
-    computed = isinstance(producer.op, ops.Native | ops.Reduce | ops.ReduceWindow | ops.Dot | ops.Conv | ops.Attend)
+    computed = isinstance(producer.op, (ops.Native, *_ACCUMULATING))
     if not computed or not x.dtype.is_float or x.dtype.bits == 32 or producer.op == ops.Native(Chip.ROUND):
         return x
     if x.node.op == ops.Native(Chip.COPY):

@@ -83,6 +83,13 @@ def fits(known: Range, dtype: DType) -> bool:
     return LIMITS[dtype].contains(known)
 
 
+def holds(dtype: DType, source: DType, known: Range) -> bool:
+    """Whether the float type `dtype` has each value of the type `source` that lies in `known`."""
+    if source.is_float:
+        return source is dtype or dtype.bits > source.bits
+    return known.magnitude * _FORMATS[dtype][0] <= 2
+
+
 def wrapped(known: Range, dtype: DType) -> Range:
     """The range of integers once they have wrapped around into `dtype`."""
     limits = LIMITS[dtype]

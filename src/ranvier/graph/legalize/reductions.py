@@ -6,7 +6,7 @@ from dataclasses import replace
 from ranvier.dtypes import DType
 from ranvier.graph import build, ops
 from ranvier.graph.ir import Node
-from ranvier.graph.legalize import integers, limbs, ranges, storage
+from ranvier.graph.legalize import floats, integers, limbs, ranges, storage
 from ranvier.graph.legalize.integers import STORAGE, Lowered
 from ranvier.graph.legalize.quotients import reciprocal
 from ranvier.graph.legalize.ranges import ANYTHING, INF, Range
@@ -84,24 +84,25 @@ def contraction(node: Node, args: Sequence[Lowered]) -> Lowered | Node:
     known = ANYTHING
     if left.range is not ANYTHING and right.range is not ANYTHING:
         known = ranges.rounded(_sum_range(ranges.multiply(left.range, right.range), limbs.terms(node)), STORAGE[dtype])
-    operands = left.at(node.args[0].shape), right.at(node.args[1].shape)
+    shared = floats.common_type((left, right), STORAGE[source])
+    operands = cast(left, shared).at(node.args[0].shape), cast(right, shared).at(node.args[1].shape)
     return Value(Node(node.op, operands, node.shape, STORAGE[dtype]), known)
 
 
 def softmax(node: Node, x: Value) -> Value:
     assert isinstance(node.op, ops.Softmax)
-    shape, last = node.shape, node.rank - 1
+    shape, last, dtype = node.shape, node.rank - 1, STORAGE[node.dtype]
     along_rows = ops.Broadcast(tuple(range(last)))
 
     def per_row(fn: Fn, value: Value, dtype: DType) -> Value:
         return Value(Node(ops.Reduce(fn, (last,)), (value.at(shape),), shape[:last], dtype), ANYTHING)
 
-    top = per_row(Fn.MAXIMUM, x, x.dtype)
+    top = per_row(Fn.MAXIMUM, x, x.dtype if x.dtype.is_float else F32)
     if node.op.zero_masked_rows:
         top = maximum(top, -ranges.LARGEST)
-    weights = native(Chip.EXP, x.dtype if x.dtype.bits > 8 else F32, x - view(top, along_rows, shape))
+    weights = native(Chip.EXP, dtype if dtype.bits > 8 else F32, x - view(top, along_rows, shape))
     total = per_row(Fn.ADD, weights, F32)
     if node.op.zero_masked_rows:
         total = maximum(total, 0.5)  # A row with anything in it adds up to 1 or more.
-    result = cast(weights * view(reciprocal(total), along_rows, shape), x.dtype)
+    result = cast(weights * view(reciprocal(total), along_rows, shape), dtype)
     return result.within(Range(0, 1.25, nan=True))

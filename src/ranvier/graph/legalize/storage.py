@@ -1,14 +1,15 @@
 """How a lowered value is laid out in legal nodes: in one, or in two if it is a wide integer."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import reduce
 
 from ranvier.dtypes import DType
 from ranvier.graph.ir import Node, Shape
-from ranvier.graph.legalize import integers
+from ranvier.graph.legalize import floats, integers
 from ranvier.graph.legalize.integers import STORAGE, Lowered, Wide
 from ranvier.graph.legalize.pairs import Pair
 from ranvier.graph.legalize.ranges import LIMITS, Range
-from ranvier.graph.legalize.values import U32, Value, cast
+from ranvier.graph.legalize.values import S32, U32, Value, cast
 
 
 def part_types(dtype: DType, known: Range) -> list[DType]:
@@ -30,15 +31,18 @@ def assembled(nodes: Sequence[Node], dtype: DType, known: Range) -> Lowered:
     return integers.from_pair(Pair(*(Value(node, LIMITS[U32]) for node in nodes)), dtype, known)
 
 
-def moved(node: Node, args: Sequence[Lowered], data: Callable[[int], bool] = lambda _: True) -> Lowered:
-    """Lowers an op that only moves the elements of those operands for whose position `data` holds."""
-    known = args[0].range
-    for position, arg in enumerate(args):
-        known = known.join(arg.range) if data(position) else known
-    types = part_types(node.dtype, known)
+def moved(node: Node, args: Sequence[Lowered], index_position: int | None = None) -> Lowered:
+    """Lowers an op that only moves elements. One operand may say where to, and is left as it is."""
+    data = [x for position, x in enumerate(args) if position != index_position]
+    known, dtype = reduce(Range.join, [x.range for x in data]), node.dtype
+    if dtype.is_float:
+        dtype = floats.common_type([x for x in data if isinstance(x, Value)], dtype)
+    types = part_types(dtype, known)
     operands = [
-        parts(x, old.dtype, known, old.shape) if data(i) else parts(x, old.dtype, x.range, old.shape) * len(types)
-        for i, (old, x) in enumerate(zip(node.args, args, strict=True))
+        parts(x, S32, x.range, old.shape) * len(types)
+        if position == index_position
+        else parts(x, dtype, known, old.shape)
+        for position, (old, x) in enumerate(zip(node.args, args, strict=True))
     ]
     results = [Node(node.op, words, node.shape, types[0]) for words in zip(*operands, strict=True)]
-    return assembled(results, node.dtype, known)
+    return assembled(results, dtype, known)
