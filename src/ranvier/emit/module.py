@@ -54,7 +54,7 @@ def function_lines(function: Function) -> Iterator[str]:
             yield f"#   and {len(sources) - SOURCES_SHOWN} more ops"
     yield from _wrapped("", f"def {function.name}", [operand.name for operand in function.operands], ":")
     lines = list(body_lines(function.body, INDENT))
-    if any(ir.CORE.name in line for line in lines):
+    if re.search(rf"\b{ir.CORE.name}\b", "\n".join(lines)):
         yield f"{INDENT}{ir.CORE.name} = nl.program_id(0)"
     yield from lines
 

@@ -2,28 +2,24 @@
 
 The Tensor engine wants the summed axis across partitions, so a tensor that feeds it is best stored with that axis
 outermost: channels before batch, features before tokens. A contraction can write either order at no cost. Rows are the
-opposite: they must stay contiguous. A layout is therefore one range of a tensor's strides, moved to the front.
+opposite: they must stay contiguous. A layout is therefore some ranges of a tensor's strides, moved to the front.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
+from itertools import pairwise
 
-from ranvier.affine import Affine
+from ranvier.affine import Affine, row_major
 from ranvier.kernel.draft import Draft, Kind, Role, Use, Write
-from ranvier.kernel.ir import Axes
 from ranvier.kernel.steps import Tensor
 
 
-class Front(NamedTuple):
-    """The part of a row-major index with strides in [low, high)."""
-
-    low: int
-    high: int
+Front = list[tuple[int, int]]
+"""Ranges [low, high) of the strides of a row-major index, in the order in which they are to lead."""
 
 
-def choose_layouts(drafts: Sequence[Draft], row_major: set[Tensor]) -> None:
-    """Rewrites the indices of loads and stores in place."""
+def choose_layouts(drafts: Sequence[Draft], fixed: set[Tensor]) -> None:
+    """Rewrites the indices of loads and stores in place. Tensors in `fixed` stay row-major."""
     readers: dict[Tensor, list[Use]] = defaultdict(list)
     writers: dict[Tensor, list[tuple[Draft, Write]]] = defaultdict(list)
     for draft in drafts:
@@ -33,25 +29,26 @@ def choose_layouts(drafts: Sequence[Draft], row_major: set[Tensor]) -> None:
         for write in draft.writes:
             writers[write.tensor].append((draft, write))
     for tensor, writes in writers.items():
-        if tensor not in row_major:
-            front = _preferred(*writes[-1], readers[tensor])
-            if front and front.high < tensor.size and tensor.size % front.high == 0:
-                _move([*writes, *((use.draft, use) for use in readers[tensor])], front, tensor.size)
+        if tensor not in fixed and (front := _preferred(*writes[-1], readers[tensor])):
+            _move([*writes, *((use.draft, use) for use in readers[tensor])], front, tensor.size)
 
 
 def _preferred(draft: Draft, write: Write, readers: list[Use]) -> Front | None:
     wishes = [front for use in readers for front in _wishes(use)]
-    rows = [_front(use.draft, use.index, [use.draft.reduced]) for use in readers if use.draft.kind is Kind.ROWS]
-    keeps_rows = not any(front and front.low == 1 for front in rows)
-    transposing = keeps_rows and any(wish.low == 1 for wish in wishes)
+    rows = [_front(use.draft, use.index, use.draft.reduced) for use in readers if use.draft.kind is Kind.ROWS]
+    transposing = not any(map(_is_innermost, rows)) and any(map(_is_innermost, wishes))
     if draft.kind in (Kind.DOT, Kind.CONV):
         for feature in draft.features:
-            front = _front(draft, write.index, [feature])
-            if front and (transposing if front.low == 1 else draft.kind is Kind.CONV):
+            front = _front(draft, write.index, feature)
+            if front and (transposing if _is_innermost(front) else draft.kind is Kind.CONV):
                 return front
     if draft.kind is Kind.ATTENTION and transposing:
-        return next(wish for wish in wishes if wish.low == 1)
-    return next((wish for wish in wishes if wish.low > 1), None)
+        return next(filter(_is_innermost, wishes))
+    return next((wish for wish in wishes if not _is_innermost(wish)), None)
+
+
+def _is_innermost(front: Front) -> bool:
+    return any(low == 1 for low, _ in front)
 
 
 def _wishes(use: Use) -> list[Front]:
@@ -59,28 +56,30 @@ def _wishes(use: Use) -> list[Front]:
     if use.role not in (Role.OPERAND, Role.HALO) or draft.kind is Kind.POOL:
         return []
     parts = draft.features if draft.kind is Kind.ATTENTION else [draft.reduced]
-    fronts = [front for part in parts if (front := _front(draft, use.index, [part]))]
-    return [front for front in fronts if front.low == 1 or draft.kind is Kind.CONV]
+    fronts = [front for part in parts if (front := _front(draft, use.index, part))]
+    return [front for front in fronts if _is_innermost(front) or draft.kind is Kind.CONV]
 
 
-def _front(draft: Draft, index: Affine, parts: Iterable[Affine | None]) -> Front | None:
-    """The strides of `index` that the axes of `parts` take up, from the smallest for as long as they are adjacent."""
-    axes: Axes = tuple(axis for part in parts if part for axis in draft.space.axes(part))
+def _front(draft: Draft, index: Affine, part: Affine | None) -> Front:
+    """The strides of `index` that the axes of `part` take up."""
     terms = draft.space.resolve(index).terms
-    ranges = sorted((terms[axis], terms[axis] * axis.extent) for axis in axes if terms.get(axis, 0) > 0)
-    if not ranges:
-        return None
-    low, high = ranges[0]
-    for start, end in ranges[1:]:
-        if start == high:
-            high = end
-    return Front(low, high)
+    front: Front = []
+    for axis in draft.space.axes(part) if part else ():
+        if terms.get(axis, 0) > 0:
+            low, high = terms[axis], terms[axis] * axis.extent
+            front.append((low, front.pop()[1] if front and front[-1][0] == high else high))
+    return front
 
 
 def _move(accesses: list[tuple[Draft, Use | Write]], front: Front, size: int) -> None:
     """Moves `front` outermost in every access, unless that would leave one of them with a div or a mod."""
-    count = front.high // front.low
-    dims = [(front.low, size // front.high), (size // count, count), (1, front.low)]
+    cuts = sorted({1, size, *(cut for pair in front for cut in pair)})
+    ranges = list(pairwise(cuts))[::-1]
+    if cuts[-1] > size or any(high % low for low, high in ranges) or len(set(ranges) & set(front)) < len(front):
+        return
+    order = [*front, *(pair for pair in ranges if pair not in front)]
+    strides = dict(zip(order, row_major(high // low for low, high in order), strict=True))
+    dims = [(strides[low, high], high // low) for low, high in ranges]
     moved = [draft.space.walk(access.index, dims) for draft, access in accesses]
     if None not in moved:
         for (_, access), index in zip(accesses, moved, strict=True):

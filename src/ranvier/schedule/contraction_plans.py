@@ -65,7 +65,7 @@ def propose(kernel: Kernel, machine: Machine) -> Iterator[ContractionPlan]:
     searches = [
         _Search(kernel, machine, stationary, moving, depth, order)
         for stationary, moving in (args, args[::-1])
-        if kernel.window_axes.isdisjoint(kernel.axes_of[stationary])
+        if all(axis in op.over or axis not in kernel.window_axes for axis in kernel.axes_of[stationary])
         for depth in depths
     ]
     best = math.inf
