@@ -1,6 +1,7 @@
-"""What the users of a value need of it. These analyses run from the outputs back to the inputs."""
+"""What the users of a value need of it."""
 
 from collections import Counter
+from collections.abc import Mapping
 
 from ranvier.dtypes import DType
 from ranvier.graph import build, ops
@@ -42,7 +43,7 @@ def last_bit_matters(graph: Graph) -> set[Node]:
 
 def only_read_narrowed(graph: Graph) -> dict[Node, DType]:
     """The floats whose one use, perhaps through views, is a conversion to a narrower float, with that type."""
-    converts = [x for x in graph.nodes if isinstance(x.op, ops.Convert) and x.dtype.is_float and x.dtype.bits < 32]
+    converts = [x for x in graph.nodes if isinstance(x.op, ops.Convert) and _is_narrow(x)]
     if not converts:
         return {}
     uses = Counter([arg for node in graph.nodes for arg in node.args] + list(graph.outputs))
@@ -54,6 +55,34 @@ def only_read_narrowed(graph: Graph) -> dict[Node, DType]:
         if uses[source] == 1 and source.dtype.is_float and source.dtype.bits >= 32:
             found[source] = convert.dtype
     return found
+
+
+def narrowed_for_the_rounding(graph: Graph, narrowed: Mapping[Node, DType]) -> set[Node]:
+    """The narrowing conversions that are widened again, and so can have no other purpose than to round.
+
+    Left out are those that end a stretch of float32 arithmetic on narrow data, as each op of a 16-bit model does.
+    """
+    found, from_narrow = set(), set()
+    for node in graph.nodes:
+        if node.dtype.is_float and node.dtype.bits >= 32 and any(x in from_narrow or _is_narrow(x) for x in node.args):
+            from_narrow.add(node)
+        if isinstance(node.op, ops.Convert) and node.dtype.is_float and _is_narrow(node.args[0]):
+            convert = beneath_views(node.args[0])
+            if isinstance(convert.op, ops.Convert):
+                source = beneath_views(convert.args[0])
+                if source not in from_narrow or source not in narrowed:
+                    found.add(convert)
+    return found
+
+
+def beneath_views(node: Node) -> Node:
+    while isinstance(node.op, ops.View):
+        node = node.args[0]
+    return node
+
+
+def _is_narrow(node: Node) -> bool:
+    return node.dtype.is_float and node.dtype.bits < 32
 
 
 def _is_long(node: Node) -> bool:

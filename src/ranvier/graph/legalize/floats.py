@@ -41,8 +41,8 @@ _EXPANDED: dict[Fn, Callable[..., Value]] = {
 def apply(fn: Fn, dtype: DType, args: Sequence[Value], *, precise: bool) -> Value:
     """`dtype` is that of the result. `precise` asks for its last bit, because something discontinuous reads it."""
     if fn in _DIRECT:
-        result = native(_DIRECT[fn], dtype, *args)
-    elif fn is Fn.POWER:
+        return native(_DIRECT[fn], dtype, *args)
+    if fn is Fn.POWER:
         result = exponentials.power(*args, precise=precise)
     elif fn is Fn.DIVIDE and precise:
         result = quotients.divide_precisely(*args)

@@ -64,6 +64,7 @@ class _Lowering:
         self.results: dict[Node, list[Lowered]] = {}
         self.precise = demands.last_bit_matters(graph)
         self.narrowed = demands.only_read_narrowed(graph)
+        self.rounded = self.precise | demands.narrowed_for_the_rounding(graph, self.narrowed)
 
     def visit(self, node: Node) -> None:
         op = node.op
@@ -78,7 +79,7 @@ class _Lowering:
         if isinstance(value, Value):
             if node in self.narrowed:
                 value = _written_as(value, self.narrowed[node])
-            if node in self.precise:
+            if node in self.rounded or (node.dtype.bits == 8 and isinstance(op, ops.Convert)):
                 value = _rounded(value)
             value.recipe = None
         self.values[node] = value
@@ -94,7 +95,7 @@ class _Lowering:
         if isinstance(op, ops.Prepared | ops.Weight):
             return leaves.prepared(node, _prepared_range(node))
         if isinstance(op, ops.Convert):
-            return self._convert(node, args[0])
+            return conversions.convert(args[0], node.args[0].dtype, node.dtype)
         if isinstance(op, ops.Bitcast):
             return conversions.bitcast(args[0], node.args[0].dtype, node.dtype)
         if isinstance(op, ops.Iota):
@@ -144,17 +145,6 @@ class _Lowering:
             return floats.apply(fn, STORAGE[node.dtype], _narrow(args), precise=node in self.precise)
         return integers.apply_to_predicates(fn, args) if dtype is DType.PRED else integers.apply(fn, dtype, args)
 
-    def _convert(self, node: Node, x: Lowered) -> Lowered:
-        source, dtype = node.args[0], node.dtype
-        if source.dtype.is_float and dtype.is_float:
-            assert isinstance(x, Value)
-            while isinstance(source.op, ops.View):
-                source = source.args[0]
-            # Narrowing and widening again is only ever done for its rounding.
-            x = _rounded(x) if isinstance(source.op, ops.Convert) and dtype.bits > source.dtype.bits else x
-        result = conversions.convert(x, source.dtype, dtype)
-        return _rounded(*_narrow([result])) if dtype.is_float and dtype.bits == 8 else result
-
 
 _ACCUMULATING = (ops.Reduce, ops.ReduceWindow, ops.Dot, ops.Conv, ops.Attend)
 
@@ -168,9 +158,7 @@ def _written_as(x: Value, dtype: DType) -> Value:
 
 def _rounded(x: Value) -> Value:
     """`x` with no more precision than its type, where the chip could keep a float32."""
-    producer = x.node
-    while isinstance(producer.op, ops.View):
-        producer = producer.args[0]
+    producer = demands.beneath_views(x.node)
     computed = isinstance(producer.op, (ops.Native, *_ACCUMULATING))
     if not computed or not x.dtype.is_float or x.dtype.bits == 32 or producer.op == ops.Native(Chip.ROUND):
         return x
