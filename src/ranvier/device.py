@@ -71,11 +71,12 @@ def nki_for(device: str | None, target: str, lnc: int, strict: bool | None = Non
         require_vendor_nki()
         yield
         return
-    from ranvier import sim
+    from ranvier.sim.settings import current_settings, simulating
 
     before = {name: os.environ[name] for name in _CHIP_VARIABLES if name in os.environ}
     try:
-        with sim.simulating(target, lnc=lnc, strict=is_strict(strict)):
+        # `ranvier exec --profile` watches the launches of packages too.
+        with simulating(target, lnc=lnc, strict=is_strict(strict), on_launch=current_settings().on_launch):
             yield
     finally:  # The runner sets these, and a simulated run must not change the next compilation's defaults.
         for name in _CHIP_VARIABLES:

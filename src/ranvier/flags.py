@@ -184,8 +184,13 @@ class _Parser(argparse.ArgumentParser):
         raise UsageError("bad-option", f"{message}. `ranvier compile --help` lists the compiler's flags.")
 
 
-def parse(compiler_args: str | Sequence[str] | None, *, target: str = _DEFAULTS.target) -> Settings:
-    """Reads `compiler_args` as the vendor's `trace` does. `target` holds unless a flag names another."""
+def parse(compiler_args: str | Sequence[str] | None, *, target: str | None = None) -> Settings:
+    """Reads `compiler_args` as the vendor's `trace` does.
+
+    Unless a flag names the target, it is `target`, or else the chip that `nki` has been told to assume.
+    """
+    assumed = os.environ.get("NEURON_PLATFORM_TARGET_OVERRIDE")
+    target = target or (assumed if assumed in TARGETS else _DEFAULTS.target)
     parser = _Parser(add_help=False, allow_abbrev=False)
     add_arguments(parser, target=target)
     if isinstance(compiler_args, str):

@@ -76,6 +76,8 @@ def test_the_environment_comes_first(monkeypatch):
     monkeypatch.setenv("NEURON_LOGICAL_NC_CONFIG", "1")
     assert flags.parse("-O3") == Settings(Options(auto_cast="all", optlevel=3), cache=False)
     assert flags.parse("--lnc 2").options.lnc == 2
+    monkeypatch.setenv("NEURON_PLATFORM_TARGET_OVERRIDE", "trn1")
+    assert [flags.parse(given).options.target for given in ("", "--target inf2")] == ["trn1", "inf2"]
 
 
 @pytest.mark.parametrize(

@@ -199,6 +199,16 @@ def test_weights_are_replaced_by_replaying_their_preparation():
     assert_array_equal(model.run(ramp())[0], ramp() + 2 * ramp(5))
 
 
+def test_a_kernel_that_breaks_a_rule_is_our_fault_but_a_nan_is_not():
+    with pytest.raises(ranvier.InternalError, match=r"kernels.py:\d+"):
+        package([call("add", "x y", "z")], [port("x"), port("y", (7,))], [port("z")]).run(ramp(), np.ones(7, "f"))
+    infinite = np.full((2, 3), np.inf, np.float32)
+    with pytest.raises(ranvier.InputError, match="nki-nan"):
+        adder().run(infinite, -infinite)
+    with pytest.warns(UserWarning, match="nki-nan"):
+        assert np.isnan(adder().run(infinite, -infinite, strict=False)[0]).all()
+
+
 def test_threads_may_share_a_package():
     model = adder()
     with ThreadPoolExecutor(4) as pool:

@@ -19,7 +19,7 @@ import numpy as np
 from ranvier import device as devices
 from ranvier import files, progress
 from ranvier.dtypes import DType
-from ranvier.errors import InputError
+from ranvier.errors import InputError, InternalError
 from ranvier.options import Options
 from ranvier.package import archive, manifest, runner
 from ranvier.package.code import KERNELS, Code
@@ -31,6 +31,8 @@ WEIGHTS = "weights.safetensors"
 
 # A run sets `sys.modules` and the environment, which belong to the whole process.
 _running = threading.RLock()
+# The simulator's complaints that the user's data or set-up can cause. The verifier should have prevented the others.
+_NOT_OUR_FAULT = ("nki-nan", "nki-collective")
 
 
 class Package:
@@ -77,6 +79,7 @@ class Package:
         with (
             _running,
             _reporting_arguments(),
+            _blaming_the_compiler(),
             devices.nki_for(chosen, self.options.target, self.options.lnc, strict),
             progress.bar("simulating" if chosen == "sim" else "running", total) as advance,
         ):
@@ -126,7 +129,7 @@ class Package:
         if missing := [name for name in ports if name not in weights]:
             listed = ", ".join(missing[:5]) + (f" and {len(missing) - 5} more" if len(missing) > 5 else "")
             raise InputError("wrong-weights", f"no value was given for {listed}. Give all the model's weights.")
-        with _reporting_arguments("wrong-weights"):
+        with _reporting_arguments(code="wrong-weights"):
             values = {name: runner.checked(weights[name], port) for name, port in ports.items()}
         if values:
             self._weights = self._code.prepare(values)
@@ -144,7 +147,7 @@ class Package:
         ports = self._state_ports
         if unknown := [name for name in values if name not in ports]:
             raise InputError("wrong-state", f"the model has no state named {unknown[0]!r}. It has {list(ports)}.")
-        with _reporting_arguments("wrong-state"):
+        with _reporting_arguments(code="wrong-state"):
             flat = {name: runner.encode(runner.checked(values[name], ports[name]), ports[name]) for name in values}
         self._state.update({name: Held(tensor.copy(), ports[name]) for name, tensor in flat.items()})
 
@@ -235,3 +238,14 @@ def _reporting_arguments(code: str = "wrong-inputs") -> Iterator[None]:
         raise InputError("integer-range", str(error)) from None
     except runner.ArgumentError as error:
         raise InputError(code, str(error)) from None
+
+
+@contextmanager
+def _blaming_the_compiler() -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        if not error.code.startswith("nki-") or error.code in _NOT_OUR_FAULT:
+            raise
+        advice = "This is a bug in Ranvier. Please report it with the output of `ranvier inspect PACKAGE --source`."
+        raise InternalError(error.code, f"a generated kernel breaks a rule: {error.message}\n{advice}") from error

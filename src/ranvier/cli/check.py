@@ -1,0 +1,90 @@
+"""`ranvier check`: compiles a model, runs it, and compares with the framework that it came from."""
+
+import argparse
+import math
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from ranvier import api, compare, flags
+from ranvier.cli import arrays
+from ranvier.cli.common import add_device, add_model, add_strict
+from ranvier.dtypes import DType
+from ranvier.errors import Notice, UsageError, printable
+from ranvier.frontends.hlo.oracle import Oracle
+from ranvier.graph.ir import Array
+from ranvier.program import Port
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add_model(parser)
+    arrays.add_inputs(parser, otherwise=" (default: a .pt2 file's example, else random values)")
+    parser.add_argument("--seed", type=int, default=0, help="for the random inputs")
+    parser.add_argument(
+        "--tolerance",
+        type=float,
+        metavar="X",
+        help="the error to accept, over the largest reference value (default: 0.001, more for narrow types)",
+    )
+    add_device(parser)
+    add_strict(parser)
+    flags.add_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.seed < 0 or not (args.tolerance is None or args.tolerance >= 0):
+        raise UsageError("bad-option", "--seed and --tolerance cannot be negative.")
+    settings = flags.settings_from(args)
+    model = api.read_model(args.model)
+    package = api.build(model, settings)
+    given = arrays.read(args.inputs, package.inputs) if args.inputs else None
+    oracle, inputs, expected = _reference(args.model, package.inputs, given, args.seed)
+    actual = package.run(*inputs, device=args.device, strict=args.strict)
+
+    own = compare.tolerance_for(node.dtype for node in model.graph.nodes)
+    tolerance = own if args.tolerance is None else args.tolerance
+    errors = [compare.relative_error(*pair) for pair in zip(actual, expected, strict=True)]
+    for port, ours, theirs, error in zip(package.outputs, actual, expected, errors, strict=True):
+        print(printable(f"{port.name}: {port.dtype.value}{list(port.shape)}: {_verdict(ours, theirs, error)}"))
+    if lacking := sum(int((~np.isfinite(value)).sum()) for value in expected):
+        message = f"{lacking:,} of the reference's values are NaN or infinite, and say little. Give realistic --inputs."
+        warnings.warn(message, Notice, stacklevel=1)
+    worst = max(errors, default=0.0)
+    verb = "matches" if worst <= tolerance else "does not match"
+    print(f"{args.model} {verb} {oracle}: the largest relative error is {worst:.3g}, and {tolerance:.3g} is allowed")
+    return int(worst > tolerance)
+
+
+def _reference(
+    path: Path, ports: Sequence[Port], given: list[Array] | None, seed: int
+) -> tuple[str, list[Array], list[Array]]:
+    """Who computed the reference, the inputs, and the outputs."""
+    if api.path_ending(path, api.PT2_SUFFIX):
+        from ranvier.torch import pt2
+
+        return "eager PyTorch", *pt2.reference(path, given)
+    rng = np.random.default_rng(seed)
+    inputs = [_draw(rng, port) for port in ports] if given is None else given
+    return "XLA CPU", inputs, Oracle(path)(*inputs)
+
+
+def _draw(rng: np.random.Generator, port: Port) -> Array:
+    """In HLO, weights are inputs too. These values keep a deep network's activations and variances in range."""
+    if not port.dtype.is_float:
+        return np.asarray(rng.integers(2 if port.dtype is DType.PRED else 10, size=port.shape), port.dtype.numpy)
+    if len(port.shape) < 2:
+        return np.asarray(rng.uniform(0.5, 1, port.shape), port.dtype.numpy)
+    fan_in = max(1, math.prod(port.shape[1:])) if port.shape[0] > 1 else 1
+    return (rng.standard_normal(port.shape, np.float32) / math.sqrt(fan_in)).astype(port.dtype.numpy, copy=False)
+
+
+def _verdict(actual: Array, expected: Array, error: float) -> str:
+    if math.isfinite(error):
+        return f"error {error:.3g}"
+    exact = expected.dtype.kind in "biu"
+    both_nan = np.isnan(actual) & np.isnan(expected)
+    wrong = (actual != expected) & (exact | ~(np.isfinite(actual) & np.isfinite(expected) | both_nan))
+    first = tuple(np.argwhere(wrong)[0].tolist())
+    return f"{wrong.sum():,} values differ; at {list(first)} it is {actual[first]}, and should be {expected[first]}"
