@@ -17,10 +17,10 @@ from ranvier.sim.dtypes import BITS, ITEM_BYTES, NUMPY, Array
 from ranvier.sim.faults import KernelError, caller, here, report
 from ranvier.sim.geometry import row_major
 from ranvier.sim.indexing import dtype_name
+from ranvier.sim.objects import NKIObject
 from ranvier.sim.settings import current_settings
 from ranvier.sim.tensor import NkiTensor, whole
 from ranvier.sim.trace import Doubt, Storage, Trace
-from ranvier.sim.tracer import NKIObject
 
 _NAMES = {dtype: name for name, dtype in reversed(NUMPY.items())}
 _NARROWED = {"int64": "int32", "float64": "float32"}

@@ -23,8 +23,9 @@ from ranvier.sim.indexing import (
     vector_source,
     whole_number,
 )
+from ranvier.sim.objects import NKIObject
 from ranvier.sim.trace import Access, Register, Shift, Storage
-from ranvier.sim.tracer import NKIObject, tracer
+from ranvier.sim.tracer import tracer
 
 RANK_MAX = 5
 

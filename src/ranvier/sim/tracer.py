@@ -13,20 +13,11 @@ from ranvier.sim.capacity import measure_peaks
 from ranvier.sim.dtypes import ITEM_BYTES, Array
 from ranvier.sim.faults import KernelError, caller, here, is_ours
 from ranvier.sim.geometry import Region, overlap
+from ranvier.sim.objects import NKIObject
 from ranvier.sim.trace import Access, Call, CoreTrace, Doubt, Engine, Instruction, Loop, Register, Site, Storage, walk
 from ranvier.target import Target
 
 NO_OPTIONS: Mapping[str, Any] = {}
-
-
-class NKIObject:
-    """The base of the classes that a kernel may define."""
-
-    __slots__ = ()
-
-    def __init__(self, **kwargs: Any) -> None:
-        for name, value in kwargs.items():
-            setattr(self, name, value)
 
 
 class NkiInstruction(NKIObject):

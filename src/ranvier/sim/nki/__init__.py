@@ -10,6 +10,9 @@ from ranvier.sim.nki import collectives, isa, language, typing
 __all__ = ["collectives", "isa", "jit", "language", "simulate", "typing"]
 __version__ = "0.6.0"
 
+dtype = str
+"""NKI 0.3's name for `nl.DType`."""
+
 
 def jit(fn: Callable[..., Any] | None = None, **kwargs: Any) -> Any:
     """Make `fn` a kernel's entry point."""

@@ -7,9 +7,10 @@ from ranvier.sim import rules
 from ranvier.sim.faults import KernelError, here
 from ranvier.sim.nki.isa.control import VirtualRegister
 from ranvier.sim.nki.isa.dma import HBM
+from ranvier.sim.objects import NKIObject
 from ranvier.sim.operators import operator_name
 from ranvier.sim.tensor import NkiTensor
-from ranvier.sim.tracer import NKIObject, tracer
+from ranvier.sim.tracer import tracer
 
 __all__ = [
     "ReplicaGroup",

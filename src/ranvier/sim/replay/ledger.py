@@ -63,6 +63,7 @@ class Ledger:
         self._contested = [each for each in self.writers if len(users[each]) > 1]
         self._pending: dict[Storage, _Coverage | None] = {}
         self._visits: dict[Storage, tuple[list[_Visit], list[_Visit]]] = {}
+        self._patterns: defaultdict[Storage, set[tuple[object, ...]]] = defaultdict(set)
         self._surprised = False
 
     def _survey(self, core: int, instruction: Instruction, users: defaultdict[Storage, set[int]]) -> None:
@@ -80,6 +81,7 @@ class Ledger:
     def begin(self, arguments: dict[Storage, Array]) -> None:
         self._pending = dict.fromkeys(self._blank)
         self._visits = {storage: ([], []) for storage in self._contested}
+        self._patterns.clear()
         for storage, buffer in arguments.items() if _unfinished else ():
             written = _unfinished.get(_identity(buffer))
             if written is not None and storage in self._grains:
@@ -111,9 +113,17 @@ class Ledger:
         storage = place.access.storage
         if storage in self._visits:
             self._visits[storage][core].append(_Visit(instruction, place, True))
+            self._patterns[storage].add((core, *_pattern(place)))
         if storage in self._pending:
             coverage = self._coverage(storage)
             coverage.due -= self._paint(coverage.written, place)
+
+    def repeats_other_core(self, core: int, place: Place) -> bool:
+        """Whether the other core has made this very write since the last barrier. The vendor's own kernels do so."""
+        patterns = self._patterns.get(place.access.storage)
+        repeats = bool(patterns and place.rows is None and (1 - core, *_pattern(place)) in patterns)
+        self._surprised |= repeats
+        return repeats
 
     def read(self, core: int, instruction: Instruction, place: Place) -> Array | None:
         """Which of the elements read were never written, or None if they all were."""
@@ -137,8 +147,8 @@ class Ledger:
             others = [visit for visit in visits[1 - core] if not (core and visit.writes)]
             if writes and others and _hulls_meet(writes, others):
                 self._compare(core, writes, others)
-        for each in visits:
-            each.clear()
+        self._visits[storage] = ([], [])
+        self._patterns.pop(storage, None)
 
     def _compare(self, core: int, writes: list[_Visit], others: list[_Visit]) -> None:
         storage = writes[0].place.access.storage
@@ -200,6 +210,11 @@ class Ledger:
 
 def describe(storage: Storage) -> str:
     return f"the tensor made at {storage.site}" if storage.site else f"`{storage.name}`"
+
+
+def _pattern(place: Place) -> tuple[object, ...]:
+    access = place.access
+    return access.dtype, access.offset, access.shape, access.strides, place.rows is None
 
 
 def _identity(buffer: Array) -> tuple[int, int]:

@@ -102,22 +102,36 @@ class Transfers:
         """Write `values`: to the `kept` rows only of a gather that skipped some, and through a transpose by `axes`."""
         access = place.access
         if not access.storage.row_bytes:
-            if place.kept is not None:
-                values, marks = _by_row(values, place.kept), marks if marks is None else _by_row(marks, place.kept)
-            if marks is not None:
-                self.poison.escape(marks, instruction.site, "written to HBM")
-            self.ledger.write(self.core, instruction, place)
-            if place.rows is not None:
-                self._scatter(instruction, place.rows, self.array(access), values)
-                return
-        elif marks is not None or self.poison.shadows:
+            self._write_hbm(instruction, place, values, marks, kept)
+            return
+        if marks is not None or self.poison.shadows:
             self._deliver_marks(access, values.shape, marks, kept, axes)
-        plain = access.storage.row_bytes and kept is None and axes is None
-        view = self.tiles.view(access, values.shape) if plain else None
+        view = self.tiles.view(access, values.shape) if kept is None and axes is None else None
         if view is None:
             _put(self.array(access), values, kept, axes)
         else:
             copy(view, values)
+
+    def _write_hbm(
+        self, instruction: Instruction, place: Place, values: Array, marks: Array | None, kept: Array | None
+    ) -> None:
+        if place.kept is not None:
+            values, marks = _by_row(values, place.kept), marks if marks is None else _by_row(marks, place.kept)
+        if marks is not None:
+            self.poison.escape(marks, instruction.site, "written to HBM")
+        target = self.array(place.access)
+        before = target.tobytes() if self.ledger.repeats_other_core(self.core, place) else None
+        if place.rows is None:
+            _put(target, values, kept, None)
+        else:
+            self._scatter(instruction, place.rows, target, values)
+        if before is not None and before == target.tobytes():
+            self._undocumented(instruction, "both cores writing the same values to the same elements")
+        else:
+            self.ledger.write(self.core, instruction, place)
+
+    def _undocumented(self, instruction: Instruction, what: str) -> None:
+        self.doubt(Doubt("nki-undocumented", f"the vendor does not document {what}", instruction.site))
 
     def _deliver_marks(
         self, access: Access, shape: Shape, marks: Array | None, kept: Array | None, axes: Shape | None
@@ -138,8 +152,7 @@ class Transfers:
             if instruction.op == "dma_compute":
                 raise Fault("nki-operand", "the indices of a `dma_compute` must be unique, and these are not")
             if table[rows].tobytes() != converted.tobytes():
-                what = "which row wins when a scatter has the same index twice"
-                self.doubt(Doubt("nki-undocumented", f"the vendor does not document {what}", instruction.site))
+                self._undocumented(instruction, "which row wins when a scatter has the same index twice")
 
     def dma_copy(self, instruction: Instruction) -> None:
         skip = instruction.options["skip"]

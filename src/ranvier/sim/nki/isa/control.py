@@ -8,10 +8,11 @@ from ranvier.sim.faults import KernelError, deprecated, here
 from ranvier.sim.nki.isa import constants
 from ranvier.sim.nki.isa.constants import dma_engine, engine, nc_version
 from ranvier.sim.nki.isa.dma import REACHABLE
+from ranvier.sim.objects import NKIObject
 from ranvier.sim.settings import current_settings
 from ranvier.sim.tensor import NkiTensor
 from ranvier.sim.trace import Register
-from ranvier.sim.tracer import NkiInstruction, NKIObject, tracer
+from ranvier.sim.tracer import NkiInstruction, tracer
 
 GPSIMD_DMA_ELEMENTS_MAX = 256
 

@@ -122,12 +122,10 @@ from ranvier.sim.nki.operators import (
     tanh,
     trunc,
 )
+from ranvier.sim.objects import NKIObject
 from ranvier.sim.tensor import (
     MemoryRegion,
     NkiTensor,
-)
-from ranvier.sim.tracer import (
-    NKIObject,
 )
 
 __all__ = [

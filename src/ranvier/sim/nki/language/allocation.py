@@ -15,10 +15,11 @@ from ranvier.sim.faults import KernelError, caller, here, is_ours
 from ranvier.sim.geometry import Shape
 from ranvier.sim.indexing import dtype_name, whole_number
 from ranvier.sim.nki.isa.reductions import BN_STATS_MAX
+from ranvier.sim.objects import NKIObject
 from ranvier.sim.settings import current_settings
 from ranvier.sim.tensor import RANK_MAX, MemoryRegion, NkiTensor, whole
 from ranvier.sim.trace import Site, Storage
-from ranvier.sim.tracer import NKIObject, Tracer, tracer
+from ranvier.sim.tracer import Tracer, tracer
 from ranvier.target import MATMUL_MOVING_MAX, PARTITIONS, PSUM_BANK_BYTES, PSUM_BANKS
 
 sbuf = MemoryRegion.sbuf
@@ -111,7 +112,9 @@ def _add_tile(state: Tracer, tile: Storage, address: Any) -> None:
         partition, offset = tile.address = (whole_number(address[0]), whole_number(address[1]))
         rules.within("the partition of `address`", partition, 0, PARTITIONS - 1)
         rules.within("the byte offset of `address`", offset, 0, capacity)
-        rules.multiple_of("the byte offset of `address`", offset, SBUF_ALIGNMENT)
+        rules.multiple_of("the byte offset of `address`", offset, ITEM_BYTES[tile.dtype])
+        if offset % SBUF_ALIGNMENT:
+            state.undocumented(f"an `address` that is not a multiple of {SBUF_ALIGNMENT} bytes")
     if partition + tile.shape[0] > PARTITIONS:
         message = f"the tile reaches partition {partition + tile.shape[0] - 1}, but there are only {PARTITIONS}"
         raise KernelError("nki-partition", here(message))
