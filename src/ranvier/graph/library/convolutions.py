@@ -55,6 +55,7 @@ def conv_transpose(
     output_padding: Sequence[int],
     dilations: Sequence[int],
     groups: int = 1,
+    dtype: DType | None = None,
 ) -> Node:
     """As PyTorch's: `filters` is [input channels, features / groups, *taps]."""
     channels, features, *taps = filters.shape
@@ -64,7 +65,7 @@ def conv_transpose(
     for size, cut, extra, dilation in zip(taps, padding, output_padding, dilations, strict=True):
         margin = (size - 1) * dilation - cut
         windows.append(Window(size, 1, dilation, margin, margin + extra))
-    return convolution(image, filters, windows, input_dilations=strides, groups=groups)
+    return convolution(image, filters, windows, input_dilations=strides, groups=groups, dtype=dtype)
 
 
 def _cropped_conv(image: Node, filters: Node, windows: Sequence[Window], groups: int, dtype: DType) -> Node:

@@ -45,11 +45,19 @@ def reduce_window(
 
 
 def select_and_scatter(
-    x: Node, source: Node, initial: Node, windows: Sequence[Window], select: Selector, combine: Combiner = Fn.ADD
+    x: Node,
+    source: Node,
+    initial: Node,
+    windows: Sequence[Window],
+    select: Selector,
+    combine: Combiner = Fn.ADD,
+    base_dilations: Sequence[int] | None = None,
 ) -> Node:
     """As HLO's `select-and-scatter`, with no scatter: each element asks the windows over it whether they chose it."""
     _require_windows(x, windows)
-    positions = tuple(w.positions(n) for w, n in zip(windows, x.shape, strict=True))
+    spacings = base_dilations or [1] * x.rank
+    extents = [n + max(n - 1, 0) * (spacing - 1) for n, spacing in zip(x.shape, spacings, strict=True)]
+    positions = tuple(w.positions(n) for w, n in zip(windows, extents, strict=True))
     b.require(source.shape == positions, f"the source needs one element for each of {list(positions)} windows", source)
     if x.size == 0 or source.size == 0:
         return b.broadcast_to(initial, x.shape)
@@ -59,10 +67,10 @@ def select_and_scatter(
     offsets = [
         scaled(ramp(rank, axis, w.size), w.dilation * places[axis]) for axis, w in enumerate(windows) if w.size > 1
     ]
-    chosen = _choose(x, windows, select, total(offsets))
+    chosen = _choose(x, windows, [spacing - 1 for spacing in spacings], select, total(offsets))
 
     # Along each axis, padded element `cell * stride + phase` lies in the `depth` windows that end with window `cell`.
-    cells = [max(ceil_div(w.low + n, w.stride), 1) for w, n in zip(windows, x.shape, strict=True)]
+    cells = [max(ceil_div(w.low + n, w.stride), 1) for w, n in zip(windows, extents, strict=True)]
     covers = [Window(depth, low=depth - 1, high=n - p) for depth, n, p in zip(depths, cells, positions, strict=True)]
     spread = [*(extent for count in cells for extent in (count, 1)), *depths]
     own_offsets = []
@@ -76,8 +84,8 @@ def select_and_scatter(
     offered = b.reshape(_taps(source, covers, 0), spread)
     (result,) = reduce_where(wanted, [offered], [initial], range(2 * rank, 3 * rank), combine)
     padded = b.reshape(result, [count * w.stride for count, w in zip(cells, windows, strict=True)])
-    highs = [n + w.low - extent for n, w, extent in zip(x.shape, windows, padded.shape, strict=True)]
-    return b.pad(padded, initial, [-w.low for w in windows], highs)
+    highs = [n + w.low - extent for n, w, extent in zip(extents, windows, padded.shape, strict=True)]
+    return b.slice_(b.pad(padded, initial, [-w.low for w in windows], highs), [0] * rank, extents, spacings)
 
 
 def window_argmax(x: Node, windows: Sequence[Window], axes: Sequence[int] | None = None) -> Node:
@@ -89,7 +97,9 @@ def window_argmax(x: Node, windows: Sequence[Window], axes: Sequence[int] | None
         w = windows[axis]
         start = b.subtract(scaled(ramp(2 * x.rank, axis, w.positions(x.shape[axis])), w.stride), w.low)
         terms.append(scaled(b.add(start, scaled(ramp(2 * x.rank, x.rank + axis, w.size), w.dilation)), place))
-    return _choose(x, windows, lambda kept, new: not_(b.or_(b.greater(new, kept), is_nan(new))), total(terms))
+    return _choose(
+        x, windows, [0] * x.rank, lambda kept, new: not_(b.or_(b.greater(new, kept), is_nan(new))), total(terms)
+    )
 
 
 def _require_windows(x: Node, windows: Sequence[Window]) -> None:
@@ -140,16 +150,16 @@ def _present(x: Node, windows: Sequence[Window], gaps: Sequence[int]) -> Node | 
     return present and b.broadcast_to(present, [*positions, *(w.size for w in windows)])
 
 
-def _choose(x: Node, windows: Sequence[Window], select: Selector, labels: Node) -> Node:
+def _choose(x: Node, windows: Sequence[Window], gaps: Sequence[int], select: Selector, labels: Node) -> Node:
     """The label of the tap that each window chooses, or -1 if it holds only padding."""
 
     def keep(left: Node, left_label: Node, right: Node, right_label: Node) -> list[Node]:
         stays = b.apply(select, left, right) if isinstance(select, Fn) else select(left, right)
         return [b.select(stays, left, right), b.select(stays, left_label, right_label)]
 
-    taps = _taps(x, windows, 0)
+    taps = _taps(x, windows, 0, gaps)
     operands, tap_axes = [taps, b.broadcast_to(labels, taps.shape)], range(x.rank, taps.rank)
-    if present := _present(x, windows, [0] * x.rank):
+    if present := _present(x, windows, gaps):
         _, label, found = fold([*operands, present], tap_axes, skipping(keep))
         return b.select(found, label, -1)
     return fold(operands, tap_axes, keep)[1]

@@ -1,0 +1,132 @@
+"""From a path, bytes or text to an `HloModuleProto`."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from google.protobuf.message import DecodeError
+
+from ranvier import files
+from ranvier.errors import InputError, printable
+from ranvier.frontends.hlo import limits, schema, xla
+from ranvier.frontends.hlo.schema import Proto
+from ranvier.source import Source
+
+ModelSource = files.StrPath | bytes
+"""A string is the model's text if it holds a line break or an opening brace, and otherwise a path."""
+
+_SUFFIXES = (".pb", ".hlo", ".mlir", ".mlirbc", ".stablehlo", ".txt")
+"""What a directory is searched for, most wanted first."""
+_PREAMBLE = rb"(?:\xef\xbb\xbf)?(?:\s|//[^\n]*+|/\*.*?\*/)*+"
+_HLO_TEXT = re.compile(_PREAMBLE + rb"(?:HloModule|ENTRY)\s", re.DOTALL)
+_MLIR_TEXT = re.compile(_PREAMBLE + rb'(?:module[\s{]|func\.func\s|"builtin\.module"|[#!][\w.]+ = )', re.DOTALL)
+_MLIR_BYTECODE = b"ML\xefR"
+_WRAPPERS = 2
+"""An `HloSnapshot` holds an `HloProto`, which holds the module."""
+
+
+@dataclass(frozen=True, slots=True)
+class Module:
+    proto: Proto
+    label: str
+    """What messages call the model. It is kept out of the graph, which must not depend on paths."""
+    text: str = ""
+    """The HLO text that the module was parsed from, if any."""
+
+    def source(self, instruction: Proto) -> Source:
+        if not instruction.HasField("metadata"):
+            return Source(instruction.name)
+        metadata, index = instruction.metadata, self.proto.stack_frame_index
+        file, line = metadata.source_file, metadata.source_line
+        frame = None if file else _numbered(index.stack_frames, metadata.stack_frame_id)
+        if frame and (location := _numbered(index.file_locations, frame.file_location_id)):
+            file, line = _numbered(index.file_names, location.file_name_id) or "", location.line
+        return Source(instruction.name, metadata.op_name, "" if file == xla.UNNAMED_FILE else file, line)
+
+    def place(self, instruction: Proto) -> str:
+        """The instruction's name and origin, and where it stands in the model, for an error."""
+        definition = re.search(rf"^[ \t]*(?:ROOT )?%?{re.escape(instruction.name)} = ", self.text, re.MULTILINE)
+        line = self.text.count("\n", 0, definition.start()) + 1 if definition else 0
+        if instruction.metadata.source_file == xla.UNNAMED_FILE:
+            line = instruction.metadata.source_line
+        return printable(f"{str(self.source(instruction))[:300]} in {self.label}" + (f":{line}" if line else ""))
+
+
+def _numbered(table: Proto, number: int) -> Proto:
+    return table[number - 1] if 0 < number <= len(table) else None
+
+
+def load(source: ModelSource) -> Module:
+    label, data = _contents(source)
+    _require_size(label, len(data))
+    if re.fullmatch(_PREAMBLE, data):
+        raise InputError("invalid-model", f"{label} is empty. Export the model again.")
+    if data.startswith(_MLIR_BYTECODE):
+        return Module(_parsed(xla.to_proto("stablehlo", data, label), label), label)
+    if not (is_hlo := bool(_HLO_TEXT.match(data))) and not _MLIR_TEXT.match(data):
+        return Module(_parsed(data, label), label)
+    text = data.decode("utf-8-sig", errors="replace").replace("\r\n", "\n")
+    serialized = xla.to_proto("hlo" if is_hlo else "stablehlo", text.encode(), label)
+    return Module(_parsed(serialized, label), label, text if is_hlo else "")
+
+
+def _contents(source: ModelSource) -> tuple[str, bytes]:
+    if isinstance(source, bytes):
+        return "the model", source
+    if isinstance(source, str) and (not source or (re.search(r"[\n{\0]", source) and not os.path.exists(source))):
+        return "the model", source.encode(errors="replace")
+    path = _model_in(Path(source)) if os.path.isdir(source) else source
+    with files.reading(path) as stream:
+        _require_size(str(path), os.fstat(stream.fileno()).st_size)
+        return str(path), stream.read() if os.path.isfile(path) else stream.read(limits.FILE_BYTES + 1)
+
+
+def _require_size(label: str, size: int) -> None:
+    if size > limits.FILE_BYTES:
+        advice = "Export the weights as parameters, not as constants."
+        raise limits.exceeded(f"{label} holds {size:,} bytes", limits.FILE_BYTES, advice)
+
+
+def _model_in(folder: Path) -> Path:
+    for suffix in _SUFFIXES:
+        # torch_neuronx leaves a `metaneff.pb`, which describes the inputs, beside the graph.
+        found = sorted(path for path in folder.glob(f"[!.]*{suffix}") if path.is_file() and "metaneff" not in path.name)
+        if len(found) > 1:
+            names = printable(", ".join(path.name for path in found[:5]))
+            raise InputError("unknown-format", f"{folder} holds {len(found)} models ({names}). Name one of them.")
+        if found:
+            return found[0]
+    raise InputError("unknown-format", f"{folder} holds no model. Expected a file ending in {', '.join(_SUFFIXES)}.")
+
+
+def _parsed(data: bytes, label: str) -> Proto:
+    try:
+        outline = schema.Outline.FromString(data)
+        for _ in range(_WRAPPERS):
+            if _is_module(outline.first):
+                data, outline = outline.first, schema.Outline.FromString(outline.first)
+        _require_count(outline, label)
+        module = schema.Module.FromString(data)
+    except DecodeError:
+        module = schema.Module()
+    if not module.computations:
+        raise InputError(
+            "invalid-model",
+            f"{label} is not an HLO proto, HLO text or StableHLO, or it is truncated or damaged. Export it again.",
+        )
+    return module
+
+
+def _is_module(data: bytes) -> bool:
+    """Tells a wrapped message from a module's name, which lies in the same field and starts with no line feed."""
+    return data.startswith(b"\n") or b"\x1a" in data
+
+
+def _require_count(outline: Proto, label: str) -> None:
+    count = len(outline.parts)
+    if count <= limits.INSTRUCTIONS:
+        count = sum(len(schema.ComputationOutline.FromString(part).instructions) for part in outline.parts)
+    if count > limits.INSTRUCTIONS:
+        advice = "Write repeated work as a loop, or split the model."
+        raise limits.exceeded(f"{label} has {count:,} instructions", limits.INSTRUCTIONS, advice)
