@@ -10,7 +10,7 @@ from types import MappingProxyType
 
 from ranvier import cache as caches
 from ranvier import compiler, progress, reproducer
-from ranvier.errors import InputError, InternalError, Notice, require_extra
+from ranvier.errors import InputError, InternalError, Notice, notify, require_extra
 from ranvier.files import StrPath
 from ranvier.graph.ir import Array, Model
 from ranvier.journal import Journal, journal_for
@@ -103,7 +103,7 @@ def _cached_code(model: Model, settings: Settings, journal: Journal) -> Code:
         for name, seconds in entry.stages:
             journal.stage(name, seconds)
         for notice in entry.notices:
-            warnings.warn(notice, Notice, stacklevel=2)
+            notify(notice)
         return entry.code
     try:
         with warnings.catch_warnings(record=True) as caught:
@@ -111,7 +111,7 @@ def _cached_code(model: Model, settings: Settings, journal: Journal) -> Code:
             code = _compile(model, settings.options, journal)
     finally:
         for warning in caught:
-            warnings.warn(warning.message, stacklevel=2)
+            notify(warning.message)
     notices = [str(warning.message) for warning in caught if issubclass(warning.category, Notice)]
     slot.store(caches.Entry(code, notices, journal.stages))
     return code

@@ -10,7 +10,6 @@ import json
 import os
 import re
 import secrets
-import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
@@ -19,7 +18,7 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from ranvier import __version__
-from ranvier.errors import InputError, Notice
+from ranvier.errors import InputError, notify
 from ranvier.graph import serialize
 from ranvier.graph.ir import Model
 from ranvier.options import Options
@@ -122,7 +121,7 @@ class Slot:
                         system.rm_file(partial)
                     raise
         except InputError as error:
-            warnings.warn(f"{error.message}. The result is not affected.", Notice, stacklevel=2)
+            notify(f"{error.message}. The result is not affected.")
 
 
 def contents(url: str) -> list[Stored]:

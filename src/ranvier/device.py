@@ -6,12 +6,11 @@ import importlib.metadata
 import importlib.util
 import os
 import sys
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from ranvier.errors import InputError, Notice, UsageError
+from ranvier.errors import InputError, UsageError, notify
 
 DEVICES = ("sim", "neuron")
 ADAPTERS = {"torch_xla": "TorchXla", "torch": "Torch", "jax": "Jax", "numpy": "NumPy"}
@@ -33,7 +32,7 @@ def _default() -> str:
         return "neuron"
     reason = "the vendor's nki is not installed" if has_chip() else "this machine has no Neuron device"
     message = f"running on the simulator, as {reason}. Wall times say nothing of the chip's speed."
-    warnings.warn(message, Notice, stacklevel=2)
+    notify(message)
     return "sim"
 
 
@@ -99,5 +98,5 @@ def adapter_name(device: str) -> str:
     if _findable("libneuronxla") and _findable("jax"):
         return "Jax"
     message = "no framework for Neuron is installed, so every tensor, weights too, crosses to the host at each launch."
-    warnings.warn(message, Notice, stacklevel=2)
+    notify(message)
     return "NumPy"

@@ -1,5 +1,7 @@
 """The errors that Ranvier raises. Each carries a code that `ranvier explain` knows."""
 
+import inspect
+import warnings
 from importlib.util import find_spec
 
 __all__ = ["Error", "InputError", "InternalError", "Notice", "UnsupportedError", "UsageError"]
@@ -35,6 +37,14 @@ class InternalError(Error):
 
 class Notice(UserWarning):
     """Something that changes values or where they are computed, such as narrowing float64."""
+
+
+def notify(message: str | Warning) -> None:
+    """Gives a `Notice` at the user's own line: the nearest caller outside Ranvier."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in ("ranvier", "contextlib"):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, Notice, stacklevel=level)
 
 
 def require_extra(name: str, purpose: str) -> None:

@@ -5,12 +5,11 @@ import logging
 import os
 import re
 import shlex
-import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from ranvier.errors import Notice, UnsupportedError, UsageError
+from ranvier.errors import UnsupportedError, UsageError, notify
 from ranvier.options import AUTO_CAST_TYPES, AUTO_CASTS, OPTLEVELS, Options, Settings, require_target
 from ranvier.target import TARGETS
 
@@ -152,7 +151,7 @@ def settings_from(args: argparse.Namespace) -> Settings:
         max_instructions=args.max_instructions,
     )
     for flag, reason in args.no_effect.items():
-        warnings.warn(f"{flag} has no effect here: {reason}.", Notice, stacklevel=3)
+        notify(f"{flag} has no effect here: {reason}.")
     cache = False if args.no_cache else args.cache_dir or True
     return Settings(options, cache, args.dump_ir, args.verbose, args.logfile)
 

@@ -18,3 +18,7 @@ def duration(ns: float) -> str:
 
 def share(part: float, whole: float) -> str:
     return f"{part / whole if whole else 0:.0%}"
+
+
+def counted(number: int, noun: str, plural: str = "") -> str:
+    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"

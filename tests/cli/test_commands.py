@@ -118,7 +118,7 @@ def test_check_compares_with_xla():
     status, out, _ = ranvier("check", MODEL, "--inputs", INPUTS)
     assert status == 0 and "matches XLA CPU" in out
     assert ranvier("check", MODEL, "--target", "inf2").status == 0
-    status, out, _ = ranvier("check", MODEL, "--auto-cast", "all", "--auto-cast-type", "fp8_e4m3", "--inputs", INPUTS)
+    status, out, _ = ranvier("check", MODEL, "--auto-cast", "all", "--auto-cast-type", "fp8_e4m3")
     assert status == 1 and "does not match XLA CPU" in out
 
 
@@ -220,6 +220,12 @@ class TestInputFiles:
         write(name)
         assert_refused(ranvier("run", "sum.rvr", "--inputs", name, "--outputs", "out.npz"), 1, words)
         assert not Path("out.npz").exists()
+
+    def test_a_name_needs_no_xla_suffix(self):
+        package([], [port("x.1"), port("y.2")], [port("x.1")]).save("first.rvr")
+        np.savez("in.npz", y=ramp(10), x=ramp())
+        ranvier("run", "first.rvr", "--inputs", "in.npz", "--outputs", "out.npy")
+        assert_array_equal(np.load("out.npy"), ramp())
 
     def test_a_small_file_cannot_declare_a_huge_array(self):
         with open("in.npy", "wb") as stream:

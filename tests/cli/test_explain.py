@@ -12,7 +12,7 @@ CODE = re.compile(r"[a-z0-9]+(-[a-z0-9]+)*")
 
 def codes_in(tree):
     for node in ast.walk(tree):
-        if isinstance(node, ast.Call) and TAKES_A_CODE.fullmatch(ast.unparse(node.func)) and len(node.args) > 1:
+        if isinstance(node, ast.Call) and len(node.args) > 1 and TAKES_A_CODE.fullmatch(ast.unparse(node.func)):
             yield node.args[0]
         elif isinstance(node, ast.FunctionDef):
             named = zip(reversed(node.args.args), reversed(node.args.defaults), strict=False)
@@ -22,7 +22,9 @@ def codes_in(tree):
 
 
 def test_the_catalogue_holds_exactly_the_codes_in_the_source():
-    found = [node for path in (ROOT / "src").rglob("*.py") for node in codes_in(ast.parse(path.read_text()))]
+    # The verifier's faults name its rules, which reach the user under the one code `verifier`.
+    paths = [path for path in (ROOT / "src").rglob("*.py") if "machine" not in path.relative_to(ROOT).parts]
+    found = [node for path in paths for node in codes_in(ast.parse(path.read_text()))]
     literals = [node.value for node in found if isinstance(node, ast.Constant) and isinstance(node.value, str)]
     assert {code for code in literals if CODE.fullmatch(code)} == set(catalogue())
 

@@ -174,7 +174,7 @@ def test_a_cache_on_s3(bucket, compilations):
     with warnings.catch_warnings(action="error", category=ranvier.Notice):
         assert compiled(url).to_bytes() == compiled(url).to_bytes()
     assert len(compilations) == 1
-    assert "1 entries" in command("cache", "--cache_dir", url).out
+    assert "1 entry" in command("cache", "--cache_dir", url).out
     assert "removed 1" in command("cache", "prune", "--cache_dir", url).out
     with pytest.warns(ranvier.Notice, match="cannot use the cache"):
         compiled("s3://no-such-bucket/cache")

@@ -1,7 +1,6 @@
 """The files that hold a model's inputs and outputs: `.npz`, `.npy` and `.safetensors`."""
 
 import argparse
-import math
 import re
 import zipfile
 from collections.abc import Mapping, Sequence
@@ -15,6 +14,7 @@ from ranvier import files
 from ranvier.dtypes import DType
 from ranvier.errors import InputError, UsageError
 from ranvier.graph.ir import Array
+from ranvier.package import manifest, runner
 from ranvier.program import Port
 
 _NUMBERED = re.compile(r"(\D*)(\d+)")
@@ -38,49 +38,58 @@ def add_inputs(parser: argparse.ArgumentParser, otherwise: str = "") -> None:
 
 def read(paths: Sequence[Path], ports: Sequence[Port]) -> list[Array]:
     """One array for each port: matched by name if the names fit, else by the numbers in the names, else in order."""
-    largest = max((math.prod(port.shape) for port in ports), default=0)
+    places = _places(ports)
     found: list[tuple[str, Array]] = []
     for path in paths:
-        arrays = _read_file(path, largest)
-        names = [port.name for port in ports]
-        found += arrays.items() if set(arrays) <= set(names) else _in_order(path, arrays, len(names))
-    named = dict(found)
-    if len(named) == len(found) and {port.name for port in ports} <= set(named):
-        found = [(port.name, named[port.name]) for port in ports]
-    elif len(found) == len(ports):
-        _refuse_misplaced(found, ports)
-    else:
-        listed = ", ".join(f"{port.name}: {port.dtype.value}{list(port.shape)}" for port in ports[:8])
-        problem = f"the model takes {len(ports)} inputs ({listed}{', ...' * (len(ports) > 8)}), but got {len(found)}"
-        raise InputError("wrong-inputs", f"{problem}. `ranvier inspect` lists them all; give them with --inputs.")
-    return [_retyped(array, port) for (_, array), port in zip(found, ports, strict=True)]
+        arrays = _read_file(path)
+        named = {places.get(name) for name in arrays} >= set(range(len(ports))) or set(arrays) <= set(places)
+        found += arrays.items() if named else _in_order(path, arrays)
+    by_place = {places[name]: array for name, array in found if name in places}
+    if len(by_place) < len(ports):
+        _require_positions(found, ports, places)
+        by_place = {place: array for place, (_, array) in enumerate(found)}
+    return [_checked(by_place[place], port) for place, port in enumerate(ports)]
 
 
-def _refuse_misplaced(found: Sequence[tuple[str, Array]], ports: Sequence[Port]) -> None:
-    names = {port.name for port in ports}
-    for (name, _), port in zip(found, ports, strict=True):
-        if name in names and name != port.name:
-            missing = min(names - set(dict(found)))
+def _places(ports: Sequence[Port]) -> dict[str, int]:
+    """Each port's position, by its name. XLA calls the parameter `x` `x.1`, and either will do."""
+    stems = [re.sub(r"\.\d+$", "", port.name) for port in ports]
+    short = {stem: place for place, stem in enumerate(stems)} if len(set(stems)) == len(stems) else {}
+    return short | {port.name: place for place, port in enumerate(ports)}
+
+
+def _require_positions(found: Sequence[tuple[str, Array]], ports: Sequence[Port], places: Mapping[str, int]) -> None:
+    if len(found) != len(ports):
+        problem = runner.miscount([manifest.write_port(port) for port in ports], len(found))
+        raise InputError("wrong-inputs", f"{problem} Give them with --inputs.")
+    given = {places.get(name) for name, _ in found}
+    for position, (name, _) in enumerate(found):
+        if places.get(name, position) != position:
+            missing = next(port.name for place, port in enumerate(ports) if place not in given)
             raise InputError("wrong-inputs", f"{name} is given by name, but {missing} is not. Name all or none.")
 
 
-def _in_order(path: Path, arrays: Mapping[str, Array], wanted: int) -> list[tuple[str, Array]]:
+def _in_order(path: Path, arrays: Mapping[str, Array]) -> list[tuple[str, Array]]:
     numbered = [match for name in arrays if (match := _NUMBERED.fullmatch(name))]
     if len(numbered) == len(arrays) and len({match[1] for match in numbered}) == 1:
         return [(match[0], arrays[match[0]]) for match in sorted(numbered, key=lambda match: int(match[2]))]
-    if path.suffix == ".safetensors" and 1 < len(arrays) <= wanted:
+    if path.suffix == ".safetensors" and len(arrays) > 1:
         advice = "Use the names that `ranvier inspect` shows, or number them: arg0, arg1 and so on."
         raise InputError("wrong-inputs", f"the names in {path} are not the model's, and it keeps no order. {advice}")
     return list(arrays.items())
 
 
-def _retyped(array: Array, port: Port) -> Array:
-    """NumPy's files have no name for bfloat16 and float8, and hold them as raw bytes."""
-    raw = array.dtype.kind == "V" and array.dtype.name.startswith("void") and array.dtype.names is None
-    return array.view(port.dtype.numpy) if raw and array.itemsize == port.dtype.bytes and port.dtype.is_float else array
+def _checked(array: Array, port: Port) -> Array:
+    # NumPy's files have no name for bfloat16 and float8, and hold them as raw bytes.
+    if array.dtype == np.dtype((np.void, port.dtype.bytes)) and port.dtype.is_float:
+        array = array.view(port.dtype.numpy)
+    try:
+        return runner.checked(array, manifest.write_port(port))
+    except runner.ArgumentError as error:
+        raise InputError("wrong-inputs", str(error)) from None
 
 
-def _read_file(path: Path, largest: int) -> dict[str, Array]:
+def _read_file(path: Path) -> dict[str, Array]:
     with files.reading(path) as stream:
         try:
             if path.suffix == ".safetensors":
@@ -95,7 +104,7 @@ def _read_file(path: Path, largest: int) -> dict[str, Array]:
             with zipfile.ZipFile(stream) as members:
                 return {name.removesuffix(".npy"): _read_npy(members.open(name)) for name in members.namelist()}
         except MemoryError:
-            problem = f"it declares an array far past the model's largest input, of {largest} elements"
+            problem = "it declares an array larger than this machine's memory"
         except Exception as error:  # Three parsers, each with its own errors, and one of them Python's tokenizer.
             problem = str(error) or type(error).__name__
     advice = "Save the arrays again with numpy.savez, numpy.save or safetensors."

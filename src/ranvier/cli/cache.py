@@ -10,7 +10,7 @@ from pathlib import PurePath
 from ranvier import cache, flags
 from ranvier.cli.common import add_json, print_json, print_table
 from ranvier.errors import UsageError
-from ranvier.units import size
+from ranvier.units import counted, size
 
 _SHOWN = 20
 
@@ -51,7 +51,10 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         print_json({"location": url, "entries": len(kept), "bytes": total, "removed": removed})
         return 0
-    print(f"{url}: {len(kept)} entries, {size(total)}" + (f"; removed {removed}" if args.action == "prune" else ""))
+    print(
+        f"{url}: {counted(len(kept), 'entry', 'entries')}, {size(total)}"
+        + (f"; removed {removed}" if args.action == "prune" else "")
+    )
     rows = [(PurePath(e.path).name[:20], size(e.bytes), f"{e.written.astimezone():%Y-%m-%d %H:%M}") for e in kept]
     print_table(["newest entries", "size", "written"], rows[:_SHOWN])
     return 0

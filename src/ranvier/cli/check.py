@@ -2,7 +2,6 @@
 
 import argparse
 import math
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -12,7 +11,7 @@ from ranvier import api, compare, flags
 from ranvier.cli import arrays
 from ranvier.cli.common import add_device, add_model, add_strict
 from ranvier.dtypes import DType
-from ranvier.errors import Notice, UsageError, printable
+from ranvier.errors import UsageError, notify, printable
 from ranvier.frontends.hlo.oracle import Oracle
 from ranvier.graph.ir import Array
 from ranvier.program import Port
@@ -50,7 +49,7 @@ def run(args: argparse.Namespace) -> int:
         print(printable(f"{port.name}: {port.dtype.value}{list(port.shape)}: {_verdict(ours, theirs, error)}"))
     if lacking := sum(int((~np.isfinite(value)).sum()) for value in expected):
         message = f"{lacking:,} of the reference's values are NaN or infinite, and say little. Give realistic --inputs."
-        warnings.warn(message, Notice, stacklevel=1)
+        notify(message)
     worst = max(errors, default=0.0)
     verb = "matches" if worst <= tolerance else "does not match"
     print(f"{args.model} {verb} {oracle}: the largest relative error is {worst:.3g}, and {tolerance:.3g} is allowed")

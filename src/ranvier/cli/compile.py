@@ -1,13 +1,12 @@
 """`ranvier compile`, which takes the command lines of `neuronx-cc compile`."""
 
 import argparse
-import warnings
 from pathlib import Path
 
 from ranvier import files, flags
 from ranvier.cli.common import add_model
-from ranvier.errors import Notice, UsageError, printable
-from ranvier.units import size
+from ranvier.errors import UsageError, notify, printable
+from ranvier.units import counted, size
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -28,9 +27,9 @@ def run(args: argparse.Namespace) -> int:
     package.save(output)
     if output.suffix == ".neff":
         message = f"{output} is a Ranvier package, not a NEFF: the vendor's runtime cannot load it. Use `ranvier run`."
-        warnings.warn(message, Notice, stacklevel=1)
+        notify(message)
     program, options = package.program, package.options
-    counts = f"{program.kernels} kernels, {len(program.launches)} distinct launches"
+    counts = f"{counted(program.kernels, 'kernel')} in {counted(len(program.launches), 'launch', 'distinct launches')}"
     print(
         printable(f"{output}: {options.target}, lnc {options.lnc}, {counts}, peak HBM {size(program.hbm_peak_bytes)}")
     )

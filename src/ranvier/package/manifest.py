@@ -22,8 +22,8 @@ FORMAT = 1
 
 def describe(model: Model, compiled: Compiled) -> Json:
     program = compiled.program
-    inputs = [_write_port(*pair) for pair in zip(compiled.inputs, program.inputs, strict=True)]
-    outputs = [_write_port(*pair) for pair in zip(compiled.outputs, program.outputs, strict=True)]
+    inputs = [write_port(*pair) for pair in zip(compiled.inputs, program.inputs, strict=True)]
+    outputs = [write_port(*pair) for pair in zip(compiled.outputs, program.outputs, strict=True)]
     for index in model.state:
         inputs[index]["state"] = inputs[index]["name"]
     for output, index in model.aliases.items():
@@ -104,7 +104,7 @@ def read_program(manifest: Json) -> Program:
     )
 
 
-def _write_port(port: Port, tensor: str | None) -> Json:
+def write_port(port: Port, tensor: str | None = None) -> Json:
     shape, dtype = list(port.shape), port.dtype.value
     return {"name": port.name, "shape": shape, "dtype": dtype, "encoding": port.encoding.value, "tensor": tensor}
 

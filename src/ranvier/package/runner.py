@@ -136,6 +136,11 @@ def spell(port: Json) -> str:
     return f"{port['name']}: {port['dtype']}{port['shape']}"
 
 
+def miscount(ports: Sequence[Json], given: int) -> str:
+    listed = ", ".join(map(spell, ports[:8])) + (", ..." if len(ports) > 8 else "")
+    return f"the model takes {len(ports)} input{'s' * (len(ports) != 1)} ({listed}), but got {given}."
+
+
 def checked(value: object, port: Json) -> Array:
     """`value` as an array of exactly the port's shape and type. Only Python's own numbers are converted."""
     dtype = dtype_named(port["dtype"])
@@ -258,8 +263,7 @@ class Model:
         """The model's outputs, in its own types and shapes. The caller's arrays are never written."""
         ports = arguments(self.manifest)
         if len(arrays) != len(ports):
-            listed = ", ".join(map(spell, ports[:8])) + (", ..." if len(ports) > 8 else "")
-            raise ArgumentError(f"the model takes {len(ports)} inputs ({listed}), but got {len(arrays)}.")
+            raise ArgumentError(miscount(ports, len(arrays)))
         given = [(port, checked(array, port)) for port, array in zip(ports, arrays, strict=True)]
         flat = {port["tensor"]: encode(array, port) for port, array in given if port["tensor"]}
 
