@@ -79,14 +79,36 @@ def _in_signed_range(instruction: ir.Instruction) -> ir.Instruction:
 
 
 def call(instruction: ir.Instruction) -> Call:
+    if isinstance(instruction, ir.Exchange):
+        return _exchange(instruction)
+    if isinstance(instruction, ir.Barrier):
+        return "nisa.core_barrier", {"data": instruction.dst.buffer.name, "cores": "(0, 1)"}
     if instruction.dst.dtype is DType.U32:
         instruction = _in_signed_range(instruction)
     name, arguments = _call(instruction, {"engine": f"nisa.engine.{instruction.engine}"})
     return f"nisa.{name}", {"dst": _access(instruction.dst)} | arguments
 
 
+def _exchange(exchange: ir.Exchange) -> Call:
+    arguments = {"srcs": f"[{exchange.src.buffer.name}]", "dsts": f"[{exchange.dst.buffer.name}]"}
+    if exchange.kind == "collective_permute":
+        arguments["source_target_pairs"] = str(list(exchange.groups))
+    else:
+        arguments["replica_group"] = f"ncc.ReplicaGroup({[list(group) for group in exchange.groups]})"
+    if exchange.kind in ("all_gather", "reduce_scatter", "all_to_all"):
+        arguments["collective_dim"] = "0"
+    if exchange.kind in ("all_reduce", "reduce_scatter"):
+        arguments["op"] = f"nl.{exchange.fn}"
+    return f"ncc.{exchange.kind}", arguments
+
+
 def _call(instruction: ir.Instruction, engine: dict[str, str]) -> Call:
     match instruction:
+        case ir.OwnPart(src=src):
+            parts = f"{src.buffer.name}.reshape(({src.buffer.size // src.count}, {src.count}))"
+            return "dma_copy", {
+                "src": f"{parts}.ap([[1, {src.count}]], offset=0, scalar_offset=ncc.rank_id(), indirect_dim=0)"
+            }
         case ir.Dma(dst=dst, src=src):
             return "dma_copy", {"src": _access(src)} | ({"oob_mode": "nisa.oob_mode.skip"} if dst.pitch else {})
         case ir.Matmul(stationary=stationary, moving=moving, step=step):

@@ -329,6 +329,24 @@ def scatter(table: Node, index: Node, rows: Node, pitch: int) -> Node:
     return Node(ops.Scatter(pitch), (table, index, rows), table.shape, table.dtype) if rows.size else table
 
 
+def collective(exchange: ops.Exchange, x: Node, groups: Sequence[Sequence[int]], fn: Fn = Fn.ADD) -> Node:
+    ranks, shape = len(groups[0]), list(x.shape)
+    require(fn in (Fn.ADD, Fn.MAXIMUM, Fn.MINIMUM), f"ranks cannot be reduced by {fn}", x)
+    if exchange not in (ops.Exchange.ALL_REDUCE, ops.Exchange.COLLECTIVE_PERMUTE):
+        gathers = exchange is ops.Exchange.ALL_GATHER
+        require(x.rank > 0 and (gathers or shape[0] % ranks == 0), f"{exchange} cannot make {ranks} parts", x)
+        if exchange is not ops.Exchange.ALL_TO_ALL:
+            shape[0] = shape[0] * ranks if gathers else shape[0] // ranks
+    if x.size == 0:
+        return full(shape, 0, x.dtype)
+    return Node(ops.Collective(exchange, tuple(map(tuple, groups)), fn), (x,), shape, x.dtype)
+
+
+def rank(ranks: int) -> Node:
+    """This rank's number, as an int32 scalar."""
+    return clamp(reshape(collective(ops.Exchange.OWN_PART, iota([ranks], 0), [range(ranks)]), ()), 0, ranks - 1)
+
+
 def function(like: Sequence[Node], body: Callable[..., Sequence[Node]]) -> Graph:
     """The graph of `body`, called with fresh parameters that have the types of `like`."""
     parameters = tuple(parameter(index, x.shape, x.dtype) for index, x in enumerate(like))

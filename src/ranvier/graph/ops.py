@@ -322,6 +322,28 @@ class Scatter(Op):
     pitch: int
 
 
+class Exchange(StrEnum):
+    """How ranks share a tensor. Parts are equal slices of the first axis, in the order of a group's ranks."""
+
+    ALL_REDUCE = auto()
+    ALL_GATHER = auto()
+    REDUCE_SCATTER = auto()
+    ALL_TO_ALL = auto()
+    COLLECTIVE_PERMUTE = auto()
+    """Each group is a (source, target) pair, and every rank is a target once."""
+    OWN_PART = auto()
+    """No traffic: rank `r` keeps part `r`. The one group is all the ranks, in order."""
+
+
+@dataclass(frozen=True, slots=True)
+class Collective(Op):
+    """Its value differs between ranks, so it is never computed ahead. `fn` is add, maximum or minimum."""
+
+    exchange: Exchange
+    groups: tuple[tuple[int, ...], ...]
+    fn: Fn = Fn.ADD
+
+
 @dataclass(frozen=True, slots=True)
 class Repeat(Op):
     """Applies `body`, which maps the operands to values of the same types, `count` times."""

@@ -24,6 +24,7 @@ class Kind(Enum):
     CONV = auto()
     ATTENTION = auto()
     INDIRECT = auto()
+    COLLECTIVE = auto()
 
 
 class Role(Enum):
@@ -119,7 +120,7 @@ class Draft:
             )
             for write in self.writes
         ]
-        gathered = {use.tensor for use in self.answered if use.pitch}
+        gathered = {use.tensor for use in self.answered if use.pitch or self.kind is Kind.COLLECTIVE}
         kernel = ir.Kernel(
             self.axes,
             tuple(ir.Operand(t.size, t.dtype, t.recipe is not None and t not in gathered) for t in operands),

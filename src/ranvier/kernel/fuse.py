@@ -197,6 +197,8 @@ class _Fusion:
             self._pad(node, op, tensor)
         elif isinstance(op, ops.Gather | ops.Scatter):
             self._indirect(node, op, tensor)
+        elif isinstance(op, ops.Collective):
+            self._collective(node, op, tensor)
         elif not isinstance(op, ops.Parameter | ops.Prepared | ops.Constant):
             draft = self._draft(node.size, node)
             use = Use(draft, draft.root, Role.BODY, node.dtype)
@@ -246,6 +248,14 @@ class _Fusion:
             load = Use(draft, parts[1], Role.BODY, node.dtype, None, (row,), self._in_hbm(table), op.pitch)
             draft.answered.append(load)
             draft.writes.append(Write(tensor, draft.root, load))
+
+    def _collective(self, node: Node, op: ops.Collective, tensor: Tensor) -> None:
+        self.row_major.add(tensor)
+        draft = self._draft(node.size, node)
+        draft.kind = Kind.COLLECTIVE
+        sent = Use(draft, Affine(), Role.BODY, node.dtype, tensor=self._in_hbm(node.args[0]))
+        draft.answered += [Use(draft, draft.root, Role.BODY, node.dtype, op, (sent,)), sent]
+        draft.writes.append(Write(tensor, draft.root, draft.answered[0]))
 
     def _control(self, node: Node, op: ops.Repeat | ops.While | ops.If) -> None:
         """A loop owns the values that it changes, so it starts from copies of them."""

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from ranvier.affine import Affine, Var
 from ranvier.dtypes import DType
-from ranvier.graph.ops import Chip, Fn
+from ranvier.graph.ops import Chip, Collective, Fn
 
 Axis = Var
 Axes = tuple[Axis, ...]
@@ -85,7 +85,8 @@ class Attend:
 
 
 Reduction = Fold | Contract | Attend
-Op = Load | Index | Literal | Apply | Reinterpret | Halo | Reduction
+Op = Load | Index | Literal | Apply | Reinterpret | Halo | Reduction | Collective
+"""A collective is a kernel by itself, from the whole of its first operand to the whole of its second."""
 
 
 class Value(NamedTuple):
@@ -232,4 +233,6 @@ def _op_text(op: Op) -> str:
             return f"fold({op.fn} over {_axes_text(op.over)})"
         case Contract() | Attend():
             return f"{type(op).__name__.lower()}(over {_axes_text(op.over)})"
+        case Collective():
+            return f"{op.exchange}({op.fn}, {op.groups})"
     return "reinterpret"

@@ -42,9 +42,26 @@ def _preferred(draft: Draft, write: Write, readers: list[Use]) -> Front | None:
             front = _front(draft, write.index, feature)
             if front and (transposing if _is_innermost(front) else draft.kind is Kind.CONV):
                 return front
+    if draft.kind is Kind.DOT and all(use.role is Role.SCORES for use in readers):
+        return _like_operand(draft, write)
     if draft.kind is Kind.ATTENTION and transposing:
         return next(filter(_is_innermost, wishes))
     return next((wish for wish in wishes if not _is_innermost(wish)), None)
+
+
+def _like_operand(draft: Draft, write: Write) -> Front | None:
+    """The order of a dot's larger operand, with the new axes in place of the summed ones.
+
+    A term of attention's scores is read a head at a time, just as the queries or keys that it is made from.
+    """
+    operands = [use for use in draft.loads() if use.role is Role.OPERAND]
+    source = max(operands, key=lambda use: use.tensor.size if use.tensor else 0, default=None)
+    if source is None or draft.reduced is None:
+        return None
+    strides, written = draft.space.resolve(source.index).terms, draft.space.resolve(write.index).terms
+    summed = min((strides.get(axis, 0) for axis in draft.space.axes(draft.reduced)), default=0)
+    order = sorted(written, key=lambda axis: (-strides.get(axis, summed), -written[axis]))
+    return [(written[axis], written[axis] * axis.extent) for axis in order]
 
 
 def _is_innermost(front: Front) -> bool:

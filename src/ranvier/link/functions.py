@@ -14,6 +14,8 @@ SMALLEST_SHARE = 32
 
 
 def _purpose(kernel: Kernel, family: str) -> str:
+    if family == "collective":
+        return family
     if family == "indirect":
         return "gather" if kernel.stores[0].row is None else "scatter"
     if not kernel.reductions:

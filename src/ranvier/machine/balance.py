@@ -2,13 +2,29 @@
 
 from dataclasses import replace
 
+from ranvier.dtypes import DType
 from ranvier.machine import ir
 from ranvier.machine.cost import instruction_ns
-from ranvier.machine.ir import Access, Engine, Memory, Piece
+from ranvier.machine.ir import Access, Buffer, Engine, Memory, Piece
 from ranvier.target import Target
+
+SCRATCH_BYTES_MAX = 16384
+
+
+def _as_activation(reduce: ir.Reduce) -> ir.Activation | None:
+    """An activation sums what it writes, so it needs somewhere to write."""
+    src = reduce.src
+    if reduce.fn != "add" or reduce.dst.count > 1 or reduce.dst.dtype is not DType.F32 or not src.dtype.is_float:
+        return None
+    if len(src.dims) > 1 or src.count * src.dtype.bytes > SCRATCH_BYTES_MAX:
+        return None
+    scratch = Buffer(f"{reduce.dst.buffer.name}_terms", Memory.SBUF, src.dtype, src.partitions, src.count)
+    return ir.Activation(Engine.SCALAR, ir.whole(scratch), "copy", src, total=reduce.dst)
 
 
 def _on_scalar(instruction: ir.Instruction, target: Target) -> ir.Instruction | None:
+    if isinstance(instruction, ir.Reduce):
+        return _as_activation(instruction)
     if not isinstance(instruction, ir.Copy | ir.TensorScalar):
         return None
     dst, src = instruction.dst, instruction.src
@@ -44,15 +60,15 @@ def balance(piece: Piece, target: Target) -> Piece:
             busy[instruction.engine] += here
             if other := _on_scalar(instruction, target):
                 movable.append((instruction, other, here, times * instruction_ns(other, target)))
-    moved = {}
+    moved: dict[int, list[ir.Statement]] = {}
     for instruction, other, here, there in sorted(movable, key=lambda move: (round(move[3] / move[2], 1), -move[2])):
         if busy[Engine.SCALAR] + there < busy[Engine.VECTOR]:
             busy[Engine.VECTOR] -= here
             busy[Engine.SCALAR] += there
-            moved[id(instruction)] = other
+            moved[id(instruction)] = [ir.Allocate(other.dst.buffer)] * isinstance(instruction, ir.Reduce) + [other]
     if not moved:
         return piece
     prologue, body = (
-        ir.map_instructions(part, lambda i: [moved.get(id(i), i)]) for part in (piece.prologue, piece.body)
+        ir.map_instructions(part, lambda i: moved.get(id(i), [i])) for part in (piece.prologue, piece.body)
     )
     return Piece(prologue, piece.grid, body)

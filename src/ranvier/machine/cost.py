@@ -41,6 +41,8 @@ def _vector_passes(instruction: ir.Instruction, target: Target) -> float:
 
 def instruction_ns(instruction: ir.Instruction, target: Target) -> float:
     engine = instruction.engine
+    if engine is Engine.DMA and not any(access.partitions for access in ir.accesses(instruction)):
+        return instruction.dst.count * instruction.dst.dtype.bytes / (DMA_ENGINES * target.dma_engine_bytes_per_ns)
     if isinstance(instruction, ir.Dma):
         far, near = sorted(
             (instruction.dst, instruction.src), key=lambda access: access.buffer.memory is not Memory.HBM

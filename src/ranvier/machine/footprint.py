@@ -35,7 +35,7 @@ def _scan(body: Body) -> tuple[Footprint, set[Buffer]]:
     local: set[Buffer] = set()
     for statement in body:
         if isinstance(statement, ir.Allocate):
-            local.add(statement.buffer)
+            local.update([statement.buffer] * (statement.buffer.memory is not Memory.HBM))
         elif isinstance(statement, ir.Instruction):
             inner.append((None, {access.buffer for access in ir.accesses(statement)}))
         else:

@@ -181,6 +181,26 @@ class Reduce(Instruction):
 
 
 @dataclass(frozen=True, slots=True)
+class Exchange(Instruction):
+    """A collective between ranks, on whole buffers in HBM. `kind` is its name in `nki.collectives`."""
+
+    src: Access
+    kind: str
+    groups: tuple[tuple[int, ...], ...]
+    fn: str
+
+
+@dataclass(frozen=True, slots=True)
+class OwnPart(Dma):
+    """The source moves on by its own length for each rank before this one."""
+
+
+@dataclass(frozen=True, slots=True)
+class Barrier(Instruction):
+    """Orders the two cores' accesses to `dst`."""
+
+
+@dataclass(frozen=True, slots=True)
 class Allocate:
     """A fresh tile, which lives until its last use in the enclosing body."""
 
@@ -212,6 +232,8 @@ class Piece:
     prologue: Body
     grid: tuple[Var, ...]
     body: Body
+    on_both_cores: bool = False
+    """Whether it already says what each core does."""
 
     def statements(self) -> Body:
         return (*self.prologue, *nest(self.grid, self.body))

@@ -43,12 +43,14 @@ def operand_faults(instruction: ir.Instruction, target: Target) -> Faults:
         yield from _matmul(instruction)
     elif isinstance(instruction, ir.Transpose):
         yield from _transpose(instruction, target)
-    else:
+    elif instruction.engine is not Engine.DMA:
         yield from _along_partitions(instruction, target)
 
 
 def _in_one_bank(dst: Access) -> Faults:
-    end = dst.offset.bounds()[1] + sum(stride * (count - 1) for stride, count in dst.dims) + 1
+    bank = chip.PSUM_BANK_BYTES // dst.dtype.bytes
+    start = dst.offset.constant % bank + sum(step % bank * (var.extent - 1) for var, step in dst.offset.terms.items())
+    end = start + sum(stride * (count - 1) for stride, count in dst.dims) + 1
     if end * dst.dtype.bytes > chip.PSUM_BANK_BYTES:
         yield "matmul", f"the result ends {end * dst.dtype.bytes} bytes into a bank of {chip.PSUM_BANK_BYTES}"
 

@@ -17,9 +17,9 @@ def shard(pieces: Sequence[Piece], cores: int) -> list[Piece]:
     """Both cores run the same loops, each over its half. A last single point goes to the core that has less to do."""
     if cores == 1:
         return list(pieces)
-    shared: list[Piece] = []
+    shared = [piece for piece in pieces if piece.on_both_cores]
     single: list[Piece] = []
-    for piece in pieces:
+    for piece in (piece for piece in pieces if not piece.on_both_cores):
         while piece.grid:
             var = min(piece.grid, key=lambda var: var.extent % 2 / var.extent)
             half = var.extent // 2

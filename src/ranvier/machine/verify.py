@@ -56,7 +56,7 @@ def _body(body: Body, outer: set[Buffer | Var], target: Target, no_device_loop: 
     for statement in body:
         if isinstance(statement, ir.Allocate):
             defined.add(statement.buffer)
-            if not 0 < statement.buffer.partitions <= chip.PARTITIONS:
+            if statement.buffer.memory is not Memory.HBM and not 0 < statement.buffer.partitions <= chip.PARTITIONS:
                 yield Fault("partitions", f"{statement.buffer.name} has {statement.buffer.partitions} partitions")
         elif isinstance(statement, ir.Instruction):
             for rule, problem in _instruction(statement, defined, target):

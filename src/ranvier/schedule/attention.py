@@ -3,7 +3,7 @@ when the keys come in more than one block."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
@@ -13,18 +13,33 @@ from ranvier.affine import Affine, ceil_div
 from ranvier.dtypes import DType
 from ranvier.graph.ops import Chip
 from ranvier.kernel.ir import Attend, Axes, Axis, Kernel
-from ranvier.machine.ir import Buffer, Piece
+from ranvier.machine.ir import Buffer, Memory, Piece
 from ranvier.schedule.arithmetic import Arithmetic, Step
 from ranvier.schedule.builder import Builder
 from ranvier.schedule.contraction import multiply
 from ranvier.schedule.evaluate import Evaluator
 from ranvier.schedule.plan import Machine
-from ranvier.schedule.tiles import Box, Frame, Lanes, Panel, Sizes, box_of, sizes_of, tile_count
+from ranvier.schedule.tiles import (
+    Box,
+    Frame,
+    Lanes,
+    Panel,
+    Sizes,
+    box_of,
+    dense_strides,
+    fill,
+    sizes_of,
+    tile_count,
+    volume,
+)
 from ranvier.schedule.transfer import close_store, open_store
 from ranvier.schedule.transpose import transpose
+from ranvier.target import MATMUL_MOVING_MAX
 
 LARGEST = float(np.finfo(np.float32).max)
 TINY = float(np.finfo(np.float32).tiny)
+SCORE_BANKS = 4
+"""Scores keep PSUM banks of their own, so that those of the next queries need not wait for these queries' softmax."""
 
 
 class Scoring(NamedTuple):
@@ -51,25 +66,41 @@ class AttentionPlan:
     key_block: Sizes
     item: Sizes
     block: Sizes
+    group: Sizes
+    """The tiles of queries that go through each phase together, sharing the instructions on their statistics."""
     estimated_ns: float
+
+    @property
+    def single_pass(self) -> bool:
+        return all(size == axis.extent for axis, size in self.key_block.items())
 
     def build(self, operands: Sequence[Buffer], machine: Machine) -> list[Piece]:
         labels = dict.fromkeys(self.kernel.axes, "head") | dict.fromkeys(self.lanes, "query")
         builder = Builder(self.kernel, operands, machine, labels | dict.fromkeys(self.key_block, "key"))
         attention = _Attention(self, builder)
         for item in builder.grid(box_of(self.kernel.axes), self.item):
+            attention.evaluator.item = item | box_of(self.key_block) if self.single_pass else item
             for block in builder.cover(item, self.block):
                 attention.block(block)
         return builder.pieces
 
 
-class _Running(NamedTuple):
-    """For each query, over the keys so far."""
+class _Weights(NamedTuple):
+    """For each query, over some keys."""
 
     offset: Panel
     """The largest score, negated."""
     total: Panel
     mixed: Panel
+    """The exponentials with keys across partitions, or, summed over all keys so far, the values that they weight."""
+
+
+def _number(box: Box, within: Box, tile: Sizes) -> Affine:
+    """Which of the tiles of `within` this is."""
+    place = Affine()
+    for axis, size in tile.items():
+        place = place * ceil_div(within[axis].size, size) + (box[axis].start - within[axis].start).exactly_over(size)
+    return place
 
 
 class _Attention:
@@ -79,109 +110,126 @@ class _Attention:
         op, (self.scores, self.values), _ = self.kernel.values[self.number]
         assert isinstance(op, Attend)
         self.op = op
-        self.tile = {axis: (plan.lanes | plan.width).get(axis, 1) for axis in plan.block}
+        self.row_tile = {axis: plan.lanes.get(axis, 1) for axis in plan.block if axis not in plan.width}
+        self.key_tile = {axis: 1 for axis in plan.key_block if axis not in plan.key_tile} | plan.key_tile
 
     def _rows(self, box: Box) -> Frame:
-        return Frame({axis: span for axis, span in box.items() if axis not in self.plan.width}, self.plan.lanes, ())
+        return Frame({axis: box[axis] for axis in self.row_tile}, self.plan.lanes, ())
+
+    def _wide(self, box: Box) -> Frame:
+        return Frame(box, self.plan.lanes, tuple(self.plan.width))
 
     def block(self, block: Box) -> None:
-        builder, plan, width = self.builder, self.plan, tuple(self.plan.width)
-        keys, running = box_of(plan.key_block), None
-        if any(size < axis.extent for axis, size in plan.key_block.items()):
-            running = _Running(
-                builder.panel("offset", DType.F32, self._rows(block)),
-                builder.panel("total", DType.F32, self._rows(block)),
-                builder.panel("mixed", DType.F32, Frame(block, plan.lanes, width)),
-            )
-            for panel, start in zip(running, (LARGEST, 0.0, 0.0), strict=True):
-                builder.copy(panel, start, panel.box)
-            for some in builder.cover(keys, plan.key_block):
-                for box in builder.cover(block, self.tile):
-                    self._accumulate(
-                        Frame(box, plan.lanes, width), running, self._mix(block, box, some, running.offset)
-                    )
+        builder, plan, keys = self.builder, self.plan, box_of(self.plan.key_block)
+        running = None if plan.single_pass else self._online(block, keys)
         results = [open_store(builder, store, block, plan.lanes) for store in self.kernel.stores]
-        for box in builder.cover(block, self.tile):
-            frame, rows = Frame(box, plan.lanes, width), self._rows(box)
-            _, total, mixed = running or self._mix(block, box, keys, None)
-            emit = Arithmetic(builder, rows)
-            if self.op.zero_masked_rows:
-                emit.binary(total, Chip.MAXIMUM, total, TINY)
-            scale = builder.panel("scale", DType.F32, rows)
-            emit.reciprocal(scale, total)
-            self.evaluator.block = block
-            self.evaluator.bind(self.number, frame, mixed, Step(Chip.MULTIPLY, scale))
-            for store, result in zip(self.kernel.stores, results, strict=True):
-                self.evaluator.write_store(store, frame, result)
+        for group in builder.cover(block, plan.block if running else plan.group):
+            _, total, weights = running or self._weigh(block, group, keys, None)
+            scale = builder.panel("scale", DType.F32, self._rows(group))
+            for frame in builder.frames(scale.box, plan.lanes, scale):
+                if self.op.zero_masked_rows:
+                    Arithmetic(builder, frame).binary(total, Chip.MAXIMUM, total, TINY)
+                Arithmetic(builder, frame).reciprocal(scale, total)
+            for box in builder.cover(group, self.row_tile):
+                mixed = running.mixed if running else self._mix(block, box, keys, weights)
+                self.evaluator.block = block
+                self.evaluator.bind(self.number, self._wide(box), mixed, Step(Chip.MULTIPLY, scale))
+                for store, result in zip(self.kernel.stores, results, strict=True):
+                    self.evaluator.write_store(store, self._wide(box), result)
         for store, result in zip(self.kernel.stores, results, strict=True):
             close_store(builder, store, result)
 
-    def _mix(self, block: Box, box: Box, keys: Box, earlier: Panel | None) -> _Running:
-        """One tile of queries against one block of keys."""
-        builder, plan, rows = self.builder, self.plan, self._rows(box)
-        order = tuple(axis for axis in plan.key_block if axis not in plan.key_tile) + tuple(plan.key_tile)
-        frame = Frame(rows.box | keys, plan.lanes, order)
+    def _online(self, block: Box, keys: Box) -> _Weights:
+        builder = self.builder
+        running = _Weights(
+            builder.panel("offset", DType.F32, self._rows(block)),
+            builder.panel("total", DType.F32, self._rows(block)),
+            builder.panel("mixed", DType.F32, self._wide(block)),
+        )
+        for panel, start in zip(running, (LARGEST, 0.0, 0.0), strict=True):
+            builder.copy(panel, start, panel.box)
+        for some in builder.cover(keys, self.plan.key_block):
+            for box in builder.cover(block, self.row_tile):
+                rows, new = self._rows(box), self._weigh(block, box, some, running.offset)
+                emit, decay = Arithmetic(builder, rows), builder.panel("decay", DType.F32, rows)
+                emit.activate(decay, Chip.EXP, running.offset, scale=-1.0, bias=new.offset)
+                builder.copy(running.offset, new.offset, rows.box)
+                decayed = Step(Chip.MULTIPLY, decay)
+                emit.with_scalars(running.total, running.total, [decayed, Step(Chip.ADD, new.total)])
+                mixed = self._mix(block, box, some, new.mixed)
+                Arithmetic(builder, self._wide(box)).binary(running.mixed, Chip.ADD, running.mixed, mixed, decayed)
+        return running
+
+    def _mix(self, block: Box, box: Box, keys: Box, weights: Panel) -> Panel:
+        return multiply(self.builder, weights, self._values(block, keys), self._wide(box), keys)
+
+    def _values(self, block: Box, keys: Box) -> Panel:
+        frame = Frame(block | keys, self.plan.key_lanes, tuple(self.plan.width))
+        return self.evaluator.operand(self.values, frame, stationary=False)
+
+    def _weigh(self, block: Box, group: Box, keys: Box, earlier: Panel | None) -> _Weights:
+        """The exponentials of a group of queries' scores against one block of keys."""
+        builder, plan, rows = self.builder, self.plan, self._rows(group)
+        dtype = self._values(block, keys).dtype
+        frame = Frame(rows.box | keys, plan.lanes, tuple(self.key_tile))
         scores, peak = self._score(block, frame, keys)
 
         # A block may be wholly masked, so the maximum is kept finite: -inf minus -inf would be NaN.
-        offset = builder.panel("offset", DType.F32, rows)
+        offset, total = (builder.panel(name, DType.F32, rows) for name in ("offset", "total"))
         steps = [Step(Chip.MULTIPLY, -1.0), Step(Chip.MINIMUM, earlier or LARGEST)]
-        Arithmetic(builder, rows).with_scalars(offset, peak, steps)
-        values = self.evaluator.operand(
-            self.values, Frame(block | keys, plan.key_lanes, tuple(plan.width)), stationary=False
-        )
-        weights, total = builder.panel("weights", values.dtype, frame), builder.panel("total", DType.F32, rows)
-        Arithmetic(builder, frame).activate(weights, Chip.EXP, scores, bias=offset, total=total)
+        for part in builder.frames(rows.box, plan.lanes, offset):
+            Arithmetic(builder, part).with_scalars(offset, peak, steps)
+        weights = builder.panel("exp", dtype, frame)
+        for box in builder.cover(frame.box, self.row_tile):
+            Arithmetic(builder, frame._replace(box=box)).activate(weights, Chip.EXP, scores, bias=offset, total=total)
         across = Frame(frame.box, plan.key_lanes, tuple(plan.lanes))
-        turned = transpose(builder, weights, across, for_matmul=True, unroll=4)
-        return _Running(
-            offset, total, multiply(builder, turned, values, Frame(box, plan.lanes, tuple(plan.width)), keys)
-        )
+        return _Weights(offset, total, transpose(builder, weights, across, for_matmul=True, unroll=4))
 
     def _score(self, block: Box, frame: Frame, keys: Box) -> tuple[Panel, Panel]:
         """The scores, and the largest for each query."""
-        builder, evaluator, plan, scoring = self.builder, self.evaluator, self.plan, self.plan.scoring
-        free = tuple(plan.key_tile)
-        if scoring:
-            summed = box_of(scoring.summed)
-            whole = block | keys | summed
-            queries = evaluator.operand(
-                scoring.queries, Frame(whole, scoring.depth, tuple(plan.lanes)), stationary=True
-            )
-            matched = evaluator.operand(scoring.keys, Frame(whole, scoring.depth, free), stationary=False)
-        evaluator.block = block | keys
+        builder, plan, rows = self.builder, self.plan, self._rows(frame.box)
         dtype = self.kernel.values[self.scores].dtype
         scores = builder.panel("scores", dtype if dtype.bytes > 1 else DType.F32, frame)
-        tile = {axis: plan.key_tile.get(axis, 1) for axis in frame.free}
-        rows = self._rows({axis: span for axis, span in frame.box.items() if axis not in keys})
-        count = tile_count(sizes_of(keys), tile)
-        peaks = builder.buffer("peaks", DType.F32, scores.buffer.partitions, count)
-        for box in builder.cover(frame.box, tile):
-            part = Frame(box, plan.lanes, free)
-            if scoring:
-                evaluator.bind(scoring.product, part, multiply(builder, queries, matched, part, summed))
-            place = Affine()
-            for axis, size in tile.items():
-                place = place * ceil_div(keys[axis].size, size) + (box[axis].start - keys[axis].start).exactly_over(
-                    size
-                )
-            peak = Panel(peaks, DType.F32, rows.box, plan.lanes, {}, place)
-            if not evaluator.write(self.scores, part, scores, peak):
-                Arithmetic(builder, part).reduce(peak, Chip.MAXIMUM, scores, len(free))
-        every = Axis("tiles", count)
-        each = Panel(peaks, DType.F32, rows.box | box_of([every]), plan.lanes, {every: 1} if count > 1 else {})
-        if count == 1:
-            return scores, each
+        each = Axis("tiles", tile_count(sizes_of(keys), self.key_tile))
+        peaks = builder.panel("peaks", DType.F32, Frame(rows.box | box_of([each]), plan.lanes, (each,)))
+        by_row = peaks._replace(strides={axis: stride for axis, stride in peaks.strides.items() if axis != each})
+        for part in self._products(block, frame.box, keys):
+            peak = by_row._replace(offset=_number(part.box, keys, self.key_tile))
+            self.evaluator.block = block | keys
+            if not self.evaluator.write(self.scores, part, scores, peak):
+                Arithmetic(builder, part).reduce(peak, Chip.MAXIMUM, scores, len(part.free))
+        if each.extent == 1:
+            return scores, by_row
         peak = builder.panel("peak", DType.F32, rows)
-        Arithmetic(builder, Frame(each.box, plan.lanes, (every,))).reduce(peak, Chip.MAXIMUM, each, 1)
+        for box in builder.cover(peaks.box, self.row_tile):
+            Arithmetic(builder, Frame(box, plan.lanes, (each,))).reduce(peak, Chip.MAXIMUM, peaks, 1)
         return scores, peak
 
-    def _accumulate(self, frame: Frame, running: _Running, new: _Running) -> None:
-        rows = self._rows(frame.box)
-        emit, decay = Arithmetic(self.builder, rows), self.builder.panel("decay", DType.F32, rows)
-        emit.activate(decay, Chip.EXP, running.offset, scale=-1.0, bias=new.offset)
-        self.builder.copy(running.offset, new.offset, rows.box)
-        emit.with_scalars(running.total, running.total, [Step(Chip.MULTIPLY, decay), Step(Chip.ADD, new.total)])
-        Arithmetic(self.builder, frame).binary(
-            running.mixed, Chip.ADD, running.mixed, new.mixed, Step(Chip.MULTIPLY, decay)
-        )
+    def _products(self, block: Box, box: Box, keys: Box) -> Iterator[Frame]:
+        """Each tile of scores, with its dot of queries and keys computed."""
+        builder, plan, scoring = self.builder, self.plan, self.plan.scoring
+        tile, free = self.row_tile | self.key_tile, tuple(plan.key_tile)
+        if scoring is None:
+            yield from (Frame(part, plan.lanes, free) for part in builder.cover(box, tile))
+            return
+        summed = box_of(scoring.summed)
+        whole = Frame(block | keys | summed, scoring.depth, free)
+        queries = self.evaluator.operand(scoring.queries, whole._replace(free=tuple(plan.lanes)), stationary=True)
+        matched = self.evaluator.operand(scoring.keys, whole, stationary=False)
+
+        def make_banks() -> Panel:
+            buffer = builder.buffer(
+                "products", DType.F32, volume(plan.lanes), SCORE_BANKS * MATMUL_MOVING_MAX, Memory.PSUM
+            )
+            return Panel(buffer, DType.F32, {}, plan.lanes, {})
+
+        banks = builder.once("products", {}, make_banks)
+        counts = {axis: ceil_div(box[axis].size, size) for axis, size in tile.items()}
+        at_once = fill(list(reversed(tile)), counts, SCORE_BANKS, len(tile))
+        for some in builder.cover(box, {axis: size * at_once.get(axis, 1) for axis, size in tile.items()}):
+            for part in builder.cover(some, tile):
+                frame = Frame(part, plan.lanes, free)
+                strides, _ = dense_strides(sizes_of(part), plan.lanes, free)
+                bank = banks._replace(box=part, strides=strides, offset=_number(part, some, tile) * MATMUL_MOVING_MAX)
+                self.evaluator.bind(scoring.product, frame, multiply(builder, queries, matched, frame, summed, bank))
+                yield frame

@@ -23,6 +23,7 @@ from ranvier.schedule.tiles import Sizes, by_stride, extents, fill, ladder, pick
 from ranvier.target import MATMUL_MOVING_MAX, PARTITIONS, PATTERN_FREE_DIMS
 
 KEY_BLOCK_MAX = 4608
+GROUP_SCORES = 2048
 ROW_INSTRUCTIONS = 8
 """What each tile of queries spends on its maximum, its total and its scale."""
 
@@ -92,8 +93,16 @@ class _Search:
                 key_block,
                 item,
                 block,
+                self._group(block, keys),
                 time,
             )
+
+    def _group(self, block: Sizes, keys: Sizes) -> Sizes:
+        """As many tiles of queries as have about one long row of scores between them."""
+        tile = self.lanes | self.width
+        counts = {axis: ceil_div(size, tile.get(axis, 1)) for axis, size in block.items()}
+        at_once = fill(list(reversed(block)), counts, GROUP_SCORES // volume(keys), len(block))
+        return {axis: min(size, tile.get(axis, 1) * at_once.get(axis, 1)) for axis, size in block.items()}
 
     def _price(self, block: Sizes, keys: Sizes, key_tile: Sizes) -> tuple[float, Sizes]:
         kernel, machine, scoring = self.kernel, self.machine, self.scoring
@@ -124,7 +133,7 @@ class _Search:
         vector = rows * (volume(keys) * (2.5 + self.steps) + small * INSTRUCTION_CYCLES)
         depth = tile_count(extents(scoring.summed), scoring.depth) if scoring else 0
         length = rows * (tile_count(keys, key_tile) * (depth + 2 + 2 * self.steps) + 3 * turns + small)
-        scratch = volume(keys) * (4 + 2 * dtype.bytes)
+        scratch = tile_count(self._group(block, keys), self.lanes | self.width) * volume(keys) * (4 + 2 * dtype.bytes)
         per_both = per_both.plus(Cost(0, tensor, vector, scratch + 4 * MATMUL_MOVING_MAX * self.steps, length))
 
         first = per_keys.plus(per_block).plus(per_both)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ranvier.errors import InputError
+from ranvier.graph.ops import Collective
 from ranvier.kernel.ir import Attend, Contract, Kernel
 from ranvier.machine.balance import balance
 from ranvier.machine.code import KernelCode
@@ -14,6 +15,7 @@ from ranvier.machine.packing import pack_weights
 from ranvier.machine.roll import fits_a_launch
 from ranvier.machine.shard import shard
 from ranvier.schedule import attention_plans, contraction_plans, general_plans, indirect
+from ranvier.schedule.collective import CollectivePlan
 from ranvier.schedule.plan import Machine, Plan
 from ranvier.schedule.tiles import volume
 
@@ -24,7 +26,9 @@ RETREATS = 8
 
 def _proposals(kernel: Kernel, machine: Machine) -> Iterator[Plan]:
     centre = kernel.values[kernel.reductions[-1]].op if kernel.reductions else None
-    if indirect.addressing(kernel):
+    if isinstance(last := kernel.values[-1].op, Collective):
+        yield CollectivePlan(last)
+    elif indirect.addressing(kernel):
         yield from indirect.propose(kernel, machine)
     elif isinstance(centre, Attend):
         yield from attention_plans.propose(kernel, machine)
@@ -49,12 +53,12 @@ def schedule(kernel: Kernel, machine: Machine) -> KernelCode:
     for _ in range(RETREATS):
         built: list[tuple[Plan, list[Piece]]] = []
         for plan in sorted(_proposals(kernel, allowed), key=lambda plan: plan.estimated_ns)[:4]:
-            pieces = plan.build(operands, machine)
+            pieces = [balance(piece, machine.target) for piece in plan.build(operands, machine)]
             if all(
                 fits_on_chip(piece, machine.target) and fits_a_launch(piece, machine.max_instructions)
                 for piece in pieces
             ):
-                built.append((plan, shard([balance(piece, machine.target) for piece in pieces], machine.cores)))
+                built.append((plan, shard(pieces, machine.cores)))
                 if machine.optlevel < 3:
                     break
         if built:

@@ -23,14 +23,18 @@ from ranvier.schedule.tiles import Box, Frame, Lanes, Panel, Sizes, box_of
 from ranvier.schedule.transfer import close_store, open_store
 
 
-def multiply(builder: Builder, stationary: Panel, moving: Panel, frame: Frame, summed: Box) -> Panel:
+def multiply(
+    builder: Builder, stationary: Panel, moving: Panel, frame: Frame, summed: Box, psum: Panel | None = None
+) -> Panel:
     """One tile of the product, summed over all of `summed`, in PSUM."""
     depth = stationary.lanes
-    psum = builder.panel("psum", DType.F32, frame, Memory.PSUM)
+    psum = psum or builder.panel("psum", DType.F32, frame, Memory.PSUM)
     dst = psum.access(frame)
     for step in builder.cover(summed, depth | {axis: 1 for axis in summed if axis not in depth}):
         box = frame.box | step
-        progress = Affine.combine([(step[axis].start - summed[axis].start, 1) for axis in summed])
+        progress = Affine.combine(
+            [((step[axis].start - summed[axis].start).exactly_over(depth.get(axis, 1)), 1) for axis in summed]
+        )
         operands = (
             stationary.access(Frame(box, depth, tuple(frame.lanes))),
             moving.access(Frame(box, depth, frame.free)),
@@ -64,6 +68,7 @@ class ContractionPlan:
         builder = Builder(kernel, operands, machine, labels)
         evaluator = Evaluator(builder)
         for item in builder.grid(box_of(kernel.axes), self.item):
+            evaluator.item = item
             for block in builder.cover(item, self.block, blocks=True):
                 self._block(builder, evaluator, block)
         return builder.pieces

@@ -19,6 +19,7 @@ from ranvier.schedule.estimate import (
     staging_cost,
     store_cost,
 )
+from ranvier.schedule.evaluate import is_small
 from ranvier.schedule.plan import Machine
 from ranvier.schedule.routes import Cost
 from ranvier.schedule.tiles import (
@@ -63,9 +64,10 @@ def propose(kernel: Kernel, machine: Machine) -> Iterator[ContractionPlan]:
     fewest = min(tile_count(extents(order), depth) for depth in depths)
     depths = [depth for depth in depths if tile_count(extents(order), depth) <= 4 * fewest][: 1 + machine.optlevel]
     searches = [
-        _Search(kernel, machine, stationary, moving, depth, order)
+        _Search(kernel, machine, stationary, moving, depth, order, lanes)
         for stationary, moving in (args, args[::-1])
         if all(axis in op.over or axis not in kernel.window_axes for axis in kernel.axes_of[stationary])
+        for lanes in _lane_choices(_own_axes(kernel, stationary, moving))
         for depth in depths
     ]
     best = math.inf
@@ -74,6 +76,23 @@ def propose(kernel: Kernel, machine: Machine) -> Iterator[ContractionPlan]:
             plans = sorted(search.plans(), key=lambda plan: plan.estimated_ns)[:4]
             best = min([best, *(plan.estimated_ns for plan in plans)])
             yield from plans
+
+
+def _own_axes(kernel: Kernel, operand: int, other: int) -> list[Axis]:
+    """The output's axes that only `operand` varies along, innermost in memory first."""
+    mine, theirs = kernel.axes_of[operand], kernel.axes_of[other]
+    return by_stride([axis for axis in kernel.axes if axis in mine and axis not in theirs], kernel.stores[-1].index)
+
+
+def _lane_choices(own: list[Axis]) -> list[Lanes]:
+    """Short inner axes may be better walked than spread, where the output interleaves them with the other side's."""
+    inner, outer = pick_lanes(own, extents(own)), pick_lanes(own[::-1], extents(own))
+    return [inner, outer] if outer.keys() != inner.keys() and own[0].extent < 16 else [inner]
+
+
+def _interleaves(index: Affine, batch: list[Axis], others: list[Axis]) -> bool:
+    """Whether a batch axis lies inside the matrices in memory, so that small blocks of them gain by spanning it."""
+    return bool(batch and others) and index.terms[batch[0]] < max(index.terms[axis] for axis in others)
 
 
 class _Side(NamedTuple):
@@ -88,7 +107,14 @@ class _Search:
     """Block sizes, for one choice of what lies on the partitions."""
 
     def __init__(
-        self, kernel: Kernel, machine: Machine, stationary: int, moving: int, depth: Lanes, deep: list[Axis]
+        self,
+        kernel: Kernel,
+        machine: Machine,
+        stationary: int,
+        moving: int,
+        depth: Lanes,
+        deep: list[Axis],
+        lanes: Lanes,
     ) -> None:
         self.kernel, self.machine, self.operands, self.depth, self.deep = (
             kernel,
@@ -102,12 +128,9 @@ class _Search:
         self.summed = extents(op.over)
         output = kernel.stores[-1].index
         mine, theirs = kernel.axes_of[stationary], kernel.axes_of[moving]
-        self.own = (
-            by_stride([axis for axis in kernel.axes if axis in mine and axis not in theirs], output),
-            by_stride([axis for axis in kernel.axes if axis in theirs and axis not in mine], output),
-        )
+        self.own = _own_axes(kernel, stationary, moving), _own_axes(kernel, moving, stationary)
         self.batch = by_stride([axis for axis in kernel.axes if (axis in mine) == (axis in theirs)], output)
-        self.lanes = pick_lanes(self.own[0], extents(self.own[0]))
+        self.lanes = lanes
         self.free = fill(self.own[1], extents(self.own[1]), MATMUL_MOVING_MAX)
         self.tile = self.lanes | self.free
         results = [store.value for store in kernel.stores]
@@ -145,9 +168,10 @@ class _Search:
 
     def _with_depth(self, summed: Sizes) -> Iterator[ContractionPlan]:
         ladders = [ladder(own, self.tile) for own in self.own]
+        scattered = _interleaves(self.kernel.stores[-1].index, self.batch, [*self.own[0], *self.own[1]])
         for rung, batch in enumerate(ladder(self.batch, {})):
             options = [
-                self._sides(side, summed | batch, blocks[-1:] if rung else blocks)
+                self._sides(side, summed | batch, blocks[-1:] if rung and not scattered else blocks)
                 for side, blocks in enumerate(ladders)
             ]
             candidates = []
@@ -183,7 +207,8 @@ class _Search:
         if key not in self._outputs:
             cost = Cost(sbuf_bytes=4 * volume(self.free) * self.steps)
             for number in self.loads:
-                cost = cost.plus(fetch_cost(self.kernel, number, block, self.lanes, self.machine))
+                small = is_small(self.kernel.axes_of[number], extents(self.kernel.axes), self.lanes)
+                cost = cost.plus(fetch_cost(self.kernel, number, block, self.lanes, self.machine), 0.1 if small else 1)
             for store in self.kernel.stores:
                 cost = cost.plus(store_cost(self.kernel, store, block, self.lanes, self.machine))
             self._outputs[key] = cost

@@ -5,15 +5,29 @@ from typing import NamedTuple
 
 from ranvier.dtypes import DType
 from ranvier.graph.ops import Chip
-from ranvier.kernel.ir import Apply, Halo, Index, Kernel, Literal, Load, Op, Reduction, Reinterpret, Store
+from ranvier.kernel.ir import (
+    Apply,
+    Axes,
+    Contract,
+    Halo,
+    Index,
+    Kernel,
+    Literal,
+    Load,
+    Op,
+    Reduction,
+    Reinterpret,
+    Store,
+)
 from ranvier.machine.ir import Memory
 from ranvier.schedule.arithmetic import ARITHMETIC, BITWISE, COMMUTATIVE, COMPARISONS, EXACT, Arithmetic, Operand, Step
 from ranvier.schedule.builder import Builder
 from ranvier.schedule.halo import stage_halo
-from ranvier.schedule.tiles import Box, Frame, Panel, fill, narrow, sizes_of
+from ranvier.schedule.tiles import Box, Frame, Lanes, Panel, Sizes, fill, narrow, sizes_of, tile_count
 from ranvier.schedule.transfer import load
 
 STAGING_TILE = 2048
+SMALL_LOAD = 1024
 
 _COPY = Apply(Chip.COPY)
 
@@ -36,6 +50,10 @@ def as_load(kernel: Kernel, number: int) -> Load | None:
     return op if isinstance(op, Load) and not args else None
 
 
+def is_small(axes: Axes, sizes: Sizes, lanes: Lanes) -> bool:
+    return tile_count({axis: sizes[axis] for axis in axes}, lanes) <= SMALL_LOAD
+
+
 def _is_activation(op: Op, args: tuple[int, ...]) -> bool:
     if not isinstance(op, Apply) or op.fn in (Chip.COPY, Chip.ROUND, Chip.RECIPROCAL):
         return False
@@ -53,6 +71,8 @@ class Evaluator:
         self.builder, self.kernel = builder, builder.kernel
         self.block: Box = {}
         """Loads fetch all of this, not just the tile that asks."""
+        self.item: Box = {}
+        """Loads that are small fetch all of this, since each DMA takes a while to issue."""
         self._for_matmul = False
         self._floor = 0
         self._deferred: dict[int, tuple[Panel, Step]] = {}
@@ -95,7 +115,9 @@ class Evaluator:
         axes = self.kernel.axes_of[number]
         frame = frame.narrow(axes)
         if isinstance(op, Halo) or as_load(self.kernel, number):
-            return self._fetch(number, frame._replace(box=narrow(frame.box | self.block, axes, frame.lanes)))
+            small = all(axis in self.item for axis in axes) and is_small(axes, sizes_of(self.item), frame.lanes)
+            box = self.item if small else frame.box | self.block
+            return self._fetch(number, frame._replace(box=narrow(box, axes, frame.lanes)))
         if isinstance(op, Reinterpret):
             source = self.kernel.values[args[0]].dtype
             return Arithmetic(builder, frame).typed(self.value(args[0], frame), source)._replace(dtype=dtype)
@@ -164,7 +186,7 @@ class Evaluator:
 
     def stage(self, number: int, frame: Frame, dst: Panel) -> None:
         """Puts a value in `dst` over all of a block."""
-        outer, self.block = self.block, frame.box
+        outer, self.block, self.item = (self.block, self.item), frame.box, {}
         order = sorted((a for a in frame.box if a not in frame.lanes), key=lambda axis: dst.strides.get(axis, 0))
         if isinstance(self.kernel.values[self._skip_copies(number)].op, Halo | Load):
             self.builder.copy(dst, self.value(number, frame), frame.box)
@@ -173,7 +195,7 @@ class Evaluator:
             tile = frame.lanes | {axis: free.get(axis, 1) for axis in reversed(order)}
             for box in self.builder.cover(frame.box, tile):
                 self.write(number, Frame(box, frame.lanes, tuple(free)), dst)
-        self.block = outer
+        self.block, self.item = outer
 
     def operand(self, number: int, frame: Frame, *, stationary: bool) -> Panel:
         """A block of a matmul's operand. A stationary one has its free axes in one line."""
@@ -274,6 +296,11 @@ class Evaluator:
         Arithmetic(self.builder, single).binary(result, Chip.MULTIPLY, column, -1.0)
         return result
 
+    def _read_once(self, number: int) -> bool:
+        """Whether nothing else needs the sum in PSUM that a value is made from, so that it may be overwritten."""
+        reached = self.kernel.reach(number, stop=Contract)
+        return all(self.kernel.use_counts[source] == 1 for source in reached if self._pinned[source])
+
     def _combine(self, fn: Chip, args: list[int], frame: Frame, dst: Panel) -> None:
         """Two whole tiles. Vector can do a scalar step on the way, but then forgoes its 16-bit and PSUM speed-ups."""
         emit = Arithmetic(self.builder, frame)
@@ -284,6 +311,9 @@ class Evaluator:
                     data, other = self.value(peeled.data, frame), self.value(right, frame)
                     if not any(isinstance(x, Panel) and x.buffer.memory is Memory.PSUM for x in (data, other)):
                         return emit.binary(dst, fn, data, other, self._step(peeled, frame))
+                    if isinstance(data, Panel) and data.buffer.memory is Memory.PSUM and self._read_once(left):
+                        emit.with_scalars(data, data, [self._step(peeled, frame)])
+                        return emit.binary(dst, fn, data, other)
         return emit.binary(dst, fn, self.value(args[0], frame), self.value(args[1], frame))
 
 
