@@ -49,7 +49,9 @@ def batching_for(captured: Captured, function: Callable[..., Any], example: Any)
         return [next((axis for axis, (a, b) in enumerate(pair) if str(a) != str(b)), None) for pair in pairs]
 
     axes = [found[0] if found else None for found in candidates]
-    return Batching(False, axes, None if all(found == [0] for found in candidates) else probe)
+    others = {extent for node in captured.inputs for extent in node.meta["val"].shape[1:] if extent > 1}
+    is_plain = all(found == [0] for found in candidates) and others.isdisjoint(sizes)
+    return Batching(False, axes, None if is_plain else probe)
 
 
 def run_in_chunks(plan: Plan, tensors: Mapping[str, Tensor], batching: Batching) -> list[Tensor]:

@@ -61,9 +61,7 @@ def _print_counts(phase: Mapping[fx.Node, int]) -> None:
         for side in (0, 1)
     )
     total = compiled.total() + left.total()
-    lines = [
-        f"Arithmetic operators: {total}, compiled: {compiled.total()} ({compiled.total() / max(total, 1):.1%})"
-    ]
+    lines = [f"Arithmetic operators: {total}, compiled: {compiled.total()} ({compiled.total() / max(total, 1):.1%})"]
     for heading, counts in ("Compiled these operators:", compiled), ("Not compiled, and run on the host CPU:", left):
         lines += [heading, *(f" => {name}: {count}" for name, count in sorted(counts.items()))] if counts else []
     print("\n".join(lines), file=sys.stderr)

@@ -64,10 +64,10 @@ def trace(
             return phase
 
     example = split_example(example_inputs, example_kwargs)
-    runtime = compile_call(func, example, flags.parse(compiler_args), input_output_aliases, compiler_workdir, place)
-    if verify:
-        verification.verify(func, example, runtime)
-    return module_for(func, runtime)
+    settings = flags.parse(compiler_args)
+    return module_for(
+        func, compile_call(func, example, settings, input_output_aliases, compiler_workdir, place, verify)
+    )
 
 
 def compile_call(
@@ -77,6 +77,7 @@ def compile_call(
     aliases: Mapping[Tensor, int] | None = None,
     workdir: files.StrPath | None = None,
     place: Placer | None = None,
+    verify: bool = False,
 ) -> Runtime:
     call = capture(function, *example)
     inputs = [leaf for leaf in pytree.tree_leaves(example) if isinstance(leaf, Tensor)]
@@ -104,6 +105,8 @@ def compile_call(
     for path, tensor in zip(call.arguments.tensors, inputs, strict=True):
         if path in aliased.values():
             runtime.upload(0, path, tensor)
+    if verify:
+        verification.verify(call.function, example, captured.state.values(), runtime)
     return runtime
 
 

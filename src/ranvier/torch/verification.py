@@ -1,8 +1,9 @@
 """`trace(..., verify=True)`: compares the compiled model with eager PyTorch."""
 
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -22,37 +23,34 @@ _CAST_TYPES = {"bf16": DType.BF16, "fp16": DType.F16, "tf32": DType.F16, "fp8_e4
 
 
 @contextmanager
-def _state_kept(owner: nn.Module | None, runtime: Runtime) -> Iterator[None]:
+def _state_kept(owner: nn.Module | None, state: Iterable[Tensor], runtime: Runtime) -> Iterator[None]:
     """The trial call must leave no trace, on the device or in the model."""
     on_device = [(package, package.read_state()) for package in runtime.packages]
-    layers = list(owner.modules()) if owner is not None and runtime.is_stateful else []
-    buffers = [(layer, dict(layer._buffers)) for layer in layers]
-    names = {name for _, state in on_device for name in state}
-    stored = {**dict(owner.named_parameters()), **dict(owner.named_buffers())} if owner is not None else {}
-    values = [(stored[name], stored[name].detach().clone()) for name in names if name in stored]
+    buffers = [(layer, dict(layer._buffers)) for layer in (() if owner is None else owner.modules())]
+    values = [(tensor, tensor.detach().clone()) for tensor in state]
     try:
         yield
     finally:
-        for package, state in on_device:
-            package.write_state(state)
+        for package, arrays in on_device:
+            package.write_state(arrays)
         for layer, held in buffers:
             layer._buffers.update(held)
         for tensor, value in values:
             tensor.data.copy_(value)
 
 
-def verify(function: Any, example: tuple[Sequence[Any], Mapping[str, Any]], runtime: Runtime) -> None:
+def verify(
+    function: Any, example: tuple[Sequence[Any], Mapping[str, Any]], state: Iterable[Tensor], runtime: Runtime
+) -> None:
     if any(port.name == SEED for package in runtime.packages for port in package.inputs):
-        warnings.warn("the model draws random numbers, so verify has nothing to compare it with.", Notice, stacklevel=3)
+        warnings.warn("the model draws random numbers, so verify has nothing to compare it with.", Notice, stacklevel=4)
         return
     theirs, ours = (pytree.tree_map_only(Tensor, lambda x: x.detach().clone(), example) for _ in range(2))
     expected: list[Tensor] = []
-    with _state_kept(owner_of(function), runtime), torch.no_grad():
+    with _state_kept(owner_of(function), state, runtime), torch.no_grad():
         describe(function(*theirs[0], **theirs[1]), expected)
         expected = [tensor.clone() for tensor in expected]
-        given = runtime.arguments.by_name(*ours)
-        state = {name for name, _ in runtime.aliased.values()}
-        actual = [tensor.clone() for tensor in runtime.run({k: v for k, v in given.items() if k not in state})]
+        actual = [tensor.clone() for tensor in replace(runtime).run(runtime.arguments.by_name(*ours))]
     types = [element_type(runtime.dtype), *(element_type(tensor.dtype) for tensor in expected)]
     for package in runtime.packages:
         types += [dtype for _, dtype in package.weight_types.values()]

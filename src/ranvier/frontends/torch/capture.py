@@ -3,28 +3,32 @@
 import functools
 import inspect
 import logging
+import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext, redirect_stderr
-from dataclasses import dataclass
+from contextlib import contextmanager, redirect_stderr
+from dataclasses import dataclass, replace
 from io import StringIO
 from typing import Any
 
 import torch
 from torch import nn
+from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
 from torch.export import ExportedProgram
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, PendingUnbackedSymbolNotFound
 from torch.utils import _pytree as pytree
 
 from ranvier.errors import Error, InputError, Notice, UnsupportedError
 from ranvier.frontends.torch.arguments import Arguments
 from ranvier.frontends.torch.captured import Captured
 from ranvier.frontends.torch.decompose import by_schema
+from ranvier.frontends.torch.loose import UndoWrites, assignments_undone, constants_as_buffers, paths_in
 from ranvier.frontends.torch.outputs import Layout, describe
 from ranvier.frontends.torch.sources import RecordLines, place_of, source_of
 
 _ROOT = "model"
-_NEEDS_VALUES = (GuardOnDataDependentSymNode, torch._subclasses.fake_tensor.DataDependentOutputException)
+_NEEDS_VALUES = (GuardOnDataDependentSymNode, DataDependentOutputException)
+_NEEDS_SHAPES = (PendingUnbackedSymbolNotFound, DynamicOutputShapeException)
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +36,8 @@ class Capture:
     graph: Captured
     arguments: Arguments
     layout: Layout
+    function: Callable[..., Any]
+    """What was exported: the user's function, perhaps behind a conversion of its inputs."""
 
 
 def owner_of(function: Any) -> nn.Module | None:
@@ -41,6 +47,7 @@ def owner_of(function: Any) -> nn.Module | None:
     if isinstance(function, functools.partial):
         scope = {"function": owner_of(function.func), **function.keywords}
         scope |= {f"argument_{index}": value for index, value in enumerate(function.args)}
+        scope = {name: owner_of(value) if inspect.isroutine(value) else value for name, value in scope.items()}
     elif inspect.isfunction(function):
         variables = inspect.getclosurevars(function)
         scope = {**variables.globals, **variables.nonlocals}
@@ -58,7 +65,7 @@ def owner_of(function: Any) -> nn.Module | None:
 class _Flat(nn.Module):
     """Calls `function` with the example's arguments, in which the tensors are replaced by its own."""
 
-    def __init__(self, function: Callable[..., Any], example: Any, finish: Callable[[Any], Any] | None) -> None:
+    def __init__(self, function: Callable[..., Any], example: Any, run: Callable[[Any], Any] | None) -> None:
         super().__init__()
         self.model = owner_of(function)
         leaves, structure = pytree.tree_flatten(example)
@@ -71,9 +78,8 @@ class _Flat(nn.Module):
             for slot, tensor in zip(slots, tensors, strict=True):
                 filled[slot] = tensor
             args, kwargs = pytree.tree_unflatten(filled, structure)
-            with RecordLines() if finish else nullcontext():
-                result = (model if is_module else function)(*args, **kwargs)
-            return finish(result) if finish else result
+            callee = model if is_module else function
+            return run(lambda: callee(*args, **kwargs)) if run else callee(*args, **kwargs)
 
         self.call = call
 
@@ -84,18 +90,27 @@ class _Flat(nn.Module):
 def example_tensors(example: Any) -> tuple[torch.Tensor, ...]:
     """Copies, because export would merge two arguments that are the same tensor, and would keep their strides."""
     tensors = [leaf for leaf in pytree.tree_leaves(example) if isinstance(leaf, torch.Tensor)]
+    if any(tensor.layout is not torch.strided for tensor in tensors):
+        raise UnsupportedError("unsupported-type", "an example input is sparse. Convert it with .to_dense().")
     return tuple(tensor.detach().clone(memory_format=torch.contiguous_format) for tensor in tensors)
 
 
 def _export(function: Callable[..., Any], example: Any) -> tuple[ExportedProgram, Layout]:
     layouts: list[Layout] = []
 
-    def flatten(result: Any) -> list[torch.Tensor]:
+    writes = UndoWrites()
+
+    def run(call: Callable[[], Any]) -> list[torch.Tensor]:
         tensors: list[torch.Tensor] = []
+        with RecordLines(), writes:
+            result = call()
         layouts.append(describe(result, tensors))
         return tensors
 
-    return torch.export.export(_Flat(function, example, flatten), example_tensors(example), strict=False), layouts[-1]
+    try:
+        return torch.export.export(_Flat(function, example, run), example_tensors(example), strict=False), layouts[-1]
+    finally:
+        writes.restore()
 
 
 def _export_strictly(function: Callable[..., Any], example: Any) -> tuple[ExportedProgram, Layout]:
@@ -122,6 +137,7 @@ def quietly() -> Iterator[None]:
 
 def functional(program: ExportedProgram) -> ExportedProgram:
     """Without in-place ops. Nothing else is decomposed: lowering does that on demand."""
+    constants_as_buffers(program)
     with quietly():
         return program.run_decompositions({})
 
@@ -154,12 +170,35 @@ def _explain(error: Exception, function: Any) -> Error:
             f"cannot trace {place}: a branch, loop or shape there depends on a tensor's values, which are not known "
             "when tracing. Use torch.where, torch.cond or torch.while_loop, or move that step out of the model.",
         )
+    if isinstance(error, _NEEDS_SHAPES):
+        return UnsupportedError(
+            "dynamic-shape",
+            f"cannot trace {place}: a shape or position depends on a tensor's values, and every shape must be known "
+            "when tracing. Keep the full size and mask with torch.where, or move that step out of the model.",
+        )
     cause = str(error).strip().partition("\n")[0]
     return InputError(
         "trace-failed",
         f"cannot trace {place}: {type(error).__name__}: {cause}\n"
         "Check that the model runs on the example inputs, and that torch.export.export accepts it.",
     )
+
+
+def _with_float32_inputs(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """NumPy and many preprocessors make float64, which a float32 model refuses. The chip narrows it in any case."""
+    args, kwargs = pytree.tree_map_only(
+        torch.Tensor, lambda x: x.float() if x.dtype is torch.float64 else x, (args, kwargs)
+    )
+    return function(*args, **kwargs)
+
+
+def _with_paths(graph: Captured, function: Any) -> Captured:
+    stored = {**graph.weights, **graph.state}
+    unnamed = {
+        node: tensor for node, tensor in stored.items() if re.search(r"^L__|lifted_tensor_\d+$", graph.names[node])
+    }
+    paths = paths_in(owner_of(function)) if unnamed else {}
+    return replace(graph, names={**graph.names, **{n: paths.get(id(x), graph.names[n]) for n, x in unnamed.items()}})
 
 
 def capture(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any] | None = None) -> Capture:
@@ -169,11 +208,14 @@ def capture(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[s
     example = (tuple(args), dict(kwargs or {}))
     arguments = Arguments.of(function.forward if isinstance(function, nn.Module) else function, *example)
     failures: list[Exception] = []
-    for export in _export, _export_strictly:
+    attempts = [(_export, function), (_export_strictly, function)]
+    if any(getattr(leaf, "dtype", None) is torch.float64 for leaf in pytree.tree_leaves(example)):
+        attempts.insert(1, (_export, functools.partial(_with_float32_inputs, function)))
+    for export, callee in attempts:
         try:
             with torch.no_grad():
-                with quietly():
-                    program, layout = export(function, example)
+                with assignments_undone(owner_of(function)), quietly():
+                    program, layout = export(callee, example)
                 graph = Captured.of(functional(program), _name(function), _ROOT, arguments.tensors)
         except Error:
             raise
@@ -181,5 +223,5 @@ def capture(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[s
             failures.append(error)
         else:
             warn_of_training_mode(program, _ROOT)
-            return Capture(graph, arguments, layout)
+            return Capture(_with_paths(graph, function), arguments, layout, callee)
     raise _explain(failures[0], function) from failures[0]

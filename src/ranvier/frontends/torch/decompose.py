@@ -50,8 +50,6 @@ def _default_table() -> dict[Any, Callable[..., Any]]:
 
 
 def _candidates(op: Any) -> Iterator[Callable[..., Any]]:
-    if not isinstance(op, torch._ops.OpOverload):
-        return
     if op in DECOMPOSITIONS:
 
         def ours(*args: Any, **kwargs: Any) -> Any:
@@ -83,6 +81,8 @@ class Expander:
 
     def expansions(self, node: fx.Node) -> Iterator[fx.GraphModule]:
         """Graphs from the tensors among the node's arguments to its flattened results, the best first."""
+        if not isinstance(node.target, torch._ops.OpOverload):
+            return
         examples = fx.map_arg((node.args, node.kwargs), lambda arg: arg.meta["val"])
         leaves, structure = pytree.tree_flatten(examples)
         signature = (node.target, structure, *map(_signature, leaves))
@@ -99,6 +99,7 @@ class Expander:
             supply = iter(tensors)
             filled = [next(supply) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
             args, kwargs = structure.unflatten(filled)
+            args = [list(arg) if isinstance(arg, list) else arg for arg in args]  # FX's own lists are read-only.
             result = function(*args, **kwargs)
             if result is NotImplemented:
                 raise Declined
@@ -111,7 +112,9 @@ class Expander:
             warnings.simplefilter("ignore")  # The user has seen these once already, from the op itself.
             fakes = [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype) for x in tensors]
             try:
-                graph: fx.GraphModule = make_fx(dispatch_functionalize(flat, FunctionalTensorMode()))(*fakes)
+                graph: fx.GraphModule = make_fx(
+                    dispatch_functionalize(flat, FunctionalTensorMode(_allow_token_discovery=True))
+                )(*fakes)
             except (Declined, RuntimeError, AssertionError, ValueError):
                 # PyTorch's decompositions refuse in all these ways, for example when they need a tensor's values.
                 return None

@@ -64,7 +64,7 @@ class Lowering:
         self._seed, self._root = seed, root
         self._expander = expander or Expander()
         self._generator: Node | None = None
-        self._expanding: list[Any] = []
+        self._expanding: list[fx.GraphModule | None] = []
 
     def graph(self, module: fx.GraphModule, inputs: Sequence[Value]) -> list[Value]:
         """The flattened outputs of `module`, whose nodes have example values in `meta["val"]`."""
@@ -135,14 +135,12 @@ class Lowering:
         failure = UnsupportedError(
             "unsupported-op", f"Ranvier has no {node.target}. Write it with other ops, {_FALLBACK}."
         )
-        # PyTorch's tables hold cycles, such as from an ATen op to its primitive and back.
-        if self._expanding.count(node.target) >= 2:
-            raise failure
-        self._expanding.append(node.target)
+        self._expanding.append(None)
         try:
             for graph in self._expander.expansions(node):
-                if any(inner.target is node.target for inner in graph.graph.nodes) and node.target not in RULES:
+                if graph in self._expanding:  # PyTorch's tables hold cycles, such as from an op to its primitive.
                     continue
+                self._expanding[-1] = graph
                 try:
                     results = self.graph(graph, operands)
                 except UnsupportedError as error:
@@ -158,7 +156,7 @@ def _conform(value: Value, example: Any) -> Value:
     """`value` with the type and the axes of extent 1 that PyTorch gives the result."""
     if isinstance(example, list | tuple):
         return [_conform(part, like) for part, like in zip(value, example, strict=True)]
-    if not isinstance(example, torch.Tensor):
+    if value is None or not isinstance(example, torch.Tensor):
         return value
     if isinstance(value, Complex):
         return Complex(_conform_part(value.real, example), _conform_part(value.imag, example))

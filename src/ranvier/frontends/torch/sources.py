@@ -14,7 +14,12 @@ from torch.overrides import TorchFunctionMode
 import ranvier
 from ranvier.source import Source
 
-_LIBRARIES = (*(os.path.join(package.__path__[0], "") for package in (torch, ranvier)), "<eval_with_key>", "<frozen")
+_LIBRARIES = (
+    *(os.path.join(package.__path__[0], "") for package in (torch, ranvier)),
+    "<eval_with_key>",
+    "<frozen",
+    "<string>",
+)
 _FRAME = re.compile(r'^\s*File "(.+)", line (\d+)', re.MULTILINE)
 
 Place = tuple[str, int]

@@ -35,4 +35,4 @@ def to_tensor(array: Array, *, is_complex: bool = False) -> torch.Tensor:
     dtype = DType(array.dtype.name)
     bits = torch.from_numpy(array.copy().view(_SAME_WIDTH[dtype.bytes].numpy))
     real = bits.view(_TORCH_TYPES[dtype])
-    return torch.view_as_complex(real) if is_complex else real
+    return torch.complex(real[..., 0], real[..., 1]) if is_complex else real

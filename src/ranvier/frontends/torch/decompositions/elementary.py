@@ -196,6 +196,38 @@ def digamma(x: Tensor) -> Tensor:
     return torch.where(x < 0, reflected, value)
 
 
+_BESSEL_SWITCH = 9.0
+
+
+def _scaled_bessel(x: Tensor, order: int) -> Tensor:
+    """exp(-|x|) I(order, |x|): the power series near zero, and beyond that the asymptotic one."""
+    near, far = x.abs().clamp(max=_BESSEL_SWITCH), x.abs().clamp(min=_BESSEL_SWITCH)
+    powers = [(_BESSEL_SWITCH / 2) ** (2 * k) / (math.factorial(k) * math.factorial(k + order)) for k in range(17)]
+    terms = [math.prod(((2 * j + 1) ** 2 - 4 * order**2) / (8 * j + 8) for j in range(k)) for k in range(8)]
+    series = _polynomial((near / _BESSEL_SWITCH) ** 2, powers) * (near / 2) ** order * (-near).exp()
+    return torch.where(x.abs() < _BESSEL_SWITCH, series, _polynomial(1 / far, terms) * (2 * math.pi * far).rsqrt())
+
+
+@real_function(aten.special_i0e)
+def i0e(x: Tensor) -> Tensor:
+    return _scaled_bessel(x, 0)
+
+
+@real_function(aten.special_i1e)
+def i1e(x: Tensor) -> Tensor:
+    return _scaled_bessel(x, 1) * x.sign()
+
+
+@real_function(aten.i0, aten.special_modified_bessel_i0)
+def i0(x: Tensor) -> Tensor:
+    return i0e(x) * x.abs().exp()
+
+
+@real_function(aten.special_i1, aten.special_modified_bessel_i1)
+def i1(x: Tensor) -> Tensor:
+    return i1e(x) * x.abs().exp()
+
+
 @decomposition(aten.fmax)
 def fmax(x: Tensor, y: Tensor) -> Tensor:
     return torch.where(y.isnan() | (x > y), x, y)

@@ -52,6 +52,18 @@ def diagonal_scatter(x: Tensor, source: Tensor, offset: int, first: int, second:
     return torch.where(on_diagonal, by_column, matrices).movedim((-2, -1), (first, second))
 
 
+@decomposition(aten.take)
+def take(x: Tensor, index: Tensor) -> Tensor:
+    return x.flatten()[index.flatten()].view(index.shape)
+
+
+@decomposition(aten.embedding_renorm)
+def renormalise_rows(table: Tensor, indices: Tensor, limit: float, order: float) -> Tensor:
+    used = torch.zeros(len(table), 1, dtype=torch.bool).index_put([indices.flatten()], torch.tensor(True))
+    norms = torch.linalg.vector_norm(table, order, dim=1, keepdim=True)
+    return torch.where(used & (norms > limit), table * (limit / (norms + 1e-7)), table)
+
+
 @decomposition(aten.put)
 def put(x: Tensor, index: Tensor, source: Tensor, accumulate: bool) -> Tensor:
     return x.flatten().index_put([index.flatten()], source.flatten(), accumulate).view(x.shape)
@@ -134,7 +146,7 @@ def embedding_bag(
     weights: Tensor | None,
     include_last_offset: bool,
     padding: int | None = None,
-) -> tuple[Tensor, ...]:
+) -> tuple[Tensor | None, ...]:
     """The last three results serve only PyTorch's own backward pass."""
     count = len(offsets) - include_last_offset
     bags = torch.searchsorted(offsets, torch.arange(len(indices), dtype=offsets.dtype), right=True) - 1
@@ -144,4 +156,4 @@ def embedding_bag(
     pooled = table.new_zeros(count + 1, table.shape[1])  # The extra bag collects what belongs to none.
     reduction = ("sum", "mean", "amax")[mode]
     pooled = pooled.scatter_reduce(0, bags[:, None].expand(rows.shape), rows, reduction, include_self=mode == 0)
-    return pooled[:count], None, None, None  # type: ignore[return-value]
+    return pooled[:count], None, None, None

@@ -43,6 +43,16 @@ def median_of_numbers(x: Tensor) -> Tensor:
     return median_of_numbers_along(x.flatten(), 0, False)[0] if x.numel() else x.new_full((), torch.nan)
 
 
+@decomposition(aten.mode.default)
+def mode(x: Tensor, dim: int, keepdim: bool) -> tuple[Tensor, Tensor]:
+    """The smallest of the commonest values, at its last place."""
+    values, indices = torch.atleast_1d(x).movedim(dim, -1).sort(stable=True)
+    places = torch.arange(values.shape[-1])
+    starts = torch.where(values != values.roll(1, -1), places, 0).cummax(-1).values
+    last = (places - starts).argmax(-1, keepdim=True)
+    return values.gather(-1, last), indices.gather(-1, last)
+
+
 @decomposition(aten.histc)
 def histogram(x: Tensor, bins: int, low: Any, high: Any) -> Tensor:
     x = x.flatten()
@@ -67,17 +77,6 @@ def distances_between_rows(x: Tensor, p: float) -> Tensor:
     return distance
 
 
-@decomposition(aten.addbmm)
-def add_summed_matmuls(bias: Tensor, left: Tensor, right: Tensor, *, beta: float, alpha: float) -> Tensor:
-    return torch.addmm(bias, left.transpose(0, 1).flatten(1), right.flatten(0, 1), beta=beta, alpha=alpha)
-
-
-@decomposition(aten.bilinear)
-def bilinear(first: Tensor, second: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    product = torch.einsum("...i,oij,...j->...o", first, weight, second)
-    return product if bias is None else product + bias
-
-
 @decomposition(aten.bernoulli)
 def bernoulli(x: Tensor, p: Tensor | float | None = None) -> Tensor:
     return torch.rand(x.shape) < (x if p is None else p)
@@ -89,6 +88,14 @@ def dropout(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
         return x.clone(), torch.ones_like(x, dtype=torch.bool)
     kept = torch.rand(x.shape) >= p
     return torch.where(kept, x * (1 / (1 - p) if p < 1 else 0), 0), kept
+
+
+@decomposition(aten.rrelu_with_noise_functional)
+def random_leaky_relu(
+    x: Tensor, noise: Tensor, low: float, high: float, training: bool, *_: Any
+) -> tuple[Tensor, Tensor]:
+    slopes = torch.where(x <= 0, uniform(x, low, high) if training else (low + high) / 2, 1)
+    return x * slopes, slopes
 
 
 @decomposition(aten.uniform)

@@ -28,7 +28,7 @@ _EACH_PART = (
     *(aten.expand, aten.permute, aten.transpose.int, aten.t, aten.flip, aten.slice.Tensor, aten.select.int),
     *(aten.split.Tensor, aten.split_with_sizes, aten.unbind.int, aten.repeat, aten.unfold, aten.diagonal.default),
     *(aten.index_select, aten.gather.default, aten.index.Tensor, aten.embedding, aten.sum, aten.mean, aten.cumsum),
-    *(aten.cat, aten.slice_scatter, aten.select_scatter, aten.copy.default, aten.constant_pad_nd),
+    *(aten.cat, aten.roll, aten.slice_scatter, aten.select_scatter, aten.copy.default, aten.constant_pad_nd),
     *(prims.broadcast_in_dim, prims.transpose, prims.cat, prims.sum),
 )
 

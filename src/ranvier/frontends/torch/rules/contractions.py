@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ranvier.dtypes import DType
-from ranvier.frontends.torch.registry import Call, along, aten, per_axis, rule, wide, widened
+from ranvier.frontends.torch.registry import Call, along, aten, per_axis, rule, wide
 from ranvier.graph import build, library
 from ranvier.graph.ir import Node
 from ranvier.graph.ops import Fn, Window
@@ -77,8 +77,8 @@ def convolution(
             output_padding=output_padding,
             dilations=dilations,
             groups=groups,
+            dtype=wide(call.dtype),
         )
-        y = widened(y)
     else:
         windows = list(map(Window, filters.shape[2:], strides, dilations, padding, padding))
         y = build.conv(image, filters, windows, groups, wide(call.dtype))
@@ -154,20 +154,3 @@ def attention_and_log_sums(
     highest = build.select(masked, 0, highest)
     sums = build.reduce(Fn.ADD, build.apply(Fn.EXP, build.subtract(again, highest)), [3], keep_axes=True)
     return _attend(call, scores, value, dropout), build.add(highest, build.apply(Fn.LOG, build.select(masked, 1, sums)))
-
-
-@rule(aten.linalg_solve_triangular)
-def solve_triangular(call: Call, a: Node, b: Node, *, upper: bool, left: bool, unitriangular: bool) -> Node:
-    a, b = (build.broadcast_to(widened(x), call.shape[:-2] + x.shape[-2:]) for x in (a, b))
-    return library.triangular_solve(a, b, left=left, lower=not upper, unit_diagonal=unitriangular)
-
-
-@rule(aten.linalg_cholesky_ex)
-def cholesky(call: Call, a: Node, *, upper: bool, check_errors: bool) -> tuple[Node, Node]:
-    factor = library.cholesky(a, lower=not upper)
-    on_diagonal = build.equal(build.iota(a.shape[-2:], 0), build.iota(a.shape[-2:], 1))
-    failed = build.and_(on_diagonal, build.apply(Fn.NOT, build.greater(factor, 0)))
-    order = build.add(build.iota(a.shape, a.rank - 1), 1)
-    beyond = a.shape[-1] + 1
-    first = build.reduce(Fn.MINIMUM, build.select(failed, order, beyond), [a.rank - 2, a.rank - 1])
-    return factor, build.select(build.greater_equal(first, beyond), 0, first)

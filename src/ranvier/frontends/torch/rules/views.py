@@ -118,6 +118,15 @@ def concatenate(call: Call, tensors: Sequence[Node], dim: int) -> Node:
     return build.concatenate(parts, axis)
 
 
+@rule(aten.roll)
+def roll(call: Call, x: Node, shifts: Sequence[int], dims: Sequence[int] | None) -> Node:
+    for shift, dim in zip(shifts, dims or [None], strict=True) if x.size else ():
+        x, axis = with_axis(x, dim)
+        cut = -shift % x.shape[axis]
+        x = build.concatenate([build.slice_axis(x, axis, cut, x.shape[axis]), build.slice_axis(x, axis, 0, cut)], axis)
+    return build.reshape(x, call.shape)
+
+
 @rule(aten.constant_pad_nd)
 def pad(call: Call, x: Node, amounts: Sequence[int], fill: float) -> Node:
     untouched = [0] * (x.rank - len(amounts) // 2)
