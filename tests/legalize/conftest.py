@@ -1,16 +1,23 @@
 import warnings
 
+import numpy as np
 import pytest
 
 from ranvier.errors import Notice
+from ranvier.graph.interpret import evaluate
+from ranvier.sim import KernelWarning
 from tests.support.legal import interpreted
 from tests.support.run import simulate
 
 
 def _simulated(target):
     def run(graph, *arrays, **options):
-        with warnings.catch_warnings(action="ignore", category=Notice):
-            return simulate(graph, *arrays, target=target, **options)
+        """Strict, except that a graph with NaNs among its right results may make NaNs."""
+        with warnings.catch_warnings(action="ignore", category=Notice), np.errstate(all="ignore"):
+            warnings.simplefilter("error", KernelWarning)
+            if any((x != x).any() for x in evaluate(graph, arrays)):
+                warnings.filterwarnings("ignore", r"\[nki-nan\]", KernelWarning)
+            return simulate(graph, *arrays, target=target, strict=False, **options)
 
     return run
 

@@ -58,7 +58,7 @@ def log(x: Value, smallest: float = _SMALLEST) -> Value:
 
 def log1p(x: Value) -> Value:
     """Adds back what rounding `1 + x` lost."""
-    near = minimum(x, 1)
+    near = clamp(x, -1, 1)
     return log(x + 1, smallest=2.0**-24) + (near - ((near + 1) - 1))
 
 

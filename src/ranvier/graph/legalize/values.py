@@ -14,10 +14,11 @@ import numpy as np
 
 from ranvier.dtypes import DType
 from ranvier.graph import build, ops
-from ranvier.graph.ir import Node, Shape
+from ranvier.graph.ir import Node, Shape, located
 from ranvier.graph.legalize import ranges
 from ranvier.graph.legalize.ranges import ANYTHING, LIMITS, Range
 from ranvier.graph.ops import Chip, Fn
+from ranvier.source import Source
 
 F32, S32, U32, U8 = DType.F32, DType.S32, DType.U32, DType.U8
 
@@ -55,10 +56,13 @@ class Value:
 
     def at(self, shape: Shape) -> Node:
         """The node, with the given shape."""
-        node = self.node if self.number is None else Node(self.node.op, (), (), self.dtype)
         if self.shape == shape:
-            return node
-        return Node(_SPLAT if any(extent != 1 for extent in shape) else _RESHAPE, (node,), shape, self.dtype)
+            return self.node
+        if shape not in self.derived:
+            with located(self.node.source):
+                node = Node(_RESHAPE if math.prod(shape) == 1 else _SPLAT, (self.node,), shape, self.dtype)
+            self.derived[shape] = Value(node, self.range)
+        return self.derived[shape].node
 
     def within(self, known: Range) -> Value:
         """Records a fact that holds for every element, even those that a later `select` discards."""
@@ -136,7 +140,8 @@ def from_bytes(data: bytes, dtype: DType) -> Value:
     element = np.frombuffer(data, dtype.numpy)[0].item()
     number = float(element) if dtype.is_float else int(element)
     known = Range(number, number, whole=math.isinf(number) or number == int(number)) if number == number else ANYTHING
-    value = Value(Node(ops.Constant(data), (), (), dtype), known)
+    with located(Source()):  # Every graph shares the node.
+        value = Value(Node(ops.Constant(data), (), (), dtype), known)
     value.number = number
     return value
 
