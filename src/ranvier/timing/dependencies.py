@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from functools import cache, partial
 
-from ranvier.sim.trace import Access, Call, CoreTrace, Instruction, Loop, Register, Storage, walk
+from ranvier.sim.trace import Access, Call, CoreTrace, Instruction, Loop, Register, Storage
 from ranvier.target import PARTITIONS_PER_DMA_ENGINE, PSUM_BANK_BYTES, PSUM_BANKS, Target
 from ranvier.timing.engines import Engines, Span
 from ranvier.timing.memory import Pool, sink_loads
@@ -34,10 +34,10 @@ class CoreGraph:
 
         overflows = trace.peak_sbuf_bytes > target.sbuf_bytes
         body = sink_loads(trace.body) if overflows else trace.body
-        instructions = [instruction for instruction, _ in walk(body)]
         spaces = Spaces()
-        self._operands = _find_cells(instructions, spaces)
-        self._engines = Engines(tasks, target, core, instructions, hbm_sharers)
+        self._operands = _find_cells(body, spaces)
+        spaces.link()
+        self._engines = Engines(tasks, target, core, list(self._operands), hbm_sharers)
         move, uses = self._engines.move, cache(partial(_uses, self._operands))
         headroom = _bytes_in_flight(target) if overflows else 0
         self.pools = {
@@ -152,10 +152,16 @@ def _uses(operands: Operands) -> dict[Space, list[int]]:
     return uses
 
 
-def _find_cells(instructions: list[Instruction], spaces: Spaces) -> Operands:
+def _find_cells(body: list[Instruction | Loop], spaces: Spaces) -> Operands:
     cell_of = spaces.cell
-    found = {}
-    for instruction in instructions:
+    found: Operands = {}
+    for instruction in body:
+        if isinstance(instruction, Loop):
+            if instruction.trips != 0:
+                spaces.drain()
+                found |= _find_cells(instruction.body, spaces)
+                spaces.drain()
+            continue
         reads: list[Cell] = []
         writes: list[Cell] = []
         registers: list[Register] = []
@@ -175,7 +181,6 @@ def _find_cells(instructions: list[Instruction], spaces: Spaces) -> Operands:
         for cell in writes:
             cell.written = True
         found[instruction] = reads, writes, registers
-    spaces.link()
     return found
 
 

@@ -80,16 +80,15 @@ class Spaces:
 
     def __init__(self) -> None:
         self._of: dict[Storage, Space] = {}
+        self._in_hbm: list[Storage] = []
         self._addressed: dict[str, Space] = {}
+        self._all: list[Space] = []
 
     def cell(self, access: Access) -> Cell:
         storage = access.storage
         space = self._of.get(storage)
         if space is None:
-            space = Space(storage)
-            if storage.address is not None:
-                space = self._addressed.setdefault(storage.memory, space)
-            self._of[storage] = space
+            space = self._of[storage] = self._space_for(storage)
         shift = access.shift and _shift_key(access)
         key = access.offset, access.shape, access.strides, access.dtype, storage.row_bytes, storage.address, shift
         cell = space.cells.get(key)
@@ -97,13 +96,29 @@ class Spaces:
             cell = space.cells[key] = Cell(space)
         return cell
 
+    def _space_for(self, storage: Storage) -> Space:
+        if storage.address is not None and storage.memory in self._addressed:
+            return self._addressed[storage.memory]
+        space = Space(storage)
+        self._all.append(space)
+        if storage.address is not None:
+            self._addressed[storage.memory] = space
+        elif not storage.row_bytes:
+            self._in_hbm.append(storage)
+        return space
+
+    def drain(self) -> None:
+        """Nothing after this can overtake anything before it, so accesses to HBM need not be compared across it."""
+        while self._in_hbm:
+            del self._of[self._in_hbm.pop()]
+
     def link(self) -> None:
-        for space in set(self._of.values()):
+        for space in self._all:
             space.link()
 
     def unlink(self) -> None:
         """Breaks the cycles among cells, so that they are freed at once and not by the cycle collector."""
-        for space in self._of.values():
+        for space in self._all:
             for cell in space.cells.values():
                 cell.overlaps = ()
             space.cells.clear()
