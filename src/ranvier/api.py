@@ -10,6 +10,7 @@ from types import MappingProxyType
 
 from ranvier import cache as caches
 from ranvier import compiler, progress, reproducer
+from ranvier.collector import collector_paused
 from ranvier.errors import InputError, InternalError, Notice, notify, require_extra
 from ranvier.files import StrPath
 from ranvier.graph.ir import Array, Model
@@ -75,7 +76,8 @@ def read_model(source: StrPath | bytes) -> Model:
         return pt2.read(path)
     from ranvier.frontends import hlo
 
-    return hlo.read(source)
+    with collector_paused():
+        return hlo.read(source)
 
 
 def path_ending(source: StrPath | bytes, suffix: str) -> Path | None:
@@ -94,6 +96,7 @@ def build(model: Model, settings: Settings, state: Mapping[str, Array] = Mapping
     return package
 
 
+@collector_paused()
 def _cached_code(model: Model, settings: Settings, journal: Journal) -> Code:
     if settings.cache is False:
         return _compile(model, settings.options, journal)

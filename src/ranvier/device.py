@@ -70,12 +70,11 @@ def nki_for(device: str | None, target: str, lnc: int, strict: bool | None = Non
         require_vendor_nki()
         yield
         return
-    from ranvier.sim.settings import current_settings, simulating
+    from ranvier import sim
 
     before = {name: os.environ[name] for name in _CHIP_VARIABLES if name in os.environ}
     try:
-        # `ranvier exec --profile` watches the launches of packages too.
-        with simulating(target, lnc=lnc, strict=is_strict(strict), on_launch=current_settings().on_launch):
+        with sim.simulating(target, lnc=lnc, strict=is_strict(strict)):
             yield
     finally:  # The runner sets these, and a simulated run must not change the next compilation's defaults.
         for name in _CHIP_VARIABLES:
