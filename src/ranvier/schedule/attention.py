@@ -112,6 +112,11 @@ class _Attention:
         self.op = op
         self.row_tile = {axis: plan.lanes.get(axis, 1) for axis in plan.block if axis not in plan.width}
         self.key_tile = {axis: 1 for axis in plan.key_block if axis not in plan.key_tile} | plan.key_tile
+        self.score_tile, self.banks_each = self.key_tile, 1
+        """Scores leave PSUM two banks at a time where those are gapless, which halves the cost of issuing."""
+        if volume(plan.key_tile) == MATMUL_MOVING_MAX:
+            first = next(iter(plan.key_tile))
+            self.score_tile, self.banks_each = self.key_tile | {first: 2 * plan.key_tile[first]}, 2
 
     def _rows(self, box: Box) -> Frame:
         return Frame({axis: box[axis] for axis in self.row_tile}, self.plan.lanes, ())
@@ -128,7 +133,7 @@ class _Attention:
             scale = builder.panel("scale", DType.F32, self._rows(group))
             for frame in builder.frames(scale.box, plan.lanes, scale):
                 if self.op.zero_masked_rows:
-                    Arithmetic(builder, frame).binary(total, Chip.MAXIMUM, total, TINY)
+                    Arithmetic(builder, frame).binary(total, Chip.ADD, total, TINY)  # any other total is at least 1
                 Arithmetic(builder, frame).reciprocal(scale, total)
             for box in builder.cover(group, self.row_tile):
                 mixed = running.mixed if running else self._mix(block, box, keys, weights)
@@ -190,11 +195,11 @@ class _Attention:
         builder, plan, rows = self.builder, self.plan, self._rows(frame.box)
         dtype = self.kernel.values[self.scores].dtype
         scores = builder.panel("scores", dtype if dtype.bytes > 1 else DType.F32, frame)
-        each = Axis("tiles", tile_count(sizes_of(keys), self.key_tile))
+        each = Axis("tiles", tile_count(sizes_of(keys), self.score_tile))
         peaks = builder.panel("peaks", DType.F32, Frame(rows.box | box_of([each]), plan.lanes, (each,)))
         by_row = peaks._replace(strides={axis: stride for axis, stride in peaks.strides.items() if axis != each})
         for part in self._products(block, frame.box, keys):
-            peak = by_row._replace(offset=_number(part.box, keys, self.key_tile))
+            peak = by_row._replace(offset=_number(part.box, keys, self.score_tile))
             self.evaluator.block = block | keys
             if not self.evaluator.write(self.scores, part, scores, peak):
                 Arithmetic(builder, part).reduce(peak, Chip.MAXIMUM, scores, len(part.free))
@@ -208,7 +213,7 @@ class _Attention:
     def _products(self, block: Box, box: Box, keys: Box) -> Iterator[Frame]:
         """Each tile of scores, with its dot of queries and keys computed."""
         builder, plan, scoring = self.builder, self.plan, self.plan.scoring
-        tile, free = self.row_tile | self.key_tile, tuple(plan.key_tile)
+        tile, free = self.row_tile | self.score_tile, tuple(plan.key_tile)
         if scoring is None:
             yield from (Frame(part, plan.lanes, free) for part in builder.cover(box, tile))
             return
@@ -225,11 +230,14 @@ class _Attention:
 
         banks = builder.once("products", {}, make_banks)
         counts = {axis: ceil_div(box[axis].size, size) for axis, size in tile.items()}
-        at_once = fill(list(reversed(tile)), counts, SCORE_BANKS, len(tile))
+        at_once = fill(list(reversed(tile)), counts, SCORE_BANKS // self.banks_each, len(tile))
         for some in builder.cover(box, {axis: size * at_once.get(axis, 1) for axis, size in tile.items()}):
             for part in builder.cover(some, tile):
                 frame = Frame(part, plan.lanes, free)
                 strides, _ = dense_strides(sizes_of(part), plan.lanes, free)
-                bank = banks._replace(box=part, strides=strides, offset=_number(part, some, tile) * MATMUL_MOVING_MAX)
-                self.evaluator.bind(scoring.product, frame, multiply(builder, queries, matched, frame, summed, bank))
+                start = _number(part, some, tile) * (self.banks_each * MATMUL_MOVING_MAX)
+                product = banks._replace(box=part, strides=strides, offset=start)
+                for bank in builder.cover(part, self.key_tile):
+                    multiply(builder, queries, matched, frame._replace(box=bank), summed, product)
+                self.evaluator.bind(scoring.product, frame, product)
                 yield frame

@@ -133,7 +133,8 @@ class _Search:
         vector = rows * (volume(keys) * (2.5 + self.steps) + small * INSTRUCTION_CYCLES)
         depth = tile_count(extents(scoring.summed), scoring.depth) if scoring else 0
         length = rows * (tile_count(keys, key_tile) * (depth + 2 + 2 * self.steps) + 3 * turns + small)
-        scratch = tile_count(self._group(block, keys), self.lanes | self.width) * volume(keys) * (4 + 2 * dtype.bytes)
+        grouped = tile_count(self._group(block, keys), self.lanes | self.width)
+        scratch = grouped * volume(keys) * (4 + 2 * dtype.bytes)
         per_both = per_both.plus(Cost(0, tensor, vector, scratch + 4 * MATMUL_MOVING_MAX * self.steps, length))
 
         first = per_keys.plus(per_block).plus(per_both)
@@ -148,6 +149,8 @@ class _Search:
         item = {axis: min(axis.extent, size * group.get(axis, 1)) for axis, size in block.items()}
         items = tile_count(extents(item), item)
         total = Cost().plus(per_keys, items * passes).plus(per_block, blocks).plus(per_both, blocks * passes)
+        # The next block's queries are staged through PSUM, behind the last group of this one.
+        total = total.plus(Cost(vector_cycles=vector / rows * grouped), blocks * passes)
         crowding = max(0.0, (2 * first.sbuf_bytes + scratch) / machine.sbuf_bytes - 1)
         return duration(total, machine) * share_of_busiest_core(items, machine) * (
             1 + crowding / 4

@@ -24,6 +24,7 @@ ROW_MAX = 8192
 LONG_ENOUGH = 192
 """A row of this many elements is worth an instruction to itself."""
 PIPELINE_DEPTH = 4
+STEPS_IN_AN_INSTRUCTION = 1.5
 
 
 def propose(kernel: Kernel, machine: Machine) -> Iterator[GeneralPlan]:
@@ -106,7 +107,8 @@ def _with_blocks(tiling: Tiling, machine: Machine) -> tuple[Tiling, float]:
             axes = everything if number in kernel.reductions else kernel.axes_of[number]
             count = tile_count(extents(rows) | extents(axes), tile) * max(1, len(value.args) - 1)
             steps += count
-            work += count * (INSTRUCTION_CYCLES + volume({a: tile[a] for a in axes if a in tile and a not in lanes}))
+            elements = volume({axis: tile[axis] for axis in axes if axis in tile and axis not in lanes})
+            work += count * (INSTRUCTION_CYCLES + elements) / STEPS_IN_AN_INSTRUCTION
 
     def price(block: Sizes, resident: bool) -> float:
         sizes = block | (extents(columns) if resident else {axis: tile.get(axis, 1) for axis in columns})
