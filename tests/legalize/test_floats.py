@@ -179,3 +179,27 @@ def test_narrowing_and_widening_again_rounds(run):
     x = np.random.default_rng(0).normal(size=300).astype(np.float32)
     graph = graph_of(lambda x: build.subtract(x, build.convert(build.convert(x, DType.BF16), DType.F32)), x)
     np.testing.assert_array_equal(run(graph, x)[0], x - x.astype(DType.BF16.numpy).astype(np.float32))
+
+
+@pytest.mark.parametrize("source", [DType.PRED, DType.S8, DType.F8E5M2, DType.BF16], ids=str)
+def test_every_op_reads_a_widened_operand_as_its_own_type(run, source):
+    x = np.random.default_rng(0).integers(-3, 4, (1, 4, 4)).astype(source.numpy)
+
+    def function(x):
+        wide = build.convert(x, DType.F32)
+        windows = [ops.Window(), ops.Window(2, low=2), ops.Window(2, high=1)]
+        return [
+            *(wide, build.bitcast(wide, DType.U32), build.pad(wide, 0.3, (0, 1, 0), (0, 0, 1)), build.dot(wide, wide)),
+            *(build.reduce_window(fn, wide, windows) for fn in (Fn.ADD, Fn.MAXIMUM, Fn.MINIMUM)),
+            *(build.select(build.less(wide, 1), wide, fill) for fill in (0.1, -np.inf)),
+            *(
+                build.concatenate([wide, build.add(wide, 0.5)], 1),
+                build.softmax(wide, 2),
+                build.convert(wide, DType.U16),
+            ),
+            *build.repeat(2, build.function([wide], lambda y: [build.multiply(y, 1.1)]), [wide]),
+        ]
+
+    graph = graph_of(function, x)
+    for actual, expected in zip(run(graph, x), evaluate(graph, [x]), strict=True):
+        assert_accurate(actual, expected, 1e-6 if expected.dtype == np.float32 else 0)

@@ -28,6 +28,7 @@ def legalize(
         place = f", first at {float64.source}" if str(float64.source) else ""
         warnings.warn(f"float64 is computed as float32, since the chip has no float64{place}", Notice, stacklevel=2)
     paired = _paired_inputs(graph, options)
+    aliases = {out: i for out, i in aliases.items() if graph.outputs[out].dtype is graph.parameters[i].dtype}
     while True:
         inputs = [_input(x, index in paired) for index, x in enumerate(graph.parameters)]
         values = lower(graph, [value for _, value in inputs])
@@ -36,11 +37,11 @@ def legalize(
             break
         paired |= overflowing
     outputs, output_ports = [], []
+    unchanged = {(x, index in paired): inputs[index][0] for index, x in enumerate(graph.parameters)}
     for index, old in enumerate(graph.outputs):
         pair = isinstance(values[old], Wide) or aliases.get(index) in paired
         with located(old.source):
-            unchanged = isinstance(old.op, ops.Parameter) and pair == (graph.parameters.index(old) in paired)
-            outputs.append(inputs[graph.parameters.index(old)][0] if unchanged else _output(old, values[old], pair))
+            outputs.append(unchanged.get((old, pair)) or _output(old, values[old], pair))
         output_ports.append(_port(f"output{index}", old, pair))
     input_ports = [_port(_name(index, x), x, index in paired) for index, x in enumerate(graph.parameters)]
     return Graph(tuple(node for node, _ in inputs), tuple(outputs)), tuple(input_ports), tuple(output_ports)

@@ -52,8 +52,10 @@ def apply(fn: Fn, dtype: DType, args: Sequence[Value], *, precise: bool) -> Valu
 
 
 def common_type(args: Sequence[Value], dtype: DType) -> DType:
-    """The float type that the operands share, if it is narrower than `dtype` and holds those that are constants."""
-    types = {x.dtype for x in args if x.number is None}
-    if len(types) != 1 or not (shared := types.pop()).is_float:
-        return dtype
-    return shared if all(x.number is None or cast(x, shared).number == x.number for x in args) else dtype
+    """The float type of one of the operands if it holds them all, and otherwise `dtype`, which does."""
+
+    def holds(candidate: DType, x: Value) -> bool:
+        return ranges.holds(candidate, x.dtype, x.range) if x.number is None else cast(x, candidate).number == x.number
+
+    candidates = [x.dtype for x in args if x.number is None and x.dtype.is_float]
+    return next((c for c in dict.fromkeys(candidates) if all(holds(c, x) for x in args)), dtype)
