@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from enum import Enum
+from itertools import zip_longest
 from math import prod
 from typing import Any
 
@@ -64,11 +65,15 @@ class Arguments:
         """Equal for launches that trace alike; None when an argument could change unseen."""
 
     def storages(self) -> tuple[Storage, ...]:
-        bound = inspect.signature(self._func).bind(*self._given[0], **self._given[1])
-        names = {id(value): name for name, value in reversed(bound.arguments.items())}
+        args, kwargs = self._given
+        parameters = self._func.__code__.co_varnames[: self._func.__code__.co_argcount]
+        names: list[str] = []
+        for name, value in (*zip_longest(parameters[: len(args)], args, fillvalue="args"), *kwargs.items()):
+            found: list[Any] = []
+            map_tensors(value, _is_tensor, found.append)
+            names += [name] * len(found)
         storages = []
-        for index, (tensor, spec) in enumerate(zip(self._tensors, self._specs, strict=True)):
-            name = names.get(id(tensor), f"argument {index}")
+        for name, spec in zip(names, self._specs, strict=True):
             if not prod(spec.shape):
                 raise KernelError("nki-launch", here(f"`{name}` has the shape {spec.shape}; a tensor cannot be empty"))
             nbytes = prod(spec.shape) * ITEM_BYTES[spec.dtype]

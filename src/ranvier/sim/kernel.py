@@ -16,7 +16,7 @@ from ranvier.sim.faults import KernelError, here, report
 from ranvier.sim.replay.launch import Replay
 from ranvier.sim.settings import current_settings
 from ranvier.sim.tensor import NkiTensor
-from ranvier.sim.trace import Access, Instruction, Loop, Site, Storage, Trace
+from ranvier.sim.trace import Access, CoreTrace, Instruction, Loop, Site, Storage, Trace, walk
 from ranvier.sim.tracer import Shared, Tracer, is_tracing
 from ranvier.target import Target
 
@@ -125,6 +125,7 @@ def _trace(func: Callable[..., Any], arguments: Arguments, shared: Shared) -> _L
     results = [_results(returned, site) for returned in returns]
     if [result.storage for result in results[0]] != [result.storage for result in results[-1]]:
         raise KernelError("nki-launch", f"{site}: the two cores return different tensors")
+    _check_mutable(func, storages, cores, site)
     _check_control_flow(cores[0].body, cores[-1].body)
     doubts = tuple(shared.doubts.values())
     trace = Trace(code.co_name, shared.target, tuple(cores), storages, results[0], shared.constants, doubts)
@@ -140,6 +141,18 @@ def _results(returned: Any, site: Site) -> tuple[Access, ...]:
             message = f"{result} is returned, so it needs `buffer=nl.shared_hbm` and no run-time offset"
             raise KernelError("nki-launch", f"{storage.site or site}: {message}")
     return tuple(results)
+
+
+def _check_mutable(
+    func: Callable[..., Any], arguments: tuple[Storage, ...], cores: list[CoreTrace], site: Site
+) -> None:
+    for argument in arguments:
+        if "mutable_tensor" in str(func.__annotations__.get(argument.name)):
+            writes = (access for core in cores for instruction, _ in walk(core.body) for access in instruction.writes)
+            if not any(access.storage is argument for access in writes):
+                raise KernelError(
+                    "nki-launch", f"{site}: `{argument.name}` is a `mutable_tensor`, but is never written"
+                )
 
 
 def _check_control_flow(body: list[Instruction | Loop], other: list[Instruction | Loop]) -> None:

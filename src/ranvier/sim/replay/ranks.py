@@ -102,11 +102,7 @@ def _result(instruction: Instruction, sent: list[list[Array]], index: int, group
 def _combine(op: str, parts: list[Array]) -> Array:
     """The DMA engines do a collective's arithmetic, and they compute in float32."""
     result = np.empty_like(parts[0])
-    total = reduce(UFUNCS[op], map(widen, parts))
-    if result.dtype.kind in "iu" and result.itemsize == 4:
-        exact: Array = reduce(UFUNCS[op], parts)
-        return exact
-    store(result, total)
+    store(result, reduce(UFUNCS[op], map(widen, parts)))
     return result
 
 

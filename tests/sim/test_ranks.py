@@ -1,0 +1,56 @@
+"""Collectives, in one process and between four."""
+
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from numpy.testing import assert_array_equal
+
+from ranvier import sim
+from tests.support.kernels import nki, nl, normal
+
+ncc = nki.collectives
+
+
+@nki.jit
+def gather(x, ranks, rows):
+    result = nl.ndarray((rows, 3), x.dtype, nl.shared_hbm)
+    ncc.all_gather([x], [result], ncc.ReplicaGroup([ranks]), 0)
+    return result
+
+
+def test_one_rank_needs_no_launcher():
+    assert_array_equal(gather(normal(2, 3), (0,), 2), normal(2, 3))
+
+
+@pytest.mark.parametrize(
+    ("ranks", "rows", "message"),
+    [((0, 1), 4, "torchrun --nproc-per-node 2"), ((0, 1), 3, r"needs a result of \(4, 3\)"), ((0, 0), 4, "disjoint")],
+)
+def test_a_collective_is_checked(ranks, rows, message):
+    with pytest.raises(sim.KernelError, match=message):
+        gather(normal(2, 3), ranks, rows)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("case", "text", "count"),
+    [("agree", "agreed", 4), ("disagree", "float32[2, 3]", 4), ("die", "has died", 3), ("stall", "within 20 s", 3)],
+)
+def test_four_ranks(case, text, count):
+    pytest.importorskip("torch")
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+    launcher = ["torch.distributed.run", "--nproc-per-node=4", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    done = subprocess.run(
+        [sys.executable, "-m", *launcher, "-m", "tests.sim.ranks", case],
+        cwd=Path(__file__).parents[2],
+        env=os.environ | {"RANVIER_COLLECTIVE_TIMEOUT": "20", "GLOO_SOCKET_IFNAME": socket.if_indextoname(1)},
+        capture_output=True,
+        text=True,
+        timeout=240,
+    )
+    assert sum(text in line for line in done.stdout.splitlines()) == count, done.stdout + done.stderr
