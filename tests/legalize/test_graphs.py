@@ -1,5 +1,9 @@
 """What crosses the boundary, what loops know of their values, and what common code costs."""
 
+import re
+from functools import partial
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -191,3 +195,29 @@ def test_a_product_of_widened_operands_reads_and_writes_the_narrow_type():
     x = np.zeros((1, 4, 4), BF16.numpy)
     graph = graph_of(lambda a, b: build.convert(build.dot(build.convert(a, F32), build.convert(b, F32)), BF16), x, x)
     assert [node.dtype for node in legalize(graph, Options())[0].nodes] == [BF16] * 3
+
+
+def test_quotients_stay_exact_across_control_flow(run):
+    def function(a, b):
+        divides = build.function([a, b], lambda a, b: [build.divide(a, b), b])
+        floors = build.function([a], lambda x: [build.apply(Fn.FLOOR, x)])
+        inside = build.repeat(1, divides, [a, b])[0]
+        return [
+            build.convert(inside, S32),
+            *build.if_(build.scalar(1, DType.PRED), floors, floors, [build.divide(a, b)]),
+        ]
+
+    divisors = np.arange(1, 200, dtype=np.float32)
+    assert_same(run, function, 3 * divisors, divisors)
+
+
+def test_the_documented_costs_are_current():
+    page = (Path(__file__).parents[2] / "docs" / "numerics.md").read_text()
+    rows = re.findall(r"^\| `(\w+)` \| (\d+) \| ?(\d*) \| ?(\d*) \|$", page, re.MULTILINE)
+    assert rows
+    for name, *counts in rows:
+        for dtype, count in zip(("float32", "int32", "int64"), counts, strict=True):
+            if count:
+                operands = [np.zeros(2, dtype)] * (2 if counts[1] else 1)
+                graph = graph_of(partial(build.apply, Fn(name)), *operands)
+                assert len(instructions(graph, 1, native_int64=True)) == int(count), (name, dtype)

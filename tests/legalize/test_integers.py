@@ -64,7 +64,7 @@ def test_functions_with_a_constant(run, dtype, number):
     assert_exact(run, function, edge_integers(dtype))
 
 
-@pytest.mark.parametrize("bound", [1000, 2**20 - 1, 2**24])
+@pytest.mark.parametrize("bound", [1000, 2**20 - 1, 3 * 2**22 - 1, 2**24 - 700, 2**24])
 def test_division_of_bounded_integers(run, bound):
     random = np.random.default_rng(0)
     divisors = random.integers(-bound, bound, 3000) >> random.integers(0, 20, 3000)
@@ -73,7 +73,7 @@ def test_division_of_bounded_integers(run, bound):
 
     def function(a, b):
         a, b = build.clamp(a, -bound, bound), build.clamp(b, -bound, bound)
-        return [build.apply(fn, a, by) for fn in (Fn.DIVIDE, Fn.REMAINDER) for by in (b, 3, 49, 64, 641)]
+        return [build.apply(fn, a, by) for fn in (Fn.DIVIDE, Fn.REMAINDER) for by in (b, 3, 5, -7, 49, 64, 641)]
 
     assert_exact(run, function, dividends.astype(np.int32), divisors.astype(np.int32))
 

@@ -7,7 +7,7 @@ from types import MappingProxyType
 from ranvier.dtypes import DType
 from ranvier.errors import Notice
 from ranvier.graph import build, ops
-from ranvier.graph.ir import Graph, Node, located, map_nested
+from ranvier.graph.ir import Graph, Node, located
 from ranvier.graph.legalize import demands, storage
 from ranvier.graph.legalize.integers import STORAGE, Lowered, Wide
 from ranvier.graph.legalize.lowering import lower
@@ -49,17 +49,11 @@ def legalize(
 
 def _first_float64(graph: Graph) -> Node | None:
     graphs = [graph]
-
-    def collect(nested: Graph) -> Graph:
-        graphs.append(nested)
-        return nested
-
     for current in graphs:
         for node in current.nodes:
             if node.dtype is DType.F64:
                 return node
-            if node.dtype is DType.PRED:
-                map_nested(node.op, collect)
+            graphs += demands.nested_graphs(node.op)
     return None
 
 

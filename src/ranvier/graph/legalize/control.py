@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from ranvier.dtypes import DType
 from ranvier.graph import build, ops
 from ranvier.graph.ir import Graph, Node
-from ranvier.graph.legalize import ranges, storage
+from ranvier.graph.legalize import demands, ranges, storage
 from ranvier.graph.legalize.integers import Lowered
 from ranvier.graph.legalize.ranges import INF, LIMITS, Range
 from ranvier.graph.legalize.values import U8, Value
@@ -113,11 +113,9 @@ def _where_true(condition: _Nested, known: Sequence[Range]) -> list[Range]:
 
 
 def _depth(graph: Graph) -> int:
-    loops = [node.op.body for node in graph.nodes if isinstance(node.op, ops.Repeat | ops.While)]
-    branches = [
-        side for node in graph.nodes if isinstance(node.op, ops.If) for side in (node.op.then, node.op.otherwise)
-    ]
-    return max([1 + _depth(body) for body in loops] + [_depth(side) for side in branches], default=0)
+    """How deeply loops nest in `graph`."""
+    inner = [(node.op, nested) for node in graph.nodes for nested in demands.nested_graphs(node.op)]
+    return max((_depth(nested) + (not isinstance(op, ops.If)) for op, nested in inner), default=0)
 
 
 class _Loop:

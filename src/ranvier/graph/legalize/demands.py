@@ -28,14 +28,24 @@ def _jumps(node: Node) -> bool:
     return isinstance(op, ops.Bitcast)
 
 
-def last_bit_matters(graph: Graph) -> set[Node]:
-    """The floats that reach a discontinuous op through nothing but arithmetic that XLA rounds correctly."""
-    found: set[Node] = set()
+def last_bit_matters(graph: Graph, *, in_outputs: bool = False) -> set[Node]:
+    """The floats that reach a discontinuous op through nothing but arithmetic that XLA rounds correctly.
+
+    A loop or branch is among them if any float that enters or leaves it is, and then they all are.
+    """
+    found = {x for x in graph.outputs if x.dtype.is_float} if in_outputs else set()
     for node in reversed(graph.nodes):
         op = node.op
-        carries = node in found and (
-            isinstance(op, _CARRIERS) or (isinstance(op, ops.Elementwise) and op.fn in _CORRECTLY_ROUNDED)
-        )
+        if nested := nested_graphs(op):
+            if any(not last_bit_matters(inner).isdisjoint(inner.parameters) for inner in nested):
+                found.add(node)
+            carries = node in found
+        elif isinstance(op, ops.Result) and node in found:
+            found.update(node.args)
+            continue
+        else:
+            rounds_correctly = isinstance(op, ops.Elementwise) and op.fn in _CORRECTLY_ROUNDED
+            carries = node in found and (rounds_correctly or isinstance(op, _CARRIERS))
         if carries or _jumps(node):
             found.update(arg for arg in node.args if arg.dtype.is_float)
     return found
@@ -89,7 +99,7 @@ def _is_long(node: Node) -> bool:
     return node.dtype in (DType.S64, DType.U64)
 
 
-def _nested(op: ops.Op) -> tuple[Graph, ...]:
+def nested_graphs(op: ops.Op) -> tuple[Graph, ...]:
     if isinstance(op, ops.While):
         return op.condition, op.body
     if isinstance(op, ops.If):
@@ -103,7 +113,7 @@ def _reads_high_word(node: Node) -> bool:
         return op.fn in (Fn.SHIFT_RIGHT_LOGICAL, Fn.SHIFT_RIGHT_ARITHMETIC)
     if isinstance(op, ops.Bitcast):
         return node.dtype.is_float
-    return any(high_word_matters(graph) for graph in _nested(op))
+    return any(high_word_matters(graph) for graph in nested_graphs(op))
 
 
 def high_word_matters(graph: Graph) -> set[Node]:

@@ -5,7 +5,7 @@ As in XLA, the quotient is rounded towards zero, and dividing by zero gives all 
 
 from ranvier.graph.legalize import pairs, words
 from ranvier.graph.legalize.pairs import Pair
-from ranvier.graph.legalize.ranges import Range, integers
+from ranvier.graph.legalize.ranges import EXACT, Range, integers
 from ranvier.graph.legalize.values import F32, S32, U32, Value, cast, constant, maximum, native, select
 from ranvier.graph.ops import Chip
 
@@ -15,9 +15,21 @@ _UNDERESTIMATE = 1 - 2.0**-19
 _BITS_PER_STEP = 18
 
 
+def _float32_suffices(a: Value, b: Value) -> bool:
+    """A constant's reciprocal is rounded correctly, so the nearest quotient is then at most one too large."""
+    if max(a.range.magnitude, b.range.magnitude) < _ONE_STEP:
+        return True
+    return b.number is not None and a.range.magnitude < min(EXACT - abs(b.number), abs(b.number) * 2**22)
+
+
 def _divide_small(a: Value, b: Value) -> tuple[Value, Value]:
-    divisor = maximum(abs(b), 1)
-    magnitude = cast((abs(a) - (divisor - 1) * 0.5) * native(Chip.RECIPROCAL, F32, divisor), S32)
+    dividend, divisor = abs(a), maximum(abs(b), 1)
+    inverse = native(Chip.RECIPROCAL, F32, divisor)
+    if max(dividend.high, divisor.high) < _ONE_STEP:
+        magnitude = cast((dividend - (divisor - 1) * 0.5) * inverse, S32)
+    else:
+        nearest = cast(dividend * inverse, S32)
+        magnitude = cast(nearest - (nearest * divisor > dividend), S32)
     magnitude = magnitude.within(integers(0, a.range.magnitude))
     quotient = magnitude * ((a < 0) ^ (b < 0)) * -2 + magnitude if min(a.low, b.low) < 0 else magnitude
     remainder = cast(a - quotient * b, S32)
@@ -67,7 +79,7 @@ def divide_words(a: Value, b: Value) -> tuple[Value, Value]:
             return words.shift_right_arithmetic(biased, constant(mask.bit_length(), a.dtype)), words.subtract(
                 biased & mask, bias
             )
-    if max(a.range.magnitude, b.range.magnitude) < _ONE_STEP:
+    if _float32_suffices(a, b):
         return _divide_small(a, b)
     quotient, remainder = divide_pairs(pairs.extend(a), pairs.extend(b), a.range, b.range)
     return words.convert(quotient.low, a.dtype), words.convert(remainder.low, a.dtype)

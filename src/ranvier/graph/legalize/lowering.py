@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 
 from ranvier.dtypes import DType
 from ranvier.graph import build, ops
@@ -27,9 +28,9 @@ from ranvier.graph.legalize.values import Value
 from ranvier.graph.ops import Chip, Fn
 
 
-def lower(graph: Graph, arguments: Sequence[Lowered]) -> dict[Node, Lowered]:
+def lower(graph: Graph, arguments: Sequence[Lowered], *, precise_outputs: bool = False) -> dict[Node, Lowered]:
     """The value of each node, given those of the parameters."""
-    lowering = _Lowering(graph, arguments)
+    lowering = _Lowering(graph, arguments, precise_outputs)
     for node in graph.nodes:
         if node not in lowering.values:
             with located(node.source):
@@ -59,10 +60,10 @@ def _wrapped_index(node: Node) -> tuple[Node, int] | None:
 
 
 class _Lowering:
-    def __init__(self, graph: Graph, arguments: Sequence[Lowered]) -> None:
+    def __init__(self, graph: Graph, arguments: Sequence[Lowered], precise_outputs: bool) -> None:
         self.values: dict[Node, Lowered] = dict(zip(graph.parameters, arguments, strict=True))
         self.results: dict[Node, list[Lowered]] = {}
-        self.precise = demands.last_bit_matters(graph)
+        self.precise = demands.last_bit_matters(graph, in_outputs=precise_outputs)
         self.narrowed = demands.only_read_narrowed(graph)
         self.rounded = self.precise | demands.narrowed_for_the_rounding(graph, self.narrowed)
 
@@ -73,7 +74,8 @@ class _Lowering:
             return
         args = [self.values[arg] for arg in node.args]
         if isinstance(op, ops.Repeat | ops.While | ops.If):
-            self.results[node] = (control.branch if isinstance(op, ops.If) else control.loop)(lower, node, args)
+            inner = partial(lower, precise_outputs=node in self.precise)
+            self.results[node] = (control.branch if isinstance(op, ops.If) else control.loop)(inner, node, args)
             return
         value = self._lowered(node, args) if node.size else values.constant(0, STORAGE[node.dtype])
         if isinstance(value, Value):
