@@ -1,7 +1,11 @@
+import io
 import json
 import shlex
 import shutil
+import signal
 import tempfile
+import time
+from contextlib import redirect_stderr
 from pathlib import Path
 
 import ml_dtypes
@@ -10,9 +14,10 @@ import pytest
 import safetensors.numpy
 from numpy.testing import assert_array_equal
 
-from ranvier import InternalError, compiler, load
+from ranvier import InternalError, compiler, load, progress
 from ranvier.cli import COMMANDS
 from ranvier.dtypes import DType
+from ranvier.package import archive
 from tests.support.command import python, ranvier
 from tests.support.handmade import call, package, port, ramp
 
@@ -145,6 +150,27 @@ def test_a_bad_output_is_refused_before_the_work():
     )
     assert_refused(ranvier("compile", "absent.pb", "--output", "."), 1, "Is a directory")
     assert_refused(ranvier("compile", "model.pb", "--output", "./model.pb"), 2, "would overwrite the model")
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupted_compilation_leaves_the_old_output_whole(monkeypatch, number):
+    Path("model.rvr").write_text("old")
+    monkeypatch.setattr(archive, "write", lambda stream, _: (stream.write(b"half"), signal.raise_signal(number)))
+    assert_refused(ranvier("compile", MODEL, "--no_cache"), 128 + number)
+    assert {path.name: path.read_text() for path in Path().iterdir()} == {"model.rvr": "old"}
+
+
+def test_a_long_run_shows_a_bar_only_on_a_terminal(monkeypatch):
+    monkeypatch.setattr(progress, "_DELAY_SECONDS", 0)
+    monkeypatch.setenv("TERM", "xterm")
+    for terminal in (False, True):
+        stream = io.StringIO()
+        stream.isatty = lambda terminal=terminal: terminal
+        with redirect_stderr(stream), progress.bar("[simulating]", 2) as advance:
+            advance(2)
+            while terminal and not stream.getvalue():
+                time.sleep(0.01)
+        assert ("[simulating]" in stream.getvalue() and "100%" in stream.getvalue()) == terminal
 
 
 def test_our_own_bug_leaves_a_reproducer_without_weights(monkeypatch):

@@ -64,6 +64,8 @@ def _split(words: Sequence[str]) -> tuple[str, list[str]]:
     )
     parser.add_argument("--version", "-V", action="version", version=f"ranvier {__version__}")
     parser.add_argument("command", choices=COMMANDS, metavar="COMMAND", help="see `ranvier COMMAND --help`")
+    if not words:
+        parser.exit(EXIT_USAGE, f"{parser.format_help()}\nranvier: error: give a command\n")
     return parser.parse_args(words[:1]).command, list(words[1:])
 
 

@@ -17,6 +17,8 @@ import importlib.util
 import json
 import math
 import os
+import sys
+import weakref
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -249,9 +251,11 @@ class Model:
         self.state: dict[str, Held] = {}
         self.traffic = Traffic()
         self.after_launch: Callable[[str], None] = lambda name: None
-        spec = importlib.util.spec_from_file_location("kernels", kernels)
+        spec = importlib.util.spec_from_file_location(f"kernels_{id(self):x}", kernels)
         assert spec is not None and spec.loader is not None
-        self.kernels = importlib.util.module_from_spec(spec)
+        # `nki` reads the kernels' source, and may look their module up by name.
+        self.kernels = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+        weakref.finalize(self, sys.modules.pop, spec.name, None)
         spec.loader.exec_module(self.kernels)
 
     @functools.cached_property
