@@ -22,6 +22,8 @@ _PREAMBLE = rb"(?:\xef\xbb\xbf)?(?:\s|//[^\n]*+|/\*.*?\*/)*+"
 _HLO_TEXT = re.compile(_PREAMBLE + rb"(?:HloModule|ENTRY)\s", re.DOTALL)
 _MLIR_TEXT = re.compile(_PREAMBLE + rb'(?:module[\s{]|func\.func\s|"builtin\.module"|[#!][\w.]+ = )', re.DOTALL)
 _MLIR_BYTECODE = b"ML\xefR"
+_ELIDED = re.compile(r"constant\(\s*\{\s*\.\.\.|dense_resource<__elided__>")
+"""XLA's parser would make up values for such a constant."""
 _WRAPPERS = 2
 """An `HloSnapshot` holds an `HloProto`, which holds the module."""
 
@@ -67,6 +69,13 @@ def load(source: ModelSource) -> Module:
     if not (is_hlo := bool(_HLO_TEXT.match(data))) and not _MLIR_TEXT.match(data):
         return Module(_parsed(data, label), label)
     text = data.decode("utf-8-sig", errors="replace").replace("\r\n", "\n")
+    if elided := _ELIDED.search(text):
+        line = text.count("\n", 0, elided.start()) + 1
+        raise InputError(
+            "invalid-model",
+            f"the constant at {label}:{line} was printed without its values. "
+            "Export the model as a proto, or print it with its large constants.",
+        )
     serialized = xla.to_proto("hlo" if is_hlo else "stablehlo", text.encode(), label)
     return Module(_parsed(serialized, label), label, text if is_hlo else "")
 

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from ranvier.errors import InputError
+from ranvier.errors import InputError, require_extra
 from ranvier.frontends.hlo import xla
 from ranvier.frontends.hlo.loading import ModelSource, load
 from ranvier.graph.ir import Array
@@ -17,9 +17,9 @@ class Oracle:
     """Compiles once, and runs on each call. Arguments and results are flat and logical, as a package's are."""
 
     def __init__(self, source: ModelSource) -> None:
-        xla.require_jax("comparing with XLA")
+        require_extra("jax", "comparing with XLA")
         import jax
-        from jaxlib import xla_client
+        from jaxlib import _jax
 
         module = load(source)
         self._label = module.label
@@ -28,9 +28,9 @@ class Oracle:
         module.proto.ClearField("buffer_donor")
         self._device = jax.devices("cpu")[0]
         with self._reporting():
-            code = xla_client._xla.mlir.hlo_to_stablehlo(module.proto.SerializeToString())
-            devices = xla_client.DeviceList((self._device,))
-            self._executable = self._device.client.compile_and_load(code, devices, xla_client.CompileOptions())
+            code = _jax.mlir.hlo_to_stablehlo(module.proto.SerializeToString())
+            devices = _jax.DeviceList((self._device,))
+            self._executable = self._device.client.compile_and_load(code, devices, _jax.CompileOptions())
 
     def __call__(self, *arrays: Array) -> list[Array]:
         import jax

@@ -43,6 +43,7 @@ _MESSAGES = {
     "called_computation_ids:38:*int64 backend_config:43:bytes scatter_dimension_numbers:48:ScatterAxes "
     "feature_group_count:50:int64 batch_group_count:58:int64 triangular_solve_options:59:SolveOptions "
     "cholesky_options:62:CholeskyOptions comparison_direction:63:string custom_call_has_side_effect:65:bool "
+    "control_predecessor_ids:37:*int64 "
     "unique_indices:69:bool rng_algorithm:70:int32 comparison_type:72:string k:81:int64 largest:85:bool",
     "ProgramShape": "parameters:1:*Shape result:2:Shape parameter_names:3:*string",
     "Computation": "name:1:string instructions:2:*Instruction program_shape:4:ProgramShape id:5:int64 root_id:6:int64",

@@ -73,7 +73,9 @@ class Survey:
 
     def _surveyed(self, computation: Proto) -> Computation:
         root = local_id(computation.root_id)
-        needed, parameters, steps, size, depth = {root}, [], [], 0, 0
+        parameters: list[Step] = []
+        steps: list[Step] = []
+        needed, size, depth = {root}, 0, 0
         for proto in reversed(computation.instructions):
             identifier, opcode = local_id(proto.id), proto.opcode
             is_kept = opcode == "parameter" or opcode in _SIDE_EFFECTS or proto.custom_call_has_side_effect

@@ -1,7 +1,6 @@
 """XLA's parsers for HLO text and StableHLO. They can abort on bad input, so they run in a process of their own."""
 
 import atexit
-import importlib.util
 import os
 import signal
 import subprocess
@@ -11,7 +10,7 @@ from multiprocessing import Pipe
 from pathlib import Path
 from typing import Literal
 
-from ranvier.errors import InputError, printable
+from ranvier.errors import InputError, printable, require_extra
 from ranvier.frontends.hlo import limits
 
 Dialect = Literal["hlo", "stablehlo"]
@@ -20,11 +19,6 @@ UNNAMED_FILE = "-"
 """The file that MLIR credits an op to when the text gives it no location."""
 
 _NAMES = {"hlo": "HLO text", "stablehlo": "StableHLO"}
-
-
-def require_jax(purpose: str) -> None:
-    if importlib.util.find_spec("jaxlib") is None:
-        raise InputError("missing-dependency", f"{purpose} needs jaxlib. Run: pip install 'ranvier[jax]'")
 
 
 class _Parser:
@@ -78,7 +72,7 @@ _parser: _Parser | None = None
 def to_proto(dialect: Dialect, data: bytes, label: str) -> bytes:
     """The `HloModuleProto` for UTF-8 text or MLIR bytecode."""
     global _parser
-    require_jax(f"reading {_NAMES[dialect]}")
+    require_extra("jax", f"reading {_NAMES[dialect]}")
     with _lock:
         if _parser is None or not _parser.is_ready:
             _parser = _Parser()

@@ -4,7 +4,7 @@ import resource
 import sys
 from multiprocessing.connection import Connection
 
-from jaxlib import xla_client
+from jaxlib import _hlo, _jax
 
 _BASE_MEMORY = 4 << 30
 _MEMORY_PER_BYTE = 64
@@ -16,8 +16,8 @@ def _parse(dialect: str, data: bytes) -> bytes:
     wanted = _BASE_MEMORY + _MEMORY_PER_BYTE * len(data)
     resource.setrlimit(resource.RLIMIT_DATA, (wanted if hard == resource.RLIM_INFINITY else min(wanted, hard), hard))
     if dialect == "hlo":
-        return bytes(xla_client.hlo.hlo_module_from_text(data.decode()).as_serialized_hlo_module_proto())
-    return bytes(xla_client._xla.mlir.mlir_module_to_xla_computation(data).as_serialized_hlo_module_proto())
+        return bytes(_hlo.hlo_module_from_text(data.decode()).as_serialized_hlo_module_proto())
+    return bytes(_jax.mlir.mlir_module_to_xla_computation(data).as_serialized_hlo_module_proto())
 
 
 def _serve(connection: Connection) -> None:

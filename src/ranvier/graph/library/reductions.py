@@ -68,17 +68,19 @@ def arg_extreme(fn: Fn, x: Node, axis: int) -> tuple[Node, Node]:
 
 
 def scan(operands: Sequence[Node], axis: int, combine: Combiner, *, reverse: bool = False) -> list[Node]:
-    """Inclusive running results, in one step for each doubling of the length. The earlier element is on the left."""
-    if reverse:
-        return [b.reverse(x, [axis]) for x in scan([b.reverse(x, [axis]) for x in operands], axis, combine)]
+    """Inclusive running results, in one step for each doubling of the length. The lower position is on the left."""
     values, extent, reach = list(operands), operands[0].shape[axis], 1
+
+    def completed(x: Node, part: Node) -> Node:
+        if reverse:
+            return b.concatenate([part, b.slice_axis(x, axis, extent - reach, extent)], axis)
+        return b.concatenate([b.slice_axis(x, axis, 0, reach), part], axis)
+
     while reach < extent:
         earlier = [b.slice_axis(x, axis, 0, extent - reach) for x in values]
         later = [b.slice_axis(x, axis, reach, extent) for x in values]
-        values = [
-            x if tail is old else b.concatenate([b.slice_axis(x, axis, 0, reach), tail], axis)
-            for x, old, tail in zip(values, later, combined(combine, earlier, later), strict=True)
-        ]
+        changes = zip(values, earlier if reverse else later, combined(combine, earlier, later), strict=True)
+        values = [x if new is old else completed(x, new) for x, old, new in changes]
         reach *= 2
     return values
 

@@ -29,7 +29,7 @@ def _tuple(instruction: Instruction) -> Value:
 
 @rule("get-tuple-element", "GetTupleElement")
 def _get_tuple_element(instruction: Instruction) -> Value:
-    (whole,), index = instruction.operands, instruction.proto.tuple_index
+    (whole,), index = instruction.operands, int(instruction.proto.tuple_index)
     if not isinstance(whole, list) or not 0 <= index < len(whole):
         raise b.TypeMismatch(f"{describe(whole)} has no element {index}")
     return whole[index]
