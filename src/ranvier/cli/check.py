@@ -3,6 +3,7 @@
 import argparse
 import math
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -10,10 +11,12 @@ import numpy as np
 from ranvier import api, compare, flags
 from ranvier.cli import arrays
 from ranvier.cli.common import add_device, add_model, add_strict
+from ranvier.divergence import describe_cast_errors, describe_mismatch
+from ranvier.divergence.search import Departure, first_misread
 from ranvier.dtypes import DType
 from ranvier.errors import UsageError, notify, printable
 from ranvier.frontends.hlo.oracle import Oracle
-from ranvier.graph.ir import Array
+from ranvier.graph.ir import Array, Model
 from ranvier.program import Port
 
 
@@ -53,7 +56,29 @@ def run(args: argparse.Namespace) -> int:
     worst = max(errors, default=0.0)
     verb = "matches" if worst <= tolerance else "does not match"
     print(f"{args.model} {verb} {oracle}: the largest relative error is {worst:.3g}, and {tolerance:.3g} is allowed")
+    if worst > tolerance:
+        locate = partial(_misreading, args.model, package.inputs, inputs, tolerance)
+        print(describe_mismatch(model, package, _arguments(model, inputs), expected, tolerance, locate, args.device))
+    if ranking := describe_cast_errors(model, settings.options, _arguments(model, inputs)):
+        print(ranking)
     return int(worst > tolerance)
+
+
+def _arguments(model: Model, inputs: Sequence[Array]) -> list[Array]:
+    """`inputs`, with the first values of the model's state in their places."""
+    given = iter(inputs)
+    return [
+        model.weights.get(getattr(node.op, "name", ""), np.zeros(node.shape, node.dtype.numpy))
+        if index in model.state
+        else next(given)
+        for index, node in enumerate(model.graph.parameters)
+    ]
+
+
+def _misreading(path: Path, ports: Sequence[Port], inputs: Sequence[Array], tolerance: float) -> Departure | None:
+    if api.path_ending(path, api.PT2_SUFFIX):
+        return None
+    return first_misread(path, {port.name: x for port, x in zip(ports, inputs, strict=True)}, tolerance)
 
 
 def _reference(

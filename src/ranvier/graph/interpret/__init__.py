@@ -15,7 +15,7 @@ from ranvier.graph.ir import Array, Graph, Node
 __all__ = ["ContractViolation", "Watcher", "evaluate", "evaluate_node"]
 
 Watcher = Callable[[Node, Array], Array | None]
-"""Shown each value of the outermost graph as it is computed. What it returns, if anything, replaces the value."""
+"""Shown each value as it is computed, in loops and branches too. What it returns, if anything, replaces the value."""
 
 _NO_WEIGHTS: Mapping[str, Array] = MappingProxyType({})
 
@@ -33,7 +33,7 @@ def evaluate(
     `legalized` gives reductions and products the chip's meaning: integers too accumulate in float32.
     """
     with np.errstate(all="ignore"):
-        return _Interpreter(weights, legalized).run(graph, arguments, watch)
+        return _Interpreter(weights, legalized, watch).run(graph, arguments)
 
 
 def evaluate_node(node: Node, operands: Sequence[Array]) -> Array:
@@ -53,8 +53,9 @@ def _given(node: Node, value: Array) -> Array:
 class _Interpreter:
     weights: Mapping[str, Array]
     legalized: bool
+    watch: Watcher | None = None
 
-    def run(self, graph: Graph, arguments: Sequence[Array], watch: Watcher | None = None) -> list[Array]:
+    def run(self, graph: Graph, arguments: Sequence[Array]) -> list[Array]:
         values = {node: _given(node, value) for node, value in zip(graph.parameters, arguments, strict=True)}
         results: dict[Node, list[Array]] = {}
         uses = Counter([arg for node in graph.nodes for arg in node.args] + list(graph.outputs))
@@ -66,7 +67,7 @@ class _Interpreter:
                     values[node] = results[node.args[0]][node.op.index]
                 elif node not in values:
                     values[node] = self.value(node, [values[arg] for arg in node.args])
-                if watch and (replacement := watch(node, values[node])) is not None:
+                if self.watch and (replacement := self.watch(node, values[node])) is not None:
                     values[node] = replacement
             for arg in node.args:
                 uses[arg] -= 1

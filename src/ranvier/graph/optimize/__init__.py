@@ -2,7 +2,7 @@
 
 from ranvier.graph.ir import Graph
 from ranvier.graph.optimize import activations, algebra, attention, channels, constants, views
-from ranvier.graph.optimize.cast import auto_cast, check_kept_layers
+from ranvier.graph.optimize.cast import auto_cast, check_kept_layers, is_kept
 from ranvier.graph.optimize.control import has_control_flow, prune_control_flow
 from ranvier.graph.optimize.rewriter import apply_rules
 from ranvier.options import Options
@@ -55,4 +55,4 @@ def optimize(graph: Graph, options: Options) -> Graph:
     if has_control_flow(graph):
         graph = apply_rules(prune_control_flow(graph), SIMPLIFICATIONS)
     graph = apply_rules(graph, FUSIONS, tidying=SIMPLIFICATIONS)
-    return auto_cast(graph, options)
+    return auto_cast(graph, options, lambda source: is_kept(source, options))

@@ -97,6 +97,8 @@ def simplify_select(node: Node, facts: Facts) -> Node | None:
         return on_true if known else on_false
     if fn_of(predicate) is Fn.NOT:
         return build.select(predicate.args[0], on_false, on_true)
+    if node.dtype is DType.PRED and (build.splat_value(on_true), build.splat_value(on_false)) == (1, 0):
+        return predicate
     return None
 
 

@@ -4,16 +4,17 @@
 The arithmetic itself stays in float32, as it is on the chip, so constants, biases and statistics are never rounded.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from difflib import get_close_matches
 from functools import cache
 
 import ml_dtypes
 
 from ranvier.dtypes import DType
-from ranvier.errors import InputError
+from ranvier.errors import notify
 from ranvier.graph import build, ops
-from ranvier.graph.ir import Graph, Node, located, map_nested
+from ranvier.graph.ir import Graph, Node, located, map_nested, rewrite
+from ranvier.graph.legalize.demands import beneath_views
 from ranvier.graph.ops import Fn
 from ranvier.graph.optimize.rewriter import decides, fn_of, remade
 from ranvier.options import Options
@@ -36,40 +37,43 @@ def _is_within(source: Source, layer: str) -> bool:
     return layer in (source.name, source.module) or source.module.startswith((layer + ".", layer + "/"))
 
 
-def _sources(graph: Graph) -> Iterator[Source]:
-    for node in graph.nodes:
-        yield node.source
-        for inner in (getattr(node.op, role, None) for role in ("condition", "body", "then", "otherwise")):
-            yield from _sources(inner) if inner else ()
+def is_kept(source: Source, options: Options) -> bool:
+    return any(_is_within(source, layer) for layer in options.keep_fp32)
+
+
+def every_node(graph: Graph) -> list[Node]:
+    """Those of nested graphs too."""
+    nodes: list[Node] = []
+    rewrite(graph, nodes.append)
+    return nodes
 
 
 def check_kept_layers(graph: Graph, options: Options) -> None:
-    sources = set(_sources(graph)) if options.keep_fp32 else set()
+    """Only a notice, since the graph may be one part of a model."""
+    sources = {node.source for node in every_node(graph)} if options.keep_fp32 else set()
     for layer in options.keep_fp32:
         if not any(_is_within(source, layer) for source in sources):
             similar = get_close_matches(layer, sorted({layer_of(source) for source in sources}), cutoff=0)
-            raise InputError(
-                "unknown-layer",
-                f"the model has no layer or op named {layer!r} to keep in fp32. "
-                f"The nearest names are {', '.join(map(repr, similar))}.",
-            )
+            notify(f"no layer or op here is named {layer!r}, to keep in fp32. The nearest names are {similar}.")
 
 
-def auto_cast(graph: Graph, options: Options) -> Graph:
+def auto_cast(graph: Graph, options: Options, kept: Callable[[Source], bool]) -> Graph:
     """Inputs, outputs and the values that loops carry keep their types. tf32 is a matter for the back end."""
     if options.auto_cast == "none" or options.auto_cast_type not in _TYPES:
         return graph
 
     @cache
     def cast(inner: Graph) -> Graph:
-        return _Caster(inner, options, cast).result()
+        return _Caster(inner, options, kept, cast).result()
 
     return cast(graph)
 
 
 class _Caster:
-    def __init__(self, graph: Graph, options: Options, nested: Callable[[Graph], Graph]) -> None:
-        self.graph, self.nested, self.kept_layers = graph, nested, options.keep_fp32
+    def __init__(
+        self, graph: Graph, options: Options, kept: Callable[[Source], bool], nested: Callable[[Graph], Graph]
+    ) -> None:
+        self.graph, self.nested, self.kept = graph, nested, kept
         self.operand_type = _TYPES[options.auto_cast_type]
         self.stored_type = self.operand_type if self.operand_type.bits == 16 else DType.BF16
         self.narrowed = self._worth_narrowing() if options.auto_cast == "all" else set()
@@ -83,9 +87,6 @@ class _Caster:
                     self.new[node] = self._cast(node, [self.new[arg] for arg in node.args])
         return Graph(self.graph.parameters, tuple(self._as(self.new[x], x.dtype) for x in self.graph.outputs))
 
-    def _is_kept(self, node: Node) -> bool:
-        return any(_is_within(node.source, layer) for layer in self.kept_layers)
-
     def _worth_narrowing(self) -> set[Node]:
         """The computed tensors that something other than a statistic needs, and that nothing delicate depends on."""
         varying = set(self.graph.parameters)
@@ -94,9 +95,13 @@ class _Caster:
                 varying.add(node)
         delicate: set[Node] = set()
         needed: set[Node] = set()
+        whole: set[Node] = set()
         outputs = set(self.graph.outputs)
         for node in reversed(self.graph.nodes):
-            if isinstance(node.op, _PRODUCTS):
+            if isinstance(node.op, _PRODUCTS) and self.kept(node.source):
+                whole.update(map(beneath_views, node.args))
+                needed.update(node.args)
+            elif isinstance(node.op, _PRODUCTS):
                 needed.update(node.args[1:] if isinstance(node.op, ops.Attend) else node.args)
             elif not isinstance(node.op, ops.Reduce | ops.Softmax):
                 repeats = isinstance(node.op, ops.Broadcast) and node.size >= _WIDE_BROADCAST * node.args[0].size
@@ -106,12 +111,12 @@ class _Caster:
                     needed.update(node.args)
                 elif node in outputs:
                     outputs.update(node.args)
-        narrowed = (needed & varying) - delicate - outputs
-        return {node for node in narrowed if node.dtype is DType.F32 and not self._is_kept(node)}
+        narrowed = (needed & varying) - delicate - outputs - whole
+        return {node for node in narrowed if node.dtype is DType.F32 and not self.kept(node.source)}
 
     def _cast(self, node: Node, args: list[Node]) -> Node:
         dtype = self.stored_type if node in self.narrowed else node.dtype
-        if isinstance(node.op, _PRODUCTS) and node.args[1].dtype is DType.F32 and not self._is_kept(node):
+        if isinstance(node.op, _PRODUCTS) and node.args[1].dtype is DType.F32 and not self.kept(node.source):
             first = self._as(args[0], node.args[0].dtype) if isinstance(node.op, ops.Attend) else self._operand(args[0])
             return remade(node, (first, self._operand(args[1])), dtype=dtype)
         if isinstance(node.op, ops.View):

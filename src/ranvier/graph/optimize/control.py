@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from ranvier.graph import build, ops
 from ranvier.graph.ir import Graph, Node, located, ordered
+from ranvier.graph.legalize.demands import beneath_views
 from ranvier.graph.optimize.rewriter import CONTROL
 
 _LEAVES = (ops.Constant, ops.Weight, ops.Iota)
@@ -89,9 +90,7 @@ def _used(graphs: Iterable[Graph]) -> set[int]:
 
 def _is_literal(node: Node) -> bool:
     """Whether a nested graph can hold its own copy of `node` for nothing."""
-    while isinstance(node.op, ops.View):
-        node = node.args[0]
-    return isinstance(node.op, _LEAVES)
+    return isinstance(beneath_views(node).op, _LEAVES)
 
 
 def _copied(outputs: Sequence[Node], given: Mapping[Node, Node]) -> list[Node]:

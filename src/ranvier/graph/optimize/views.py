@@ -16,10 +16,6 @@ _INDEX_WORK = 1 << 27
 _MOST_DIGITS = 6
 
 
-def beneath_views(node: Node) -> Node:
-    return placement(node).base if isinstance(node.op, ops.View) else node
-
-
 def _chain_length(view: Node, base: Node) -> int:
     length = 0
     while view is not base and view.args:

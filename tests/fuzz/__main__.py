@@ -1,0 +1,74 @@
+"""Compiles random graphs, runs them on the strict simulator and compares with XLA CPU: `make fuzz`."""
+
+import argparse
+import os
+import sys
+from collections import Counter
+from pathlib import Path
+
+# Compiling the reference is most of the cost of a small graph, and running it is almost none.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+from ranvier.frontends.hlo.rules import RULES
+from tests.fuzz import campaign
+from tests.fuzz.generate import generate
+from tests.fuzz.judge import STAGES, Unjudgeable, judge
+
+
+def fuzz(args):
+    coverage, kinds, unjudged, streak = Counter(), Counter(), 0, 0
+    for done, seed in enumerate(range(args.seed, args.seed + args.count), 1):
+        text, options = generate(seed), campaign.options_for(seed)
+        try:
+            find = judge(text, options, args.stage, coverage)
+        except Unjudgeable as reason:
+            unjudged += 1
+            print(f"seed {seed} cannot be judged: {str(reason)[:200]}", flush=True)
+            continue
+        coverage[f"with {options.target}, lnc {options.lnc}"] += 1
+        streak = 0 if find else streak + 1
+        if find:
+            kinds[find.kind] += 1
+            print(f"seed {seed}: {find.kind}", flush=True)
+            if kinds[find.kind] <= args.shrink * (5 if find.kind == "mismatch" else 1):
+                text = campaign.shrink(text, options, args.stage, find.kind)
+            args.finds.mkdir(parents=True, exist_ok=True)
+            (args.finds / f"seed_{seed}.hlo").write_text(campaign.stored(text, options))
+        if done % 500 == 0:
+            print(f"{done} graphs, {kinds.total()} failed", flush=True)
+    report(coverage)
+    print(f"{args.count} graphs: {kinds.total()} failed, {unjudged} could not be judged, the last {streak} passed")
+    for kind, count in kinds.most_common():
+        print(f"  {count:5} {kind}")
+    return bool(kinds)
+
+
+def report(coverage):
+    for group, title in ("op", "ops"), ("schedule", "schedules"), ("with", "conditions"):
+        counts = {key.split(" ", 1)[1]: count for key, count in sorted(coverage.items()) if key.split()[0] == group}
+        print(f"{title}, in how many graphs: {', '.join(f'{name} {count}' for name, count in counts.items())}")
+    print(f"supported ops never reached: {', '.join(name for name in sorted(RULES) if not coverage[f'op {name}'])}")
+
+
+def replay(args):
+    failed = False
+    for path in args.replay:
+        text, options = campaign.replayed(path)
+        if find := judge(text, options, args.stage):
+            failed = True
+            first = next(stage for stage in STAGES if stage == args.stage or judge(text, options, stage))
+            print(f"{path}: fails from stage `{first}`: {find.kind}\n{find.detail}")
+    return failed
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(prog="python -m tests.fuzz", description=__doc__)
+    parser.add_argument("replay", nargs="*", type=Path, help="stored finds to run again, instead of new graphs")
+    parser.add_argument("--seed", type=int, default=0, help="the first graph's seed")
+    parser.add_argument("--count", type=int, default=10_000)
+    parser.add_argument("--stage", choices=STAGES, default="package", help="stop there, and interpret the graph")
+    parser.add_argument("--shrink", type=int, default=2, help="how many finds of each kind to shrink")
+    parser.add_argument("--finds", type=Path, default=Path("build/fuzz"), help="where to store them")
+    arguments = parser.parse_args()
+    sys.exit(replay(arguments) if arguments.replay else fuzz(arguments))
