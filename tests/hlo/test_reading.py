@@ -13,7 +13,7 @@ from ranvier.frontends.hlo.loading import load
 from ranvier.frontends.hlo.operators import custom_call_table, operator_table
 from ranvier.graph import ops
 from ranvier.source import Source
-from tests.support.xla import assert_matches_xla, interpreted, module, numbers
+from tests.support.xla import assert_matches_xla, interpreted, module, numbers, scalar_computation
 
 X = numbers([2, 3])
 NEGATE = module([X], "r = f32[2,3] negate(p0)")
@@ -182,3 +182,18 @@ def test_the_docs_hold_the_generated_tables(table):
     heading = re.escape(table().splitlines()[0])
     written = re.search(rf"{heading}\n(\|.*\n)+", page)[0]
     assert written == table() + "\n", f"put this table in docs/operators.md:\n{table()}"
+
+
+def test_all_is_a_plain_reduction_however_it_is_spelled():
+    both = "no = pred[] constant(false)\nx = pred[] compare(a, no), direction=NE\nr = pred[] select(x, b, no)"
+    x = numbers([30, 2], "pred")
+    body = "yes = pred[] constant(true)\nr = pred[30] reduce(p0, yes), dimensions={1}, to_apply=f"
+    text = module([x], body, scalar_computation("f", ["pred"] * 2, both))
+    assert hlo.read(text).graph.outputs[0].op == ops.Reduce(ops.Fn.AND, (1,))
+    assert_matches_xla(text, x)
+
+
+def test_a_dot_may_sum_into_a_wider_type():
+    arrays = numbers([2, 3, 5], "bf16"), numbers([2, 4, 5], "bf16")
+    axes = "lhs_batch_dims={0}, rhs_batch_dims={0}, lhs_contracting_dims={2}, rhs_contracting_dims={2}"
+    assert_matches_xla(module(arrays, f"r = f32[2,3,4] dot(p0, p1), {axes}"), *arrays)

@@ -1,13 +1,17 @@
 """The same module on XLA's CPU back end, as an independent reference."""
 
+import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import numpy as np
 
+from ranvier.dtypes import DType
 from ranvier.errors import InputError, require_extra
 from ranvier.frontends.hlo import xla
 from ranvier.frontends.hlo.loading import ModelSource, load
+from ranvier.frontends.hlo.schema import Proto, local_id
+from ranvier.frontends.hlo.values import DTYPES
 from ranvier.graph.ir import Array
 
 __all__ = ["Oracle"]
@@ -26,6 +30,7 @@ class Oracle:
         # With donation XLA would write into the caller's arrays.
         module.proto.ClearField("input_output_alias")
         module.proto.ClearField("buffer_donor")
+        _widen_mixed_dots(module.proto)
         self._device = jax.devices("cpu")[0]
         with self._reporting():
             code = _jax.mlir.hlo_to_stablehlo(module.proto.SerializeToString())
@@ -49,3 +54,22 @@ class Oracle:
                 f"XLA's CPU back end cannot run {self._label}: {xla.summary(str(error))}\n"
                 "To check it, export the model for the CPU device, which uses no Neuron custom calls.",
             ) from None
+
+
+def _widen_mixed_dots(module: Proto) -> None:
+    """XLA's CPU cannot run every dot whose f32 result is wider than its operands. Converting them first is exact."""
+    taken = [local_id(each.id) for computation in module.computations for each in computation.instructions]
+    numbers = itertools.count(max(taken) + 1)
+    for computation in module.computations:
+        shapes = {local_id(each.id): each.shape for each in computation.instructions}
+        for position, dot in reversed(list(enumerate(computation.instructions))):
+            if dot.opcode != "dot" or DTYPES.get(dot.shape.element_type) is not DType.F32:
+                continue
+            for side, operand in enumerate(dot.operand_ids):
+                if DTYPES.get(shapes[local_id(operand)].element_type) in (DType.BF16, DType.F16):
+                    number = next(numbers)
+                    convert = type(dot)(name=f"widened.{number}", opcode="convert", shape=shapes[local_id(operand)])
+                    convert.shape.element_type = dot.shape.element_type
+                    convert.operand_ids.append(operand)
+                    convert.id = dot.operand_ids[side] = dot.id - local_id(dot.id) + number
+                    computation.instructions.insert(position, convert)

@@ -6,14 +6,19 @@ import operator
 from collections.abc import Callable, Sequence
 from functools import partial
 
+import numpy as np
+
 from ranvier.dtypes import DType
 from ranvier.frontends.hlo.rules.registry import Instruction
 from ranvier.frontends.hlo.values import Refusal, leaves
 from ranvier.graph import build as b
 from ranvier.graph import ops
+from ranvier.graph.interpret import evaluate
 from ranvier.graph.ir import Graph, Node, Shape
 from ranvier.graph.library import Combiner
 from ranvier.graph.ops import Fn
+
+_TRUTH_TABLES = {(0, 0, 0, 1): Fn.AND, (0, 1, 1, 1): Fn.OR, (0, 1, 1, 0): Fn.XOR}
 
 
 def scalar_graph(instruction: Instruction, which: int, takes: Sequence[DType], gives: Sequence[DType]) -> Graph:
@@ -64,6 +69,11 @@ def combiner(graph: Graph) -> Combiner:
         commutes = output.op.fn in ops.REDUCERS
         if output.args == parameters or (commutes and output.args == parameters[::-1]):
             return output.op.fn
+    if not others and output.dtype is DType.PRED:
+        # torch_xla spells `all` and `any` with comparisons and selects.
+        table = on_tensors(graph, *(b.constant(np.array(side, bool)) for side in ([0, 0, 1, 1], [0, 1, 0, 1])))
+        if fn := _TRUTH_TABLES.get(tuple(evaluate(Graph((), tuple(table)), [])[0].tolist())):
+            return fn
     return partial(on_tensors, graph)
 
 
