@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import TypeVar
 
+from ranvier.collector import collector_paused
 from ranvier.emit.module import body_lines, function_lines, module_text
 from ranvier.errors import Error, InternalError
 from ranvier.graph.ir import Graph, Model
@@ -49,6 +50,7 @@ class Compiled:
     """Computes the tensors of `program.weights`, up to their shape, from `Weight` and `Constant` nodes."""
 
 
+@collector_paused()
 def compile_model(model: Model, options: Options, observer: Observer | None = None) -> Compiled:
     def stage(name: str, run: Callable[[], T], show: Callable[[T], str]) -> T:
         start = time.perf_counter()

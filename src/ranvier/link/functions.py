@@ -40,7 +40,7 @@ def make_functions(
 ) -> dict[Kernel, list[Function]]:
     sizes = {kernel: [unrolled_size(piece.statements()) for piece in code.pieces] for kernel, code in codes.items()}
     wanted = _ceiling([size for pieces in sizes.values() for size in pieces], LAUNCHES_OF_CODE * budget)
-    wanted = max(budget // SMALLEST_SHARE, min(wanted, budget // 4))
+    wanted = max(budget // SMALLEST_SHARE, wanted)
     functions = {}
     for number, (kernel, code) in enumerate(codes.items()):
         parts: list[tuple[Body, int]] = []

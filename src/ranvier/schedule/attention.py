@@ -175,7 +175,6 @@ class _Attention:
     def _weigh(self, block: Box, group: Box, keys: Box, earlier: Panel | None) -> _Weights:
         """The exponentials of a group of queries' scores against one block of keys."""
         builder, plan, rows = self.builder, self.plan, self._rows(group)
-        dtype = self._values(block, keys).dtype
         frame = Frame(rows.box | keys, plan.lanes, tuple(self.key_tile))
         scores, peak = self._score(block, frame, keys)
 
@@ -184,7 +183,7 @@ class _Attention:
         steps = [Step(Chip.MULTIPLY, -1.0), Step(Chip.MINIMUM, earlier or LARGEST)]
         for part in builder.frames(rows.box, plan.lanes, offset):
             Arithmetic(builder, part).with_scalars(offset, peak, steps)
-        weights = builder.panel("exp", dtype, frame)
+        weights = builder.panel("exp", self._values(block, keys).dtype, frame)
         for box in builder.cover(frame.box, self.row_tile):
             Arithmetic(builder, frame._replace(box=box)).activate(weights, Chip.EXP, scores, bias=offset, total=total)
         across = Frame(frame.box, plan.key_lanes, tuple(plan.lanes))
@@ -219,8 +218,8 @@ class _Attention:
             return
         summed = box_of(scoring.summed)
         whole = Frame(block | keys | summed, scoring.depth, free)
-        queries = self.evaluator.operand(scoring.queries, whole._replace(free=tuple(plan.lanes)), stationary=True)
         matched = self.evaluator.operand(scoring.keys, whole, stationary=False)
+        queries = self.evaluator.operand(scoring.queries, whole._replace(free=tuple(plan.lanes)), stationary=True)
 
         def make_banks() -> Panel:
             buffer = builder.buffer(

@@ -12,6 +12,7 @@ from ranvier.schedule.routes import Cost, packed, route
 from ranvier.schedule.tiles import Lanes, Sizes, tile_count
 
 INSTRUCTION_CYCLES = 100
+OVERLAP = 6
 PANEL_ELEMENTS_MAX = 65535
 """With no more than this in a panel, every count and stride fits its field of an access pattern."""
 
@@ -77,11 +78,11 @@ def store_cost(kernel: Kernel, store: Store, sizes: Sizes, lanes: Lanes, machine
 
 
 def duration(total: Cost, machine: Machine) -> float:
-    """Engines overlap well, but not perfectly."""
+    """A soft maximum: an engine with time to spare costs nearly nothing, and two that are both busy get in the way."""
     target = machine.target
     vector_ns = total.vector_cycles / (target.vector_ghz + target.scalar_ghz / 2)
     times = total.dma_ns, total.tensor_cycles / target.tensor_ghz, vector_ns
-    return 0.9 * max(times) + 0.1 * sum(times)
+    return float(sum(time**OVERLAP for time in times) ** (1 / OVERLAP)) + 0.002 * sum(times)
 
 
 def share_of_busiest_core(items: int, machine: Machine) -> float:

@@ -201,18 +201,21 @@ class Evaluator:
         """A block of a matmul's operand. A stationary one has its free axes in one line."""
         op, _, dtype = self.kernel.values[number]
         tfloat = self.builder.machine.tfloat and dtype is DType.F32
-        frame = frame.narrow(self.kernel.axes_of[number])
+        own = frame.narrow(self.kernel.axes_of[number])
+        frame = frame.narrow((*self.kernel.axes_of[number], *frame.free)) if stationary else own
 
         def make() -> Panel:
             self._for_matmul = True
-            panel = self._fetch(number, frame) if isinstance(op, Halo) or as_load(self.kernel, number) else None
+            panel = self._fetch(number, own) if isinstance(op, Halo) or as_load(self.kernel, number) else None
             if panel is None or tfloat or (stationary and not _in_line(panel, frame)):
                 panel = self.builder.panel("operand", dtype, frame, tfloat=tfloat)
                 self.stage(number, frame, panel)
             self._for_matmul = False
             return panel
 
-        return self.builder.once((stationary, frame.free, self._key(number, frame)), frame.box, make)
+        return self.builder.once(
+            (stationary, number, frame.free, *frame.lanes.items(), *frame.box.values()), frame.box, make
+        )
 
     def _peel(self, number: int, frame: Frame) -> _Peeled | None:
         op, args, _ = self.kernel.values[number]
@@ -321,4 +324,5 @@ def _in_line(panel: Panel, frame: Frame) -> bool:
     """Whether a tile of the free axes, whole on all but the first, is one strided run."""
     strides = [panel.strides.get(axis, 0) for axis in frame.free]
     sizes = [frame.box[axis].size for axis in frame.free]
-    return all(outer == inner * size for outer, inner, size in zip(strides, strides[1:], sizes[1:], strict=False))
+    levels = zip(strides, strides[1:], sizes[1:], strict=False)
+    return 0 not in strides[:-1] and all(outer == inner * size for outer, inner, size in levels)

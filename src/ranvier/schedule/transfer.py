@@ -5,6 +5,7 @@ import math
 from ranvier.affine import Affine, coalesce
 from ranvier.dtypes import DType
 from ranvier.kernel.ir import Axes, Axis, Load, Store
+from ranvier.machine.cost import dma_ns
 from ranvier.machine.ir import Access, Dma, Engine, Iota, Pick, whole
 from ranvier.schedule.builder import Builder
 from ranvier.schedule.routes import DMA_DIMS, free_sizes, hull, route
@@ -16,11 +17,16 @@ from ranvier.schedule.tiles import (
     box_of,
     by_stride,
     coalesce_together,
+    even,
     narrow,
     sizes_of,
     start_of,
+    volume,
 )
 from ranvier.schedule.transpose import transpose
+
+LOAD_NS = 1500
+LOAD_PARTS_MAX = 8
 
 
 def load(builder: Builder, op: Load, dtype: DType, frame: Frame, *, for_matmul: bool = False) -> Panel:
@@ -112,7 +118,17 @@ def _transfer(
         axis = free.pop(0)
         looped[axis] = lanes.get(axis, 1)
     whole_tiles = {axis: box[axis].size - box[axis].size % lanes[axis] for axis in free if axis in lanes}
-    for part in builder.cover(box, looped | whole_tiles):
+    if free and free[0] in lanes and not storing:
+        # Work on the first part of a long load can start while the rest arrives.
+        walk = coalesce(walks(Frame(box, lanes, tuple(free)))[1]) or [(1, 1)]
+        elements = math.prod(count for _, count in walk)
+        run = elements if builder.kernel.operands[operand].packable else walk[-1][1] if walk[-1][0] == 1 else 1
+        busy = dma_ns(volume(lanes), elements // run, run * buffer.dtype.bytes, builder.target)
+        unit = lanes[free[0]]
+        steps = box[free[0]].size // unit
+        parts = int(min(busy / LOAD_NS, LOAD_PARTS_MAX))
+        whole_tiles[free[0]] = unit * even(steps, max(1, steps // max(1, parts)))
+    for part in builder.cover(box, looped | whole_tiles, units=lanes):
         frame = Frame(part, lanes, tuple(free))
         across = coalesce((index.terms.get(axis, 0), min(tile, part[axis].size)) for axis, tile in lanes.items())
         dims = (*(across or [(1, 1)]), *(walks(frame)[1] or [(1, 1)]))
