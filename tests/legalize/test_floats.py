@@ -152,7 +152,7 @@ def test_whole_powers_convert_exactly(run):
 
 @pytest.mark.parametrize("precise", [False, True])
 @pytest.mark.parametrize("fn", [*EXACT, *SMOOTH, *TWO_OPERANDS, Fn.DIVIDE])
-def test_no_nan_is_made_unless_the_result_is_one(fn, precise):
+def test_no_nan_is_made_unless_the_result_is_one(run, fn, precise):
     arrays = [edge_floats()] if fn in EXACT | SMOOTH else operand_pairs()
     graph = graph_of(lambda *xs: build.apply(Fn.FLOOR if precise else Fn.NEGATE, build.apply(fn, *xs)), *arrays)
     usable = ~np.isnan(evaluate(graph, arrays)[0]) & ~np.isnan(arrays).any(0)
@@ -163,7 +163,8 @@ def test_no_nan_is_made_unless_the_result_is_one(fn, precise):
     def watch(node, value):
         assert not (isinstance(node.op, ops.Native) and np.isnan(value).any()), node.op
 
-    interpreted(graph, *arrays, watch=watch)
+    (result,) = run(graph, *arrays, **({"watch": watch} if run is interpreted else {}))
+    assert not np.isnan(result).any()
 
 
 @pytest.mark.parametrize("dtype", [DType.F32, DType.BF16, DType.F16], ids=str)

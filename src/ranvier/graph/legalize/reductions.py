@@ -43,6 +43,7 @@ def _float_reduction(node: Node, op: ops.Reduce | ops.ReduceWindow, x: Value) ->
         known = ANYTHING._replace(low=0) if x.low >= 0 else ANYTHING
     elif isinstance(op, ops.ReduceWindow) and any(map(_may_be_empty, op.windows)):
         known = known._replace(low=-INF) if op.fn is Fn.MAXIMUM else known._replace(high=INF)
+        x = x if x.dtype.is_float else cast(x, dtype)  # The padding takes the operand's type.
     return Value(Node(op, (x.at(node.args[0].shape),), node.shape, dtype), ranges.rounded(known, dtype))
 
 
