@@ -9,6 +9,7 @@ from ranvier.dtypes import DType
 from ranvier.graph import build, ops
 from ranvier.graph.ir import Graph, Node, located
 from ranvier.graph.legalize import (
+    collectives,
     control,
     conversions,
     demands,
@@ -116,6 +117,8 @@ class _Lowering:
             return storage.moved(node, args)
         if isinstance(op, ops.Gather | ops.Scatter):
             return storage.moved(node, args, index_position=1)
+        if isinstance(op, ops.Collective):
+            return self._expanded(collectives.collective(node, args[0]))
         assert isinstance(op, ops.Attend | ops.Native), op
         operands = [storage.parts(x, old.dtype, x.range, old.shape)[0] for x, old in zip(args, node.args, strict=True)]
         return Value(Node(op, operands, node.shape, STORAGE[node.dtype]), LIMITS[node.dtype])
