@@ -91,8 +91,8 @@ def test_a_sound_kernel_and_its_host_code_pass():
         class Tiling(nl.NKIObject):
             rows: int
 
-        def host(values):
-            return [value for value in values if value is not None]
+        def options(values):
+            return [value for value in values if value is not None], nisa.get_nc_version()
     """)
     body = textwrap.dedent("""
         tiling = Tiling(rows=nl.tile_size.pmax)
@@ -100,6 +100,10 @@ def test_a_sound_kernel_and_its_host_code_pass():
         def body(i):
             nisa.dma_copy(src=x[nl.ds(i, tiling.rows)], **options)
         nl.fori_loop(0, 512, body, step=128)
+        def other(i):
+            for i in range(2):
+                nisa.dma_copy(dst=t, src=x[i * 2])
+        nl.fori_loop(0, 2, other)
     """)
     assert lint(kernel(body, before)) == []
 

@@ -1,7 +1,12 @@
+import os
+import re
+from pathlib import Path
+
 import pytest
 
-from ranvier import selftest
+from ranvier import selftest, sim
 from ranvier.lint import lint
+from ranvier.selftest.assumptions import UNTESTED
 from tests.support.command import ranvier
 
 
@@ -12,7 +17,14 @@ def test_the_simulator_passes(flags, tmp_path):
     report = (tmp_path / "report.txt").read_text()
     assert "simulated" in report
     assert all(check.name in report for _, check in selftest.checks())
-    assert (", 0 skipped" in report) == (not flags)
+    assert ("needs --lnc 2" in report) == bool(flags)
+
+
+def test_each_assumption_of_the_manual_is_checked_or_said_not_to_be():
+    manual = (Path(__file__).parents[2] / "docs/simulator.md").read_text()
+    section = manual.split("\n## Assumptions\n")[1].split("\n## ")[0]
+    checked = {check.name.split(":")[0] for kind, check in selftest.checks() if kind == "assumption"}
+    assert checked | set(UNTESTED) == set(re.findall(r"^\| `([\w-]+)` \|", section, re.MULTILINE))
 
 
 def test_a_wrong_value_and_a_refusal_are_reported_and_the_rest_still_runs(monkeypatch, tmp_path):
@@ -30,6 +42,15 @@ def test_a_device_needs_the_vendors_packages(tmp_path):
     outcome = ranvier("selftest", "--device", "neuron", "--output", tmp_path / "report.txt")
     assert outcome.status == 1 and "no-device" in outcome.err
     assert not list(tmp_path.iterdir())
+
+
+def test_the_device_route_runs_with_the_simulator_in_the_vendors_place(monkeypatch, tmp_path):
+    monkeypatch.setattr(os, "environ", os.environ.copy())
+    with sim.simulating():
+        outcome = ranvier("selftest", "--device", "neuron", "--target", "trn1", "--output", tmp_path / "report.txt")
+    assert outcome.status == 0 and "0 failed" in outcome.out
+    assert "device: neuron\n" in (tmp_path / "report.txt").read_text()
+    assert (os.environ["NEURON_PLATFORM_TARGET_OVERRIDE"], os.environ["NEURON_LOGICAL_NC_CONFIG"]) == ("trn1", "1")
 
 
 def test_its_kernels_are_valid_nki():

@@ -41,6 +41,8 @@ def check_loops(module: Module) -> Iterator[Finding]:
 def _check_body(counter: str, nodes: list[ast.AST], module: Module) -> Iterator[Finding]:
     for loop in _loops_in(nodes, module):
         yield warning(loop, "nested-device-loop", "the vendor's compiler fails on some nested device loops")
+    if any(isinstance(node, ast.For) and getattr(node.target, "id", "") == counter for node in nodes):
+        return  # An inner loop reuses the name.
     for node in nodes:
         if not isinstance(node, ast.expr | ast.stmt):
             continue

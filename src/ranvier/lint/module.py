@@ -9,6 +9,9 @@ from typing import Literal, NamedTuple
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 
+_KERNEL_API = ("nki.isa.", "nki.language.", "nki.collectives.")
+_ALSO_ON_HOST = ("nki.isa.get_nc_", "nki.collectives.ReplicaGroup")
+
 
 class Finding(NamedTuple):
     line: int
@@ -78,7 +81,8 @@ class Module:
         found = [kernel for kernel in candidates if self._is_root(kernel)]
         seen = {kernel.function for kernel in found}
         for kernel in found:
-            for name in {node.id for node in kernel.nodes if isinstance(node, ast.Name)} & top_level:
+            visible = top_level - bound_names(kernel.function)
+            for name in {node.id for node in kernel.nodes if isinstance(node, ast.Name)} & visible:
                 fresh = [callee for callee in named[name] if callee.function not in seen]
                 seen.update(callee.function for callee in fresh)
                 found += fresh
@@ -101,7 +105,7 @@ class Module:
         if self.jit_decorator(kernel.function):
             return True
         called = (self.resolve(node.func) for node in kernel.nodes if isinstance(node, ast.Call))
-        return any(name.startswith(("nki.isa.", "nki.language.", "nki.collectives.")) for name in called)
+        return any(name.startswith(_KERNEL_API) and not name.startswith(_ALSO_ON_HOST) for name in called)
 
 
 def body_nodes(function: Function) -> list[ast.AST]:

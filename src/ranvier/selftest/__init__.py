@@ -13,7 +13,7 @@ import numpy as np
 from ranvier import __version__
 from ranvier.compare import relative_error
 from ranvier.device import nki_for
-from ranvier.selftest.assumptions import assumptions
+from ranvier.selftest.assumptions import UNTESTED, assumptions
 from ranvier.selftest.check import Array, Check
 from ranvier.selftest.forms import forms
 from ranvier.target import TARGETS
@@ -39,8 +39,8 @@ def run(device: str, target: str, lnc: int, advance: Callable[[], object] = lamb
     with nki_for(device, target, lnc, strict=True):
         kernels = runpy.run_path(str(KERNELS))
         for kind, check in checks():
-            if check.generation > TARGETS[target].generation:
-                outcomes.append(Outcome(kind, check, "skipped", f"not on {target}"))
+            if TARGETS[target].generation not in check.generations:
+                outcomes.append(Outcome(kind, check, "skipped", f"does not apply to {target}"))
             elif check.cores > lnc:
                 outcomes.append(Outcome(kind, check, "skipped", f"needs --lnc {check.cores}"))
             else:
@@ -83,6 +83,7 @@ def report(outcomes: list[Outcome], device: str, target: str, lnc: int) -> str:
     ]
     for name in _VENDOR_PACKAGES if device == "neuron" else ():
         lines += [f"{name}: {found.version}" for found in importlib.metadata.distributions(name=name)]
+    lines += [f"not tested: {name}, as {reason}" for name, reason in UNTESTED.items()]
     return "\n".join([*lines, summary(outcomes), "", *map(describe, outcomes), ""])
 
 

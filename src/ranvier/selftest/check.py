@@ -19,8 +19,8 @@ class Check(NamedTuple):
     """Worked out with NumPy, not with the simulator."""
     tolerance: float = 0.0
     """Relative to the largest expected value."""
-    generation: int = 2
-    """The first generation of NeuronCore that it applies to."""
+    generations: tuple[int, ...] = (2, 3)
+    """The generations of NeuronCore that it applies to."""
     cores: int = 1
 
 

@@ -41,7 +41,7 @@ _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 
 
 def forms() -> Iterator[Check]:
-    for group in _transfers, _matmuls, _movements, _element_wise, _activations, _reductions, _control:
+    for group in _transfers, _matmuls, _movements, _element_wise, activations, _reductions, _control:
         yield from group()
 
 
@@ -58,7 +58,7 @@ def _transfers() -> Iterator[Check]:
     index = np.array([[7], [0], [rows], [2]], np.int32)
     yield Check("dma_copy scattering rows, one out of bounds", "scatter_rows", (x, index, updates), scattered)
     half = x.astype(ml_dtypes.bfloat16)
-    yield Check("dma_transpose", "transposing_load", (half,), half.T, generation=3)
+    yield Check("dma_transpose", "transposing_load", (half,), half.T, generations=(3,))
     yield Check("dma_copy to an argument", "update_in_place", (x,), x + 1)
 
 
@@ -74,12 +74,12 @@ def _matmuls() -> Iterator[Check]:
 def _movements() -> Iterator[Check]:
     x, y, whole = uniform(0), uniform(1), integers(2, 2**31)
     half = x.astype(ml_dtypes.bfloat16)
-    yield Check("nc_transpose of float32 on Tensor", "transpose_on_tensor", (x,), x.T, _ROUNDING)
-    yield Check("nc_transpose of bfloat16 on Tensor", "transpose_on_tensor", (half,), half.T, generation=3)
+    yield Check("nc_transpose of float32 on Tensor", "transpose_on_tensor", (x, "float32"), x.T, _ROUNDING)
+    yield Check("nc_transpose of bfloat16 on Tensor", "transpose_on_tensor", (half, "bfloat16"), half.T)
     yield Check("nc_transpose of int32 on Vector", "transpose_on_vector", (whole,), whole.T)
-    for engine, generation in ("vector", 2), ("scalar", 3), ("gpsimd", 2):
-        yield Check(f"tensor_copy of int32 on {engine}", "convert", (whole, "int32", engine), whole, 0, generation)
-        yield Check(f"tensor_copy to bfloat16 on {engine}", "convert", (x, "bfloat16", engine), half, 0, generation)
+    for engine, generations in ("vector", (2, 3)), ("scalar", (3,)), ("gpsimd", (2, 3)):
+        yield Check(f"tensor_copy of int32 on {engine}", "convert", (whole, "int32", engine), whole, 0, generations)
+        yield Check(f"tensor_copy to bfloat16 on {engine}", "convert", (x, "bfloat16", engine), half, 0, generations)
     halves = np.array([[-2.5, -0.5, 0.5, 1.5, 2.5, 2.6, 3e9, -3e9]], np.float32)
     rounded = np.array([[-2, 0, 0, 2, 2, 3, 2**31 - 1, -(2**31)]], np.int32)
     yield Check("tensor_copy to int32", "convert", (halves, "int32", "vector"), rounded)
@@ -102,8 +102,11 @@ def _element_wise() -> Iterator[Check]:
         yield Check(f"tensor_tensor {op}", "tensor_tensor", (x, y, op, "vector"), function(x, y).astype(np.float32))
         expected = function(x, column).astype(np.float32)
         yield Check(f"tensor_scalar {op}", "tensor_scalar", (x, column, op, "vector"), expected)
-    on_scalar = (x, column, "multiply", "scalar")
-    yield Check("tensor_scalar multiply on Scalar", "tensor_scalar", on_scalar, x * column, generation=3)
+    for op in "add", "multiply":
+        expected = getattr(np, op)(x, column)
+        yield Check(
+            f"tensor_scalar {op} on Scalar", "tensor_scalar", (x, column, op, "scalar"), expected, generations=(3,)
+        )
     yield Check("tensor_scalar, two operators", "tensor_scalar_twice", (x, column), np.maximum(column - x, 0.5))
     yield Check("scalar_tensor_tensor", "scalar_tensor_tensor", (x, column, y), x * column - y)
 
@@ -113,13 +116,14 @@ def _element_wise() -> Iterator[Check]:
         function, first = getattr(np, op), other[:, :1].copy()
         yield Check(f"tensor_tensor {op}", "tensor_tensor", (bits, other, op, "vector"), function(bits, other))
         yield Check(f"tensor_scalar {op}", "tensor_scalar", (bits, first, op, "vector"), function(bits, first))
+    yield Check("tensor_scalar on a view of the bits", "mask_bits", (x + 0.25, 2**31 - 1), np.abs(x + 0.25))
     for op, high in ("add", 2**30), ("multiply", 2**15):
         left, right = integers(6, high), integers(7, high)
         expected = getattr(np, op)(left, right)
         yield Check(f"tensor_tensor {op} of int32 on GpSimd", "tensor_tensor", (left, right, op, "gpsimd"), expected)
 
 
-def _activations() -> Iterator[Check]:
+def activations() -> Iterator[Check]:
     for op, function in _ACTIVATIONS.items():
         x = uniform(0, low=0.1, high=9) if op in ("log", "sqrt", "rsqrt") else uniform(0, low=-1.5, high=1.5)
         yield Check(f"activation {op}", "activation", (x, op), function(x.astype(np.float64)), _POLYNOMIAL)
@@ -143,4 +147,7 @@ def _reductions() -> Iterator[Check]:
 def _control() -> Iterator[Check]:
     x = uniform(0)
     yield Check("fori_loop with a counter tile", "sum_in_device_loop", (x, 8), x.reshape(4, 8, -1).sum(0), _ROUNDING)
-    yield Check("core_barrier", "swap_between_cores", (x,), np.roll(x, SHAPE[0] // 2, 0), generation=3, cores=2)
+    yield Check("core_barrier", "swap_between_cores", (x, 1), np.roll(x, SHAPE[0] // 2, 0), cores=2)
+    for kind in "all_reduce", "all_gather", "reduce_scatter", "all_to_all", "collective_permute":
+        yield Check(f"{kind} with one rank", "exchange_with_itself", (x, kind), x)
+    yield Check("rank_id as an offset", "row_of_rank", (x,), x[:1])

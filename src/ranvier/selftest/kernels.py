@@ -4,6 +4,7 @@
 from typing import Any
 
 import nki
+import nki.collectives as ncc
 import nki.isa as nisa
 import nki.language as nl
 
@@ -46,7 +47,7 @@ OPERATORS = {
     "gelu_dx": nl.gelu_dx,
 }
 ENGINES = {"vector": nisa.engine.vector, "scalar": nisa.engine.scalar, "gpsimd": nisa.engine.gpsimd}
-TYPES = {"float32": nl.float32, "bfloat16": nl.bfloat16, "float16": nl.float16, "int32": nl.int32, "uint8": nl.uint8}
+TYPES = {"float32": nl.float32, "bfloat16": nl.bfloat16, "float16": nl.float16, "int32": nl.int32}
 
 
 def tile(shape: tuple[int, ...], dtype: Any) -> Tensor:
@@ -91,6 +92,13 @@ def copy_within_hbm(x: Tensor) -> Tensor:
 def load_pattern(x: Tensor, offset: int, row_stride: int, column_stride: int, rows: int, columns: int) -> Tensor:
     result = tile((rows, columns), x.dtype)
     nisa.dma_copy(dst=result, src=x.ap(pattern=[[row_stride, rows], [column_stride, columns]], offset=offset))
+    return store(result)
+
+
+@nki.jit
+def load_reshaped(x: Tensor, rows: int) -> Tensor:
+    result = tile((rows, x.shape[0] * x.shape[1] // rows), x.dtype)
+    nisa.dma_copy(dst=result, src=x)
     return store(result)
 
 
@@ -157,8 +165,8 @@ def matmul_tfloat(stationary: Tensor, moving: Tensor) -> Tensor:
 
 
 @nki.jit
-def transpose_on_tensor(x: Tensor) -> Tensor:
-    result = nl.ndarray((x.shape[1], x.shape[0]), dtype=x.dtype, buffer=nl.psum)
+def transpose_on_tensor(x: Tensor, dtype: str) -> Tensor:
+    result = nl.ndarray((x.shape[1], x.shape[0]), dtype=TYPES[dtype], buffer=nl.psum)
     nisa.nc_transpose(dst=result, data=load(x), engine=nisa.engine.tensor)
     return evict(result)
 
@@ -277,6 +285,20 @@ def summed_exponentials(x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
 
 
 @nki.jit
+def sum_while_narrowing(x: Tensor) -> Tensor:
+    total = tile((x.shape[0], 1), nl.float32)
+    nisa.activation_reduce(dst=tile(x.shape, nl.bfloat16), op=nl.copy, data=load(x), reduce_op=nl.add, reduce_res=total)
+    return store(total)
+
+
+@nki.jit
+def mask_bits(x: Tensor, mask: int) -> Tensor:
+    result = like(x)
+    nisa.tensor_scalar(dst=result.view(nl.int32), data=load(x).view(nl.int32), op0=nl.bitwise_and, operand0=mask)
+    return store(result)
+
+
+@nki.jit
 def reciprocal(x: Tensor) -> Tensor:
     result = like(x)
     nisa.reciprocal(dst=result, data=load(x))
@@ -308,13 +330,60 @@ def sum_in_device_loop(x: Tensor, rows: int) -> Tensor:
     return store(total)
 
 
-@nki.jit
-def swap_between_cores(x: Tensor) -> Tensor:
+def half_of(x: Tensor, core: int) -> Tensor:
     rows = x.shape[0] // 2
-    mine, theirs = nl.ds(nl.program_id(0) * rows, rows), nl.ds((1 - nl.program_id(0)) * rows, rows)
-    scratch = nl.ndarray(x.shape, dtype=x.dtype, buffer=nl.shared_hbm)
+    return x[nl.ds(core * rows, rows)]
+
+
+@nki.jit
+def swap_between_cores(x: Tensor, swaps: int) -> Tensor:
+    core = nl.program_id(0)
+    values = load(half_of(x, core))
+    for _ in range(swaps):
+        scratch = nl.ndarray(x.shape, dtype=x.dtype, buffer=nl.shared_hbm)
+        nisa.dma_copy(dst=half_of(scratch, core), src=values)
+        nisa.core_barrier(data=scratch, cores=(0, 1))
+        values = load(half_of(scratch, 1 - core))
     result = nl.ndarray(x.shape, dtype=x.dtype, buffer=nl.shared_hbm)
-    nisa.dma_copy(dst=scratch[mine], src=load(x[mine]))
-    nisa.core_barrier(data=scratch, cores=(0, 1))
-    nisa.dma_copy(dst=result[mine], src=load(scratch[theirs]))
+    nisa.dma_copy(dst=half_of(result, core), src=values)
     return result
+
+
+@nki.jit
+def swap_around_collective(x: Tensor) -> Tensor:
+    core = nl.program_id(0)
+    sent = nl.ndarray(x.shape, dtype=x.dtype, buffer=nl.shared_hbm, name="sent")
+    received = nl.ndarray(x.shape, dtype=x.dtype, buffer=nl.shared_hbm, name="received")
+    result = nl.ndarray(x.shape, dtype=x.dtype, buffer=nl.shared_hbm)
+    nisa.dma_copy(dst=half_of(sent, core), src=half_of(x, core))
+    ncc.all_reduce(srcs=[sent], dsts=[received], replica_group=ncc.ReplicaGroup([[0]]), op=nl.add)
+    nisa.dma_copy(dst=half_of(result, core), src=half_of(received, 1 - core))
+    return result
+
+
+@nki.jit
+def exchange_with_itself(x: Tensor, kind: str) -> Tensor:
+    sent = nl.ndarray(x.shape, dtype=x.dtype, buffer=nl.shared_hbm, name="sent")
+    received = nl.ndarray(x.shape, dtype=x.dtype, buffer=nl.shared_hbm, name="received")
+    if is_first_core():
+        nisa.dma_copy(dst=sent, src=x)
+    alone = ncc.ReplicaGroup([[0]])
+    if kind == "all_reduce":
+        ncc.all_reduce(srcs=[sent], dsts=[received], replica_group=alone, op=nl.add)
+    elif kind == "all_gather":
+        ncc.all_gather(srcs=[sent], dsts=[received], replica_group=alone, collective_dim=0)
+    elif kind == "reduce_scatter":
+        ncc.reduce_scatter(srcs=[sent], dsts=[received], replica_group=alone, collective_dim=0, op=nl.add)
+    elif kind == "all_to_all":
+        ncc.all_to_all(srcs=[sent], dsts=[received], replica_group=alone, collective_dim=0)
+    else:
+        ncc.collective_permute(srcs=[sent], dsts=[received], source_target_pairs=[(0, 0)])
+    return store(received)
+
+
+@nki.jit
+def row_of_rank(x: Tensor) -> Tensor:
+    row = tile((1, x.shape[1]), x.dtype)
+    source = x.ap(pattern=[[x.shape[1], 1], [1, x.shape[1]]], offset=0, scalar_offset=ncc.rank_id(), indirect_dim=0)
+    nisa.dma_copy(dst=row, src=source)
+    return store(row)

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 from ranvier import program, sim
+from ranvier.collector import collector_paused
 from ranvier.options import Options
-from ranvier.sim.kernel import collector_paused
 from ranvier.sim.trace import Trace
 from ranvier.source import Source
 from ranvier.target import TARGETS, Target
