@@ -128,6 +128,12 @@ def test_strict_export_is_tried_when_the_other_fails():
     check(only_dynamo_traces_this, torch.randn(3))
 
 
+@pytest.mark.parametrize("convert", [torch.jit.script, lambda model: torch.jit.trace(model, torch.ones(2, 3))])
+def test_a_torchscript_module_is_traced_with_its_weights(convert):
+    traced = check(convert(nn.Sequential(nn.Linear(3, 4), nn.ReLU())), torch.randn(2, 3))
+    assert set(traced.package.weight_types) == {"0.weight", "0.bias"}
+
+
 def test_written_inputs_are_written():
     def scale_in_place(x):
         return x.mul_(2).sum()

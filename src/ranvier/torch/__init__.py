@@ -9,14 +9,17 @@ from ranvier.torch.data_parallel import DataParallel
 from ranvier.torch.module import TracedModule, dynamic_batch, load, replace_weights
 from ranvier.torch.partition import PartitionerConfig
 from ranvier.torch.tracing import trace
+from ranvier.torch.training import CompiledStep, compile_step
 
 __all__ = [
     "BucketModelConfig",
+    "CompiledStep",
     "DataParallel",
     "PartitionerConfig",
     "TracedModule",
     "analyze",
     "bucket_model_trace",
+    "compile_step",
     "dynamic_batch",
     "load",
     "replace_weights",

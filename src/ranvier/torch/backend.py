@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, fx
 from torch._functorch.aot_autograd import aot_module_simplified
+from torch.utils._python_dispatch import _disable_current_modes
 
 from ranvier import flags
 from ranvier.errors import Notice, UsageError
@@ -126,7 +127,9 @@ class AtenGraph:
         computed = [node for node in results if isinstance(node, fx.Node) and node not in nodes]
         if self.plan is None:
             captured = Captured(self.module, list(inputs), computed, {node: node.name for node in nodes}, weights)
-            self.plan = compile_plan(captured, self.settings)
+            # The first call runs under a mode of AOTAutograd's, inside which no decomposition can be traced.
+            with _disable_current_modes():
+                self.plan = compile_plan(captured, self.settings)
         elif checksums != self.checksums:
             self.plan.replace_weights({node.name: tensor for node, tensor in weights.items()})
         self.checksums = checksums

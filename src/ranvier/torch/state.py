@@ -10,6 +10,7 @@ from torch.utils import _pytree as pytree
 
 from ranvier.errors import InputError
 from ranvier.frontends.torch import Captured
+from ranvier.frontends.torch.loose import memory_of
 
 
 class DeviceTensor(Tensor):
@@ -36,10 +37,6 @@ class DeviceTensor(Tensor):
         return func(*args, **kwargs)
 
 
-def _same_memory(first: Tensor, second: Tensor) -> bool:
-    return first is second or (first.is_set_to(second) and first.dtype == second.dtype)
-
-
 def with_aliases(
     captured: Captured, aliases: Mapping[Tensor, int], inputs: Sequence[Tensor]
 ) -> tuple[Captured, dict[int, str]]:
@@ -52,7 +49,7 @@ def with_aliases(
     }
     state, updates, aliased = dict(captured.state), dict(captured.updates), {}
     for tensor, index in aliases.items():
-        found = [node for node in known if isinstance(tensor, Tensor) and _same_memory(known[node], tensor)]
+        found = [node for node in known if isinstance(tensor, Tensor) and memory_of(known[node]) == memory_of(tensor)]
         if not found:
             problem = "a key of input_output_aliases is neither an example input nor a parameter or buffer of the model"
             raise InputError("wrong-state", f"{problem}. Use the very tensor that the model holds.")

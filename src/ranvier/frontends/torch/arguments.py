@@ -31,7 +31,7 @@ def _leaves(name: str, value: Any) -> dict[str, Any]:
 def _parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
     try:
         return list(inspect.signature(function).parameters.values())
-    except ValueError:  # PyTorch's built-in functions have no signature.
+    except (TypeError, ValueError):  # PyTorch's built-in and scripted functions have no signature.
         return []
 
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stderr
 from dataclasses import dataclass, replace
 from io import StringIO
+from types import EllipsisType
 from typing import Any
 
 import torch
@@ -16,13 +17,14 @@ from torch import nn
 from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
 from torch.export import ExportedProgram
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, PendingUnbackedSymbolNotFound
+from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 from ranvier.errors import Error, InputError, Notice, UnsupportedError
 from ranvier.frontends.torch.arguments import Arguments
 from ranvier.frontends.torch.captured import Captured
 from ranvier.frontends.torch.decompose import by_schema
-from ranvier.frontends.torch.loose import UndoWrites, assignments_undone, constants_as_buffers, paths_in
+from ranvier.frontends.torch.loose import UndoWrites, assignments_undone, constants_as_buffers, memory_of, paths_in
 from ranvier.frontends.torch.outputs import Layout, describe
 from ranvier.frontends.torch.sources import RecordLines, place_of, source_of
 
@@ -67,11 +69,16 @@ class _Flat(nn.Module):
 
     def __init__(self, function: Callable[..., Any], example: Any, run: Callable[[Any], Any] | None) -> None:
         super().__init__()
-        self.model = owner_of(function)
+        owner = owner_of(function)
+        # Export cannot enter a TorchScript module, but sees the ops of one that it does not know to be there.
+        is_scripted = owner is not None and any(isinstance(x, torch.jit.ScriptModule) for x in owner.modules())
+        self.model = None if is_scripted else owner
         leaves, structure = pytree.tree_flatten(example)
         slots = [index for index, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
         frozen = [None if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
         is_module = function is self.model
+        if isinstance(function, torch.jit.ScriptModule):
+            function = function._c._get_method("forward")
 
         def call(model: Any, tensors: Sequence[torch.Tensor]) -> Any:
             filled = list(frozen)
@@ -85,6 +92,27 @@ class _Flat(nn.Module):
 
     def forward(self, *tensors: torch.Tensor) -> Any:
         return self.call(self.model, tensors)
+
+
+class _WritesAtComputedPositions(TorchFunctionMode):
+    """Export traces `x[i]` for a scalar tensor `i`, but not `x[i] = y`, which is how a cache is written."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if not torch.compiler.is_dynamo_compiling() and func is torch.Tensor.__setitem__:
+            x, index, value = args
+            items = index if isinstance(index, tuple) else (index,)
+            computed = [item for item in items if not isinstance(item, int | slice | EllipsisType | None)]
+            if computed and all(map(_is_position, computed)):
+                part = x[index]
+                return part.copy_(value) if isinstance(value, torch.Tensor) else part.fill_(value)
+        return func(*args, **(kwargs or {}))
+
+
+def _is_position(item: Any) -> bool:
+    is_tensor = isinstance(item, torch.Tensor)
+    return item.ndim == 0 and item.dtype in (torch.int32, torch.int64) if is_tensor else isinstance(item, torch.SymInt)
 
 
 def example_tensors(example: Any) -> tuple[torch.Tensor, ...]:
@@ -102,7 +130,7 @@ def _export(function: Callable[..., Any], example: Any) -> tuple[ExportedProgram
 
     def run(call: Callable[[], Any]) -> list[torch.Tensor]:
         tensors: list[torch.Tensor] = []
-        with RecordLines(), writes:
+        with RecordLines(), writes, _WritesAtComputedPositions(), torch.jit.optimized_execution(False):
             result = call()
         layouts.append(describe(result, tensors))
         return tensors
@@ -157,13 +185,13 @@ def warn_of_training_mode(program: ExportedProgram, root: str = "") -> None:
             return
 
 
-def _name(function: Any) -> str:
+def name_of(function: Any) -> str:
     return str(getattr(function, "__name__", type(function).__name__))
 
 
-def _explain(error: Exception, function: Any) -> Error:
+def explain_failure(error: Exception, function: Any) -> Error:
     file, line = place_of(error)
-    place = f"{_name(function)} at {file}:{line}" if file else _name(function)
+    place = f"{name_of(function)} at {file}:{line}" if file else name_of(function)
     if isinstance(error, _NEEDS_VALUES) or ".numpy()" in str(error):
         return UnsupportedError(
             "data-dependent",
@@ -192,13 +220,17 @@ def _with_float32_inputs(function: Callable[..., Any], /, *args: Any, **kwargs: 
     return function(*args, **kwargs)
 
 
-def _with_paths(graph: Captured, function: Any) -> Captured:
-    stored = {**graph.weights, **graph.state}
-    unnamed = {
-        node: tensor for node, tensor in stored.items() if re.search(r"^L__|lifted_tensor_\d+$", graph.names[node])
-    }
-    paths = paths_in(owner_of(function)) if unnamed else {}
-    return replace(graph, names={**graph.names, **{n: paths.get(id(x), graph.names[n]) for n, x in unnamed.items()}})
+def _with_paths(graph: Captured, owner: nn.Module | None) -> Captured:
+    """Gives their attribute paths to the tensors that export met without a name. Those in the state dict are weights."""
+    stored = {**graph.weights, **graph.constants, **graph.state}
+    unnamed = {node: x for node, x in stored.items() if re.search(r"^L__|lifted_tensor_\d+$", graph.names[node])}
+    if owner is None or not unnamed:
+        return graph
+    paths, saved = paths_in(owner), owner.state_dict()
+    found = {node: paths[memory_of(tensor)] for node, tensor in unnamed.items() if memory_of(tensor) in paths}
+    weights = {node: tensor for node, tensor in graph.constants.items() if found.get(node) in saved}
+    constants = {node: tensor for node, tensor in graph.constants.items() if node not in weights}
+    return replace(graph, names={**graph.names, **found}, weights={**graph.weights, **weights}, constants=constants)
 
 
 def capture(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any] | None = None) -> Capture:
@@ -216,12 +248,12 @@ def capture(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[s
             with torch.no_grad():
                 with assignments_undone(owner_of(function)), quietly():
                     program, layout = export(callee, example)
-                graph = Captured.of(functional(program), _name(function), _ROOT, arguments.tensors)
+                graph = Captured.of(functional(program), name_of(function), _ROOT, arguments.tensors)
         except Error:
             raise
         except Exception as error:
             failures.append(error)
         else:
             warn_of_training_mode(program, _ROOT)
-            return Capture(_with_paths(graph, function), arguments, layout, callee)
-    raise _explain(failures[0], function) from failures[0]
+            return Capture(_with_paths(graph, owner_of(function)), arguments, layout, callee)
+    raise explain_failure(failures[0], function) from failures[0]

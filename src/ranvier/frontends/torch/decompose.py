@@ -18,6 +18,7 @@ from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_f
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from ranvier.frontends.torch import decompositions  # noqa: F401  (registers them)
 from ranvier.frontends.torch.registry import DECOMPOSITIONS
@@ -27,6 +28,13 @@ _PLACEMENT = frozenset({"layout", "device", "pin_memory", "memory_format", "non_
 
 class Declined(Exception):
     """A decomposition does not cover these arguments."""
+
+
+class _WithoutChecks(TorchDispatchMode):
+    """Drops the op that raises an error for a singular matrix, because a kernel cannot raise one."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return None if func is torch.ops.aten._linalg_check_errors.default else func(*args, **(kwargs or {}))
 
 
 def by_schema(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
@@ -100,7 +108,8 @@ class Expander:
             filled = [next(supply) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
             args, kwargs = structure.unflatten(filled)
             args = [list(arg) if isinstance(arg, list) else arg for arg in args]  # FX's own lists are read-only.
-            result = function(*args, **kwargs)
+            with _WithoutChecks():
+                result = function(*args, **kwargs)
             if result is NotImplemented:
                 raise Declined
             return pytree.tree_leaves(result)
@@ -112,9 +121,7 @@ class Expander:
             warnings.simplefilter("ignore")  # The user has seen these once already, from the op itself.
             fakes = [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype) for x in tensors]
             try:
-                graph: fx.GraphModule = make_fx(
-                    dispatch_functionalize(flat, FunctionalTensorMode(_allow_token_discovery=True))
-                )(*fakes)
+                graph: fx.GraphModule = make_fx(dispatch_functionalize(flat, FunctionalTensorMode()))(*fakes)
             except (Declined, RuntimeError, AssertionError, ValueError):
                 # PyTorch's decompositions refuse in all these ways, for example when they need a tensor's values.
                 return None

@@ -7,7 +7,7 @@ treated as buffers, so that those which the model changes become state.
 import re
 import warnings
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from logging import Logger
 from types import FunctionType, ModuleType
@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from torch._subclasses import FakeTensor
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
@@ -25,6 +26,7 @@ from ranvier.errors import Notice
 from ranvier.frontends.torch.captured import has_values
 
 _WRITES = re.compile(r"\w*[^_]_|__(setitem|i(add|sub|mul|div|truediv|floordiv|mod|pow|and|or|xor|lshift|rshift))__")
+_MODULE_INTERNALS = frozenset(vars(nn.Module()))
 
 
 class UndoWrites(TorchFunctionMode):
@@ -61,30 +63,47 @@ def constants_as_buffers(program: ExportedProgram) -> None:
 
 def _reachable(owner: nn.Module | None) -> Iterator[tuple[str, Any]]:
     """Each object that `owner` holds, directly or not, with its shortest attribute path."""
-    seen = set()
+    seen: dict[int, Any] = {}  # Holding each object keeps its id from being reused.
     queue: deque[tuple[str, Any]] = deque([("", owner)])
     while queue:
         path, value = queue.popleft()
         if id(value) in seen or isinstance(value, type | ModuleType | FunctionType | Logger):
             continue
-        seen.add(id(value))
+        seen[id(value)] = value
         yield path.removeprefix("."), value
         members: dict[Any, Any] = {} if isinstance(value, Tensor) else dict(getattr(value, "__dict__", {}))
         if isinstance(value, nn.Module):
-            members = {**members.pop("_parameters"), **members.pop("_buffers"), **members.pop("_modules"), **members}
+            registered = {
+                **dict(value._parameters.items()),
+                **dict(value._buffers.items()),
+                **dict(value._modules.items()),
+            }
+            members = registered | {key: x for key, x in members.items() if key not in _MODULE_INTERNALS}
         elif isinstance(value, list | tuple | dict):
             members = dict(value.items() if isinstance(value, dict) else enumerate(value))
         queue += [(f"{path}.{key}", x) for key, x in members.items() if not isinstance(x, str | int | float | None)]
 
 
-def paths_in(owner: nn.Module | None) -> dict[int, str]:
-    """The path of each tensor, by identity. Unlike export's names for loose tensors, these hold for every trace."""
-    return {id(value): path for path, value in _reachable(owner) if isinstance(value, Tensor)}
+def memory_of(tensor: Tensor) -> Hashable:
+    """Equal for two tensors that are the same elements."""
+    return (
+        StorageWeakRef(tensor.untyped_storage()),
+        tensor.storage_offset(),
+        tensor.shape,
+        tensor.stride(),
+        tensor.dtype,
+    )
+
+
+def paths_in(owner: nn.Module | None) -> dict[Hashable, str]:
+    """The path of each tensor's memory. Unlike export's names for loose tensors, these hold for every trace."""
+    tensors = [(path, x) for path, x in _reachable(owner) if isinstance(x, Tensor) and x.layout is torch.strided]
+    return {memory_of(tensor): path for path, tensor in reversed(tensors)}
 
 
 @contextmanager
 def assignments_undone(owner: nn.Module | None) -> Iterator[None]:
-    """Export restores the attributes of modules, but would leave its fake tensors in the other objects that they hold."""
+    """Export restores the attributes of modules, but leaves its fake tensors in the other objects that they hold."""
     held = [
         (path, x) for path, x in _reachable(owner) if hasattr(x, "__dict__") and not isinstance(x, nn.Module | Tensor)
     ]
@@ -98,7 +117,7 @@ def assignments_undone(owner: nn.Module | None) -> Iterator[None]:
                 vars(value).clear()
                 vars(value).update(old)
                 warnings.warn(
-                    f"the model assigns a tensor to {path}.{fakes[0]}, which the next call will not see. To keep state, "
+                    f"the model assigns a tensor to {path}.{fakes[0]}, which the next call will not see. For state, "
                     "allocate it before tracing (a StaticCache has early_initialization) and write it in place.",
                     Notice,
                     stacklevel=2,

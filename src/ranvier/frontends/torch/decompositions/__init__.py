@@ -1,3 +1,10 @@
 """Decompositions that PyTorch lacks, or whose own suit the chip badly. Importing a module registers them."""
 
-from ranvier.frontends.torch.decompositions import elementary, indexing, linear_algebra, sampling, statistics  # noqa: F401
+from ranvier.frontends.torch.decompositions import (  # noqa: F401
+    elementary,
+    gradients,
+    indexing,
+    linear_algebra,
+    sampling,
+    statistics,
+)

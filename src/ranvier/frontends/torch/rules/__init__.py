@@ -1,12 +1,15 @@
 """Rules that build graph nodes for ATen ops. Importing a module registers its rules."""
 
 from ranvier.frontends.torch.rules import (  # noqa: F401
+    collectives,
     complex_numbers,
     contractions,
     control,
     creation,
+    gradients,
     indexing,
     linear_algebra,
+    losses,
     norms,
     pointwise,
     pooling,
@@ -14,4 +17,5 @@ from ranvier.frontends.torch.rules import (  # noqa: F401
     reductions,
     resizing,
     views,
+    window_gradients,
 )

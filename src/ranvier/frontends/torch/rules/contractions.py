@@ -24,7 +24,7 @@ def product(left: Node, right: Node, dtype: DType | None = None) -> Node:
     return build.dot_general(left, right, ([len(batch) + 1], [len(batch)]), (axes, axes), dtype)
 
 
-def _flipped(x: Node) -> Node:
+def flipped(x: Node) -> Node:
     return build.move_axis(x, x.rank - 1, x.rank - 2)
 
 
@@ -85,7 +85,7 @@ def convolution(
     return y if bias is None else build.add(y, along(bias, y, 1))
 
 
-def _share_heads(x: Node, heads: int) -> Node:
+def share_heads(x: Node, heads: int) -> Node:
     """Each head of `x` repeated for its group of query heads."""
     *batch, own, length, width = x.shape
     spread = build.broadcast_to(
@@ -94,9 +94,9 @@ def _share_heads(x: Node, heads: int) -> Node:
     return build.reshape(spread, (*batch, heads, length, width))
 
 
-def _scores(query: Node, key: Node, mask: Node | None, is_causal: bool, scale: float | None) -> Node:
+def attention_scores(query: Node, key: Node, mask: Node | None, is_causal: bool, scale: float | None) -> Node:
     scale = 1 / math.sqrt(query.shape[-1]) if scale is None else scale
-    scores = product(query, _flipped(key))
+    scores = product(query, flipped(key))
     scores = scores if scale == 1 else build.multiply(scores, scale)
     if is_causal:
         square = scores.shape[-2:]
@@ -130,8 +130,8 @@ def attention(
     enable_gqa: bool,
 ) -> Node:
     if enable_gqa:
-        key, value = (_share_heads(x, query.shape[-3]) for x in (key, value))
-    return _attend(call, _scores(query, key, mask, is_causal, scale), value, dropout)
+        key, value = (share_heads(x, query.shape[-3]) for x in (key, value))
+    return _attend(call, attention_scores(query, key, mask, is_causal, scale), value, dropout)
 
 
 @rule(aten._scaled_dot_product_flash_attention_for_cpu)
@@ -146,9 +146,9 @@ def attention_and_log_sums(
     attn_mask: Node | None,
     scale: float | None,
 ) -> tuple[Node, Node]:
-    key, value = (_share_heads(x, query.shape[-3]) for x in (key, value))
+    key, value = (share_heads(x, query.shape[-3]) for x in (key, value))
     # Scores that anything but the softmax reads would have to be stored, so the sums get scores of their own.
-    scores, again = (_scores(query, key, attn_mask, is_causal, scale) for _ in range(2))
+    scores, again = (attention_scores(query, key, attn_mask, is_causal, scale) for _ in range(2))
     highest = build.reduce(Fn.MAXIMUM, again, [3], keep_axes=True)
     masked = build.equal(highest, -math.inf)
     highest = build.select(masked, 0, highest)

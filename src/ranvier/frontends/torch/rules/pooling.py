@@ -52,15 +52,22 @@ def average_pool(
     sums = build.reduce_window(Fn.ADD, widened(x), windows)
     if not x.dtype.is_float:
         return NotImplemented
+    return build.multiply(sums, average_shares(x.shape[-count:], windows[-count:], count_padding, divisor, sums.dtype))
+
+
+def average_shares(
+    extents: Sizes, windows: Sequence[Window], count_padding: bool, divisor: int | None, dtype: DType
+) -> Node:
+    """What each window's sum is multiplied by."""
     if divisor:
-        return build.multiply(sums, 1 / divisor)
+        return build.scalar(1 / divisor, dtype)
     shares = np.ones(())
-    for extent, positions, window in zip(x.shape[-count:], call.shape[-count:], windows[-count:], strict=True):
-        starts = np.arange(positions) * window.stride - window.low
+    for extent, window in zip(extents, windows, strict=True):
+        starts = np.arange(window.positions(extent)) * window.stride - window.low
         margin = window.low if count_padding else 0
         covered = np.minimum(starts + window.size, extent + margin) - np.maximum(starts, -margin)
         shares = np.multiply.outer(shares, 1 / (covered[:1] if np.all(covered == covered[0]) else covered))
-    return build.multiply(sums, build.constant(shares.astype(sums.dtype.numpy)))
+    return build.constant(shares.astype(dtype.numpy))
 
 
 for _count, _targets in {

@@ -1,4 +1,4 @@
-"""Recurrent layers. The inputs of all steps go through one matmul, and a long sequence is a loop and not a long graph."""
+"""Recurrent layers. The inputs of all steps go through one matmul, and a long sequence becomes a loop."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
