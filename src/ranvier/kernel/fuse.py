@@ -6,7 +6,7 @@ that demands it if it fits there, and otherwise gets a kernel of its own. Later 
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
 
 from ranvier.affine import Affine, row_major
 from ranvier.errors import InternalError
@@ -26,19 +26,21 @@ KERNEL_STORES_MAX = 8
 _REDUCTIONS = (ops.Reduce, ops.ReduceWindow, ops.Dot, ops.Conv, ops.Attend)
 
 
-def fuse(graph: Graph, donated: Collection[int] = (), *, nested: bool = False) -> Block:
-    """The parameters numbered in `donated` may be overwritten."""
-    return _Fusion(graph, donated, nested).block()
+def fuse(graph: Graph, aliases: Mapping[int, int], *, nested: bool = False) -> Block:
+    """`aliases` maps outputs to the parameters that they replace, which may be overwritten."""
+    return _Fusion(graph, aliases, nested).block()
 
 
 class _Fusion:
-    def __init__(self, graph: Graph, donated: Collection[int], nested: bool) -> None:
-        self.graph, self.donated, self.nested = graph, donated, nested
+    def __init__(self, graph: Graph, aliases: Mapping[int, int], nested: bool) -> None:
+        self.graph, self.aliases, self.nested = graph, aliases, nested
         self.traits = Traits(graph)
         self.demands: dict[Node, list[Use]] = defaultdict(list)
         self.tensors: dict[Node, Tensor] = {}
         self.row_major: set[Tensor] = set()
         """Tensors that the host or an indirect DMA addresses."""
+        self.needed_at: dict[Tensor, int] = {}
+        """The earliest position at which each of those is read."""
         self.drafts: list[Draft] = []
         self.controls: list[tuple[tuple[int, int], Control]] = []
         self.results: dict[Node, dict[int, Tensor]] = defaultdict(dict)
@@ -56,7 +58,8 @@ class _Fusion:
                 self._visit(node)
         parameters = tuple(self._in_hbm(parameter) for parameter in self.graph.parameters)
         self.drafts.sort(key=lambda draft: draft.position)
-        kept = [tensor for number, tensor in enumerate(parameters) if number not in self.donated]
+        donated = set(self.aliases.values())
+        kept = [tensor for number, tensor in enumerate(parameters) if number not in donated]
         stand_ins = self._update_in_place({*kept, *outputs})
         choose_layouts(self.drafts, self.row_major)
         steps: list[tuple[tuple[int, int], Run | Control]] = [(d.position, d.finish(stand_ins)) for d in self.drafts]
@@ -68,11 +71,11 @@ class _Fusion:
 
     def _needs_own_tensor(self, number: int, node: Node, repeated: bool) -> bool:
         """The values that a loop carries, or that replace donated ones, never share a tensor."""
-        if not (self.nested or self.donated) or node.size == 0:
+        if not (self.nested or self.aliases) or node.size == 0:
             return False
         source = _storage(node)
         if isinstance(source.op, ops.Parameter):
-            return repeated or source.op.index != number or number not in self.donated
+            return repeated or source.op.index != self.aliases.get(number)
         return repeated or isinstance(source.op, ops.Prepared | ops.Constant)
 
     def _tensor(self, node: Node) -> Tensor:
@@ -86,6 +89,7 @@ class _Fusion:
         """Requires `node` to be stored whole and in row-major order."""
         tensor = self._tensor(_storage(node))
         self.row_major.add(tensor)
+        self.needed_at[tensor] = self.position
         return tensor
 
     def _copy(self, node: Node) -> Tensor:
@@ -137,6 +141,8 @@ class _Fusion:
         use = min(uses, key=lambda use: use.draft.position)
         draft = use.draft
         if any(other.draft is draft and other is not use for other in uses):
+            return False
+        if node in self.tensors and draft.position[0] >= self.needed_at.get(self.tensors[node], math.inf):
             return False
         shared = len(uses) > 1 or node in self.tensors
         if shared and not _can_store(use, node):
@@ -261,13 +267,13 @@ class _Fusion:
         """A loop owns the values that it changes, so it starts from copies of them."""
         blocks: tuple[Block, ...]
         if isinstance(op, ops.If):
-            blocks = fuse(op.then, nested=True), fuse(op.otherwise, nested=True)
+            blocks = fuse(op.then, {}, nested=True), fuse(op.otherwise, {}, nested=True)
             like, changed = op.then.outputs, set()
         else:
             like = op.body.outputs
             changed = {number for number, x in enumerate(like) if _storage(x) is not op.body.parameters[number]}
-            body = fuse(op.body, range(len(like)), nested=True)
-            blocks = (fuse(op.condition), body) if isinstance(op, ops.While) else (body,)
+            body = fuse(op.body, {number: number for number in range(len(like))}, nested=True)
+            blocks = (fuse(op.condition, {}), body) if isinstance(op, ops.While) else (body,)
         arguments: list[Tensor] = []
         for number, arg in enumerate(node.args):
             own = arg.size and (number in changed or self.tensors.get(_storage(arg)) in arguments)

@@ -1,0 +1,141 @@
+"""The verifier is handed a broken program for each of its rules."""
+
+from dataclasses import replace
+
+import pytest
+
+from ranvier import compiler
+from ranvier.affine import ZERO, Affine, Var
+from ranvier.dtypes import DType
+from ranvier.errors import InternalError
+from ranvier.machine import ir
+from ranvier.machine.code import Function, Invoke, LaunchCode
+from ranvier.machine.ir import Access, Buffer, Engine, Memory, Stage, whole
+from ranvier.machine.verify import verify, verify_launch
+from ranvier.target import TARGETS
+from tests.backend import cases
+
+
+def tile(name, size=512, dtype=DType.F32, memory=Memory.SBUF, partitions=128):
+    return whole(Buffer(name, memory, dtype, partitions, size))
+
+
+HBM = Buffer("input", Memory.HBM, DType.F32, 0, 4 * 128 * 512)
+A, B, SQUARE, COLUMN = tile("a"), tile("b"), tile("square", 128), tile("column", 1)
+WORDS, HALVES, HALF_COLUMN = tile("words", dtype=DType.S32), tile("halves", dtype=DType.BF16), tile("c", 1, DType.BF16)
+PSUM, WIDE_PSUM, WIDE = tile("psum", memory=Memory.PSUM), tile("p", 1024, memory=Memory.PSUM), tile("wide", 40_000)
+STEP = Var("step", 4)
+VECTOR, TENSOR = Engine.VECTOR, Engine.TENSOR
+
+
+def block(offset=ZERO, **changes):
+    return Access(HBM, DType.F32, offset, ((512, 128), (1, 512)))._replace(**changes)
+
+
+def load(source):
+    return ir.Dma(Engine.DMA, A, source)
+
+
+def copy(dst, src, engine=VECTOR):
+    return ir.Copy(engine, dst, src)
+
+
+def part(access, *dims, **changes):
+    return access._replace(dims=dims or access.dims, **changes)
+
+
+def function(*statements, allocate=True):
+    used = [access.buffer for step, _ in ir.instructions(statements) for access in ir.accesses(step)]
+    tiles = [ir.Allocate(buffer) for buffer in dict.fromkeys(used) if buffer is not HBM and allocate]
+    return Function("kernel", (HBM,), frozenset(), (*tiles, *statements), ir.unrolled_size(statements), ())
+
+
+def broken_rules(code, target="trn2"):
+    return {fault.rule for fault in verify(code, TARGETS[target], cores=2)}
+
+
+def test_a_sound_program_passes():
+    matmul = ir.Matmul(TENSOR, PSUM, SQUARE, A, Affine.of(STEP))
+    assert not broken_rules(function(ir.Loop(STEP, (load(block(Affine.of(STEP, 65536))), matmul)), copy(B, PSUM)))
+
+
+def device(*body):
+    return ir.Loop(STEP, body, on_device=True)
+
+
+BANKS = [tile(f"bank{number}", memory=Memory.PSUM) for number in range(9)]
+BROKEN = {
+    "scope: a counter outside its loop": [load(block(Affine.of(STEP)))],
+    "scope: a device loop's counter": [device(load(block(Affine.of(STEP))))],
+    "bounds: past HBM on the last trip": [ir.Loop(STEP, (load(block(Affine.of(STEP, 65537))),))],
+    "bounds: before HBM": [load(block(Affine(-1)))],
+    "bounds: a run-time offset": [load(block(shift=part(WORDS, (1, 1), partitions=1), shift_max=200_000))],
+    "bounds: past a tile": [copy(A, part(B, offset=Affine(1)))],
+    "bounds: past the partitions": [copy(A, part(tile("short", partitions=64), partitions=128))],
+    "partitions: too many": [ir.Memset(VECTOR, tile("tall", partitions=129), 0)],
+    "partitions: an illegal start": [ir.Memset(VECTOR, part(A, partitions=64, first_partition=Affine(32)), 0)],
+    "pattern: four free dimensions": [ir.Memset(VECTOR, part(A, (64, 2), (16, 2), (4, 2), (1, 2)), 0)],
+    "pattern: a stride beyond 16 bits": [ir.Memset(VECTOR, part(WIDE, (32768, 2)), 0)],
+    "pattern: a negative stride": [copy(A, part(B, (-1, 512), offset=Affine(511)))],
+    "pattern: six dimensions in HBM": [load(block(dims=((512, 128), (256, 2), (128, 2), (64, 2), (32, 2), (1, 32))))],
+    "memory: DMA from PSUM": [ir.Dma(Engine.DMA, block(), PSUM)],
+    "memory: a matmul into SBUF": [ir.Matmul(TENSOR, B, SQUARE, A, ZERO)],
+    "memory: GpSimd in PSUM": [ir.Iota(Engine.GPSIMD, PSUM, ZERO, ((1, 512),), 0)],
+    "memory: two inputs in PSUM": [ir.TensorTensor(VECTOR, A, "add", PSUM, BANKS[0])],
+    "shape: a DMA's totals": [ir.Dma(Engine.DMA, SQUARE, block())],
+    "shape: a copy": [copy(A, SQUARE)],
+    "shape: an operand that is no column": [ir.TensorScalar(VECTOR, A, B, (Stage("add", SQUARE),))],
+    "shape: a matmul's depth": [ir.Matmul(TENSOR, PSUM, part(SQUARE, partitions=64), A, ZERO)],
+    "shape: a large transpose on Vector": [ir.Transpose(VECTOR, SQUARE, part(A, (1, 128)))],
+    "shape: a reduction": [ir.Reduce(VECTOR, SQUARE, "add", A, 1)],
+    "type: integers in a matmul": [ir.Matmul(TENSOR, PSUM, SQUARE, WORDS, ZERO)],
+    "type: float32 with bfloat16": [ir.Matmul(TENSOR, PSUM, SQUARE, HALVES, ZERO)],
+    "type: bitwise floats": [ir.TensorTensor(VECTOR, A, "bitwise_and", A, B)],
+    "type: a narrow column": [ir.TensorScalar(VECTOR, A, B, (Stage("add", HALF_COLUMN),))],
+    "type: a float predicate": [ir.CopyWhere(VECTOR, A, B, B)],
+    "type: floats on GpSimd": [ir.TensorTensor(Engine.GPSIMD, A, "add", A, B)],
+    "matmul: too wide": [ir.Matmul(TENSOR, WIDE_PSUM, SQUARE, part(WIDE, (1, 1024)), ZERO)],
+    "matmul: across banks": [ir.Matmul(TENSOR, part(WIDE_PSUM, (1, 512), offset=Affine(1)), SQUARE, A, ZERO)],
+    "matmul: no first step": [ir.Matmul(TENSOR, PSUM, SQUARE, A, Affine(-1))],
+    "capacity: SBUF": [copy(WIDE, tile("another", 40_000))],
+    "capacity: PSUM": [copy(bank, A) for bank in BANKS] + [copy(A, bank) for bank in BANKS],
+    "device-loop: nested": [device(device(copy(A, B)))],
+    "device-loop: on one core": [ir.OnCore(0, (device(copy(A, B)),))],
+}
+
+
+@pytest.mark.parametrize("name", BROKEN)
+def test_each_fault_is_found_under_its_own_rule(name):
+    rule = name.partition(":")[0]
+    assert broken_rules(function(*BROKEN[name])) == {rule}
+
+
+def test_a_tile_must_be_allocated():
+    assert broken_rules(function(copy(A, B), allocate=False)) == {"scope"}
+
+
+@pytest.mark.parametrize(
+    "instruction", [copy(A, B, Engine.SCALAR), ir.Activation(Engine.SCALAR, A, "exp", B, bias=1.0)]
+)
+def test_what_only_the_newer_core_can_do(instruction):
+    assert [broken_rules(function(instruction), target) for target in ("trn1", "trn2")] == [{"type"}, set()]
+
+
+def test_the_budget_counts_unrolled_loops_and_not_device_loops():
+    def faults(on_device):
+        code = function(ir.Loop(Var("i", 1001), (copy(A, B),), on_device))
+        return [fault.rule for fault in verify_launch(LaunchCode((), 0, (Invoke(code, ()),), ()), budget=1000)]
+
+    assert (faults(on_device=False), faults(on_device=True)) == (["instructions"], [])
+    assert broken_rules(replace(function(copy(A, B)), instructions=0)) == {"instructions"}
+
+
+def test_a_broken_schedule_stops_the_compiler(monkeypatch):
+    def shrunk(kernel, machine):
+        code = schedule(kernel, machine)
+        return replace(code, pieces=(ir.Piece((), (), (ir.Allocate(A.buffer), ir.Dma(Engine.DMA, A, whole(HBM)))),))
+
+    schedule = compiler.schedule
+    monkeypatch.setattr(compiler, "schedule", shrunk)
+    with pytest.raises(InternalError, match=r"(?s)rule `scope` is broken after pass `schedule`.*nisa.dma_copy"):
+        cases.compiled(cases.softmax, [4, 4])
