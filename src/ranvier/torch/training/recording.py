@@ -68,8 +68,8 @@ class Recording:
         # Without oneDNN, recurrent layers are matmuls and not its opaque kernel.
         portable = torch.backends.mkldnn.flags(enabled=False, allow_tf32=None, fp32_precision=None)
         functional = dispatch_functionalize(self._run, FunctionalTensorMode())
-        # Libraries such as Transformers skip their checks of a tensor's values when they find this set.
-        compiling = patch.object(torch.compiler, "_is_compiling_flag", True)
+        # Libraries such as Transformers skip their checks of a tensor's values when PyTorch says that it is compiling.
+        compiling = torch.compiler._compile_session_context()
         try:
             with mode, enable_python_dispatcher(), portable, compiling, fx.traceback.preserve_node_meta(), quietly():
                 fakes = [torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu") for tensor in tensors]
@@ -131,7 +131,7 @@ class Recording:
             if changed := [key for key, value in group.options.items() if value is not old.get(key)]:
                 raise InputError(
                     "trace-failed",
-                    f"{name_of(self.function)} sets the optimizer's {changed[0]}, but its Python runs only once, when it "
+                    f"{name_of(self.function)} sets the optimizer's {changed[0]}, but its Python runs only when it "
                     "is traced. Call scheduler.step(), or change the option, between calls of the compiled step.",
                 )
 
@@ -141,6 +141,6 @@ class Recording:
         if is_left and (missing := sorted({"step", "zero_grad"} - self._called)):
             raise InputError(
                 "trace-failed",
-                f"{name_of(self.function)} makes gradients, but does not call optimizer.{missing[0]}(). Gradients are not "
-                "kept between calls: call it there, and to accumulate them, loop over the batches inside the step.",
+                f"{name_of(self.function)} makes gradients, but does not call optimizer.{missing[0]}(). Gradients "
+                "last for one call: call it there, and to accumulate them, loop over the batches inside the step.",
             )

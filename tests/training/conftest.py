@@ -1,0 +1,5 @@
+import pytest
+
+pytest.importorskip("torch")
+
+from tests.pytorch.conftest import _seeded  # noqa: F401
