@@ -53,7 +53,7 @@ def lookup():
     [
         ([torch.tensor([1, 2])], {}, r"ids is int64\[2\], but was traced as int64\[3\].*bucket_model_trace"),
         ([torch.ones(3)], {}, r"ids is float32\[3\].*\.to\(torch.int64\)"),
-        ([torch.tensor([1, 2, 2**32 + 3])], {}, "ids.*4294967299.*32-bit"),
+        ([torch.tensor([1, 2, 10])], {}, r"ids holds 10, and aten::embedding.*takes 0 to 9"),
         ([torch.tensor([1, 2, 3])], {"twice": True}, "twice is True, but it was False"),
         ([torch.tensor([1, 2, 3])], {"mask": torch.ones(3)}, "mask is a tensor, but it was left out"),
         ([torch.tensor([1, 2, 3]).numpy()], {}, "ids is a NumPy array"),
@@ -64,6 +64,12 @@ def lookup():
 def test_a_call_unlike_the_example_names_the_argument(lookup, args, kwargs, message):
     with pytest.raises(InputError, match=message):
         lookup(*args, **kwargs)
+
+
+def test_integers_beyond_32_bits_are_refused():
+    traced = ranvier.torch.trace(lambda count: count + 1, torch.tensor([1]))
+    with pytest.raises(InputError, match=r"count.*4294967299.*32-bit"):
+        traced(torch.tensor([2**32 + 3]))
 
 
 def test_a_growing_cache_is_refused():

@@ -1,9 +1,13 @@
-"""Errors that scripts written for the vendor's packages catch as built-in ones."""
+"""Errors that scripts written for PyTorch or the vendor's packages catch as built-in ones."""
 
 from ranvier.errors import InputError, UnsupportedError
 
 
 class InputValueError(InputError, ValueError):
+    pass
+
+
+class InputIndexError(InputError, IndexError):
     pass
 
 

@@ -15,6 +15,7 @@ from ranvier import api
 from ranvier.errors import Notice, UnsupportedError
 from ranvier.frontends.torch import Captured, to_model
 from ranvier.frontends.torch.captured import has_values, is_operator
+from ranvier.frontends.torch.limits import index_limits
 from ranvier.frontends.torch.lower import is_static, needed
 from ranvier.frontends.torch.sources import op_name, source_of
 from ranvier.frontends.torch.stage import Stage
@@ -191,6 +192,7 @@ def compile_plan(captured: Captured, settings: Settings, phase: Mapping[fx.Node,
         {name(node): name(captured.updates[node]) for node in captured.inputs if node in captured.updates},
         for_host(captured.weights),
         for_host(captured.constants),
+        [(name(node), lowest, highest, source) for node, lowest, highest, source in index_limits(captured)],
     )
 
 

@@ -14,7 +14,7 @@ from ranvier.frontends.torch.lower import SEED_SHAPE
 from ranvier.frontends.torch.stage import SEED
 from ranvier.frontends.torch.tensors import to_array, to_tensor
 from ranvier.package import Package
-from ranvier.torch.errors import InputValueError
+from ranvier.torch.errors import InputIndexError, InputValueError
 
 Data = dict[str, Any]
 """What `torch.load` reads without running code: numbers, text, containers, tensors and their types."""
@@ -89,6 +89,8 @@ class Plan:
     """The new value of each input that the model changes in place."""
     host_weights: dict[str, Tensor] = field(default_factory=dict)
     host_constants: Mapping[str, Tensor] = field(default_factory=dict)
+    limits: Sequence[tuple[str, int, int, str]] = ()
+    """Inputs that serve as indices, with their lowest and highest valid values and the op that they index."""
 
     def __post_init__(self) -> None:
         share_state(self.packages)
@@ -108,6 +110,10 @@ class Plan:
                 problem = f"the argument {name} is missing. The model was traced with {', '.join(self.inputs)}."
                 raise InputError("wrong-inputs", problem)
             check_type(name, tensors[name], expected)
+        for name, lowest, highest, source in self.limits:
+            if (outside := tensors[name][(tensors[name] < lowest) | (tensors[name] > highest)]).numel():
+                problem = f"the argument {name} holds {int(outside[0])}, and {source} takes {lowest} to {highest}"
+                raise InputIndexError("wrong-inputs", f"{problem}. Check how the indices were made.")
         values = {**self.host_constants, **self.host_weights}
         values |= {name: tensors[name].detach().contiguous() for name in self.inputs}
         for step in self.steps:

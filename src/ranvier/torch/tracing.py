@@ -106,7 +106,7 @@ def compile_call(
         if path in aliased.values():
             runtime.upload(0, path, tensor)
     if verify:
-        verification.verify(call.function, example, captured.state.values(), runtime)
+        verification.verify(call.function, example, captured, runtime)
     return runtime
 
 

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,10 +14,12 @@ from torch.utils import _pytree as pytree
 from ranvier.compare import relative_error, tolerance_for
 from ranvier.dtypes import DType
 from ranvier.errors import InternalError, Notice
+from ranvier.frontends.torch import Captured
 from ranvier.frontends.torch.capture import owner_of
 from ranvier.frontends.torch.outputs import describe
 from ranvier.frontends.torch.stage import SEED
 from ranvier.frontends.torch.tensors import element_type, to_array
+from ranvier.torch import divergence
 from ranvier.torch.runtime import Runtime
 
 _CAST_TYPES = {"bf16": DType.BF16, "fp16": DType.F16, "tf32": DType.F16, "fp8_e4m3": DType.F8E4M3}
@@ -39,28 +42,47 @@ def _state_kept(owner: nn.Module | None, state: Iterable[Tensor], runtime: Runti
             tensor.data.copy_(value)
 
 
+def _tolerance(runtime: Runtime, results: Sequence[Tensor]) -> float:
+    types = [element_type(runtime.dtype), *(element_type(tensor.dtype) for tensor in results)]
+    for package in runtime.packages:
+        types += [dtype for _, dtype in package.weight_types.values()]
+        types += [_CAST_TYPES[package.options.auto_cast_type]] if package.options.auto_cast != "none" else []
+    return tolerance_for(types)
+
+
 def verify(
-    function: Any, example: tuple[Sequence[Any], Mapping[str, Any]], state: Iterable[Tensor], runtime: Runtime
+    function: Any, example: tuple[Sequence[Any], Mapping[str, Any]], captured: Captured, runtime: Runtime
 ) -> None:
     if any(port.name == SEED for package in runtime.packages for port in package.inputs):
         warnings.warn("the model draws random numbers, so verify has nothing to compare it with.", Notice, stacklevel=4)
         return
-    theirs, ours = (pytree.tree_map_only(Tensor, lambda x: x.detach().clone(), example) for _ in range(2))
-    expected: list[Tensor] = []
-    with _state_kept(owner_of(function), state, runtime), torch.no_grad():
-        describe(function(*theirs[0], **theirs[1]), expected)
-        expected = [tensor.clone() for tensor in expected]
-        actual = [tensor.clone() for tensor in replace(runtime).run(runtime.arguments.by_name(*ours))]
-    types = [element_type(runtime.dtype), *(element_type(tensor.dtype) for tensor in expected)]
-    for package in runtime.packages:
-        types += [dtype for _, dtype in package.weight_types.values()]
-        types += [_CAST_TYPES[package.options.auto_cast_type]] if package.options.auto_cast != "none" else []
-    tolerance = tolerance_for(types)
-    for index, (result, reference) in enumerate(zip(actual, expected, strict=True)):
-        error = relative_error(to_array(result), to_array(reference))
-        if error > tolerance:
-            raise InternalError(
-                "mismatch",
-                f"output {index} differs from eager PyTorch by {error:.3g} of its largest value, and at most "
-                f"{tolerance:.3g} is allowed. If the model is not this sensitive to rounding, please report it.",
+
+    def fresh_example() -> Any:
+        return pytree.tree_map_only(Tensor, lambda x: x.detach().clone(), example)
+
+    def run_eagerly() -> list[Tensor]:
+        (args, kwargs), tensors = fresh_example(), list[Tensor]()
+        describe(function(*args, **kwargs), tensors)
+        return [tensor.clone() for tensor in tensors]
+
+    owner = owner_of(function)
+    trial = partial(_state_kept, owner, captured.state.values(), runtime)
+    with trial(), torch.no_grad():
+        expected = run_eagerly()
+        actual = [tensor.clone() for tensor in replace(runtime).run(runtime.arguments.by_name(*fresh_example()))]
+    tolerance = _tolerance(runtime, expected)
+    errors = [relative_error(to_array(ours), to_array(theirs)) for ours, theirs in zip(actual, expected, strict=True)]
+    if max(errors, default=0) <= tolerance:
+        return
+    lines = [
+        f"output {errors.index(max(errors))} differs from eager PyTorch by {max(errors):.3g} of its largest value, and "
+        f"at most {tolerance:.3g} is allowed. If the model is not this sensitive to rounding, please report it."
+    ]
+    if len(runtime.plans[0].steps) == 1 and not runtime.plans[0].writes:
+        inputs = runtime.arguments.bind(runtime.arguments.by_name(*fresh_example()))
+        returned = [tensor for index, tensor in enumerate(expected) if index not in runtime.aliased]
+        with trial(), torch.no_grad():
+            lines.append(
+                divergence.explain(captured, runtime.packages[0], inputs, returned, tolerance, owner, run_eagerly)
             )
+    raise InternalError("mismatch", "\n".join(lines))

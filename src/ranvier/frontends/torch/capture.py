@@ -221,7 +221,7 @@ def _with_float32_inputs(function: Callable[..., Any], /, *args: Any, **kwargs: 
 
 
 def _with_paths(graph: Captured, owner: nn.Module | None) -> Captured:
-    """Gives their attribute paths to the tensors that export met without a name. Those in the state dict are weights."""
+    """Names by attribute path the tensors that export met without a name. Those in the state dict are weights."""
     stored = {**graph.weights, **graph.constants, **graph.state}
     unnamed = {node: x for node, x in stored.items() if re.search(r"^L__|lifted_tensor_\d+$", graph.names[node])}
     if owner is None or not unnamed:
