@@ -43,15 +43,17 @@ def copies(tensors):
     return [x.clone(memory_format=torch.contiguous_format) if x.layout is torch.strided else x for x in tensors]
 
 
-def check(entry, chosen, run):
-    """`run(function, tensors)` gives the compiled function's results."""
+def check(entry, chosen, run, values=True):
+    """`run(function, tensors)` gives the compiled function's results. Without `values`, only their types count."""
     function, tensors = as_function(entry, chosen)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         expected = pytree.tree_leaves(function(*copies(tensors)))
         actual = pytree.tree_leaves(run(function, copies(tensors)))
     for result, reference in zip(actual, expected, strict=True):
-        if isinstance(reference, torch.Tensor):
+        if not values:
+            assert reference is result is None or (result.shape, result.dtype) == (reference.shape, reference.dtype)
+        elif isinstance(reference, torch.Tensor):
             finite = reference[reference.isfinite()].abs() if reference.dtype is not torch.bool else reference
             scale = float(finite.max()) if finite.numel() else 0
             exact = not (reference.is_floating_point() or reference.is_complex())

@@ -26,10 +26,10 @@ def _indices(node: fx.Node) -> list[tuple[Any, int, int]]:
         return [(args[1], 0, args[0].meta["val"].shape[0] - 1)]
     if node.target in _ALONG_AN_AXIS and args[0].meta["val"].ndim:
         return [(args[2], 0, args[0].meta["val"].shape[args[1]] - 1)]
-    if node.target in (aten.index.Tensor, aten.index_put.default):
-        if all(index is None or index.meta["val"].dtype in (torch.int32, torch.int64) for index in args[1]):
-            return [(index, -n, n - 1) for index, n in zip(args[1], args[0].meta["val"].shape, strict=False)]
-    return []
+    indices = args[1] if node.target in (aten.index.Tensor, aten.index_put.default) else ()
+    if not indices or any(index and index.meta["val"].dtype in (torch.bool, torch.uint8) for index in indices):
+        return []
+    return [(index, -n, n - 1) for index, n in zip(indices, args[0].meta["val"].shape, strict=False)]
 
 
 def index_limits(captured: Captured) -> Iterator[tuple[fx.Node, int, int, str]]:
