@@ -2,9 +2,11 @@
 
 import logging
 import os
+import threading
 import time
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from types import MappingProxyType
 
@@ -13,6 +15,7 @@ from ranvier import compiler, progress, reproducer
 from ranvier.collector import collector_paused
 from ranvier.errors import InputError, InternalError, Notice, notify, require_extra
 from ranvier.files import StrPath
+from ranvier.graph import text
 from ranvier.graph.ir import Array, Model
 from ranvier.journal import Journal, journal_for
 from ranvier.options import Options, Settings
@@ -23,6 +26,7 @@ __all__ = ["build", "compile", "read_model"]
 
 PT2_SUFFIX = ".pt2"
 _DEFAULTS = Options()
+_recording = threading.Lock()  # `catch_warnings` swaps state that all threads share.
 
 
 def compile(
@@ -60,11 +64,15 @@ def compile(
         dump_ir=None if dump_ir is None else Path(dump_ir),
         verbose=logging.INFO if verbose else logging.WARNING,
     )
-    return build(read_model(model), settings)
+    return build(model, settings)
 
 
 def read_model(source: StrPath | bytes) -> Model:
-    if not isinstance(source, str | bytes | bytearray | memoryview | os.PathLike):
+    return compiler.blaming("in pass `read`", lambda: _read(source))
+
+
+def _read(source: StrPath | bytes) -> Model:
+    if not isinstance(source, str | bytes | os.PathLike):
         advice = "Give a path, or HLO as bytes or text. PyTorch models go to ranvier.torch.trace."
         raise InputError("unknown-format", f"cannot compile a {type(source).__name__}. {advice}")
     if path := path_ending(source, reproducer.SUFFIX):
@@ -84,44 +92,62 @@ def path_ending(source: StrPath | bytes, suffix: str) -> Path | None:
     return Path(source) if isinstance(source, str | os.PathLike) and os.fspath(source).endswith(suffix) else None
 
 
-def build(model: Model, settings: Settings, state: Mapping[str, Array] = MappingProxyType({})) -> Package:
+def build(
+    model: Model | StrPath | bytes, settings: Settings, state: Mapping[str, Array] = MappingProxyType({})
+) -> Package:
     """`state` gives the first values of the model's state, by parameter name."""
     with journal_for(settings) as journal, progress.bar("compiling", None):
-        journal.describe(model)
-        code = _cached_code(model, settings, journal)
         start = time.perf_counter()
-        package = Package.assemble(code, model.weights, state)
-        journal.stage("pack weights", time.perf_counter() - start)
+        read = model if isinstance(model, Model) else read_model(model)
+        journal.describe(read)
+        journal.stage("read", time.perf_counter() - start, lambda: text.dump(read.graph))
+        try:
+            code = _cached_code(read, settings, journal)
+            start = time.perf_counter()
+            package = compiler.blaming("in pass `pack`", lambda: Package.assemble(code, read.weights, state))
+        except InternalError as error:
+            raise InternalError(error.code, f"{error.message}\n{reproducer.leave(read, settings.options)}") from error
+        journal.stage("pack", time.perf_counter() - start)
         journal.summarise(package.program)
     return package
 
 
 @collector_paused()
 def _cached_code(model: Model, settings: Settings, journal: Journal) -> Code:
+    stages: list[tuple[str, float]] = []
+
+    def observe(name: str, seconds: float, show: Callable[[], str]) -> None:
+        stages.append((name, seconds))
+        journal.stage(name, seconds, show)
+
+    def compile_afresh() -> Code:
+        return Code.of(model, compiler.compile_model(model, settings.options, observe))
+
     if settings.cache is False:
-        return _compile(model, settings.options, journal)
+        return compile_afresh()
     slot = caches.Slot(caches.location(settings.cache), model, settings.options)
     if settings.dump_ir is None and (entry := slot.load()):
-        journal.note(f"cache hit: {slot.name}; the times of the passes are from when it was stored")
+        journal.note(f"  cache hit: {slot.name}; the next times are from when it was stored")
         for name, seconds in entry.stages:
             journal.stage(name, seconds)
         for notice in entry.notices:
             notify(notice)
         return entry.code
-    try:
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always", Notice)
-            code = _compile(model, settings.options, journal)
-    finally:
-        for warning in caught:
-            notify(warning.message)
-    notices = [str(warning.message) for warning in caught if issubclass(warning.category, Notice)]
-    slot.store(caches.Entry(code, notices, journal.stages))
+    with _recording_notices() as notices:
+        code = compile_afresh()
+    slot.store(caches.Entry(code, notices, stages))
     return code
 
 
-def _compile(model: Model, options: Options, journal: Journal) -> Code:
+@contextmanager
+def _recording_notices() -> Iterator[list[str]]:
+    """Gives the block's warnings once it ends, and lists the notices among them, for a cache hit to repeat."""
+    notices: list[str] = []
+    caught: list[warnings.WarningMessage] = []
     try:
-        return Code.of(model, compiler.compile_model(model, options, journal.stage))
-    except InternalError as error:
-        raise InternalError(error.code, f"{error.message}\n{reproducer.leave(model, options)}") from error
+        with _recording, warnings.catch_warnings(record=True, action="always", category=Notice) as caught:
+            yield notices
+    finally:
+        for warning in caught:
+            notify(warning.message)
+    notices += [str(warning.message) for warning in caught if issubclass(warning.category, Notice)]

@@ -54,7 +54,7 @@ class Compiled:
 def compile_model(model: Model, options: Options, observer: Observer | None = None) -> Compiled:
     def stage(name: str, run: Callable[[], T], show: Callable[[T], str]) -> T:
         start = time.perf_counter()
-        result = _blaming(f"in pass `{name}`", run)
+        result = blaming(f"in pass `{name}`", run)
         if observer:
             observer(name, time.perf_counter() - start, lambda: show(result))
         return result
@@ -74,7 +74,7 @@ def compile_model(model: Model, options: Options, observer: Observer | None = No
     return Compiled(options, source, program, inputs, outputs, preparation)
 
 
-def _blaming(place: str, run: Callable[[], T]) -> T:
+def blaming(place: str, run: Callable[[], T]) -> T:
     try:
         return run()
     except (Error, MemoryError, Warning):
@@ -110,7 +110,7 @@ def _schedule(kernels: Mapping[Kernel, tuple[Source, ...]], options: Options) ->
     )
 
     def one(kernel: Kernel) -> KernelCode:
-        return _blaming(f"in pass `schedule`, {_origin(kernels[kernel])}", lambda: schedule(kernel, machine))
+        return blaming(f"in pass `schedule`, {_origin(kernels[kernel])}", lambda: schedule(kernel, machine))
 
     return {kernel: one(kernel) for kernel in kernels}
 

@@ -20,7 +20,7 @@ class Journal:
         self._streams = streams
         self._dump_ir = dump_ir
         self._debug = debug
-        self.stages: list[tuple[str, float]] = []
+        self._stages = 0
 
     def note(self, line: str) -> None:
         for stream in self._streams:
@@ -35,10 +35,10 @@ class Journal:
         self.note("time of each pass:")
 
     def stage(self, name: str, seconds: float, show: Callable[[], str] | None = None) -> None:
-        self.stages.append((name, seconds))
+        self._stages += 1
         self.note(f"  {name:32}{seconds:8.3f} s")
         if self._dump_ir and show:
-            path = self._dump_ir / f"{len(self.stages):02}-{re.sub(r'[^a-z0-9]+', '-', name.lower())}.txt"
+            path = self._dump_ir / f"{self._stages:02}-{re.sub(r'[^a-z0-9]+', '-', name.lower())}.txt"
             with files.replacing(path) as stream:
                 stream.write(show().encode(errors="backslashreplace"))
 

@@ -140,7 +140,9 @@ def test_a_bad_model_leaves_the_old_output_whole(content):
     if content is not None:
         Path("bad.pb").write_bytes(content)
     Path("bad.rvr").write_text("old")
-    assert_refused(ranvier("compile", "bad.pb"), 1, "error [", "bad.pb")
+    outcome = ranvier("compile", "bad.pb", "--logfile", "log.txt")
+    assert_refused(outcome, 1, "error [", "bad.pb")
+    assert Path("log.txt").read_text() == outcome.err
     assert Path("bad.rvr").read_text() == "old"
 
 
@@ -193,8 +195,10 @@ def test_our_own_bug_leaves_a_reproducer_without_weights(monkeypatch):
 
 
 def test_any_other_exception_is_our_bug_too(monkeypatch):
-    monkeypatch.setattr("ranvier.api.read_model", lambda source: {}["key"])
-    assert_refused(ranvier("compile", MODEL), 70, "KeyError", "bug in Ranvier")
+    monkeypatch.setattr("ranvier.frontends.hlo.read", lambda source: {}["key"])
+    assert_refused(ranvier("compile", MODEL), 70, "in pass `read`: KeyError")
+    monkeypatch.setattr("ranvier.cli.inspect.load", lambda path: {}["key"])
+    assert_refused(ranvier("inspect", "model.rvr"), 70, "KeyError", "bug in Ranvier")
 
 
 def test_names_from_a_model_stay_text():

@@ -40,3 +40,8 @@ def test_the_vendors_nki_is_never_shadowed(execute, tmp_path):
     (tmp_path / "vendor" / "nki" / "isa.py").touch()
     outcome = execute("import nki; print(nki.maker)", RANVIER_DEVICE="neuron", PYTHONPATH=str(tmp_path / "vendor"))
     assert outcome == (0, "vendor\n", "")
+
+
+def test_a_module_runs_as_under_python_m(tmp_path):
+    (tmp_path / "tool.py").write_text("import sys, nki; print(__name__, sys.argv[1:])")
+    assert ranvier_process("exec", "-m", "tool", "-m", cwd=tmp_path) == (0, "__main__ ['-m']\n", "")

@@ -19,11 +19,12 @@ def run(args: argparse.Namespace) -> int:
     settings = flags.settings_from(args)
     output = args.output or Path(f"{args.model.resolve().name.split('.')[0] or 'model'}.rvr")
     files.require_folder(output)
-    if output.resolve() == args.model.resolve():
-        raise UsageError("bad-option", f"the output would overwrite the model, {output}. Choose another --output.")
+    for flag, path in {"--output": output, "--logfile": settings.logfile}.items():
+        if path and path.resolve() == args.model.resolve():
+            raise UsageError("bad-option", f"{flag} would overwrite the model, {path}. Choose another file.")
     from ranvier import api
 
-    package = api.build(api.read_model(args.model), settings)
+    package = api.build(args.model, settings)
     package.save(output)
     if output.suffix == ".neff":
         message = f"{output} is a Ranvier package, not a NEFF: the vendor's runtime cannot load it. Use `ranvier run`."

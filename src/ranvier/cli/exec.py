@@ -25,12 +25,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--profile", action="store_true", help="afterwards, model the time of the script's launches")
     profile.add_report(parser)
+    parser.add_argument("-m", dest="is_module", action="store_true", help="run a module, as `python -m` does")
     parser.add_argument("script", nargs=argparse.PARSER, metavar="SCRIPT.py", help="the script, and its arguments")
 
 
 def run(args: argparse.Namespace) -> int:
     script, *arguments = args.script[args.script[0] == "--" :]
-    files.read(script)
+    if not args.is_module:
+        files.read(script)
     with warnings.catch_warnings():
         warnings.showwarning = show_warning
         device = devices.choose(args.device)
@@ -52,7 +54,7 @@ def run(args: argparse.Namespace) -> int:
             stack.enter_context(
                 sim.simulating(strict=devices.is_strict(), on_launch=launches.append if profiling else None)
             )
-        status = _run_script(script, arguments)
+        status = _run_script(script, arguments, args.is_module)
     if launches:
         profile.report(timing.profile_traces(launches, timeline=profile.wants_timeline(args)), Path(script).name, args)
     elif profiling and not status:
@@ -60,12 +62,15 @@ def run(args: argparse.Namespace) -> int:
     return status
 
 
-def _run_script(script: str, arguments: list[str]) -> int:
-    """As `python SCRIPT` would."""
+def _run_script(script: str, arguments: list[str], is_module: bool) -> int:
+    """As `python SCRIPT` or `python -m MODULE` would."""
     sys.argv = [script, *arguments]
-    sys.path[0] = str(Path(script).resolve().parent)
+    sys.path[0] = str(Path.cwd() if is_module else Path(script).resolve().parent)
     try:
-        runpy.run_path(script, run_name="__main__")
+        if is_module:
+            runpy.run_module(script, run_name="__main__", alter_sys=True)
+        else:
+            runpy.run_path(script, run_name="__main__")
     except SystemExit as request:
         if request.code is None or isinstance(request.code, int):
             return request.code or 0
@@ -73,7 +78,7 @@ def _run_script(script: str, arguments: list[str]) -> int:
         return 1
     except Exception as error:
         frames = error.__traceback__
-        while frames and frames.tb_frame.f_code.co_filename != script:
+        while frames and frames.tb_frame.f_globals.get("__name__") in (__name__, "runpy"):
             frames = frames.tb_next
         traceback.print_exception(type(error), error, frames)
         return 1
