@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import functools
-import gc
 import inspect
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from ranvier.collector import collector_paused
 from ranvier.sim.arguments import Arguments, map_tensors
 from ranvier.sim.faults import KernelError, here, report
 from ranvier.sim.replay.launch import Replay
@@ -98,18 +97,6 @@ def trace_kernel(kernel: Kernel, *args: Any, **kwargs: Any) -> Trace:
     """The trace of a launch, without running it. A `Spec` may stand for any array."""
     with _lock:
         return kernel._launch(Arguments(kernel.func, args, kwargs)).trace
-
-
-@contextmanager
-def collector_paused() -> Iterator[None]:
-    """Tracing makes millions of objects that all stay alive, so collecting would only walk them again and again."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
 
 
 def _trace(func: Callable[..., Any], arguments: Arguments, shared: Shared) -> _Launch:

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from enum import Enum
 from numbers import Integral, Real
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -38,7 +38,7 @@ def choose_engine(asked: str, allowed: tuple[Engine, ...], what: str = "this") -
     if asked not in allowed:
         choices = " or ".join(allowed)
         raise KernelError("nki-engine", here(f"on {tracer().target.name}, {what} runs on {choices}, not on {asked}"))
-    return cast(Engine, asked)
+    return asked
 
 
 def needs_generation(generation: int, what: str = "this") -> None:
@@ -53,7 +53,7 @@ def tensor(role: str, value: Any) -> None:
         raise KernelError("nki-operand", here(f"`{role}` must be a tensor, but it is {value!r}"))
 
 
-def in_memory(memories: Collection[str], reason: str = "", **tensors: Any) -> None:
+def in_memory(memories: Collection[str], reason: str = "", /, **tensors: Any) -> None:
     for role, value in tensors.items():
         if type(value) is NkiTensor and value.storage.memory not in memories:
             message = f"`{role}` must be in {' or '.join(memories)}{reason}, but it is in {value.storage.memory}"

@@ -4,6 +4,7 @@ Each function is named after its instruction, and takes its outputs, inputs and 
 arrive as (partitions, elements) arrays.
 """
 
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -11,12 +12,14 @@ import numpy as np
 from ranvier.sim.dtypes import FLOAT32, TFLOAT32, Array
 from ranvier.sim.operators import BITWISE, LOGICAL
 from ranvier.sim.replay.alerts import ALERTS, taint
-from ranvier.sim.replay.convert import as_element, bits, copy, has_nan, store, truncate_to_tfloat32, widen
+from ranvier.sim.replay.convert import as_element, bits, copy, has_nan, lowest, store, truncate_to_tfloat32, widen
 from ranvier.sim.replay.engines import Engine
 from ranvier.sim.replay.functions import ACTIVATIONS, OPERATORS, RANGES, UFUNCS, check_range
 
 _ONE_THREAD_PRODUCTS = 2**16
-"""BLAS may spread a larger product over threads, whose floating-point flags are lost."""
+"""A BLAS that cannot be held to one thread may spread a larger product, and other threads' floating-point flags are lost."""
+_CONFLICTING_PITCH = 1024
+"""Rows this many bytes apart share the processor's cache sets, which makes reading down a column very slow."""
 _SHORT_AXIS = 12
 """NumPy reduces an axis up to this long more slowly than a loop over it does."""
 
@@ -38,11 +41,17 @@ def memset(dst: Array, value: float) -> None:
     dst[...] = as_element(value, dst.dtype)
 
 
-def affine_values(partitions: int, pattern: tuple[tuple[int, int], ...], offset: int, multiplier: int) -> Array:
-    values = offset + multiplier * np.arange(partitions)
+@lru_cache(maxsize=64)
+def _affine_steps(partitions: int, pattern: tuple[tuple[int, int], ...], multiplier: int) -> Array:
+    values = multiplier * np.arange(partitions)
     for step, count in pattern:
         values = values[..., None] + step * np.arange(count)
     return values.reshape(partitions, -1).astype(np.int32)
+
+
+def affine_values(partitions: int, pattern: tuple[tuple[int, int], ...], offset: int, multiplier: int) -> Array:
+    values: Array = _affine_steps(partitions, pattern, multiplier) + np.int64(offset).astype(np.int32)
+    return values
 
 
 def iota(dst: Array, pattern: tuple[tuple[int, int], ...], offset: int, multiplier: int) -> None:
@@ -51,7 +60,7 @@ def iota(dst: Array, pattern: tuple[tuple[int, int], ...], offset: int, multipli
         store(dst, widen(values))
         return
     dst[...] = values
-    if dst.dtype != values.dtype:
+    if dst.itemsize < 4 or (dst.dtype.kind == "u" and lowest(values, None) < 0):
         taint(dst != values, f"an iota that does not fit {dst.dtype}")
 
 
@@ -148,7 +157,7 @@ def nc_matmul(
     else:
         store(dst, product)
     if product.size * len(left) > _ONE_THREAD_PRODUCTS and has_nan(product):
-        explained = np.isnan(left).any(0)[:, None] | np.isnan(right).any(0)
+        explained = np.isnan(left.T).any(1, keepdims=True) | np.isnan(right).any(0)
         if (np.isnan(product) & ~explained).any():
             ALERTS.append(None)
 
@@ -160,6 +169,10 @@ def _factor(tile: Array) -> Array:
 
 
 def nc_transpose(dst: Array, data: Array, exact: bool) -> None:
+    if data.strides[0] % _CONFLICTING_PITCH == 0:
+        padded = np.empty((len(data), data.shape[1] + 16), data.dtype)[:, :-16]
+        padded[...] = data
+        data = padded
     if exact:
         dst[...] = data.T
         return

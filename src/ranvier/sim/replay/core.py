@@ -241,8 +241,8 @@ class Core:
             elif output.size == taint.where.size:
                 self.poison.add(self.memory.static(instruction, output), taint.where, mark)
             elif index or instruction.op in TRANSFERS:
-                rows = taint.where.any(1) if index else np.ones(1, np.bool_)
-                where = np.broadcast_to(rows[:, None], (output.shape[0], output.free_size))
+                rows = taint.where.any(1, keepdims=True) if index else np.True_
+                where = np.broadcast_to(rows, (output.shape[0], output.free_size))
                 self.poison.add(self.memory.static(instruction, output), where, mark)
         if "reduce_cmd" in instruction.options and instruction.options["reduce_cmd"] not in ("idle", "reset"):
             shadow = self.poison.shadows.setdefault(instruction.engine, np.zeros((PARTITIONS, 1), np.uint8))

@@ -1,9 +1,11 @@
 """Runs a launch's cores in turn, each until it has to wait for the other."""
 
 from collections import Counter, defaultdict
-from functools import partial
+from functools import cache, partial
+from typing import Any
 
 import numpy as np
+from threadpoolctl import ThreadpoolController
 
 from ranvier.sim.dtypes import Array
 from ranvier.sim.faults import KernelError, report
@@ -15,6 +17,11 @@ from ranvier.sim.replay.memory import Hbm, Tiles
 from ranvier.sim.replay.transfers import Transfers
 from ranvier.sim.settings import Settings
 from ranvier.sim.trace import Doubt, Instruction, Site, Storage, Trace
+
+
+@cache
+def _blas() -> Any:
+    return ThreadpoolController().select(user_api="blas")
 
 
 class Replay:
@@ -47,7 +54,8 @@ class Replay:
         self._ledger.begin(arguments)
         ALERTS.clear()
         try:
-            with np.errstate(all="ignore", invalid="call", call=note_invalid_operation):
+            # A tile's product is too small to share: on a busy machine, BLAS's threads wait far longer than they work.
+            with _blas().limit(limits=1), np.errstate(all="ignore", invalid="call", call=note_invalid_operation):
                 programs = [core.run(settings.on_progress) for core in self._cores]
                 while any(waiting := [next(program, None) for program in programs]):
                     self._meet(waiting)

@@ -128,7 +128,8 @@ def _rank_in_turn(instruction: Instruction) -> int:
     if instruction.op == "rank_id":
         return rank
     group = _group(instruction.options["groups"], world)
-    return group[(group.index(rank) - instruction.options["iteration_id"]) % len(group)]
+    turn: int = instruction.options["iteration_id"]
+    return group[(group.index(rank) - turn) % len(group)]
 
 
 def _group(groups: tuple[tuple[int, ...], ...], world: int) -> tuple[int, ...]:

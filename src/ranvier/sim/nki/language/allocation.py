@@ -2,7 +2,6 @@
 
 import os
 import sys
-from collections.abc import Sequence
 from math import prod
 from typing import Any
 
@@ -75,7 +74,7 @@ def ndarray(shape: Any, dtype: Any, buffer: Any = sbuf, name: str = "", address:
     state = tracer()
     if type(buffer) is not MemoryRegion:
         raise KernelError("nki-operand", here(f"`buffer` is a memory such as nl.sbuf, not {buffer!r}"))
-    counts: Shape = tuple(map(whole_number, shape if isinstance(shape, Sequence) else (shape,)))
+    counts: Shape = tuple(map(whole_number, shape if isinstance(shape, tuple | list) else (shape,)))
     dtype = dtype_name(dtype)
     on_chip = buffer is sbuf or buffer is psum
     if not 1 + on_chip <= len(counts) <= (RANK_MAX if on_chip else len(counts)) or min(counts) < 1:

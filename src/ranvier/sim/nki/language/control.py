@@ -29,7 +29,7 @@ affine_range = sequential_range = static_range
 
 
 def dynamic_range(start: Any, stop: Any = None, step: int = 1) -> Iterator[VirtualRegister]:
-    yield _open_counted(*((0, start) if stop is None else (start, stop)), step)
+    yield _open_counted(0, start, step) if stop is None else _open_counted(start, stop, step)
     tracer().close_loop()
 
 
