@@ -13,7 +13,6 @@ from ranvier.affine import Affine, row_major
 from ranvier.kernel.draft import Draft, Kind, Role, Use, Write
 from ranvier.kernel.steps import Tensor
 
-
 Front = list[tuple[int, int]]
 """Ranges [low, high) of the strides of a row-major index, in the order in which they are to lead."""
 
