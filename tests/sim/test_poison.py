@@ -48,7 +48,7 @@ def flags(value):
         (lambda x: nl.multiply(x, 0.0), 1),
         (lambda x: nl.copy(x.view("uint8")), 4),
         (lambda x: nl.copy(x, "int8"), 1),
-        (lambda x: nl.add(tile(4, 3), x[:, 5:6]), 3),
+        (into(lambda dst, x: nisa.tensor_scalar(dst, dst, nl.add, x[:, 5:6]), 4, 3), 3),
         (into(lambda dst, x: nisa.tensor_reduce(dst, nl.max, x.reshape((4, 2, 4)), 2), 4, 2), 1),
         (into(lambda dst, x: nisa.tensor_tensor_scan(dst, x, x, 0.0, nl.add, nl.add), 4, 8), 3),
         (into(running_sum, 4, 1), 1),
@@ -164,10 +164,14 @@ def test_the_gaps_of_a_returned_tensor_are_poison_in_the_next_launch():
     ("name", "value"), [("log", 0), ("sqrt", 0), ("sqrt", -1), ("rsqrt", 1e30), ("sin", 3.2), ("arctan", -2)]
 )
 def test_an_activation_out_of_range_matters_only_if_it_is_kept(name, value):
+    def activate(x):
+        nisa.activation(dst := tile(1, 2), getattr(nl, name), x)
+        return dst
+
     x = np.float32([[1, value]])
     with pytest.raises(sim.KernelError, match=f"1 of 2 values .* nl.{name} of .* outside its range"):
-        on_tiles(getattr(nl, name), x)
-    assert on_tiles(lambda x: nl.where(nl.equal(x, 1.0), getattr(nl, name)(x), 7.0), x)[0, 1] == 7
+        on_tiles(activate, x)
+    assert on_tiles(lambda x: nl.where(nl.equal(x, 1.0), activate(x), 7.0), x)[0, 1] == 7
 
 
 def test_an_activation_out_of_range_spoils_its_sum():

@@ -106,7 +106,7 @@ RULES = {
         (lambda: nisa.iota(psum(2, 2), [[1, 2]]), "for the GpSimd engine"),
         (lambda: nisa.nc_matmul(tile(2, 2), tile(2, 2), tile(2, 2)), "`dst` must be in psum"),
         (lambda: nisa.nc_matmul(psum(2, 600)[:, 500:520], tile(2, 2), tile(2, 20)), "bytes 2000 to 2079"),
-        (lambda: nisa.nc_transpose(tile(64, 64), tile(64, 64)), "for the Tensor engine"),
+        (lambda: nisa.nc_transpose(psum(8, 8), psum(8, 8)), "for the Tensor engine"),
     ],
     "nki-shape": [
         (lambda: nl.ndarray((8,), "float32"), "2 to 5 axes"),
@@ -146,6 +146,8 @@ RULES = {
     ],
     "nki-operand": [
         (lambda: nl.ndarray((1, 1), "float32", "sbuf"), "such as nl.sbuf"),
+        (lambda: [nl.ndarray((1, 1), "int8", name="x") for _ in range(2)], "is named 'x' too"),
+        (lambda: nisa.dma_transpose(tile(2, 2), hbm(2, 2), oob_mode=nisa.oob_mode.skip), "needs a source with"),
         (lambda: nisa.memset(words(1, 1), 1.0), "32-bit integer"),
         (lambda: nisa.memset(tile(1, 1, dtype="uint8"), 256), "does not fit uint8"),
         (lambda: nisa.tensor_copy(tile(1, 1), 1.0), "must be a tensor"),
@@ -196,6 +198,9 @@ RULES = {
         (lambda: nl.copy(tile(1, 3, 3, 3, 3)[:, :2, :2, :2, :2]), "4 free axes"),
         (looping(lambda i: looping(lambda j: None)()), "nested device loops"),
         (sum_across_loop, "across the edge of a device loop"),
+        (lambda: nl.add(tile(2, 2), tile(2, 1)), "whether nl.add broadcasts"),
+        (lambda: nl.power(tile(2, 2), 2.0), "a constant exponent"),
+        (lambda: nl.matmul(tile(2, 2), tile(2, 2)), "without `transpose_x`"),
         (shift_in_place, "a different part"),
         (lambda: nisa.activation(tile(1, 1), nl.exp, tile(1, 1), reduce_op=nl.add, reduce_res=tile(1, 1)), "a reset"),
         (lambda: nl.add(tile(1, 1), nl.ndarray((1, 1), "float32", address=(0, 0))), "mixing tiles"),

@@ -345,7 +345,9 @@ def softmax(x):
         (lambda x: nl.subtract(1.0, nl.sum(x, 1)), lambda x: 1 - x.sum(1, keepdims=True)),
         (lambda x: nl.rms_norm(x, x[0:1], 1, 6), lambda x: x / np.sqrt((x * x).mean(1, keepdims=True) + 1e-6) * x[0]),
         (lambda x: nl.where(nl.greater(x, 0.0), x, 7.0), lambda x: np.where(x > 0, x, 7)),
-        (lambda x: nl.matmul(x[:, :5], x), lambda x: x[:, :5] @ x),
+        (lambda x: nl.matmul(x, x, transpose_x=True), lambda x: x.T @ x),
+        (lambda x: nl.sin(nl.multiply(x, 64.0)), lambda x: np.sin(64 * x)),
+        (lambda x: nl.rsqrt(nl.abs(x)), lambda x: abs(x) ** -0.5),
     ],
 )
 def test_language_functions(ours, reference):

@@ -183,6 +183,20 @@ def test_a_while_loop_tests_first(loop, count):
     assert nki.jit(kernel)().item() == sum(range(count + 1))
 
 
+def test_an_iota_can_start_at_a_loops_counter():
+    def kernel():
+        result = nl.ndarray((3, 2), "int32", nl.shared_hbm)
+
+        def body(i):
+            nisa.iota(row := tile(1, 2, dtype="int32"), [[10, 2]], offset=i)
+            nisa.dma_copy(result[i], row)
+
+        nl.fori_loop(0, 3, body)
+        return result
+
+    assert nki.jit(kernel)().tolist() == [[0, 10], [1, 11], [2, 12]]
+
+
 def test_constants_and_printing(capsys):
     def kernel():
         nl.device_print("identity", nl.shared_identity_matrix(2))

@@ -39,9 +39,9 @@ class Unary(Operator):
 
 class Binary(Operator):
     def __call__(self, x: Any, y: Any, dtype: Any = None) -> Any:
-        from ranvier.sim.nki.language.maths import binary
+        from ranvier.sim.nki.language.maths import checked_binary
 
-        return binary(self, x, y, dtype)
+        return checked_binary(self, x, y, dtype)
 
 
 class Reduction(Operator):

@@ -51,6 +51,7 @@ class Tracer:
         self.core = core
         self.allocated: Counter[object] = Counter()
         """How many shared tensors of each kind this core has made."""
+        self.named: dict[str, Storage] = {}
         self.sums: dict[Storage, tuple[Region, NkiInstruction]] = {}
         """For each PSUM tile, where a matmul wrote last, and inside which loops."""
         self.accumulating: set[Engine] = set()

@@ -17,7 +17,7 @@ from ranvier.sim.replay.engines import Engine
 from ranvier.sim.replay.functions import ACTIVATIONS, OPERATORS, RANGES, UFUNCS, check_range
 
 _ONE_THREAD_PRODUCTS = 2**16
-"""A BLAS that cannot be held to one thread may spread a larger product, and other threads' floating-point flags are lost."""
+"""A BLAS that cannot be held to one thread may share out a larger product, which loses floating-point flags."""
 _CONFLICTING_PITCH = 1024
 """Rows this many bytes apart share the processor's cache sets, which makes reading down a column very slow."""
 _SHORT_AXIS = 12

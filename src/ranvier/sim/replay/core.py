@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -16,7 +16,7 @@ from ranvier.sim.replay.convert import widen
 from ranvier.sim.replay.poison import Origin
 from ranvier.sim.replay.spread import spread
 from ranvier.sim.replay.transfers import Transfers
-from ranvier.sim.trace import Access, CoreTrace, Doubt, Instruction, Loop, Storage
+from ranvier.sim.trace import Access, CoreTrace, Doubt, Instruction, Loop, Register, Storage
 from ranvier.target import PARTITIONS
 
 Step = Callable[[], None]
@@ -93,6 +93,8 @@ class Core:
     def _bind(self, instruction: Instruction) -> Step:
         if instruction.op in TRANSFERS:
             return partial(getattr(self.memory, instruction.op), instruction)
+        if isinstance(instruction.options.get("offset"), Register):
+            return partial(self._evaluate_staged, instruction)
         view = self.memory.tiles.view
         arguments: list[Any] = [self._engines[instruction.engine]] if instruction.op in _STATEFUL else []
         for operand in instruction.outputs + instruction.inputs:
@@ -110,10 +112,17 @@ class Core:
         outputs = [_flat(each) for each in targets]
         inputs = [_flat(self._array(instruction, each)) for each in instruction.inputs]
         state = [self._engines[instruction.engine]] if instruction.op in _STATEFUL else []
-        _EVALUATORS[instruction.op](*state, *outputs, *inputs, *instruction.options.values())
+        _EVALUATORS[instruction.op](*state, *outputs, *inputs, *self._settled(instruction).options.values())
         for target, output in zip(targets, outputs, strict=True):
             if target is not None:
                 target[...] = output.reshape(target.shape)
+
+    def _settled(self, instruction: Instruction) -> Instruction:
+        """The instruction with its `offset`, if that is a register, replaced by the register's value."""
+        offset = instruction.options.get("offset")
+        if not isinstance(offset, Register):
+            return instruction
+        return replace(instruction, options={**instruction.options, "offset": self.memory.number(offset)})
 
     def _array(self, instruction: Instruction, operand: Any) -> Any:
         return self.memory.array(self.memory.static(instruction, operand)) if isinstance(operand, Access) else operand
@@ -190,7 +199,7 @@ class Core:
         dst, *others = (self.memory.static(instruction, each) for each in instruction.writes)
         marks = [self._marks(instruction, each) for each in instruction.inputs]
         values = [_flat(self._array(instruction, each)) for each in instruction.inputs]
-        result = spread(instruction, marks, values, self._marks(instruction, dst).copy())
+        result = spread(self._settled(instruction), marks, values, self._marks(instruction, dst).copy())
         rows = self._reduce_marks(instruction, result)
         if instruction.op == "tensor_scalar_cumulative" and instruction.options["reduce_cmd"] == "reduce":
             result = np.maximum(result, rows)

@@ -71,7 +71,7 @@ def dma_transpose(
         raise KernelError("nki-operand", here(f"a direct transpose takes `dge_mode` unknown or hwdge, not {mode}"))
     if tracer().generation < 3 or src.itemsize == 1:
         tracer().undocumented(f"a DMA transpose of {src.dtype} on {tracer().target.name}")
-    skip = _may_skip(oob_mode, dst, src)
+    skip = _must_be_indirect_to_skip(oob_mode, src)
     options = {"skip": skip, "dge_mode": mode, "axes": order}
     return tracer().record("dma_transpose", "dma", (dst,), (src,), options, partial=skip)
 
@@ -100,7 +100,7 @@ def dma_compute(
         if len(srcs) != 2 or not in_place or not unique_indices:
             message = "a `vector_offset` needs `unique_indices` and exactly two `srcs`, one of them `dst` itself"
             raise KernelError("nki-operand", here(message))
-    skip = _may_skip(oob_mode, dst, *srcs)
+    skip = _must_be_indirect_to_skip(oob_mode, *srcs)
     options = {"skip": skip, "dge_mode": "swdge" if any(src.shift for src in srcs) else "none"}
     return tracer().record("dma_compute", "dma", (dst,), tuple(srcs), options, partial=skip)
 
@@ -137,6 +137,13 @@ def _row_indices(operand: NkiTensor) -> Access | None:
 
 def _may_skip(mode: Any, *operands: NkiTensor) -> bool:
     return rules.member(mode, oob_mode) == "skip" and any(operand.shift for operand in operands)
+
+
+def _must_be_indirect_to_skip(mode: Any, *sources: NkiTensor) -> bool:
+    skip = rules.member(mode, oob_mode) == "skip"
+    if skip and not any(source.shift for source in sources):
+        raise KernelError("nki-operand", here("`oob_mode.skip` needs a source with a run-time offset"))
+    return skip
 
 
 def _check_descriptors(mode: str, priority: int | None, dst: NkiTensor, src: NkiTensor) -> None:

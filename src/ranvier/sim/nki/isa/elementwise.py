@@ -11,7 +11,7 @@ from ranvier.sim.nki.isa import constants
 from ranvier.sim.nki.isa.constants import engine, reduce_cmd
 from ranvier.sim.operators import ACTIVATIONS, ARITHMETIC, BITWISE, UNARY, operator_name
 from ranvier.sim.tensor import NkiTensor
-from ranvier.sim.trace import Engine
+from ranvier.sim.trace import Engine, Register
 from ranvier.sim.tracer import NkiInstruction, tracer
 
 FLOAT32_ONLY = ("float32",)
@@ -55,20 +55,20 @@ def fill_value(role: str, value: Any, dst: NkiTensor) -> float:
 
 
 def iota(
-    dst: NkiTensor, pattern: Any, offset: int = 0, channel_multiplier: int = 0, name: Any = None
+    dst: NkiTensor, pattern: Any, offset: Any = 0, channel_multiplier: int = 0, name: Any = None
 ) -> NkiInstruction:
     rules.tile("dst", dst)
     rules.for_gpsimd(dst=dst)
     return tracer().record("iota", "gpsimd", (dst,), (), affine_options(dst, pattern, offset, channel_multiplier))
 
 
-def affine_options(dst: NkiTensor, pattern: Sequence[Sequence[int]], offset: int, multiplier: int) -> dict[str, Any]:
+def affine_options(dst: NkiTensor, pattern: Sequence[Sequence[int]], offset: Any, multiplier: int) -> dict[str, Any]:
     rules.within("the number of [step, count] pairs", len(pattern), 1, PATTERN_PAIRS_MAX)
     pairs = tuple((rules.integer("step", step), rules.integer("count", count)) for step, count in pattern)
     rules.within("the product of the pattern's counts", prod(count for _, count in pairs), dst.free_size, dst.free_size)
     return {
         "pattern": pairs,
-        "offset": rules.integer("offset", offset),
+        "offset": offset if isinstance(offset, Register) else rules.integer("offset", offset),
         "channel_multiplier": rules.integer("channel_multiplier", multiplier),
     }
 

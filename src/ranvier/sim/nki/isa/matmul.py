@@ -78,9 +78,7 @@ def nc_transpose(dst: NkiTensor, data: NkiTensor, engine: Any = engine.unknown, 
     rules.tile("data", data)
     partitions, elements = data.shape[0], data.free_size
     rules.sized("dst", dst, elements, partitions)
-    into_psum = dst.storage.memory == "psum" and data.storage.memory == "sbuf"
-    large = max(partitions, elements) > VECTOR_TRANSPOSE_MAX
-    allowed: tuple[Engine, ...] = ("tensor", "vector") if into_psum or large else ("vector", "tensor")
+    allowed: tuple[Engine, ...] = ("tensor", "vector") if dst.storage.memory == "psum" else ("vector", "tensor")
     chosen = rules.choose_engine(rules.member(engine, constants.engine), allowed)
     if chosen == "vector":
         rules.within("on the Vector engine, the longer side", max(partitions, elements), 1, VECTOR_TRANSPOSE_MAX)

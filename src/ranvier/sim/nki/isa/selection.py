@@ -66,7 +66,7 @@ def affine_select(
     on_true_tile: NkiTensor,
     on_false_value: float,
     cmp_op: Any = equal,
-    offset: int = 0,
+    offset: Any = 0,
     name: Any = None,
 ) -> NkiInstruction:
     rules.elementwise(dst, "on_true_tile", on_true_tile)

@@ -84,6 +84,8 @@ def ndarray(shape: Any, dtype: Any, buffer: Any = sbuf, name: str = "", address:
     site = caller()[0] if is_ours(frame) else tuple.__new__(Site, (frame.f_code, frame.f_lasti))
     nbytes = prod(counts) * ITEM_BYTES[dtype]
     storage = Storage(buffer._value_, counts, dtype, name, site, nbytes, nbytes // counts[0] if on_chip else 0)
+    if name and state.named.setdefault(name, storage) is not storage:
+        raise KernelError("nki-operand", here(f"the tensor made at {state.named[name].site} is named {name!r} too"))
     if on_chip:
         _add_tile(state, storage, address)
     elif address is not None:

@@ -12,7 +12,10 @@ from ranvier.sim.nki.language.allocation import ndarray, psum, sbuf
 from ranvier.sim.nki.language.tiles import broadcast_to, converted, full
 from ranvier.sim.operators import ARITHMETIC, Operator
 from ranvier.sim.tensor import NkiTensor
+from ranvier.sim.tracer import tracer
 
+_TURN_IN_PARTS = (6.28125, math.tau - 6.28125)
+"""The first has so few bits that its multiples are exact."""
 _WHOLE_FROM = 2.0**23
 """Every float32 of this size or more is a whole number."""
 
@@ -29,9 +32,8 @@ def unary(operator: Operator, x: NkiTensor, dtype: Any) -> NkiTensor:
             return binary(op.logical_xor, x, 1.0, dtype)
         case "invert":
             return binary(op.bitwise_xor, x, -1, dtype)
-        case "cos":
-            angle = binary(op.subtract, math.pi / 2, unary(op.abs, x, "float32"), None)
-            return unary(op.sin, angle, dtype)
+        case "sin" | "cos":
+            return _sine(x, 0.25 if operator is op.cos else 0.0, dtype)
         case "tan":
             secant = unary(op.reciprocal, unary(op.cos, x, "float32"), None)
             return binary(op.multiply, unary(op.sin, x, "float32"), secant, dtype)
@@ -45,8 +47,23 @@ def unary(operator: Operator, x: NkiTensor, dtype: Any) -> NkiTensor:
     result = ndarray(x.shape, dtype)
     if operator is op.reciprocal:
         isa.reciprocal(result, x)
+    elif operator is op.rsqrt:
+        isa.tensor_scalar(result, x, op.rsqrt, None)
     else:
         isa.activation(result, operator, x)
+    return result
+
+
+def _sine(x: NkiTensor, lead: float, dtype: Any) -> NkiTensor:
+    """The sine of `x` plus `lead` turns. Unlike the activation, it takes any angle."""
+    turns = binary(op.add, binary(op.multiply, x, 1 / math.tau, "float32"), lead, None)
+    whole = binary(op.subtract, converted(converted(turns, "int32"), "float32"), lead, None)
+    angle = converted(x, "float32")
+    for part in _TURN_IN_PARTS:
+        isa.scalar_tensor_tensor(angle, whole, op.multiply, -part, op.add, angle)
+    isa.tensor_scalar(angle, angle, op.maximum, -math.pi, op1=op.minimum, operand1=math.pi)
+    result = ndarray(x.shape, dtype)
+    isa.activation(result, op.sin, angle)
     return result
 
 
@@ -55,6 +72,16 @@ def _round_towards(step: Operator, overshot: Operator, x: NkiTensor, dtype: Any)
     nearest = converted(converted(value, "int32"), "float32")
     rounded = binary(step, nearest, binary(overshot, nearest, value, None), None)
     return where(binary(op.less, unary(op.abs, value, None), _WHOLE_FROM, None), rounded, value, dtype)
+
+
+def checked_binary(operator: Operator, x: Any, y: Any, dtype: Any) -> NkiTensor:
+    """The reference describes two forms that the release notes list as not working."""
+    shapes = {each.shape for each in (x, y) if isinstance(each, NkiTensor)}
+    if len(shapes) > 1:
+        tracer().undocumented(f"whether {operator} broadcasts; its release notes say that it does not")
+    if operator is op.power and not isinstance(y, NkiTensor):
+        tracer().undocumented("whether nl.power takes a constant exponent; its release notes say that it does not")
+    return binary(operator, x, y, dtype)
 
 
 def binary(operator: Operator, x: Any, y: Any, dtype: Any) -> NkiTensor:

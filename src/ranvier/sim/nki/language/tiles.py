@@ -91,6 +91,8 @@ def transpose(x: NkiTensor, dtype: Any = None) -> NkiTensor:
 
 
 def matmul(x: NkiTensor, y: NkiTensor, transpose_x: bool = False) -> NkiTensor:
+    if not transpose_x:
+        tracer().undocumented("whether nl.matmul works without `transpose_x`; its release notes say that it does not")
     stationary = x if transpose_x else converted(transpose(x))
     result = ndarray((stationary.free_size, y.free_size), "float32", psum)
     isa.nc_matmul(result, stationary, y, accumulate=False)
