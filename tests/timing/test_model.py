@@ -3,6 +3,7 @@
 import pytest
 
 from ranvier import sim, timing
+from ranvier.errors import InputError
 from ranvier.target import TARGETS
 
 with sim.simulating():
@@ -295,3 +296,18 @@ def test_collectives_are_reported_as_not_modelled():
 
 def test_an_empty_launch_costs_the_constant():
     assert profile_of(lambda x: None).latency_ns == 20_000
+
+
+def test_cores_that_wait_for_each_other_get_no_time():
+    def body(x):
+        values, other = tile(512), 1 - nl.program_id(0)
+        steps = [
+            lambda: nisa.sendrecv(src=values, dst=values, send_to_rank=other, recv_from_rank=other, pipe_id=0),
+            lambda: nisa.dma_copy(dst=x[:, 0:512], src=values),
+            lambda: nisa.core_barrier(data=x, cores=(0, 1)),
+        ]
+        for step in steps if other else steps[::-1]:
+            step()
+
+    with pytest.raises(InputError, match="wait for each other"):
+        work(body, lnc=2)

@@ -7,7 +7,7 @@ from math import ceil, floor, log10
 import numpy as np
 from numpy.typing import NDArray
 
-from ranvier.target import DMA_ENGINES, PARTITIONS
+from ranvier.target import DMA_ENGINES, FP32_MATMUL_FACTOR, PARTITIONS
 from ranvier.timing.launch import LaunchTime
 from ranvier.timing.summary import Profile
 from ranvier.timing.timeline import Repeated, Timeline, Track
@@ -50,7 +50,11 @@ def roofline(profile: Profile) -> str:
     for tick in (10.0**power for power in range(bottom, floor(top) + 1)):
         parts += [_line(_LEFT, y(tick), _WIDTH - _RIGHT, y(tick)), _text(_LEFT - 8, y(tick) + 4, f"{tick:g}", "end")]
     corners = (_LEFT, y(bandwidth * 10**left)), (x(peak / bandwidth), y(peak)), (_WIDTH - _RIGHT, y(peak))
+    wide_peak = peak / FP32_MATMUL_FACTOR
+    wide = (x(wide_peak / bandwidth), y(wide_peak)), (_WIDTH - _RIGHT, y(wide_peak))
     parts += [
+        f'<polyline class="roof" stroke-dasharray="4" points="{_points(wide)}"/>',
+        _text(_WIDTH - _RIGHT - 4, y(wide_peak) + 16, f"{wide_peak:.0f} TFLOPS in float32", "end"),
         f'<polyline class="roof" points="{_points(corners)}"/>',
         _text(_WIDTH - _RIGHT - 4, y(peak) - 14, f"{peak:.0f} TFLOPS in bfloat16; {bandwidth * 1e3:.0f} GB/s", "end"),
         _text(_LEFT + _PLOT_WIDTH / 2, height + 36, "matmul operations per HBM byte", "middle"),

@@ -8,6 +8,8 @@ from collections.abc import Hashable, Iterable
 from heapq import heappop, heappush
 from typing import NamedTuple
 
+from ranvier.errors import InputError
+
 JOIN = -1
 """The resource of a task that only waits for others."""
 LONGEST_LIST = 3
@@ -148,4 +150,7 @@ def schedule(tasks: Tasks) -> tuple[list[float], list[float]]:
             else:
                 heappush(events, (begun + duration[task], frees + task))
                 heappush(events, (begun + held, ends + task))
+    if any(pending):
+        message = "the two cores wait for each other; give both the same order of barriers and exchanges"
+        raise InputError("nki-race", message)
     return start, end
