@@ -4,10 +4,10 @@ import inspect
 import json
 import subprocess
 import sys
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from importlib import import_module
 
-import ml_dtypes
 import numpy as np
 import pytest
 
@@ -193,21 +193,28 @@ def test_the_trace_counts_loops_and_names_calls():
         stage(x)
         return output(tile(2, 3))
 
-    steps = []
     trace = sim.trace_kernel(nki.jit(kernel), sim.Spec((8, 5), "bfloat16"))
-    with sim.simulating(on_progress=steps.append):
-        nki.jit(kernel)(np.zeros((8, 5), ml_dtypes.bfloat16))
     assert trace.counts() == (10, 160, 24)
-    assert sum(steps) == 10
     body = trace.cores[0].body
     assert [item.call for item in body] == [("stage", 0), ("stage", 1), ("tile", 2), ("output", 3)]
     assert isinstance(body[0], Loop)
     assert body[0].body[0].site.line == stage.__code__.co_firstlineno + 2
 
 
-def test_without_values_a_launch_gives_zeros():
-    with sim.simulating(values=False):
-        np.testing.assert_array_equal(identity(normal(2, 3)), np.zeros((2, 3), np.float32), strict=True)
+def test_a_long_launch_reports_its_progress():
+    def kernel(trips):
+        nl.fori_loop(0, trips, lambda i: tile(1, 1) and None)
+
+    opened, steps = [], []
+
+    def progress(*description):
+        opened.append(description)
+        return nullcontext(steps.append)
+
+    with sim.simulating(progress=progress):
+        nki.jit(kernel)[2](10)
+        nki.jit(kernel)[2](600)
+    assert (opened, sum(steps)) == ([("kernel", 1200)], 1200)
 
 
 def test_instructions_need_a_kernel():

@@ -102,8 +102,8 @@ class Arguments:
                     self._doubt(f"passing one buffer as both `{storage.name}` and `{other.name}`")
         return buffers
 
-    def deliver(self, returned: Any, trace: Trace, buffers: Mapping[Storage, Array] | None) -> Any:
-        """What the kernel returned, with host arrays for tensors. Without `buffers` they are zeros."""
+    def deliver(self, returned: Any, trace: Trace, buffers: Mapping[Storage, Array]) -> Any:
+        """What the kernel returned, with host arrays for tensors."""
         for array, dense in self._copied:
             array[...] = dense.reshape(array.shape)
         given = dict(zip(trace.arguments, self._tensors, strict=True))
@@ -114,11 +114,8 @@ class Arguments:
             unchanged = (storage.shape, row_major(storage.shape), storage.dtype)
             if storage in given and (result.shape, result.strides, result.dtype) == unchanged:
                 return given[storage]
-            if buffers is None:
-                array = np.zeros(result.shape, dtype)
-            else:
-                strides = [stride * dtype.itemsize for stride in result.strides]
-                array = np.ndarray(result.shape, dtype, buffers[storage], result.offset * dtype.itemsize, strides)
+            strides = [stride * dtype.itemsize for stride in result.strides]
+            array: Array = np.ndarray(result.shape, dtype, buffers[storage], result.offset * dtype.itemsize, strides)
             return _to_torch(array) if as_torch else array
 
         return map_tensors(returned, lambda value: isinstance(value, NkiTensor), host)

@@ -64,8 +64,9 @@ def _is_index_tile(source: Access) -> bool:
 def fill_in(shape: Sequence[int], size: int) -> Shape:
     """`shape` with its -1, if it has one, replaced so that it holds `size` elements."""
     counts = tuple(map(whole_number, shape))
-    if counts.count(-1) == 1 and prod(counts):
-        counts = tuple(size // abs(prod(counts)) if count == -1 else count for count in counts)
+    known = -prod(counts)
+    if counts.count(-1) == 1 and known:
+        counts = tuple(size // known if count == -1 else count for count in counts)
     if prod(counts) != size or min(counts, default=1) < 1:
         refuse(f"{size} elements cannot take the shape {tuple(shape)}")
     return counts

@@ -6,6 +6,7 @@ import functools
 import inspect
 import threading
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,11 +14,13 @@ from ranvier.collector import collector_paused
 from ranvier.sim.arguments import Arguments, map_tensors
 from ranvier.sim.faults import KernelError, here, report
 from ranvier.sim.replay.launch import Replay
-from ranvier.sim.settings import current_settings
+from ranvier.sim.settings import Advance, Progress, current_settings
 from ranvier.sim.tensor import NkiTensor
 from ranvier.sim.trace import Access, CoreTrace, Instruction, Loop, Site, Storage, Trace, walk
 from ranvier.sim.tracer import Shared, Tracer, is_tracing
 from ranvier.target import Target
+
+LONG_LAUNCH_INSTRUCTIONS = 1000
 
 _lock = threading.RLock()
 """Launches share the current tracer and the memory of tiles, so one runs at a time."""
@@ -57,13 +60,13 @@ class Kernel:
             launch = self._launch(arguments)
             if settings.on_launch:
                 settings.on_launch(launch.trace)
-            if not settings.values:
-                return arguments.deliver(launch.returned, launch.trace, None)
             if launch.replay is None:
                 with collector_paused():
                     launch.replay = Replay(launch.trace)
             buffers = arguments.buffers(launch.trace, launch.replay.written)
-            return arguments.deliver(launch.returned, launch.trace, launch.replay.run(buffers, settings))
+            with _watching(launch.trace, settings.progress) as advance:
+                results = launch.replay.run(buffers, settings.strict, advance)
+            return arguments.deliver(launch.returned, launch.trace, results)
 
     def _launch(self, arguments: Arguments) -> _Launch:
         settings = current_settings()
@@ -97,6 +100,12 @@ def trace_kernel(kernel: Kernel, *args: Any, **kwargs: Any) -> Trace:
     """The trace of a launch, without running it. A `Spec` may stand for any array."""
     with _lock:
         return kernel._launch(Arguments(kernel.func, args, kwargs)).trace
+
+
+def _watching(trace: Trace, progress: Progress | None) -> AbstractContextManager[Advance | None]:
+    if progress is None or trace.counts().instructions < LONG_LAUNCH_INSTRUCTIONS:
+        return nullcontext()
+    return progress(trace.name, trace.counts().instructions)
 
 
 def _trace(func: Callable[..., Any], arguments: Arguments, shared: Shared) -> _Launch:

@@ -4,7 +4,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from importlib import import_module
@@ -19,6 +19,9 @@ _TARGET_VARIABLE = "NEURON_PLATFORM_TARGET_OVERRIDE"
 _LNC_VARIABLE = "NEURON_LOGICAL_NC_CONFIG"
 _GENERATIONS = {"gen2": "trn1", "gen3": "trn2"}
 
+Advance = Callable[[int], object]
+Progress = Callable[[str, int], AbstractContextManager[Advance]]
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -26,8 +29,7 @@ class Settings:
     lnc: int | None = None
     strict: bool = False
     on_launch: Callable[[Trace], object] | None = None
-    on_progress: Callable[[int], object] | None = None
-    values: bool = True
+    progress: Progress | None = None
 
     def resolve_target(self) -> Target:
         if isinstance(self.target, Target):
@@ -67,18 +69,16 @@ def simulating(
     lnc: int | None = None,
     strict: bool = False,
     on_launch: Callable[[Trace], object] | None = None,
-    on_progress: Callable[[int], object] | None = None,
-    values: bool = True,
+    progress: Progress | None = None,
 ) -> Iterator[None]:
     """Make `import nki` give the simulator, and run kernels with these settings.
 
     `target` and `lnc` default to the vendor's environment variables, read at each launch. `strict` turns warnings
-    into errors. `on_launch` is given each launch's trace before it runs, and `on_progress` the number of instructions
-    run since its last call. Without `values`, launches are only traced and return zeros. An enclosing context's
-    `strict` and `on_launch` still hold.
+    into errors. `on_launch` is given each launch's trace before it runs. A long launch runs inside
+    `progress(name, instructions)`. An enclosing context's `strict` and `on_launch` still hold.
     """
     outer = current_settings()
-    settings = Settings(target, lnc, strict or outer.strict, on_launch or outer.on_launch, on_progress, values)
+    settings = Settings(target, lnc, strict or outer.strict, on_launch or outer.on_launch, progress)
     with _lock:
         if not _open:
             _install()

@@ -234,6 +234,8 @@ def _ragged(
 ) -> None:
     _check_lists(srcs, dsts, priority, on_chip=False)
     rules.within("the number of `srcs`", len(srcs), 1, 1)
+    if not dsts[0].is_contiguous():
+        raise KernelError("nki-view", here("the destination is a flat buffer, so it must be contiguous"))
     if has_displacements:
         rules.needs_generation(4, "`has_rdispls`")
     rules.tensor("metadata_tensor", metadata)

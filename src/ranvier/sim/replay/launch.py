@@ -15,7 +15,7 @@ from ranvier.sim.replay.core import Core, Step
 from ranvier.sim.replay.ledger import Ledger, Place
 from ranvier.sim.replay.memory import Hbm, Tiles
 from ranvier.sim.replay.transfers import Transfers
-from ranvier.sim.settings import Settings
+from ranvier.sim.settings import Advance
 from ranvier.sim.trace import Doubt, Instruction, Site, Storage, Trace
 
 
@@ -44,9 +44,9 @@ class Replay:
                 releases[position].append(partial(self._release, storage))
         return Core(program, Transfers(index, Tiles(index, program), self._hbm, self._ledger, self._doubt), releases)
 
-    def run(self, arguments: dict[Storage, Array], settings: Settings) -> dict[Storage, Array]:
+    def run(self, arguments: dict[Storage, Array], strict: bool, advance: Advance | None) -> dict[Storage, Array]:
         """Run on the bytes of the arguments, and give the bytes of the tensors returned."""
-        self._strict = settings.strict
+        self._strict = strict
         self._reported.clear()
         self._users = Counter(storage for uses in self._ledger.last_uses for storage in uses)
         self._hbm.update(arguments)
@@ -56,7 +56,7 @@ class Replay:
         try:
             # A tile's product is too small to share: on a busy machine, BLAS's threads wait far longer than they work.
             with _blas().limit(limits=1), np.errstate(all="ignore", invalid="call", call=note_invalid_operation):
-                programs = [core.run(settings.on_progress) for core in self._cores]
+                programs = [core.run(advance) for core in self._cores]
                 while any(waiting := [next(program, None) for program in programs]):
                     self._meet(waiting)
             self._check_trips()

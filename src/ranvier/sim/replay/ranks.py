@@ -19,6 +19,7 @@ from ranvier.sim.replay.convert import store, widen
 from ranvier.sim.replay.functions import UFUNCS
 from ranvier.sim.replay.ledger import Place
 from ranvier.sim.replay.transfers import Transfers
+from ranvier.sim.tensor import make_view
 from ranvier.sim.trace import Instruction, Register
 
 TIMEOUT_VARIABLE = "RANVIER_COLLECTIVE_TIMEOUT"
@@ -117,7 +118,7 @@ def _deliver_ragged(instruction: Instruction, memory: Transfers, sent: list[list
             raise Fault("nki-bounds", f"{count} elements from {start} of {data.size} do not fit a slot of {slot}")
         counts.append(count)
         if count:
-            window = dst.reshape((dst.size,))[sender * slot : sender * slot + count]  # type: ignore[attr-defined]
+            window = make_view(dst.storage, dst.dtype, (count,), (1,), dst.offset + sender * slot)
             memory.deliver(instruction, Place(window), data.reshape(-1)[start : start + count], None)
     for row in counts_row:
         memory.deliver(instruction, Place(row), np.array(counts, np.uint32).reshape(row.shape), None)
