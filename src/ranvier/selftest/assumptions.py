@@ -14,7 +14,7 @@ _ACTIVATION_ACCURACY = 2e-6
 
 
 def assumptions() -> Iterator[Check]:
-    for group in _special_values, _rounding, _transfers, _cores:
+    for group in _special_values, _rounding, _transfers, _loops, _cores:
         yield from group()
 
 
@@ -81,6 +81,12 @@ def _transfers() -> Iterator[Check]:
     scattered[4:6] = updates[0].reshape(2, columns)
     yield Check("dynamic-bounds", "scatter_rows", (x, index, updates), scattered)
     yield Check("gather-on-v2", "gather_rows", (x, index), x[index[:, 0]], generations=(2,))
+
+
+def _loops() -> Iterator[Check]:
+    # The body's tiles add up to more than SBUF. A back end that spilled them, and did not refuse, would also pass.
+    x = np.round(uniform(0, (SHAPE[0], 8192)))
+    yield Check("loop-reuses-tiles", "count_through_fresh_tiles", (x, 2, 12), x + 24)
 
 
 def _cores() -> Iterator[Check]:

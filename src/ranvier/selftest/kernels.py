@@ -330,6 +330,22 @@ def sum_in_device_loop(x: Tensor, rows: int) -> Tensor:
     return store(total)
 
 
+@nki.jit
+def count_through_fresh_tiles(x: Tensor, trips: int, steps: int) -> Tensor:
+    total = load(x)
+
+    def add_steps(_: Any) -> None:
+        value = total
+        for _step in range(steps):
+            fresh = like(x)
+            nisa.tensor_scalar(dst=fresh, data=value, op0=nl.add, operand0=1.0)
+            value = fresh
+        nisa.tensor_copy(dst=total, src=value)
+
+    nl.fori_loop(0, trips, add_steps)
+    return store(total)
+
+
 def half_of(x: Tensor, core: int) -> Tensor:
     rows = x.shape[0] // 2
     return x[nl.ds(core * rows, rows)]
