@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from tests.fuzz.hlo import FLOATS, INTEGERS, Value, blended
+from tests.fuzz.hlo import FLOATS, INTEGERS, Value, blended, braced
 
 _DIRECTIONS = ("EQ", "NE", "LT", "LE", "GT", "GE")
 
@@ -20,6 +20,33 @@ def smooth(c):
         bound = 1 if opcode == "tan" else 4
         x = clamped(c, c.tamed(x, 2), -bound, bound)
     return c.compute(opcode, [c.tamed(x, 64)], 8 if opcode.startswith("exp") else 1)
+
+
+def rare_function(c):
+    x = clamped(c, c.tamed(c.pick(dtypes=("f32",)), 1), -0.75, 0.75)
+    opcode = c.random.choice(("acos", "asin", "atanh", "asinh", "sinh", "cosh", "acosh"))
+    return c.compute(opcode, [add(c, x, c.constant(2, "f32", x.shape)) if opcode == "acosh" else x], 2)
+
+
+def through_fp8(c):
+    """Within the range of both types, and of exact values, since a step of fp8 would hide any other error."""
+    x = clamped(c, c.pick(is_exact, dtypes=("f32", "bf16")), -128, 128)
+    narrow = c.emit(replace(x, dtype=c.random.choice(("f8e4m3", "f8e5m2"))), "convert", [x])
+    moved = c.transpose(narrow, c.random.sample(range(x.rank), x.rank)) if x.rank else narrow
+    return c.compute("convert", [moved], 4, dtype="f32")
+
+
+def mapped(c):
+    x, inner = c.pick(lambda value: value.rank, dtypes=("f32", "s32")), c.child()
+    y, scalars = c.operand(x.shape, x.dtype), [inner.parameter(replace(x, shape=())) for _ in range(2)]
+    inner.emit(scalars[0], "maximum", [inner.emit(scalars[0], "negate", scalars[:1]), scalars[1]])
+    attributes = f"dimensions={braced(range(x.rank))}, to_apply={inner.finish()}"
+    return c.emit(blended([x, y], x.shape), "map", [x, y], attributes)
+
+
+def unchanged(c):
+    x = c.pick(special=True)
+    return c.emit(x, c.random.choice(("copy", "opt-barrier")), [x])
 
 
 def of_positive(c):
@@ -169,6 +196,10 @@ def random_bits(c):
 
 STEPS = {
     smooth: 7,
+    rare_function: 0.4,
+    through_fp8: 0.4,
+    mapped: 0.2,
+    unchanged: 0.3,
     of_positive: 3,
     clamp: 1,
     flip_sign: 1,

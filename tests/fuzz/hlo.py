@@ -177,7 +177,7 @@ class Computation:
             return 0
         large = [extent for extent in _LARGE_EXTENTS if extent <= room]
         small = [extent for extent in _SMALL_EXTENTS if extent <= max(room, 1)]
-        return self.random.choice(large if large and self.chance(0.5 if self.budget > 5000 else 0.12) else small)
+        return self.random.choice(large if large and self.chance(0.75 if self.budget > 5000 else 0.15) else small)
 
     def shape(self, rank=None, room=None):
         extents, room = [], self.budget if room is None else room
@@ -198,7 +198,7 @@ class Computation:
         kind = kind or self.random.choice(kinds)
         whole = LARGEST_WHOLE if kind == "whole" else None
         like = Value("", dtype, shape, scale=2 if whole else 1, whole=whole, finite=kind != "special")
-        return self.parameter(like, f"weight_{kind}" if self.chance(0.25) else kind)
+        return self.parameter(like, self.random.choice(("", "", "", "", "", "weight_", "weight_", "donated_")) + kind)
 
     def _pattern(self, shape, dtype):
         if not shape:
@@ -248,8 +248,11 @@ class Computation:
         return self.compute("add", [magnitude, self.constant(0.5, x.dtype, x.shape)], x.scale + 0.5)
 
     def combiner(self, opcode, dtype):
+        """With no opcode, it gives its second argument."""
         inner, scalar = self.child(), Value("", dtype, ())
-        inner.emit(scalar, opcode, [inner.parameter(scalar), inner.parameter(scalar)])
+        arguments = [inner.parameter(scalar), inner.parameter(scalar)]
+        if opcode:
+            inner.emit(scalar, opcode, arguments)
         return inner.finish()
 
     def compare(self, x, y, direction):

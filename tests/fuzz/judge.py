@@ -11,9 +11,11 @@ import warnings
 from collections import Counter
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cache
 
 import ml_dtypes
 import numpy as np
+from jaxlib import xla_client
 
 from ranvier import compiler
 from ranvier.dtypes import DType
@@ -57,11 +59,11 @@ def judge(module, options, stage="package", coverage=None):
     """`module` is HLO text. Gives a `Find` or `None`, and counts in `coverage` what it reached."""
     coverage = Counter() if coverage is None else coverage
     with _asking_xla():
-        oracle = Oracle(_for_xla(module))
+        oracle = Oracle(_parsed(_for_xla(module)))
     model = None
     try:
         with warnings.catch_warnings(action="ignore", category=Notice):
-            model = hlo.read(module)
+            model = hlo.read(_parsed(module))
             arguments = [draw(parameter, options.native_int64) for parameter in model.graph.parameters]
             actual = _run(*_with_weights(model, arguments), options, stage, coverage)
     except Exception as error:
@@ -72,6 +74,11 @@ def judge(module, options, stage="package", coverage=None):
     with _asking_xla():
         expected = oracle(*arguments)
     return _mismatch(model.graph, arguments, actual, expected)
+
+
+def _parsed(text):
+    """In this process, which is quicker than the front end's own guarded parser."""
+    return xla_client.hlo.hlo_module_from_text(text).as_serialized_hlo_module_proto()
 
 
 @contextmanager
@@ -97,7 +104,7 @@ def _for_xla(text):
 
 def draw(parameter, wide_integers=False):
     """An argument of the kind that the parameter's name asks for."""
-    kind = parameter.op.name.removeprefix("weight_").split(".")[0]
+    kind = parameter.op.name.removeprefix("weight_").removeprefix("donated_").split(".")[0]
     random, shape, dtype = np.random.default_rng(list(parameter.op.name.encode())), parameter.shape, parameter.dtype
     if dtype is DType.PRED:
         values = random.random(shape) < 0.5
@@ -118,7 +125,7 @@ def draw(parameter, wide_integers=False):
 
 
 def _with_weights(model, arguments):
-    """Makes weights, as the PyTorch front end would, of the parameters whose names ask for it."""
+    """Makes weights, as the PyTorch front end would, or donors of the parameters whose names ask for it."""
     weights, kept, nodes = {}, [], {}
     for node, value in zip(model.graph.parameters, arguments, strict=True):
         if node.op.name.startswith("weight_"):
@@ -128,7 +135,9 @@ def _with_weights(model, arguments):
             kept.append((nodes[node], value))
     outputs = rewrite(Graph((), model.graph.outputs), nodes.get).outputs
     graph = Graph(tuple(node for node, _ in kept), outputs)
-    return replace(model, graph=graph, weights=weights), [value for _, value in kept]
+    donors = {node.type: index for index, node in enumerate(graph.parameters) if node.op.name.startswith("donated_")}
+    aliases = {index: donors.pop(node.type) for index, node in enumerate(outputs) if node.type in donors}
+    return replace(model, graph=graph, weights=weights, aliases=aliases), [value for _, value in kept]
 
 
 def _run(model, arguments, options, stage, coverage):
@@ -147,8 +156,10 @@ def _run(model, arguments, options, stage, coverage):
     assert all(launch.instructions <= options.max_instructions for launch in launches), "a launch is too long"
     reached = {
         "split launches": sum(launch.instructions for launch in launches) > options.max_instructions,
-        "shapes of several tiles": any(size > 128 * 512 for launch in launches for size, _ in launch.parameters),
+        "an extent over 512": any(max(node.shape, default=0) > 512 for node in model.graph.nodes),
+        "tensors of several tiles": any(node.size > 128 * 512 for node in model.graph.nodes),
         "empty tensors": any(node.size == 0 for node in model.graph.nodes),
+        "donation": bool(model.aliases),
         "weights": bool(model.weights),
     }
     coverage.update(f"with {what}" for what, holds in reached.items() if holds)
@@ -197,6 +208,7 @@ def _own_error(node, magnitude, values):
     limits = ml_dtypes.finfo(np.float32 if node.dtype is DType.F64 else node.dtype.numpy)
     step, op = float(limits.eps), node.op
     rounding = step * magnitude + float(limits.smallest_subnormal) * (magnitude > 0)
+    rounding += np.where(magnitude < np.finfo(np.float32).tiny, magnitude, 0)  # XLA CPU flushes subnormals.
     if isinstance(op, ops.Dot | ops.Conv) or (isinstance(op, ops.Reduce | ops.ReduceWindow) and op.fn is Fn.ADD):
         terms = evaluate_node(node, [np.abs(values[arg]) for arg in node.args]).astype(np.float64)
         return rounding + 2 * (_EPSILON if len(node.args) == 2 else step) * terms
@@ -207,20 +219,21 @@ def _own_error(node, magnitude, values):
 
 
 def _mismatch(graph, arguments, actual, expected):
-    trials = []
+    @cache
+    def trial(seed):
+        return evaluate(graph, arguments) if seed is None else _disturbed(graph, arguments, seed)
+
     for index, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
         if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
             return Find("wrong type", f"output {index} is {ours.dtype}{ours.shape}, not {theirs.dtype}{theirs.shape}")
         allowed, wrong = 0, ours != theirs
-        if graph.outputs[index].dtype.is_float and wrong.any():
-            ours, theirs = ours.astype(np.float64), theirs.astype(np.float64)
-            trials = trials or [evaluate(graph, arguments), *(_disturbed(graph, arguments, n) for n in range(_TRIALS))]
+        for seed in range(_TRIALS if graph.outputs[index].dtype.is_float else 0):
+            if not wrong.any():
+                break
             with np.errstate(invalid="ignore"):
-                shifts = np.abs(
-                    [trial[index].astype(np.float64) - trials[0][index].astype(np.float64) for trial in trials]
-                )
-                allowed = _MARGIN * shifts[np.isfinite(shifts)].max(initial=0)
-                wrong = ~np.isclose(ours, theirs, rtol=0, atol=allowed, equal_nan=True)
+                shift = np.abs(trial(seed)[index].astype(np.float64) - trial(None)[index].astype(np.float64))
+                allowed = max(allowed, _MARGIN * shift[np.isfinite(shift)].max(initial=0))
+                wrong = ~np.isclose(ours.astype(np.float64), theirs.astype(np.float64), 0, allowed, equal_nan=True)
         if wrong.any():
             _require_finite(graph, arguments)
             at = tuple(np.argwhere(wrong)[0].tolist())

@@ -30,19 +30,30 @@ def _per_channel(c, x, axis):
     return c.broadcast(c.fresh(x.shape[axis : axis + 1], x.dtype), x.shape, [axis])
 
 
-def layer_norm(c):
-    x = c.tamed(c.pick(has_elements, dtypes=FLOATS))
-    wide, axis = c.convert(x, "f32"), x.rank - 1 if c.chance(0.7) else c.random.randrange(x.rank)
-
+def _normalised(c, x, axis):
     def mean(y):
         return c.compute(
             "divide", [_spread(c, y, axis, ("add", 0)), c.constant(x.shape[axis], "f32", x.shape)], y.scale
         )
 
-    centred = add(c, wide, mean(wide), "subtract") if c.chance(0.7) else wide
+    centred = add(c, x, mean(x), "subtract") if c.chance(0.7) else x
     variance = add(c, mean(c.compute("multiply", [centred, centred], 1)), c.constant(0.125, "f32", x.shape))
-    normal = c.convert(c.compute("multiply", [centred, c.compute("rsqrt", [variance], 1)], 1), x.dtype)
+    return c.compute("multiply", [centred, c.compute("rsqrt", [variance], 1)], 1)
+
+
+def layer_norm(c):
+    x = c.tamed(c.pick(has_elements, dtypes=FLOATS))
+    axis = x.rank - 1 if c.chance(0.7) else c.random.randrange(x.rank)
+    normal = c.convert(_normalised(c, c.convert(x, "f32"), axis), x.dtype)
     return add(c, multiply(c, normal, _per_channel(c, x, axis)), _per_channel(c, x, axis))
+
+
+def group_norm(c):
+    x = c.tamed(c.pick(lambda value: value.size > 1, dtypes=("f32",)))
+    batch, groups, channels, *space = factored(c, x.size, 5)
+    rows = c.reshape(x, (batch, groups, x.size // (batch * groups)))
+    normal = c.reshape(_normalised(c, rows, 2), (batch, groups * channels, *space))
+    return add(c, multiply(c, normal, _per_channel(c, normal, 1)), _per_channel(c, normal, 1))
 
 
 def batch_norm(c):
@@ -53,9 +64,14 @@ def batch_norm(c):
     if c.chance(0.5):
         operands = [x, scale, offset, mean, c.positive(c.fresh(mean.shape, "f32"))]
         return c.compute("batch-norm-inference", operands, 2 * x.scale, attributes=attributes)
-    likes = [replace(like, exact=False, whole=None, scale=x.scale**2 + 2) for like in (x, mean, mean)]
+    if c.chance(0.3):
+        variance, gradient = c.positive(offset), c.tamed(c.operand(x.shape, "f32"))
+        opcode, operands = "batch-norm-grad", [x, scale, mean, variance, gradient]
+    else:
+        opcode, operands = "batch-norm-training", [x, scale, offset]
+    likes = [replace(like, exact=False, whole=None, scale=x.scale**2 + x.size**0.5) for like in (x, mean, mean)]
     types = f"({x.type}, {mean.type}, {mean.type})"
-    name = c.line("rounded_batch-norm", types, "batch-norm-training", [x, scale, offset], attributes)
+    name = c.line("rounded_batch-norm", types, opcode, operands, attributes)
     return c.unpack(name, likes)[c.random.choice((0, 0, 0, 1, 2))]
 
 
@@ -116,4 +132,4 @@ def attention(c):
     return product(c, values, weights, ([1], [2]), ([0], [0]))
 
 
-STEPS = {softmax: 2, layer_norm: 2, batch_norm: 0.7, activation: 1.5, layer: 4, attention: 2.5}
+STEPS = {softmax: 2, layer_norm: 2, group_norm: 0.7, batch_norm: 0.7, activation: 1.5, layer: 4, attention: 2.5}

@@ -173,6 +173,9 @@ def scatter(c):
     index, shape, _, values = _indexing(c, x, 300)
     updates = c.operand(shape, x.dtype)
     opcode = c.random.choice(("maximum", "minimum") if x.dtype in ("bf16", "f16") else ("add", "add", "maximum"))
+    # HLO leaves open which of several writes to one place wins, so what overwrites is all one value.
+    if c.chance(0.25):
+        opcode, updates = None, c.broadcast(c.operand((), x.dtype), shape, ())
     names = ("update_window_dims", "inserted_window_dims", "scatter_dims_to_operand_dims", "input_batching_dims")
     names += ("scatter_indices_batching_dims", "index_vector_dim", "to_apply")
     values.append(c.combiner(opcode, x.dtype))

@@ -170,8 +170,9 @@ def convolution(c):
         for given, roles in zip(labels, ("bf", "oi", "bf"), strict=True)
     ]
     image = dict(zip(labels[0], x.shape, strict=True))
-    windows, positions = zip(*(_window(c, image[axis], cut=True) for axis in space), strict=True)
     grouped = c.random.choice("------ffb")
+    # With groups and negative padding together, XLA CPU reads outside the image.
+    windows, positions = zip(*(_window(c, image[axis], cut=grouped == "-") for axis in space), strict=True)
     groups = c.random.choice([n for n in range(1, 200) if image.get(grouped, 1) % n == 0])
     batch, channels = (image[role] // (groups if role == grouped else 1) for role in "bf")
     taps = math.prod(window["size"] for window in windows)

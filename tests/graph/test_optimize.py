@@ -214,6 +214,15 @@ def test_a_scale_along_another_axis_stays_out_of_the_weights():
     assert work(graph) == {"dot": 1, "multiply": 1}
 
 
+def test_a_group_norm_scales_once():
+    def function(x, mean, inverse, scale):
+        normal = b.multiply(b.subtract(b.reshape(x, (2, 3, 256)), mean), inverse)
+        return b.multiply(b.reshape(normal, x.shape), scale)
+
+    graph = optimized(function, normal(2, 6, 8, 16), normal(2, 3, 1), normal(2, 3, 1) + 3, normal(6, 1, 1))
+    assert sorted(node.size for node in graph.nodes if node.op == ops.Elementwise(Fn.MULTIPLY)) == [12, 1536]
+
+
 def test_a_loop_carries_only_what_it_needs():
     def function(x, y):
         initial = [x, y, b.full(x.shape, 2, F32), y]

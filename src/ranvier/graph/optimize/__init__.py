@@ -45,6 +45,7 @@ FUSIONS = (
     algebra.multiply_by_reciprocal,
     channels.merge_scales_and_shifts,
     channels.scale_the_weights,
+    channels.merge_group_and_channel_scales,
 )
 
 

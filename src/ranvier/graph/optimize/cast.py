@@ -29,12 +29,13 @@ _WIDE_BROADCAST = 16
 
 
 def layer_of(source: Source) -> str:
-    """The name by which `Options.keep_fp32` can refer to an op."""
-    return source.module or source.name
+    """The name by which `Options.keep_fp32` can refer to an op. It has no comma, since those separate names."""
+    return (source.module or source.name).replace(",", ";")
 
 
 def _is_within(source: Source, layer: str) -> bool:
-    return layer in (source.name, source.module) or source.module.startswith((layer + ".", layer + "/"))
+    path, layer = source.module.replace(",", ";"), layer.replace(",", ";")
+    return layer in (source.name, path) or path.startswith((layer + ".", layer + "/"))
 
 
 def is_kept(source: Source, options: Options) -> bool:

@@ -1,12 +1,16 @@
-"""Rules that fold what follows a layer, such as an inference batch norm, into its weights and one bias."""
+"""Rules that merge scales and shifts by channel: an inference batch norm into its layer, a group norm's into one."""
+
+import math
 
 from ranvier.graph import build, ops
-from ranvier.graph.ir import Node
+from ranvier.graph.ir import Node, Shape
 from ranvier.graph.ops import Fn
-from ranvier.graph.optimize.placement import merged, placement
+from ranvier.graph.optimize.placement import as_plain_view, merged, placement
 from ranvier.graph.optimize.rewriter import Facts, fn_of, remade, rule
 
 _LONGEST_PATH = 8
+_FEW = 64
+"""A vector is cheap to compute on if it is repeated this many times."""
 _AFFINE = (Fn.ADD, Fn.SUBTRACT, Fn.MULTIPLY)
 
 
@@ -80,3 +84,33 @@ def scale_the_weights(node: Node, facts: Facts) -> Node | None:
             return None
     factors = build.broadcast(vector, weights.shape, [weight_axis] * vector.rank)
     return build.reshape(remade(layer, (image, build.multiply(weights, factors))), node.shape)
+
+
+def _by_channel(spread: Node, shape: Shape) -> Node | None:
+    """The broadcast `spread`, reshaped, as a broadcast again."""
+    if not isinstance(spread.op, ops.Broadcast):
+        return None
+    view = as_plain_view(placement(spread), shape)
+    return view if view and isinstance(view.op, ops.Broadcast) else None
+
+
+@rule(Fn.MULTIPLY)
+def merge_group_and_channel_scales(node: Node, facts: Facts) -> Node | None:
+    """A group norm scales by group and then, in another shape, by channel. One scale by channel does for both.
+
+    The mean is subtracted again in that shape, so that the centred tensor need not be stored for the variance's sake.
+    """
+    reshaped, second = node.args
+    if not isinstance(reshaped.op, ops.Reshape) or not isinstance(second.op, ops.Broadcast):
+        return None
+    scaled = reshaped.args[0]
+    if fn_of(scaled) is not Fn.MULTIPLY or not facts.private(reshaped, scaled) or not _may_reassociate(node, facts):
+        return None
+    x, first = scaled.args[0], _by_channel(scaled.args[1], node.shape)
+    if first is None or not isinstance(first.op, ops.Broadcast):
+        return None
+    if math.prod(node.shape[axis] for axis in {*first.op.axes, *second.op.axes}) * _FEW > node.size:
+        return None
+    mean = _by_channel(x.args[1], node.shape) if fn_of(x) is Fn.SUBTRACT else None
+    centred = build.subtract(build.reshape(x.args[0], node.shape), mean) if mean else build.reshape(x, node.shape)
+    return build.multiply(centred, build.multiply(first, second))

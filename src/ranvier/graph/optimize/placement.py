@@ -131,15 +131,16 @@ def as_view(pattern: Placement, shape: Sequence[int]) -> Node:
 def as_plain_view(pattern: Placement, shape: Sequence[int]) -> Node | None:
     """The same without `Strided`, if the digits nest. Repetition comes last, where other rules can see it."""
     axes = pattern.by_axis(tuple(shape))
-    digits = [digit for axis in axes for digit in axis] if axes else list(pattern.digits)
+    kept = [index for index, axis in enumerate(axes or ()) if any(stride for _, stride in axis)]
+    digits = list(pattern.digits) if axes is None else [digit for index in kept for digit in axes[index]]
     moving = [index for index, (_, stride) in enumerate(digits) if stride]
     distinct = _without_repeats(pattern.base, pattern.offset, [digits[index] for index in moving])
     if distinct is None:
         return None
-    if axes and all(len({stride == 0 for _, stride in axis}) < 2 for axis in axes):
-        kept = [index for index, axis in enumerate(axes) if axis and axis[0][1]]
-        return build.broadcast(build.reshape(distinct, [shape[index] for index in kept]), shape, kept)
-    return build.reshape(build.broadcast(distinct, [extent for extent, _ in digits], moving), shape)
+    repeated = build.broadcast(distinct, [extent for extent, _ in digits], moving)
+    if axes is None:
+        return build.reshape(repeated, shape)
+    return build.broadcast(build.reshape(repeated, [shape[index] for index in kept]), shape, kept)
 
 
 def _without_repeats(base: Node, offset: int, digits: list[Digit]) -> Node | None:
