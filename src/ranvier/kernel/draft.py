@@ -50,6 +50,8 @@ class Use:
     tensor: Tensor | None = None
     pitch: int = 0
     same_as: Use | None = None
+    moved: bool = False
+    """Whether its tensor has left row-major order."""
 
     def answer(self) -> Use:
         use = self
@@ -65,6 +67,7 @@ class Write:
     value: Use
     row: Use | None = None
     pitch: int = 0
+    moved: bool = False
 
 
 @dataclass(eq=False)
@@ -126,13 +129,14 @@ class Draft:
             tuple(ir.Operand(t.size, t.dtype, t.recipe is not None and t not in gathered) for t in operands),
             tuple(values),
             tuple(sorted(stores, key=lambda store: store.value)),
+            self.space.axes(self.reduced) if self.reduced and self.kind is Kind.ROWS else (),
         )
         return Run(_merge_axes(kernel), tuple(operands), tuple(dict.fromkeys(reversed(self.sources))))
 
 
 def _merge_axes(kernel: ir.Kernel) -> ir.Kernel:
     """Joins axes that every index walks as one, and names the rest in order, so that equal kernels compare equal."""
-    groups = [kernel.axes]
+    groups = [kernel.axes, kernel.along]
     for number in kernel.reductions:
         op = kernel.values[number].op
         assert isinstance(op, ir.Reduction)

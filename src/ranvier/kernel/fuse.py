@@ -15,7 +15,7 @@ from ranvier.graph.ir import Graph, Node
 from ranvier.kernel import ir
 from ranvier.kernel.draft import Draft, Kind, Role, Use, Write
 from ranvier.kernel.layout import choose_layouts
-from ranvier.kernel.reductions import can_centre, fuse_reduction
+from ranvier.kernel.reductions import can_centre, expect_rows, fuse_reduction
 from ranvier.kernel.space import covers, view_walk
 from ranvier.kernel.steps import Block, Control, Run, Tensor
 from ranvier.kernel.traits import Traits
@@ -145,6 +145,8 @@ class _Fusion:
         if node in self.tensors and draft.position[0] >= self.needed_at.get(self.tensors[node], math.inf):
             return False
         shared = len(uses) > 1 or node in self.tensors
+        if shared and node in self.traits.row_length:
+            expect_rows(use, node.size, self.traits.row_length[node])
         if shared and not _can_store(use, node):
             return False
         if isinstance(node.op, ops.Native) and not self._belongs(use, node):

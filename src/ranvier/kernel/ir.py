@@ -120,6 +120,8 @@ class Kernel:
     values: tuple[Value, ...]
     """Each value's arguments are the numbers of earlier values."""
     stores: tuple[Store, ...]
+    along: Axes = ()
+    """The axes that run along a row, in a kernel of rows. A store covers all of them or none."""
 
     @cached_property
     def axes_of(self) -> list[Axes]:
@@ -183,6 +185,7 @@ class Kernel:
             self.operands,
             tuple(Value(map_op(op, index), args, dtype) for op, args, dtype in self.values),
             tuple(store._replace(index=index(store.index)) for store in self.stores),
+            map_axes(self.along, index),
         )
 
     def __str__(self) -> str:

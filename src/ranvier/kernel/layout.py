@@ -5,13 +5,18 @@ outermost: channels before batch, features before tokens. A contraction can writ
 opposite: they must stay contiguous. A layout is therefore some ranges of a tensor's strides, moved to the front.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from itertools import pairwise
 
 from ranvier.affine import Affine, row_major
 from ranvier.kernel.draft import Draft, Kind, Role, Use, Write
+from ranvier.kernel.ir import Axis
 from ranvier.kernel.steps import Tensor
+
+SHORT_RUN_BYTES = 512
+"""DMA moves runs this short at well under its full rate."""
 
 Front = list[tuple[int, int]]
 """Ranges [low, high) of the strides of a row-major index, in the order in which they are to lead."""
@@ -35,32 +40,48 @@ def choose_layouts(drafts: Sequence[Draft], fixed: set[Tensor]) -> None:
 def _preferred(draft: Draft, write: Write, readers: list[Use]) -> Front | None:
     wishes = [front for use in readers for front in _wishes(use)]
     rows = [_front(use.draft, use.index, use.draft.reduced) for use in readers if use.draft.kind is Kind.ROWS]
-    transposing = not any(map(_is_innermost, rows)) and any(map(_is_innermost, wishes))
+    transposed = [] if any(map(_is_innermost, rows)) else [wish for wish in wishes if _is_innermost(wish)]
     if draft.kind in (Kind.DOT, Kind.CONV):
         for feature in draft.features:
             front = _front(draft, write.index, feature)
-            if front and (transposing if _is_innermost(front) else draft.kind is Kind.CONV):
+            if transposed if _is_innermost(front) else draft.kind is Kind.CONV:
                 return front
-    if draft.kind is Kind.DOT and all(use.role is Role.SCORES for use in readers):
-        return _like_operand(draft, write)
-    if draft.kind is Kind.ATTENTION and transposing:
-        return next(filter(_is_innermost, wishes))
-    return next((wish for wish in wishes if not _is_innermost(wish)), None)
+    if draft.kind is Kind.DOT:
+        if all(use.role is Role.SCORES for use in readers):
+            return _like_source(draft, write, Role.OPERAND)
+        first, second = (_front(draft, write.index, feature) for feature in draft.features)
+        if (
+            _is_innermost(second)
+            and math.prod(high // low for low, high in second) * write.tensor.dtype.bytes <= SHORT_RUN_BYTES
+        ):
+            return first
+    if draft.kind is Kind.ATTENTION:
+        return next(iter(transposed), None)
+    wish = next((wish for wish in wishes if not _is_innermost(wish)), None)
+    if wish is None and draft.kind in (Kind.ELEMENTWISE, Kind.ROWS) and write is draft.writes[0]:
+        return _like_source(draft, write, Role.BODY)
+    return wish
 
 
-def _like_operand(draft: Draft, write: Write) -> Front | None:
-    """The order of a dot's larger operand, with the new axes in place of the summed ones.
+def _like_source(draft: Draft, write: Write, role: Role) -> Front | None:
+    """The order of the largest tensor that a kernel reads, with any new axes in place of the summed ones.
 
-    A term of attention's scores is read a head at a time, just as the queries or keys that it is made from.
+    So element-wise work keeps a layout, and a term of attention's scores lies as the queries that it is made from.
     """
-    operands = [use for use in draft.loads() if use.role is Role.OPERAND]
-    source = max(operands, key=lambda use: use.tensor.size if use.tensor else 0, default=None)
-    if source is None or draft.reduced is None:
+    loads = [use for use in draft.loads() if use.role is role]
+    source = max(loads, key=lambda use: use.tensor.size if use.tensor else 0, default=None)
+    if source is None or not source.moved:
         return None
     strides, written = draft.space.resolve(source.index).terms, draft.space.resolve(write.index).terms
-    summed = min((strides.get(axis, 0) for axis in draft.space.axes(draft.reduced)), default=0)
+    if role is Role.BODY and (strides.keys() != written.keys() or _innermost(strides) != _innermost(written)):
+        return None
+    summed = min((strides.get(axis, 0) for axis in draft.space.axes(draft.reduced or Affine())), default=0)
     order = sorted(written, key=lambda axis: (-strides.get(axis, summed), -written[axis]))
     return [(written[axis], written[axis] * axis.extent) for axis in order]
+
+
+def _innermost(strides: dict[Axis, int]) -> Axis | None:
+    return min(strides, key=strides.__getitem__, default=None)
 
 
 def _is_innermost(front: Front) -> bool:
@@ -100,4 +121,4 @@ def _move(accesses: list[tuple[Draft, Use | Write]], front: Front, size: int) ->
     if None not in moved:
         for (_, access), index in zip(accesses, moved, strict=True):
             assert index is not None
-            access.index = index
+            access.index, access.moved = index, True

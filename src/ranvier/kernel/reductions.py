@@ -50,6 +50,16 @@ def fuse_reduction(use: Use, node: Node, demand: Demand) -> bool:
     return _pool(use, node, op, demand)
 
 
+def expect_rows(use: Use, rows: int, length: int) -> None:
+    """Makes a kernel one of rows before it meets their reduction, so that it can store a statistic of each."""
+    draft = use.draft
+    if use.role is Role.BODY and draft.kind is Kind.ELEMENTWISE and draft.size == rows * length:
+        index = draft.space.resolve(use.index)
+        if covers(index, rows):
+            draft.kind = Kind.ROWS
+            draft.reduced = enumerate_axes(tuple(axis for axis in draft.axes if axis not in index.terms))
+
+
 def _rows(use: Use, node: Node, op: ops.Reduce, demand: Demand) -> bool:
     """Reduces along the kernel's other axes where there are any, so that a row is read once for all its uses."""
     draft, space, source = use.draft, use.draft.space, node.args[0]

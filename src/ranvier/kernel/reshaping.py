@@ -4,7 +4,7 @@ from ranvier.affine import ceil_div
 from ranvier.dtypes import DType
 from ranvier.graph import build, ops
 from ranvier.graph.ir import Graph, Node, rewrite
-from ranvier.kernel.windows import pack_images, pad_in_hbm
+from ranvier.kernel.windows import before_dropping_spare_images, pack_images, pad_in_hbm
 from ranvier.target import PARTITIONS
 
 LONG_ROW = 1 << 14
@@ -19,7 +19,7 @@ def fit_to_chip(graph: Graph, cores: int) -> Graph:
             return pad_in_hbm(node)
         if isinstance(node.op, ops.Reduce):
             return _spread_rows(node, node.op, cores * PARTITIONS)
-        return None
+        return before_dropping_spare_images(node) if isinstance(node.op, ops.Native) else None
 
     return rewrite(graph, rule)
 

@@ -21,6 +21,8 @@ class Traits:
         """A function of one tensor that is in HBM anyway and of scalars, so fit to be part of a matmul's load."""
         self.adjusted: set[Node] = set()
         """The same, but of broadcast tensors too: fit to be part of a halo's load."""
+        self.row_length: dict[Node, int] = {}
+        """For a statistic of some rows, or a function of one, the length of those rows."""
 
         self._users = Counter(arg for node in graph.nodes for arg in set(node.args))
         self._users.update(graph.outputs)
@@ -30,6 +32,10 @@ class Traits:
         """How many of a node's elements are not repeats."""
         self._stored: set[Node] = set()
         for node in graph.nodes:
+            if isinstance(node.op, ops.Reduce):
+                self.row_length[node] = node.args[0].size // node.size
+            elif isinstance(node.op, (ops.Reshape, *_POINTWISE)):
+                self.row_length |= {node: self.row_length[arg] for arg in node.args if arg in self.row_length}
             if isinstance(node.op, ops.View):
                 self._view(node)
             elif isinstance(node.op, _POINTWISE):

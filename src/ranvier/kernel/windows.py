@@ -16,6 +16,8 @@ HALO_EDGE_CASES_MAX = 150
 THIN_CHANNELS = 32
 """With fewer channels than this, taps join the channels on the partitions, which a halo would forbid."""
 PACKING_MIN_PIXELS = 1 << 16
+_HARMLESS = (ops.Chip.ADD, ops.Chip.COPY, ops.Chip.MAXIMUM, ops.Chip.MINIMUM)
+"""These make no NaN of the zeros in a spare image."""
 
 
 def slides_over_halo(node: Node) -> bool:
@@ -45,8 +47,7 @@ def pad_in_hbm(node: Node) -> Node:
     fill = build.identity(op.fn, image.dtype) if isinstance(op, ops.ReduceWindow) else 0
     lead = [0] * (image.rank - len(op.windows))
     padded = build.pad(image, fill, lead + [w.low for w in op.windows], lead + [w.high for w in op.windows])
-    bare = replace(op, windows=tuple(replace(window, low=0, high=0) for window in op.windows))
-    return Node(bare, (padded, *node.args[1:]), node.shape, node.dtype)
+    return Node(replace(op, windows=_bare(op.windows)), (padded, *node.args[1:]), node.shape, node.dtype)
 
 
 def pack_images(node: Node) -> Node:
@@ -60,11 +61,34 @@ def pack_images(node: Node) -> Node:
         return pad_in_hbm(node)
     packs = ceil_div(batch, room)
     together = ceil_div(batch, packs)
-    spare = [packs * together - batch] + [0] * (image.rank - 1)
-    image = build.pad(image, 0, [0] * image.rank, spare)
-    image = build.reshape(image, [packs, together * channels, *image.shape[2:]])
-    packed = pad_in_hbm(build.conv(image, _block_diagonal(filters, together), op.windows, dtype=node.dtype))
+    blocks = _block_diagonal(filters, together)
+    shape = [packs, together * channels, *image.shape[2:]]
+    low, high, windows = [0] * image.rank, [packs * together - batch] + [0] * (image.rank - 1), op.windows
+    if not slides_over_halo(build.conv(build.full(shape, 0, image.dtype), blocks, windows)):
+        low[2:], high[2:], windows = [w.low for w in windows], [w.high for w in windows], _bare(windows)
+    image = build.pad(image, 0, low, high)
+    packed = build.conv(build.reshape(image, [*shape[:2], *image.shape[2:]]), blocks, windows, dtype=node.dtype)
     return build.slice_axis(build.reshape(packed, [packs * together, *node.shape[1:]]), 0, 0, batch)
+
+
+def before_dropping_spare_images(node: Node) -> Node | None:
+    """Applies a bias or a clamp to all of a packed convolution's images, so that it can still be fused there."""
+    assert isinstance(node.op, ops.Native)
+    cut = [arg for arg in node.args if not isinstance(arg.op, ops.Broadcast) or 0 in arg.op.axes]
+    if node.op.fn not in _HARMLESS or len(cut) != 1 or not isinstance(cut[0].op, ops.Slice):
+        return None
+    source = origin = cut[0].args[0]
+    while isinstance(origin.op, ops.Reshape | ops.Native) and node.depth - origin.depth < 8:
+        origin = max(origin.args, key=lambda arg: arg.depth)
+    leading = source.shape[1:] == node.shape[1:] and cut[0].op == ops.Slice((0,) * node.rank, (1,) * node.rank)
+    if not (leading and isinstance(origin.op, ops.Conv) and source.size < 2 * node.size):
+        return None
+    args = [source if arg is cut[0] else Node(arg.op, arg.args, source.shape, arg.dtype) for arg in node.args]
+    return build.slice_axis(Node(node.op, args, source.shape, node.dtype), 0, 0, node.shape[0])
+
+
+def _bare(windows: tuple[ops.Window, ...]) -> tuple[ops.Window, ...]:
+    return tuple(replace(window, low=0, high=0) for window in windows)
 
 
 def _block_diagonal(filters: Node, copies: int) -> Node:

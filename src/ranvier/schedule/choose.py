@@ -21,7 +21,9 @@ from ranvier.schedule.tiles import volume
 
 THIN_PRODUCT = 2048
 """A contraction that fills less of the array than this may be quicker on the Vector engine."""
-RETREATS = 8
+RETREATS = (1, 0.8, 0.6, 0.4, 0.2, 0.1, 0.03, 0.01)
+TOLERATED = 1.2
+"""Rather than a plan that is slower than the best by more than this, a smaller version of the best is tried."""
 
 
 def _proposals(kernel: Kernel, machine: Machine) -> Iterator[Plan]:
@@ -49,10 +51,15 @@ def schedule(kernel: Kernel, machine: Machine) -> KernelCode:
         Buffer(f"{'out' if number in written else 'in'}{number}", Memory.HBM, operand.dtype, 0, operand.size)
         for number, operand in enumerate(kernel.operands)
     ]
-    allowed = machine
-    for _ in range(RETREATS):
+    for retreat in RETREATS:
+        allowed = replace(
+            machine,
+            sbuf_bytes=int(machine.sbuf_bytes * retreat),
+            max_instructions=int(machine.max_instructions * max(retreat, 0.25)),
+        )
+        plans = sorted(_proposals(kernel, allowed), key=lambda plan: plan.estimated_ns)
         built: list[tuple[Plan, list[Piece]]] = []
-        for plan in sorted(_proposals(kernel, allowed), key=lambda plan: plan.estimated_ns)[:4]:
+        for plan in [plan for plan in plans[:4] if plan.estimated_ns <= TOLERATED * plans[0].estimated_ns]:
             pieces = [balance(piece, machine.target) for piece in plan.build(operands, machine)]
             if all(
                 fits_on_chip(piece, machine.target) and fits_a_launch(piece, machine.max_instructions)
@@ -67,9 +74,6 @@ def schedule(kernel: Kernel, machine: Machine) -> KernelCode:
             plan, pieces = built[0]
             packable = [buffer for buffer, operand in zip(operands, kernel.operands, strict=True) if operand.packable]
             return pack_weights(KernelCode(plan.family, tuple(operands), frozenset(written), tuple(pieces)), packable)
-        allowed = replace(
-            allowed, sbuf_bytes=allowed.sbuf_bytes // 2, max_instructions=allowed.max_instructions * 2 // 3
-        )
     raise InputError(
         "instruction-limit", f"no plan for this kernel fits {machine.max_instructions} instructions:\n{kernel}"
     )

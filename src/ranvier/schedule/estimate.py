@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from ranvier.affine import ceil_div
 from ranvier.kernel.ir import Apply, Halo, Kernel, Reduction, Store
-from ranvier.schedule.evaluate import as_load
+from ranvier.schedule.evaluate import STAGING_TILE, as_load
 from ranvier.schedule.halo import halo_sizes
 from ranvier.schedule.plan import Machine
 from ranvier.schedule.routes import Cost, packed, route
@@ -62,6 +62,7 @@ def staging_cost(
     for source in fetched(kernel, [number]):
         cost = cost.plus(fetch_cost(kernel, source, sizes, lanes, machine, matmul))
     steps = len(applied(kernel, [number]))
+    cost = cost.plus(Cost(sbuf_bytes=4 * STAGING_TILE * (steps > 2)))
     if steps or (machine.tfloat and matmul):
         elements = tile_count({axis: sizes[axis] for axis in kernel.axes_of[number]}, lanes)
         cost = cost.plus(_room(elements, kernel.values[number].dtype.bytes, passes=ceil_div(steps + 1, 3)))

@@ -38,7 +38,7 @@ _COMBINERS = {
 def row_axes(kernel: Kernel) -> tuple[Axes, Axes]:
     """The axes that number a kernel's rows, and those that run along them."""
     if not kernel.reductions:
-        return kernel.axes, ()
+        return tuple(axis for axis in kernel.axes if axis not in kernel.along), kernel.along
     op = kernel.values[kernel.reductions[0]].op
     assert isinstance(op, Fold | Contract)
     return tuple(axis for axis in kernel.axes if axis not in op.over), op.over

@@ -22,7 +22,7 @@ TILE_MAX = 2048
 TILE_MIN = 512
 ROW_MAX = 8192
 LONG_ENOUGH = 192
-"""A row of this many elements is worth an instruction to itself."""
+"""A row of this many elements is worth an instruction to itself. Half as many will do if statistics are applied to it."""
 PIPELINE_DEPTH = 4
 STEPS_IN_AN_INSTRUCTION = 1.5
 
@@ -33,10 +33,13 @@ def propose(kernel: Kernel, machine: Machine) -> Iterator[GeneralPlan]:
     indices = [
         op.index for op, _, _ in kernel.values if isinstance(op, Load) and not kernel.operands[op.operand].packable
     ]
+    positions = {inner: position for halo in kernel.halos for inner, position in halo.positions}
+    indices = [index.substitute(positions) for index in indices]
     indices = sorted([kernel.stores[-1].index, *indices], key=lambda index: -volume(extents(index.terms)))
     large = [index for index in indices if 4 * volume(extents(index.terms)) >= volume(extents(rows))]
     column_order = by_stride(columns, indices[0])
-    orders = dict.fromkeys(tuple(by_stride(rows, index)) for index in large)
+    stored = by_stride(rows, kernel.stores[-1].index)
+    orders = dict.fromkeys(tuple(by_stride(stored, index)) for index in large)
     for order in list(orders)[: machine.optlevel]:
         walks = [column_order]
         strides = indices[0].terms
@@ -62,7 +65,8 @@ def _tilings(kernel: Kernel, order: list[Axis], walk: list[Axis], machine: Machi
     row_count = volume(extents(order))
     spread = ceil_div(row_count * volume(along), PARTITIONS * machine.cores)
     size = min(room, TILE_MAX, max(spread // PIPELINE_DEPTH, min(spread, TILE_MIN), LONG_ENOUGH // 2))
-    wanted = 1 if volume(along) >= LONG_ENOUGH else max(1, size // volume(along))
+    long_enough = LONG_ENOUGH // 2 if len(kernel.axes) > len(order) else LONG_ENOUGH
+    wanted = 1 if volume(along) >= long_enough else max(1, size // volume(along))
     sliding = [axis for axis in order if axis in kernel.window_axes]
     order = sliding + [axis for axis in order if axis not in sliding]
     if sliding:
@@ -113,7 +117,7 @@ def _with_blocks(tiling: Tiling, machine: Machine) -> tuple[Tiling, float]:
     def price(block: Sizes, resident: bool) -> float:
         sizes = block | (extents(columns) if resident else {axis: tile.get(axis, 1) for axis in columns})
         items, moves = tile_count(extents(rows), block), tile_count(everything, sizes)
-        passes = 1 if resident else len(kernel.reductions) + (len(kernel.axes) > len(rows))
+        passes = 1 if resident else max(1, len(kernel.reductions) + (len(kernel.axes) > len(rows)))
         total, first = Cost(vector_cycles=work), Cost()
         for number in loads:
             cost = fetch_cost(kernel, number, sizes, lanes, machine)

@@ -11,8 +11,8 @@ from ranvier.machine.cost import dma_ns
 from ranvier.schedule.tiles import Lanes, Sizes, by_stride, pick_lanes, tile_count, volume
 from ranvier.target import VECTOR_TRANSPOSE_MAX, Target
 
-DMA_DIMS = 5
-"""A view of a tensor has at most this many dimensions."""
+DMA_DIMS = 4
+"""No limit is documented for a DMA, and the vendor's own kernels use no more than this."""
 SMALL_GAP_BYTES = 32
 
 
