@@ -230,6 +230,12 @@ def test_a_cached_launch_warns_again():
         assert len(caught) == 1
 
 
+def test_a_pattern_may_count_a_views_own_elements_as_in_nki_0_3():
+    x = normal(3, 8)
+    with pytest.warns(sim.KernelWarning, match="NKI 0.3"):
+        assert_array_equal(on_tiles(lambda x: x[:, 4:].ap([[4, 2], [1, 3]], 5), x), x[1:, 5:])
+
+
 def test_topk_says_that_its_layout_is_a_guess():
     def body(x):
         values, indices = tile(16, 2, dtype="bfloat16"), tile(16, 2, dtype="uint32")

@@ -206,8 +206,10 @@ def test_mlp(library, mlp_reference, tokens, lnc, norm):
     norm = library("core.utils.common_types").NormType[norm]
     x, gamma = torch.randn(1, tokens, 1024).bfloat16(), (torch.rand(1, 1024) + 0.5).bfloat16()
     weights = [(torch.randn(shape) / 32).bfloat16() for shape in ((1024, 448), (1024, 448), (448, 1024))]
+    biases = [torch.randn(1, width).bfloat16() for width in (448, 448, 1024)]
     hidden, *others = (each.float().numpy() for each in (x, gamma, *weights))
-    expected, _ = mlp_reference([hidden], *others, "float32", norm)
+    offsets = {name: each.float().numpy() for name, each in zip(("gate_b", "up_b", "down_b"), biases, strict=True)}
+    expected, _ = mlp_reference([hidden], *others, "float32", norm, **offsets)
     scales = gamma if norm.name == "RMS_NORM" else None
-    (actual,) = library("core.mlp.mlp").mlp[lnc](x, *weights, scales, normalization_type=norm)
+    (actual,) = library("core.mlp.mlp").mlp[lnc](x, *weights, scales, *biases, normalization_type=norm)
     assert_near(actual, expected, 2e-2)

@@ -227,6 +227,11 @@ class NkiTensor(Access, NKIObject):
             shift = self._shift(scalar_source(scalar_offset), indirect_dim, per_row=False)
         elif vector_offset is not None:
             shift = self._shift(vector_source(vector_offset, self, indirect_dim), 0, per_row=True)
+        if self.storage.row_bytes and self.free_size == strides[0] != self.strides[0] and self.is_contiguous():
+            # NKI 0.3 took a pattern to address the view's own elements, and the vendor's library relies on that.
+            tracer().undocumented("a pattern that counts a view's own elements, as it did in NKI 0.3")
+            rows, column = divmod(offset or 0, strides[0])
+            strides, offset = (self.strides[0], *strides[1:]), rows * self.strides[0] + column
         start = self.offset
         if start and offset is not None:
             tracer().undocumented("whether `offset` replaces or adds to the offset of a view; here it adds")
