@@ -7,8 +7,9 @@ INSTRUCTIONS = 1_000_000
 """In the file, and again once every call is inlined."""
 NESTING = 64
 """Computations within computations."""
-RANK = 20
+AXES = 20
 ELEMENTS = 2**48
+RANKS = 2**16
 PARSER_SECONDS = 120
 
 

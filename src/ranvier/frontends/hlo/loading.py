@@ -10,6 +10,7 @@ from google.protobuf.message import DecodeError
 from ranvier import files
 from ranvier.errors import InputError, printable
 from ranvier.frontends.hlo import limits, schema, xla
+from ranvier.frontends.hlo.ranks import Grid
 from ranvier.frontends.hlo.schema import Proto
 from ranvier.source import Source
 
@@ -35,6 +36,8 @@ class Module:
     """What messages call the model. It is kept out of the graph, which must not depend on paths."""
     text: str = ""
     """The HLO text that the module was parsed from, if any."""
+    grid: Grid | None = None
+    """Only text can state it."""
 
     def source(self, instruction: Proto) -> Source:
         if not instruction.HasField("metadata"):
@@ -77,7 +80,16 @@ def load(source: ModelSource) -> Module:
             "Export the model as a proto, or print it with its large constants.",
         )
     serialized = xla.to_proto("hlo" if is_hlo else "stablehlo", text.encode(), label)
-    return Module(_parsed(serialized, label), label, text if is_hlo else "")
+    return Module(_parsed(serialized, label), label, text if is_hlo else "", _stated_grid(text))
+
+
+def _stated_grid(text: str) -> Grid | None:
+    header = re.search(r"^[ \t]*(?:HloModule|module)\b.*", text, re.MULTILINE)
+    counts = dict(
+        re.findall(r"\b(replica_count|num_replicas|num_partitions) ?= ?(\d{1,9})", header[0] if header else "")
+    )
+    grid = Grid(int(counts.get("replica_count", counts.get("num_replicas", 1))), int(counts.get("num_partitions", 1)))
+    return grid if grid.ranks > 1 else None
 
 
 def _contents(source: ModelSource) -> tuple[str, bytes]:

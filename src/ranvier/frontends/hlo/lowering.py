@@ -2,9 +2,11 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 
 from ranvier.errors import UnsupportedError
 from ranvier.frontends.hlo.loading import Module
+from ranvier.frontends.hlo.ranks import Grid, infer_grid
 from ranvier.frontends.hlo.rules import Instruction
 from ranvier.frontends.hlo.survey import Computation, Step, Survey, census, invalid
 from ranvier.frontends.hlo.values import Refusal, Value, array_types, describe, has_type, leaves, nested
@@ -39,6 +41,11 @@ class _Lowering:
         self._computations = survey.computations
         self._serials = itertools.count()
         self._placed: UnsupportedError | None = None
+
+    @cached_property
+    def grid(self) -> Grid:
+        instructions = (step.proto for computation in self._computations.values() for step in computation.steps)
+        return infer_grid(instructions, self._module.grid)
 
     def call(self, computation: int, arguments: Sequence[Value]) -> Value:
         called = self._computations[computation]

@@ -34,6 +34,11 @@ _MESSAGES = {
     "Padding": "dimensions:1:*PaddingDimension",
     "SolveOptions": "left_side:1:bool lower:2:bool unit_diagonal:3:bool transpose_a:4:int32",
     "CholeskyOptions": "lower:1:bool",
+    "Group": "replica_ids:1:*int64",
+    "IotaGroups": "num_replica_groups:1:int64 num_devices_per_group:2:int64 iota_reshape_dims:3:*int64 "
+    "iota_transpose_perm:4:*int32",
+    "DeviceList": "replica_groups:1:*Group iota_replica_group_list:2:IotaGroups",
+    "Pair": "source:1:int64 target:2:int64",
     "Instruction": "name:1:string opcode:2:string shape:3:Shape metadata:7:Metadata literal:8:Literal "
     "parameter_number:9:int64 tuple_index:13:int64 dimensions:14:*int64 window:15:Window "
     "convolution_dimension_numbers:16:ConvolutionAxes slice_dimensions:17:*SliceDimension exponent_bits:18:int32 "
@@ -44,6 +49,9 @@ _MESSAGES = {
     "feature_group_count:50:int64 batch_group_count:58:int64 triangular_solve_options:59:SolveOptions "
     "cholesky_options:62:CholeskyOptions comparison_direction:63:string custom_call_has_side_effect:65:bool "
     "control_predecessor_ids:37:*int64 "
+    "channel_id:26:int64 replica_groups:49:*Group source_target_pairs:52:*Pair use_global_device_ids:71:bool "
+    "collective_device_list:87:DeviceList iota_collective_device_list:92:IotaGroups "
+    "mesh_axes_replica_group_list:93:bytes "
     "unique_indices:69:bool rng_algorithm:70:int32 comparison_type:72:string k:81:int64 largest:85:bool",
     "ProgramShape": "parameters:1:*Shape result:2:Shape parameter_names:3:*string",
     "Computation": "name:1:string instructions:2:*Instruction program_shape:4:ProgramShape id:5:int64 root_id:6:int64",

@@ -136,10 +136,10 @@ def census(module: Proto) -> tuple[Counter[str], int]:
 
 def _macs(proto: Proto, by_id: dict[int, Proto]) -> int:
     right = by_id.get(local_id(proto.operand_ids[1])) if len(proto.operand_ids) > 1 else None
-    extents = right.shape.dimensions[: limits.RANK] if right else []
+    extents = right.shape.dimensions[: limits.AXES] if right else []
     summed = proto.dot_dimension_numbers.rhs_contracting_dimensions
     if proto.opcode == "convolution":
         axes = proto.convolution_dimension_numbers
         summed = [axes.kernel_input_feature_dimension, *axes.kernel_spatial_dimensions]
     terms = math.prod(extent for axis, extent in enumerate(extents) if axis in summed)
-    return max(int(terms * math.prod(proto.shape.dimensions[: limits.RANK])), 0)
+    return max(int(terms * math.prod(proto.shape.dimensions[: limits.AXES])), 0)

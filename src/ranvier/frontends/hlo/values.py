@@ -47,8 +47,8 @@ def type_of(shape: Proto) -> Type:
     if True in shape.is_dynamic_dimension:
         raise Refusal("dynamic-shape", "dynamic shape", "Export with fixed shapes: pad to the largest size, and mask.")
     extents = tuple(shape.dimensions)
-    if len(extents) > limits.RANK:
-        raise Refusal("limit-exceeded", f"tensor with more than {limits.RANK} axes", "Merge some of its axes.")
+    if len(extents) > limits.AXES:
+        raise Refusal("limit-exceeded", f"tensor with more than {limits.AXES} axes", "Merge some of its axes.")
     if extents and min(extents) < 0:
         raise b.TypeMismatch(f"it has a negative extent: {list(extents)}")
     if math.prod(filter(None, extents)) > limits.ELEMENTS:

@@ -1,6 +1,6 @@
 """One rule for each HLO opcode and custom call. Importing the modules registers their rules."""
 
-from ranvier.frontends.hlo.rules import arithmetic, control, custom_calls, elementwise, movement
+from ranvier.frontends.hlo.rules import arithmetic, collectives, control, custom_calls, elementwise, movement
 from ranvier.frontends.hlo.rules.registry import CUSTOM_CALLS, RULES, Instruction, Rule, rule_for
 
 __all__ = [
@@ -9,6 +9,7 @@ __all__ = [
     "Instruction",
     "Rule",
     "arithmetic",
+    "collectives",
     "control",
     "custom_calls",
     "elementwise",

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+from ranvier.frontends.hlo.ranks import Grid
 from ranvier.frontends.hlo.schema import Proto
 from ranvier.frontends.hlo.values import ArrayType, Refusal, Type, Value, describe
 from ranvier.graph.build import TypeMismatch
@@ -11,6 +12,10 @@ from ranvier.graph.ir import Node
 
 
 class Context(Protocol):
+    @property
+    def grid(self) -> Grid:
+        """The replicas and partitions that the module runs on."""
+
     def call(self, computation: int, arguments: Sequence[Value]) -> Value:
         """Inlines one of the module's computations."""
 

@@ -1,0 +1,56 @@
+import numpy as np
+import pytest
+
+from ranvier.errors import InputError, Notice
+from ranvier.frontends import hlo
+from ranvier.graph import ops
+from tests.support.ranks import torchrun
+from tests.support.xla import interpreted, module, numbers, scalar_computation
+
+X = numbers([4])
+
+
+def all_reduce(attributes, header=""):
+    add = scalar_computation("f", ["f32"] * 2, "r = f32[] add(a, b)")
+    text = module([X], f"r = f32[4] all-reduce(p0), {attributes}, to_apply=f", add)
+    return text.replace("HloModule test", f"HloModule test{header}")
+
+
+GRID = ", replica_count=2, num_partitions=2"
+
+
+@pytest.mark.parametrize(
+    ("attributes", "header", "groups"),
+    [
+        ("replica_groups={}", "", ((0, 1, 2),)),
+        ("replica_groups={{1,0}}", "", ((1, 0),)),
+        ("replica_groups=[2,2]<=[2,2]T(1,0)", "", ((0, 2), (1, 3))),
+        ("replica_groups={}", GRID, ((0, 2), (1, 3))),
+        ("replica_groups={{0},{1}}, channel_id=1", GRID, ((0, 1), (2, 3))),
+        ("replica_groups={{0,3},{1,2}}, channel_id=1, use_global_device_ids=true", GRID, ((0, 3), (1, 2))),
+    ],
+)
+def test_groups_are_counted_in_ranks(monkeypatch, attributes, header, groups):
+    monkeypatch.setenv("WORLD_SIZE", "3")
+    assert hlo.read(all_reduce(attributes, header)).graph.outputs[0].op == ops.Collective(
+        ops.Exchange.ALL_REDUCE, groups
+    )
+
+
+def test_assuming_one_rank_is_announced(monkeypatch):
+    monkeypatch.delenv("WORLD_SIZE", raising=False)
+    with pytest.warns(Notice, match="compiled for 1. Set WORLD_SIZE"):
+        np.testing.assert_array_equal(interpreted(all_reduce("replica_groups={}"), X)[0], X)
+
+
+@pytest.mark.parametrize(("groups", "problem"), [("{{0,1},{1,2}}", "each of 4 ranks once"), ("{{0},{1,2}}", "sizes")])
+def test_bad_groups_are_refused(groups, problem):
+    with pytest.raises(InputError, match=problem):
+        hlo.read(all_reduce(f"replica_groups={groups}"))
+
+
+@pytest.mark.slow
+def test_four_ranks_match_xla():
+    pytest.importorskip("torch")
+    done = torchrun(4, "tests.hlo.ranks")
+    assert done.stdout.count("agreed") == 4, done.stderr
