@@ -7,7 +7,10 @@ from collections import Counter
 from pathlib import Path
 
 # Compiling the reference is most of the cost of a small graph, and running it is almost none.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false")
+os.environ.setdefault(
+    "XLA_FLAGS",
+    "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false --xla_disable_hlo_passes=constant_folding",
+)
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 from ranvier.frontends.hlo.rules import RULES

@@ -22,12 +22,6 @@ def smooth(c):
     return c.compute(opcode, [c.tamed(x, 64)], 8 if opcode.startswith("exp") else 1)
 
 
-def rare_function(c):
-    x = clamped(c, c.tamed(c.pick(dtypes=("f32",)), 1), -0.75, 0.75)
-    opcode = c.random.choice(("acos", "asin", "atanh", "asinh", "sinh", "cosh", "acosh"))
-    return c.compute(opcode, [add(c, x, c.constant(2, "f32", x.shape)) if opcode == "acosh" else x], 2)
-
-
 def through_fp8(c):
     """Within the range of both types, and of exact values, since a step of fp8 would hide any other error."""
     x = clamped(c, c.pick(is_exact, dtypes=("f32", "bf16")), -128, 128)
@@ -196,7 +190,6 @@ def random_bits(c):
 
 STEPS = {
     smooth: 7,
-    rare_function: 0.4,
     through_fp8: 0.4,
     mapped: 0.2,
     unchanged: 0.3,

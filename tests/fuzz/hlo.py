@@ -14,6 +14,7 @@ LARGEST_WHOLE = 4
 
 _DTYPE_ODDS = {"f32": 52, "bf16": 10, "f16": 4, "f64": 1, "s32": 12, "u32": 4, "pred": 3, "s64": 3, "u64": 1}
 _DTYPE_ODDS |= dict.fromkeys(("s8", "u8", "s16", "u16"), 2)
+_ROLES = ("",) * 5 + ("weight_", "weight_", "donated_")
 _SMALL_EXTENTS = (1, 1, 2, 2, 3, 3, 4, 4, 5, 6, 7, 8, 9, 11, 12, 13, 16, 17, 24, 31, 32)
 _LARGE_EXTENTS = (63, 64, 65, 96, 127, 128, 129, 130, 251, 256, 257, 384, 511, 512, 513, 640, 1031, 2049, 4099, 9001)
 
@@ -189,7 +190,7 @@ class Computation:
     def dtype(self, among=tuple(_DTYPE_ODDS)):
         return self.random.choices(among, [_DTYPE_ODDS[dtype] for dtype in among])[0]
 
-    def fresh(self, shape, dtype, kind=None):
+    def fresh(self, shape, dtype, kind=None, role=None):
         """A new input. A nested computation cannot have one, and makes do with a pattern."""
         shape = tuple(shape)
         if self.depth or (kind is None and self.chance(0.05)):
@@ -198,7 +199,7 @@ class Computation:
         kind = kind or self.random.choice(kinds)
         whole = LARGEST_WHOLE if kind == "whole" else None
         like = Value("", dtype, shape, scale=2 if whole else 1, whole=whole, finite=kind != "special")
-        return self.parameter(like, self.random.choice(("", "", "", "", "", "weight_", "weight_", "donated_")) + kind)
+        return self.parameter(like, (role or self.random.choice(_ROLES)) + kind)
 
     def _pattern(self, shape, dtype):
         if not shape:

@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 
 from tests.fuzz.arithmetic import add, multiply
-from tests.fuzz.hlo import FLOATS
+from tests.fuzz.hlo import FLOATS, blended
 from tests.fuzz.movement import factored, has_elements
 from tests.fuzz.sums import convolution, dot, product, reduced
 
@@ -110,6 +110,19 @@ def layer(c):
     return _activated(c, x) if c.chance(0.7) else x
 
 
+def projections(c):
+    """Several layers on one input, which may become one."""
+    x = c.tamed(c.pick(has_elements, dtypes=FLOATS, rank=2), 4)
+    biased, parts = c.chance(0.6), []
+    for _ in range(c.random.randint(2, 3)):
+        weights = c.fresh((x.shape[1], max(1, c.extent(c.budget // max(x.shape)))), x.dtype, "normal", role="weight_")
+        y = c.convert(product(c, x, weights, ([1], [0])), x.dtype)
+        bias = c.broadcast(c.fresh(y.shape[1:], x.dtype, "normal", role="weight_"), y.shape, [1])
+        parts.append(c.transpose(add(c, y, bias) if biased else y, (1, 0)))
+    shape = (sum(part.shape[0] for part in parts), x.shape[0])
+    return c.emit(blended(parts, shape), "concatenate", parts, "dimensions={0}")
+
+
 def attention(c):
     queries = c.tamed(c.pick(lambda value: value.size > 1, dtypes=FLOATS), 2)
     queries = queries if queries.rank == 3 else c.reshape(queries, factored(c, queries.size, 3))
@@ -132,4 +145,13 @@ def attention(c):
     return product(c, values, weights, ([1], [2]), ([0], [0]))
 
 
-STEPS = {softmax: 2, layer_norm: 2, group_norm: 0.7, batch_norm: 0.7, activation: 1.5, layer: 4, attention: 2.5}
+STEPS = {
+    softmax: 2,
+    layer_norm: 2,
+    group_norm: 0.7,
+    projections: 0.5,
+    batch_norm: 0.7,
+    activation: 1.5,
+    layer: 4,
+    attention: 2.5,
+}

@@ -3,14 +3,13 @@
 import heapq
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 
 from ranvier.divergence.search import worst_error
 from ranvier.dtypes import DType
 from ranvier.graph import ops
 from ranvier.graph.interpret import evaluate
 from ranvier.graph.ir import Array, Model
-from ranvier.graph.optimize import optimize
+from ranvier.graph.optimize import simplify
 from ranvier.graph.optimize.cast import auto_cast, every_node, is_kept, layer_of
 from ranvier.options import Options
 from ranvier.source import Source
@@ -21,7 +20,7 @@ def rank_layers(model: Model, options: Options, arguments: Sequence[Array], coun
 
     Each measurement interprets the whole model, so layers are cast in groups, and only the worst groups are split.
     """
-    graph = optimize(model.graph, replace(options, auto_cast="none"))
+    graph = simplify(model.graph)
     reference = evaluate(graph, arguments, model.weights)
     layers: dict[str, Source] = {}
     for node in every_node(graph):

@@ -70,7 +70,7 @@ def _alive(graph: Graph, last: int) -> tuple[Node, ...]:
     """The values up to position `last` that a later node, or the caller, needs."""
     done = set(graph.nodes[: last + 1])
     needed = [*graph.outputs, *(arg for node in graph.nodes[last + 1 :] for arg in node.args)]
-    alive = {}
+    alive: dict[Node, None] = {}
     for node in needed:
         while node in done and isinstance(node.op, ops.Reshape | ops.Broadcast):
             node = node.args[0]

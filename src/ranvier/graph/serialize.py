@@ -8,7 +8,6 @@ import operator
 import typing
 from collections.abc import Sequence
 from dataclasses import astuple, fields
-from functools import cache
 from typing import Any
 
 from ranvier.dtypes import DType
@@ -20,16 +19,20 @@ from ranvier.source import Source
 Data = dict[str, Any]
 
 _OPS = {name: kind for name, kind in vars(ops).items() if isinstance(kind, type) and issubclass(kind, ops.Op)}
+_FIELD_TYPES: dict[type, dict[str, Any]] = {
+    kind: typing.get_type_hints(kind, localns={"Graph": Graph, "Node": Node})
+    for kind in (*_OPS.values(), ops.Window, Graph)
+}
 
 
 def to_data(graph: Graph, *, sources: bool = True) -> Data:
     """Graphs of the same structure give the same data. No weight's value is in it."""
     numbers: dict[Node, int] = {}
     origins: dict[Source, int] = {}
-    table = []
+    table: list[list[object]] = []
     for node in _all_nodes([*graph.parameters, *graph.outputs]):
         numbers[node] = len(table)
-        attributes = {name: _encode(getattr(node.op, name), numbers) for name in _field_types(type(node.op))}
+        attributes = {name: _encode(getattr(node.op, name), numbers) for name in _FIELD_TYPES[type(node.op)]}
         origin = origins.setdefault(node.source if sources else Source(), len(origins))
         args, shape = [numbers[arg] for arg in node.args], list(map(int, node.shape))
         table.append([type(node.op).__name__, attributes, args, shape, node.dtype.value, origin])
@@ -41,7 +44,7 @@ def from_data(data: Data) -> Graph:
         origins = [Source(*origin) for origin in data["sources"]]
         nodes: dict[int, Node] = {}
         for name, attributes, args, shape, dtype, origin in data["nodes"]:
-            types = _field_types(_OPS[name])
+            types = _FIELD_TYPES[_OPS[name]]
             op = _OPS[name](**{key: _decode(value, types[key], nodes) for key, value in attributes.items()})
             with located(origins[origin]):
                 nodes[len(nodes)] = Node(op, [nodes[arg] for arg in args], [*map(operator.index, shape)], DType(dtype))
@@ -49,12 +52,6 @@ def from_data(data: Data) -> Graph:
     except (LookupError, TypeError, ValueError, AttributeError) as error:
         message = f"a stored graph cannot be read ({type(error).__name__}: {error}). Compile the model again."
         raise InputError("damaged-graph", message) from error
-
-
-@cache
-def _field_types(kind: type) -> dict[str, Any]:
-    hints = typing.get_type_hints(kind, localns={"Graph": Graph, "Node": Node})
-    return {field.name: hints[field.name] for field in fields(kind)}
 
 
 def _all_nodes(roots: Sequence[Node]) -> list[Node]:
@@ -75,7 +72,7 @@ def _all_nodes(roots: Sequence[Node]) -> list[Node]:
 
 def _held_nodes(op: ops.Op) -> list[Node]:
     held: list[Node] = []
-    for name, kind in _field_types(type(op)).items():
+    for name, kind in _FIELD_TYPES[type(op)].items():
         if kind is Node:
             held.append(getattr(op, name))
         elif kind is Graph:
@@ -108,5 +105,5 @@ def _decode(value: Any, kind: Any, nodes: dict[int, Node]) -> Any:
     if kind is Node:
         return nodes[value]
     if kind in (Graph, ops.Window):
-        return kind(**{name: _decode(value[name], hint, nodes) for name, hint in _field_types(kind).items()})
+        return kind(**{name: _decode(value[name], hint, nodes) for name, hint in _FIELD_TYPES[kind].items()})
     return operator.index(value) if kind is int else kind(value)

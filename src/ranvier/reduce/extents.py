@@ -26,7 +26,7 @@ def with_extent(module: Proto, old: int, new: int) -> Proto | None:
     try:
         for before, computation in zip(module.computations, changed.computations, strict=True):
             old_shapes = {instruction.id: instruction.shape for instruction in before.instructions}
-            shapes = {}
+            shapes: dict[int, Proto] = {}
             for instruction in computation.instructions:
                 operands = [shapes[operand] for operand in instruction.operand_ids]
                 _infer(instruction, operands, [old_shapes[operand] for operand in instruction.operand_ids], old, new)

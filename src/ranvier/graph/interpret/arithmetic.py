@@ -18,7 +18,7 @@ def widened(x: Array, dtype: DType) -> Array:
 def apply(fn: Fn, dtype: DType, *operands: Array) -> Array:
     """`fn` of operands of type `dtype`. A result from narrow floats is not yet rounded."""
     if fn is Fn.SELECT:
-        return np.where(*operands)  # type: ignore[return-value]
+        return np.where(operands[0], operands[1], operands[2])
     table = FLOAT_FUNCTIONS if dtype.is_float else _INTEGER_FUNCTIONS
     return np.asarray(table[fn](*(widened(x, dtype) for x in operands)))
 

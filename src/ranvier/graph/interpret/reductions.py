@@ -49,7 +49,7 @@ def _taps(x: Array, windows: Sequence[Window], positions: Shape, fill: Array) ->
     strides = tuple(window.stride for window in windows)
     for tap in np.ndindex(*(window.size for window in windows)):
         starts = tuple(place * window.dilation for place, window in zip(tap, windows, strict=True))
-        yield tap, x[(..., *movement.lattice(starts, strides, positions))]
+        yield tap, x[(slice(None),) * len(lead) + movement.lattice(starts, strides, positions)]
 
 
 def _accumulator(node: Node, legalized: bool) -> DType:
@@ -77,7 +77,9 @@ def conv(op: ops.Conv, node: Node, image: Array, filters: Array, legalized: bool
     batch, features, channels = image.shape[0], filters.shape[0] // op.groups, filters.shape[1]
     total = np.zeros((batch, op.groups, features, node.size // (batch * filters.shape[0])), working.numpy)
     for tap, seen in _taps(image, op.windows, node.shape[2:], np.zeros((), working.numpy)):
-        matrix = np.ascontiguousarray(filters[(..., *tap)]).reshape(op.groups, features, channels)
+        matrix = np.ascontiguousarray(np.moveaxis(filters, (0, 1), (-2, -1))[tap]).reshape(
+            op.groups, features, channels
+        )
         total += matrix @ seen.reshape(batch, op.groups, channels, -1)
     return _product(total.reshape(node.shape), working, node, legalized)
 

@@ -58,7 +58,7 @@ def merged(digits: Iterable[Digit]) -> tuple[Digit, ...]:
 
 def placement(node: Node) -> Placement:
     """`node`, which is not empty, as a pattern over the farthest operand that allows one."""
-    chain = []
+    chain: list[Node] = []
     while isinstance(node.op, ops.View) and len(chain) < _LONGEST_CHAIN:
         chain.append(node)
         node = node.args[0]

@@ -1,5 +1,6 @@
 """Applies rules to a graph in one walk, merging equal nodes and dropping dead ones on the way."""
 
+import typing
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -72,7 +73,7 @@ def _chooser(rules: tuple[Rule, ...]) -> Callable[[Kind], list[Rule]]:
         wanted = {kind, ops.Elementwise, ops.Op} if isinstance(kind, Fn) else set(kind.__mro__)
         return [candidate for candidate in rules if wanted.intersection(candidate.kinds)]
 
-    return rules_for
+    return typing.cast(Callable[[Kind], list[Rule]], rules_for)
 
 
 class _Walk:

@@ -179,7 +179,7 @@ def merge_pads(node: Node, facts: Facts) -> Node | None:
     outer, inner = _margins(node), _margins(node.args[0])
     if outer is None or inner is None or _fill(node) is not _fill(node.args[0]):
         return None
-    low, high = ([a + b for a, b in zip(outer[side], inner[side], strict=True)] for side in (1, 2))  # type: ignore[arg-type]
+    low, high = np.add(outer[1:], inner[1:]).tolist()
     return build.pad(inner[0], _fill(node), low, high)
 
 

@@ -1,0 +1,82 @@
+"""Merges the layers that project one input, as for queries, keys and values, into one product.
+
+That saves starting a kernel for each. It pays only while the input is a single tile of rows, as in decoding.
+"""
+
+from collections import defaultdict
+
+from ranvier.graph import build, ops
+from ranvier.graph.ir import Graph, Node, located
+from ranvier.graph.ops import Fn
+from ranvier.graph.optimize.rewriter import fn_of, remade
+from ranvier.target import PARTITIONS
+
+_LONGEST_PROJECTION = 8
+
+Projection = list[Node]
+"""A product with weights, then the reshapes, conversions and bias that it alone feeds."""
+
+
+def merge_projections(graph: Graph) -> Graph:
+    groups = [group for group in _sibling_projections(graph) if len(group) > 1]
+    if not groups:
+        return graph
+    group_of = {projection[-1]: group for group in groups for projection in group}
+    new = {parameter: parameter for parameter in graph.parameters}
+    for node in graph.nodes:
+        if node in group_of and node not in new:
+            with located(node.source):
+                new |= _merged(group_of[node], new[group_of[node][0][0].args[0]])
+        elif node not in new:
+            new[node] = remade(node, [new[arg] for arg in node.args])
+    return Graph(graph.parameters, tuple(new[output] for output in graph.outputs))
+
+
+def _sibling_projections(graph: Graph) -> list[list[Projection]]:
+    products = [x for x in graph.nodes if isinstance(x.op, ops.Dot) and x.shape[0] == 1 and x.shape[1] <= PARTITIONS]
+    if len({product.args[0] for product in products}) == len(products):
+        return []
+    static: set[Node] = set()
+    users: defaultdict[Node, list[Node]] = defaultdict(list)
+    for node in graph.nodes:
+        if static.issuperset(node.args) and not isinstance(node.op, ops.Parameter | ops.Collective | ops.Result):
+            static.add(node)
+        for arg in node.args:
+            users[arg].append(node)
+    outputs = set(graph.outputs)
+    groups: defaultdict[object, list[Projection]] = defaultdict(list)
+    for product in products:
+        if product in static or product.args[1] not in static:
+            continue
+        steps = [product]
+        while len(steps) < _LONGEST_PROJECTION and steps[-1] not in outputs and len(following := users[steps[-1]]) == 1:
+            if not _continues(steps[-1], following[0], static):
+                break
+            steps += following
+        # An activation or a residual would have fused with the product, and could not with a part of one.
+        if all(isinstance(user.op, ops.View) for user in users[steps[-1]]):
+            groups[product.args[0], *((step.op, step.dtype, step.shape[:-1]) for step in steps)].append(steps)
+    return list(groups.values())
+
+
+def _continues(last: Node, node: Node, static: set[Node]) -> bool:
+    if fn_of(node) is Fn.ADD:
+        return node.args[0] is last and node.args[1] in static and node.args[1].op == ops.Broadcast((node.rank - 1,))
+    return isinstance(node.op, ops.Reshape | ops.Convert) and node.shape[-1:] == last.shape[-1:]
+
+
+def _merged(group: list[Projection], x: Node) -> dict[Node, Node]:
+    """What stands for the end of each projection."""
+    products, *later = zip(*group, strict=True)
+    with located(products[0].source):
+        whole = build.dot(x, build.concatenate([product.args[1] for product in products], 2), products[0].dtype)
+    for steps in later:
+        if fn_of(steps[0]) is Fn.ADD:
+            whole = build.add(whole, build.concatenate([step.args[1].args[0] for step in steps], 0))
+        else:
+            whole = build.convert(build.reshape(whole, (*steps[0].shape[:-1], whole.shape[-1])), steps[0].dtype)
+    parts, start = {}, 0
+    for *_, end in group:
+        parts[end] = build.slice_axis(whole, whole.rank - 1, start, start + end.shape[-1])
+        start += end.shape[-1]
+    return parts
