@@ -26,7 +26,9 @@ demo: $(DEMO_READY)
 	$(DEMO)/bin/python examples/digits/classify.py build/digits.rvr
 	$(DEMO)/bin/ranvier profile build/digits.rvr
 
-test: lint types layers pytest
+# The checks run beside the tests, since each of them can use only one core.
+test: $(DEV_READY)
+	$(MAKE) --no-print-directory --jobs=2 --output-sync=target pytest lint layers types
 
 lint: $(DEV_READY)
 	$(DEV)/bin/ruff check
@@ -60,5 +62,7 @@ clean:
 .venv/dev/ready: EXTRAS := dev
 .venv/%/ready: pyproject.toml
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet --disable-pip-version-check --editable '.[$(EXTRAS)]'
+	$(@D)/bin/pip install --quiet --disable-pip-version-check --no-compile --editable '.[$(EXTRAS)]'
+	@# Unlike pip, this uses every core. A few of the files that packages ship are for a later Python.
+	$(@D)/bin/python -m compileall -qq -j0 $(@D)/lib || true
 	touch $@
