@@ -45,6 +45,17 @@ def test_compile_notices_new_weights(runs):
     assert runs[0] is runs[1] and runs[0].weight_types
 
 
+def test_compile_takes_the_fused_transformer_ops(runs):
+    layer, x = perturbed(nn.TransformerEncoderLayer(8, 2, 12, batch_first=True)), torch.randn(2, 5, 8)
+    padding = torch.arange(5) > torch.tensor([[4], [2]])
+
+    def model(x):
+        return layer(x, src_key_padding_mask=padding), layer.self_attn(x, x, x)
+
+    with torch.no_grad():
+        assert_same(torch.compile(model, backend="ranvier", fullgraph=True)(x), model(x))
+
+
 def test_compile_gives_gradients(runs):
     model, x = nn.Sequential(nn.Linear(3, 4), nn.GELU(), nn.Linear(4, 1)), torch.randn(5, 3)
     ours, theirs = (

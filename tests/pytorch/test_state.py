@@ -49,6 +49,22 @@ def test_changed_buffers_stay_on_the_device(tmp_path):
         assert_same(loaded(x), model(x))
 
 
+def test_an_assigned_buffer_is_state_in_any_layer():
+    class Delay(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("last", torch.zeros(()))
+
+        def forward(self, x):
+            previous, self.last = self.last, x
+            return previous
+
+    traced = ranvier.torch.trace(nn.Sequential(Delay(), Delay()), torch.tensor(9.0))
+    assert [traced(torch.tensor(x)) for x in (1.0, 2.0, 3.0, 4.0)] == [0, 0, 1, 2]
+    with pytest.warns(Notice, match="gives the buffer last another shape"):
+        ranvier.torch.analyze(Delay(), torch.ones(2))
+
+
 def test_a_tensor_that_is_assigned_and_not_written_draws_a_warning():
     class Lazy(nn.Module):
         def __init__(self):

@@ -55,7 +55,7 @@ def analyze(
     example_kwargs: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
     """Reports the operators that compile, and those that do not. It writes no files and needs no workers."""
-    return report(capture(func, *split_example(example_inputs, example_kwargs)).graph, additional_ignored_ops)
+    return report(capture(func, *split_example(func, example_inputs, example_kwargs)).graph, additional_ignored_ops)
 
 
 def report(captured: Captured, ignored: Collection[str] = ()) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, fx
+from torch._functorch._aot_autograd.descriptors import PlainAOTInput, SubclassGetAttrAOTInput
 from torch._functorch.aot_autograd import aot_module_simplified
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -96,7 +97,16 @@ def _with_numbers(module: fx.GraphModule, values: Sequence[Any]) -> fx.GraphModu
 
 
 def _compile(settings: Settings, weights: Collection[int], module: fx.GraphModule, _: Any) -> Callable[..., Any]:
-    return AtenGraph(module, settings, weights)
+    """`weights` number the caller's tensors, of which AOTAutograd may have split some, as it does a DTensor."""
+
+    def is_weight(node: fx.Node) -> bool:
+        origin = node.meta["desc"]
+        while isinstance(origin, SubclassGetAttrAOTInput):
+            origin = origin.base
+        return isinstance(node.meta.get("val"), Tensor) and isinstance(origin, PlainAOTInput) and origin.idx in weights
+
+    nodes = module.graph.find_nodes(op="placeholder")
+    return AtenGraph(module, settings, [index for index, node in enumerate(nodes) if weights and is_weight(node)])
 
 
 def _checksum(tensor: Tensor) -> int:

@@ -72,7 +72,7 @@ def bucket_model_trace(
         made = func(**keywords)
         model, aliases = made if isinstance(made, tuple) else (made, None)
         workdir = None if compiler_workdir is None else Path(compiler_workdir, f"bucket-{index}")
-        runtimes.append(compile_call(model, split_example(inputs, None), settings, aliases, workdir))
+        runtimes.append(compile_call(model, split_example(model, inputs), settings, aliases, workdir))
     first = runtimes[0]
     for index, other in enumerate(runtimes):
         if (other.arguments, without_classes(other.layout)) != (first.arguments, without_classes(first.layout)):

@@ -110,13 +110,13 @@ def trace(
             raise UnsupportedRuntimeError("unsupported-op", "no operator was compiled. analyze_model lists the causes.")
         return phase
 
-    example = split_example(example_inputs, None)
+    example = split_example(func, example_inputs)
     module = module_for(func, compile_call(func, example, settings, None, compiler_workdir, place))
     return dynamic_batch(module) if dynamic_batch_size else module
 
 
 def analyze_model(model: Callable[..., Any], example_inputs: Any, **_: Any) -> dict[str, Any]:
     """Prints the operator counts, and returns the report of `ranvier.torch.analyze`."""
-    captured = capture(model, *split_example(example_inputs, None)).graph
+    captured = capture(model, *split_example(model, example_inputs)).graph
     _print_counts(partition.phases(captured, unsupported(captured)))
     return report(captured)

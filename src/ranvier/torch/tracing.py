@@ -63,7 +63,7 @@ def trace(
             partition.check_limits(phase, config)
             return phase
 
-    example = split_example(example_inputs, example_kwargs)
+    example = split_example(func, example_inputs, example_kwargs)
     settings = flags.parse(compiler_args)
     return module_for(
         func, compile_call(func, example, settings, input_output_aliases, compiler_workdir, place, verify)

@@ -30,7 +30,11 @@ def _leaves(name: str, value: Any) -> dict[str, Any]:
 
 def _parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
     try:
-        return list(inspect.signature(function).parameters.values())
+        return list(
+            inspect.signature(
+                function.forward if isinstance(function, torch.nn.Module) else function
+            ).parameters.values()
+        )
     except (TypeError, ValueError):  # PyTorch's built-in and scripted functions have no signature.
         return []
 
@@ -93,7 +97,11 @@ class Arguments:
         return tensors
 
 
-def split_example(inputs: Any, keywords: Mapping[str, Any] | None) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """A tuple or list holds the positional arguments, and anything else is the only one."""
-    positional = tuple(inputs) if type(inputs) in (tuple, list) else () if inputs is None else (inputs,)
-    return positional, dict(keywords or {})
+def split_example(
+    function: Any, inputs: Any, keywords: Mapping[str, Any] | None = None
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """A tuple holds the positional arguments. So does a list, unless `function` has room for only one."""
+    kinds = [p.kind for p in _parameters(function) if p.kind not in (p.KEYWORD_ONLY, p.VAR_KEYWORD)]
+    takes_one = len(kinds) == 1 and kinds[0] is not inspect.Parameter.VAR_POSITIONAL
+    is_several = type(inputs) is tuple or (type(inputs) is list and not (takes_one and len(inputs) > 1))
+    return tuple(inputs) if is_several else () if inputs is None else (inputs,), dict(keywords or {})

@@ -24,7 +24,14 @@ from ranvier.errors import Error, InputError, Notice, UnsupportedError
 from ranvier.frontends.torch.arguments import Arguments
 from ranvier.frontends.torch.captured import Captured
 from ranvier.frontends.torch.decompose import by_schema
-from ranvier.frontends.torch.loose import UndoWrites, assignments_undone, constants_as_buffers, memory_of, paths_in
+from ranvier.frontends.torch.loose import (
+    BufferAssignments,
+    UndoWrites,
+    assignments_undone,
+    constants_as_buffers,
+    memory_of,
+    paths_in,
+)
 from ranvier.frontends.torch.outputs import Layout, describe
 from ranvier.frontends.torch.sources import RecordLines, place_of, source_of
 
@@ -130,10 +137,10 @@ def _export(function: Callable[..., Any], example: Any) -> tuple[ExportedProgram
 
     def run(call: Callable[[], Any]) -> list[torch.Tensor]:
         tensors: list[torch.Tensor] = []
+        buffers = BufferAssignments(owner_of(function))
         with RecordLines(), writes, _WritesAtComputedPositions(), torch.jit.optimized_execution(False):
-            result = call()
-        layouts.append(describe(result, tensors))
-        return tensors
+            layouts.append(describe(call(), tensors))
+            return buffers.write_in_place(tensors)
 
     try:
         return torch.export.export(_Flat(function, example, run), example_tensors(example), strict=False), layouts[-1]
@@ -151,16 +158,17 @@ def _export_strictly(function: Callable[..., Any], example: Any) -> tuple[Export
 @contextmanager
 def quietly() -> Iterator[None]:
     """Export prints whole graphs when it fails, and warns of its own deprecated internals."""
-    logger = logging.getLogger("torch")
-    disabled = logger.manager.disable
+    disabled = logging.root.manager.disable
     logging.disable(logging.ERROR)
     try:
-        with redirect_stderr(StringIO()), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", category=FutureWarning)
-            warnings.filterwarnings("ignore", category=DeprecationWarning)
+        with redirect_stderr(StringIO()), warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
             yield
     finally:
         logging.disable(disabled)
+    for warning in {str(warning.message): warning for warning in caught}.values():
+        if not issubclass(warning.category, FutureWarning | DeprecationWarning):
+            warnings.warn_explicit(warning.message, warning.category, warning.filename, warning.lineno)
 
 
 def functional(program: ExportedProgram) -> ExportedProgram:
@@ -238,7 +246,7 @@ def capture(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[s
     if not callable(function):
         raise InputError("trace-failed", f"cannot trace a {type(function).__name__}. Give a module or a function.")
     example = (tuple(args), dict(kwargs or {}))
-    arguments = Arguments.of(function.forward if isinstance(function, nn.Module) else function, *example)
+    arguments = Arguments.of(function, *example)
     failures: list[Exception] = []
     attempts = [(_export, function), (_export_strictly, function)]
     if any(getattr(leaf, "dtype", None) is torch.float64 for leaf in pytree.tree_leaves(example)):

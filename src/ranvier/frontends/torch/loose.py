@@ -1,7 +1,7 @@
-"""Tensors that a model holds without registering them, such as those of a `StaticCache`.
+"""State that export would lose: assigned buffers, and tensors that a model holds without registering them.
 
-Export takes them for constants: it runs in-place ops on the real tensors, and then refuses the graph. Here they are
-treated as buffers, so that those which the model changes become state.
+Export takes the latter, such as those of a `StaticCache`, for constants: it runs in-place ops on the real tensors, and
+then refuses the graph. Here they are treated as buffers, so that those which the model changes become state.
 """
 
 import re
@@ -53,6 +53,38 @@ class UndoWrites(TorchFunctionMode):
         with torch.no_grad():
             for tensor, value in reversed(self._saved):
                 tensor.copy_(value)
+
+
+class BufferAssignments:
+    """Export notices `self.buffer = value` only in the outermost module, and silently drops it in any other."""
+
+    def __init__(self, owner: nn.Module | None) -> None:
+        layers = [] if owner is None else owner.named_modules()
+        self._before = [
+            (f"{path}.{key}".lstrip("."), layer._buffers, key, tensor)
+            for path, layer in layers
+            for key, tensor in layer._buffers.items()
+        ]
+
+    def write_in_place(self, results: list[Tensor]) -> list[Tensor]:
+        """Turns each assignment since then into a write. Gives `results`, safe from those writes."""
+        writes = []
+        for name, buffers, key, old in self._before:
+            new = buffers[key] if key in buffers else None  # noqa: SIM401  (TorchScript's buffers have no `get`)
+            if new is old or new is None:
+                continue
+            buffers[key] = old
+            if old is not None and (new.shape, new.dtype) == (old.shape, old.dtype):
+                writes.append((old, new.clone()))
+            else:
+                message = f"the model gives the buffer {name} another shape or type, which the next call will not see."
+                warnings.warn(
+                    f"{message} For state, allocate it at its full size before tracing.", Notice, stacklevel=2
+                )
+        results = [tensor.clone() for tensor in results] if writes else results
+        for old, new in writes:
+            old.copy_(new)
+        return results
 
 
 def constants_as_buffers(program: ExportedProgram) -> None:

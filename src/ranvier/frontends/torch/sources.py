@@ -1,5 +1,6 @@
 """Finds the line of the user's code behind an op or an exception."""
 
+import contextlib
 import os
 import re
 import sys
@@ -14,12 +15,8 @@ from torch.overrides import TorchFunctionMode
 import ranvier
 from ranvier.source import Source
 
-_LIBRARIES = (
-    *(os.path.join(package.__path__[0], "") for package in (torch, ranvier)),
-    "<eval_with_key>",
-    "<frozen",
-    "<string>",
-)
+_PACKAGES = [os.path.join(package.__path__[0], "") for package in (torch, ranvier)]
+_LIBRARIES = (*_PACKAGES, contextlib.__file__, "<eval_with_key>", "<frozen", "<string>")
 _FRAME = re.compile(r'^\s*File "(.+)", line (\d+)', re.MULTILINE)
 
 Place = tuple[str, int]
@@ -39,7 +36,9 @@ def source_of(node: fx.Node, root: str = "") -> Source:
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
     file, line = _first_of_user((file, int(line)) for file, line in reversed(frames))
     paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
-    module = paths[-1].removeprefix(root).lstrip(".") if paths else ""
+    # Dynamo spells a path as Python, such as L['self']._modules['layers'][0].
+    path = re.sub(r"\['?(\w+)'?\]", r".\1", re.sub(r"^[LG]\['\w+'\]|\._modules", "", paths[-1])) if paths else ""
+    module = path.removeprefix(root).lstrip(".")
     return Source(op_name(node.target), module, file, line)
 
 

@@ -7,4 +7,5 @@ from ranvier.frontends.torch.decompositions import (  # noqa: F401
     linear_algebra,
     sampling,
     statistics,
+    transformer,
 )
