@@ -64,50 +64,6 @@ def atan(x: Tensor) -> Tensor:
     return torch.atan2(x, torch.ones_like(x))
 
 
-@real_function(aten.asin)
-def asin(x: Tensor) -> Tensor:
-    return torch.atan2(x, ((1 - x) * (1 + x)).sqrt())
-
-
-@real_function(aten.acos)
-def acos(x: Tensor) -> Tensor:
-    return torch.atan2(((1 - x) * (1 + x)).sqrt(), x)
-
-
-@real_function(aten.cosh)
-def cosh(x: Tensor) -> Tensor:
-    return (x - math.log(2)).exp() + (-x - math.log(2)).exp()
-
-
-@real_function(aten.sinh)
-def sinh(x: Tensor) -> Tensor:
-    near_zero = (x.expm1() - (-x).expm1()) / 2
-    return torch.where(x.abs() < 1, near_zero, (x - math.log(2)).exp() - (-x - math.log(2)).exp())
-
-
-_SQUARE_ABSORBS_ONE = 1e5
-
-
-@real_function(aten.asinh)
-def asinh(x: Tensor) -> Tensor:
-    size = x.abs()
-    small = size.clamp(max=_SQUARE_ABSORBS_ONE)
-    exact = (small + small * small / (1 + (small * small + 1).sqrt())).log1p()
-    return x.sign() * torch.where(size < _SQUARE_ABSORBS_ONE, exact, size.log() + math.log(2))
-
-
-@real_function(aten.acosh)
-def acosh(x: Tensor) -> Tensor:
-    excess = x.clamp(max=_SQUARE_ABSORBS_ONE) - 1
-    exact = (excess + excess.sqrt() * (excess + 2).sqrt()).log1p()
-    return torch.where(x < _SQUARE_ABSORBS_ONE, exact, x.log() + math.log(2))
-
-
-@real_function(aten.atanh)
-def atanh(x: Tensor) -> Tensor:
-    return (x.log1p() - (-x).log1p()) / 2
-
-
 @real_function(aten.hypot)
 def hypot(x: Tensor, y: Tensor) -> Tensor:
     large, small = torch.maximum(x.abs(), y.abs()), torch.minimum(x.abs(), y.abs())

@@ -94,18 +94,21 @@ def share_heads(x: Node, heads: int) -> Node:
     return build.reshape(spread, (*batch, heads, length, width))
 
 
+def _masked(scores: Node, mask: Node) -> Node:
+    """As in PyTorch, a boolean mask is added as 0 or -inf. That is one pass over the scores, and a select is three."""
+    if mask.dtype is DType.PRED:
+        mask = build.select(mask, build.scalar(0, scores.dtype), -math.inf)
+    return build.add(scores, build.convert(mask, scores.dtype))
+
+
 def attention_scores(query: Node, key: Node, mask: Node | None, is_causal: bool, scale: float | None) -> Node:
     scale = 1 / math.sqrt(query.shape[-1]) if scale is None else scale
     scores = product(query, flipped(key))
     scores = scores if scale == 1 else build.multiply(scores, scale)
     if is_causal:
         square = scores.shape[-2:]
-        scores = build.select(build.greater_equal(build.iota(square, 0), build.iota(square, 1)), scores, -math.inf)
-    if mask is None:
-        return scores
-    if mask.dtype is DType.PRED:
-        return build.select(mask, scores, -math.inf)
-    return build.add(scores, build.convert(mask, scores.dtype))
+        scores = _masked(scores, build.greater_equal(build.iota(square, 0), build.iota(square, 1)))
+    return scores if mask is None else _masked(scores, mask)
 
 
 def _attend(call: Call, scores: Node, value: Node, dropout: float) -> Node:

@@ -2,6 +2,7 @@
 
 import math
 import operator
+from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any
 
@@ -12,6 +13,7 @@ from ranvier.frontends.torch.registry import Call, as_node, aten, prims, rule, w
 from ranvier.frontends.torch.tensors import element_type
 from ranvier.graph import build, library
 from ranvier.graph.ir import Node
+from ranvier.graph.library import functions
 from ranvier.graph.ops import Fn
 
 Operand = build.Operand
@@ -107,6 +109,12 @@ def number_arithmetic(fn: Fn, call: Call, *operands: Operand) -> Node:
     return build.apply(fn, *(as_node(x, _number_type(call.node.meta["val"])) for x in operands))
 
 
+def composite(formula: Callable[[Node], Node], call: Call, x: Node) -> Node:
+    return formula(build.convert(x, call.dtype))
+
+
+for _name in "asin", "acos", "sinh", "cosh", "asinh", "acosh", "atanh":
+    rule(getattr(aten, _name))(partial(composite, getattr(functions, _name)))
 for _fn, _targets in _FUNCTIONS.items():
     pointwise(*_targets)(partial(function, _fn))
 for _fn, _targets in _COMPARISONS.items():
