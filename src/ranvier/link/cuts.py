@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 PERIOD_MAX = 1024
-WORTH_A_LAUNCH = 24
+WORTH_A_LAUNCH = 48
 """Repeats are grouped until they take this many times as long as a launch itself."""
 
 

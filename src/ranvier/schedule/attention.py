@@ -13,7 +13,7 @@ from ranvier.affine import Affine, ceil_div
 from ranvier.dtypes import DType
 from ranvier.graph.ops import Chip
 from ranvier.kernel.ir import Attend, Axes, Axis, Kernel
-from ranvier.machine.ir import Buffer, Memory, Piece
+from ranvier.machine.ir import Buffer, Piece
 from ranvier.schedule.arithmetic import Arithmetic, Step
 from ranvier.schedule.builder import Builder
 from ranvier.schedule.contraction import multiply
@@ -77,6 +77,7 @@ class AttentionPlan:
     def build(self, operands: Sequence[Buffer], machine: Machine) -> list[Piece]:
         labels = dict.fromkeys(self.kernel.axes, "head") | dict.fromkeys(self.lanes, "query")
         builder = Builder(self.kernel, operands, machine, labels | dict.fromkeys(self.key_block, "key"))
+        builder.loads_keep_a_bank = volume(self.key_block) > MATMUL_MOVING_MAX
         attention = _Attention(self, builder)
         for item in builder.grid(box_of(self.kernel.axes), self.item):
             attention.evaluator.item = item | box_of(self.key_block) if self.single_pass else item
@@ -220,14 +221,7 @@ class _Attention:
         whole = Frame(block | keys | summed, scoring.depth, free)
         matched = self.evaluator.operand(scoring.keys, whole, stationary=False)
         queries = self.evaluator.operand(scoring.queries, whole._replace(free=tuple(plan.lanes)), stationary=True)
-
-        def make_banks() -> Panel:
-            buffer = builder.buffer(
-                "products", DType.F32, volume(plan.lanes), SCORE_BANKS * MATMUL_MOVING_MAX, Memory.PSUM
-            )
-            return Panel(buffer, DType.F32, {}, plan.lanes, {})
-
-        banks = builder.once("products", {}, make_banks)
+        banks = builder.banks("products", DType.F32, SCORE_BANKS)
         counts = {axis: ceil_div(box[axis].size, size) for axis, size in tile.items()}
         at_once = fill(list(reversed(tile)), counts, SCORE_BANKS // self.banks_each, len(tile))
         for some in builder.cover(box, {axis: size * at_once.get(axis, 1) for axis, size in tile.items()}):
@@ -235,7 +229,7 @@ class _Attention:
                 frame = Frame(part, plan.lanes, free)
                 strides, _ = dense_strides(sizes_of(part), plan.lanes, free)
                 start = _number(part, some, tile) * (self.banks_each * MATMUL_MOVING_MAX)
-                product = banks._replace(box=part, strides=strides, offset=start)
+                product = Panel(banks, DType.F32, part, plan.lanes, strides, start)
                 for bank in builder.cover(part, self.key_tile):
                     multiply(builder, queries, matched, frame._replace(box=bank), summed, product)
                 self.evaluator.bind(scoring.product, frame, product)

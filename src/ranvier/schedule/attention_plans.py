@@ -73,7 +73,7 @@ class _Search:
         return roomy[::-1][: 1 + self.machine.optlevel]
 
     def plans(self, keys: Sizes) -> Iterator[AttentionPlan]:
-        key_tile = fill(self.matched, keys, MATMUL_MOVING_MAX)
+        key_tile = fill(self.matched, keys, MATMUL_MOVING_MAX, balanced=volume(keys) < 2 * MATMUL_MOVING_MAX)
         one_head = dict.fromkeys(self.heads, 1)
         blocks = [one_head | queries for queries in ladder(self.queries, self.lanes)]
         blocks += [heads | extents(self.queries) for heads in ladder(self.heads, {})[1:]]
@@ -149,8 +149,6 @@ class _Search:
         item = {axis: min(axis.extent, size * group.get(axis, 1)) for axis, size in block.items()}
         items = tile_count(extents(item), item)
         total = Cost().plus(per_keys, items * passes).plus(per_block, blocks).plus(per_both, blocks * passes)
-        # The next block's queries are staged through PSUM, behind the last group of this one.
-        total = total.plus(Cost(vector_cycles=vector / rows * grouped), blocks * passes)
         crowding = max(0.0, (2 * first.sbuf_bytes + scratch) / machine.sbuf_bytes - 1)
         return duration(total, machine) * share_of_busiest_core(items, machine) * (
             1 + crowding / 4

@@ -11,7 +11,7 @@ from ranvier.kernel.ir import Axis, Kernel
 from ranvier.machine.ir import Allocate, Buffer, Copy, Engine, Loop, Memory, Memset, Piece, Statement
 from ranvier.schedule.plan import Machine
 from ranvier.schedule.tiles import Box, Frame, Lanes, Panel, Sizes, Span, aligned, dense_strides, sizes_of, volume
-from ranvier.target import PATTERN_FREE_DIMS
+from ranvier.target import PARTITIONS, PATTERN_FREE_DIMS, PSUM_BANK_BYTES
 
 
 class Run(NamedTuple):
@@ -48,6 +48,8 @@ class Builder:
         """`labels` name the loops over each axis."""
         self.kernel, self.operands, self.machine, self.target = kernel, operands, machine, machine.target
         self.pieces: list[Piece] = []
+        self.loads_keep_a_bank = False
+        """Whether transposed loads reuse one PSUM bank, so that they need not queue behind the work before them."""
         self._labels = labels
         self._scopes: list[_Scope] = []
         self._levels: dict[Var, int] = {}
@@ -152,6 +154,15 @@ class Builder:
         strides, size = dense_strides(sizes_of(frame.box), frame.lanes, frame.free)
         buffer = self.buffer(name, dtype, volume(frame.lanes), size, memory, tfloat=tfloat)
         return Panel(buffer, dtype, frame.box, frame.lanes, strides)
+
+    def banks(self, name: str, dtype: DType, count: int) -> Buffer:
+        """PSUM that stays allocated for all of a piece."""
+
+        def make() -> Panel:
+            size = count * PSUM_BANK_BYTES // dtype.bytes
+            return Panel(self.buffer(name, dtype, PARTITIONS, size, Memory.PSUM), dtype, {}, {}, {})
+
+        return self.once((name, dtype), {}, make).buffer
 
     def frames(self, box: Box, lanes: Lanes, dst: Panel) -> Iterator[Frame]:
         """Frames that together cover `box` in `dst`'s order, each as large as one access pattern can be."""

@@ -39,7 +39,9 @@ def load(builder: Builder, op: Load, dtype: DType, frame: Frame, *, for_matmul: 
     sizes = sizes_of(frame.box)
     lanes = route(op.index, sizes, frame.lanes, operand.dtype, builder.target, for_matmul=for_matmul).lanes
     panel = _load_hull(builder, op, dtype, frame.box, lanes)
-    return panel if lanes is frame.lanes else transpose(builder, panel, frame, for_matmul=for_matmul)
+    if lanes is frame.lanes:
+        return panel
+    return transpose(builder, panel, frame, for_matmul=for_matmul, own_bank=builder.loads_keep_a_bank)
 
 
 def _load_hull(builder: Builder, op: Load, dtype: DType, box: Box, lanes: Lanes) -> Panel:
