@@ -16,7 +16,7 @@ __all__ = ["Jitted", "jit"]
 
 
 def _is_key(x: Any) -> bool:
-    return bool(jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key))
+    return bool(jax.numpy.issubdtype(x.dtype, jax.dtypes.prng_key))
 
 
 def _to_numpy(leaf: Any) -> np.ndarray[Any, Any]:
@@ -28,7 +28,8 @@ def _to_numpy(leaf: Any) -> np.ndarray[Any, Any]:
 
 
 def _to_jax(array: np.ndarray[Any, Any], like: Any) -> jax.Array:
-    return jax.random.wrap_key_data(array, dtype=like.dtype) if _is_key(like) else jax.numpy.asarray(array)
+    result = jax.numpy.asarray(array)
+    return jax.random.wrap_key_data(result, dtype=like.dtype) if _is_key(like) else result
 
 
 class Jitted:
@@ -46,14 +47,17 @@ class Jitted:
         either_way = {index: p.name for index, p in enumerate(parameters) if p.kind is p.POSITIONAL_OR_KEYWORD}
         self._numbers = {*numbers, *(index for index, name in either_way.items() if name in names)}
         self._names = {*names, *(name for index, name in either_way.items() if index in numbers)}
-        self._jitted = jax.jit(function, static_argnums=self._numbers, static_argnames=self._names, keep_unused=True)
+        self._jitted = jax.jit(
+            function, static_argnums=sorted(self._numbers), static_argnames=self._names, keep_unused=True
+        )
         self._settings = flags.parse(compiler_args)
         self._packages: dict[Any, Package] = {}
 
     def _compiled(self, traced: Any) -> Package:
         # JAX keeps one jaxpr for each signature that it has traced.
         if traced.jaxpr not in self._packages:
-            text = traced.lower(lowering_platforms=("cpu",)).as_text(debug_info=True)
+            # For the CPU, JAX would lower linear algebra to calls of LAPACK.
+            text = traced.lower(lowering_platforms=("tpu",)).as_text(debug_info=True)
             self._packages[traced.jaxpr] = api.build(api.read_model(text), self._settings)
         return self._packages[traced.jaxpr]
 

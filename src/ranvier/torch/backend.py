@@ -110,7 +110,7 @@ def _compile(settings: Settings, weights: Collection[int], module: fx.GraphModul
 
 
 def _checksum(tensor: Tensor) -> int:
-    return zlib.crc32(np.ascontiguousarray(to_array(tensor)).reshape(-1).view(np.uint8))
+    return zlib.crc32(np.ascontiguousarray(to_array(tensor)).reshape(-1).view(np.uint8).data)
 
 
 @dataclass(eq=False)
@@ -130,7 +130,7 @@ class AtenGraph:
 
     def __call__(self, args: Sequence[Any]) -> list[Any]:
         nodes = self.module.graph.find_nodes(op="placeholder")
-        results = self.module.graph.output_node().args[0]
+        results: Any = self.module.graph.output_node().args[0]
         weights = {nodes[index]: args[index] for index in self.weights}
         inputs = {node: x for node, x in zip(nodes, args, strict=True) if isinstance(x, Tensor) and node not in weights}
         checksums = list(map(_checksum, weights.values()))

@@ -7,8 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.utils import _pytree as pytree
+from torch import nn
 
 from ranvier.frontends.torch.outputs import rebuild
 from ranvier.torch.batching import run_in_chunks
@@ -59,9 +58,9 @@ class DataParallel(nn.Module):
         runtime, cores = self._runtime, len(self.device_ids)
         plan, tensors = runtime.plans[0], runtime.arguments.bind(runtime.arguments.by_name(args, kwargs))
         split = {name: tensor for name, tensor in tensors.items() if tensor.ndim}
-        sizes = [tensor.shape[self.dim] for tensor in split.values()]
-        self.split_size = max(1, max(sizes, default=1) // cores)
-        for (name, _), size in zip(split.items(), sizes, strict=True):
+        sizes = {name: tensor.shape[self.dim] for name, tensor in split.items()}
+        self.split_size = max(1, max(sizes.values(), default=1) // cores)
+        for name, size in sizes.items():
             traced = plan.inputs[name][0][self.dim]
             if not self._dynamic and size != cores * traced:
                 problem = f"{name} has {size} on axis {self.dim}, and {cores} cores take {traced} each"
@@ -71,7 +70,7 @@ class DataParallel(nn.Module):
         if self.dim == 0:
             return rebuild(runtime.layout, run_in_chunks(plan, tensors, self._batching))
         shares = [
-            plan.run(tensors | pytree.tree_map_only(Tensor, lambda x, at=core: x.chunk(cores, self.dim)[at], split))
+            plan.run(tensors | {name: x.chunk(cores, self.dim)[core] for name, x in split.items()})
             for core in range(cores)
         ]
         return rebuild(runtime.layout, [torch.cat(parts, self.dim) for parts in zip(*shares, strict=True)])

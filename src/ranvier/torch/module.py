@@ -9,6 +9,7 @@ from typing import Any, BinaryIO
 
 import torch
 from torch import Tensor, nn
+from torch.jit._script import RecursiveScriptModule
 
 from ranvier import files
 from ranvier.errors import InputError, Notice
@@ -19,16 +20,16 @@ from ranvier.torch.runtime import Runtime
 from ranvier.torch.script import ARCHIVE, runtime_in, script_module
 
 
-class TracedModule(torch.jit.RecursiveScriptModule):
+class TracedModule(RecursiveScriptModule):
     """Called like the model that it was traced from. It also has that model's `config`, `dtype` and `device`."""
 
     @staticmethod
     def of(runtime: Runtime, config: Any = None) -> "TracedModule":
         module: TracedModule = script_module(runtime)
         object.__setattr__(module, "__class__", TracedModule)
-        vars(module).update(
-            dtype=runtime.dtype, device=torch.device("cpu"), **{} if config is None else {"config": config}
-        )
+        for name, value in ("dtype", runtime.dtype), ("device", torch.device("cpu")), ("config", config):
+            if value is not None:
+                object.__setattr__(module, name, value)
         return module
 
     @property
@@ -41,8 +42,8 @@ class TracedModule(torch.jit.RecursiveScriptModule):
         """The first of `packages`. There is usually no other."""
         return self.packages[0]
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
-        if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.jit.is_tracing():  # type: ignore[attr-defined]
             return self.__prepare_scriptable__()._c._get_method("forward")(*args, **kwargs)
         runtime = runtime_of(self)
         return rebuild(runtime.layout, runtime.run(runtime.arguments.by_name(args, kwargs)))
@@ -111,7 +112,7 @@ def load(f: files.StrPath | BinaryIO) -> TracedModule:
     name = "the stream" if hasattr(f, "read") else f
     data = f.read() if hasattr(f, "read") else files.read(f)
     try:
-        loaded = torch.jit.load(io.BytesIO(data))  # type: ignore[no-untyped-call]
+        loaded = torch.jit.load(io.BytesIO(data))
     except (RuntimeError, ValueError) as error:
         problem = f"{name} is damaged, or is not a module that Ranvier traced"
         raise InputError(

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -154,9 +154,10 @@ class Plan:
         def step(data: Data) -> DeviceStep | HostStep:
             if "package" not in data:
                 return HostStep(**data)
-            return DeviceStep(**data | {"package": Package.from_bytes(data["package"].numpy().tobytes())})
+            return replace(DeviceStep(**data), package=Package.from_bytes(data["package"].numpy().tobytes()))
 
-        return Plan(**data | {"steps": list(map(step, data["steps"]))})
+        steps = list(map(step, data["steps"]))
+        return Plan(steps=steps, **{name: value for name, value in data.items() if name != "steps"})
 
 
 def share_state(packages: Sequence[Package]) -> None:

@@ -52,7 +52,12 @@ def reference(path: files.StrPath, arrays: Sequence[Array] | None) -> tuple[list
         tensors = [x.detach() for x in pytree.tree_leaves(program.example_inputs) if isinstance(x, torch.Tensor)]
     else:
         raise InputError("wrong-inputs", f"{path} holds no example inputs. Give some with --inputs.")
-    given = dict(zip(captured.inputs, tensors, strict=True)) | captured.weights | captured.constants | captured.state
+    given = {
+        **dict(zip(captured.inputs, tensors, strict=True)),
+        **captured.weights,
+        **captured.constants,
+        **captured.state,
+    }
     interpreter = torch.fx.Interpreter(captured.module, garbage_collect_values=False)
     with torch.no_grad():
         interpreter.run(*(given.get(node) for node in captured.module.graph.find_nodes(op="placeholder")))

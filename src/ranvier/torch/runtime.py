@@ -157,4 +157,4 @@ def _saved(script: Any) -> Tensor | None:
 
 
 def _loaded(saved: Tensor | None) -> Any:
-    return None if saved is None else torch.jit.load(io.BytesIO(saved.numpy().data))  # type: ignore[no-untyped-call]
+    return None if saved is None else torch.jit.load(io.BytesIO(saved.numpy().data))

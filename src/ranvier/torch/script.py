@@ -14,7 +14,7 @@ from ranvier.torch.runtime import Runtime
 
 ARCHIVE = "ranvier_archive"
 
-_runtimes: Any = WeakTensorKeyDictionary()  # type: ignore[no-untyped-call]
+_runtimes: Any = WeakTensorKeyDictionary()
 
 
 def runtime_in(archive: Tensor) -> Runtime:
@@ -31,7 +31,7 @@ def _run(archive: Tensor, values: Sequence[Any]) -> list[Tensor]:
     return runtime.run(given)
 
 
-_library: Any = torch.library.Library("ranvier", "DEF")  # type: ignore[no-untyped-call]
+_library: Any = torch.library.Library("ranvier", "DEF")
 # TorchScript must take the op to have side effects, or it would merge and drop calls that change state.
 _library.define("run(Tensor archive, Any[] arguments) -> Tensor[]", alias_analysis="CONSERVATIVE")
 _library.impl("run", _run, "CompositeImplicitAutograd")
@@ -71,7 +71,7 @@ def script_module(runtime: Runtime) -> Any:
     setattr(holder, ARCHIVE, torch.empty(0, dtype=torch.uint8))
     result = _expression(runtime.layout, holder)
     names = [name if _is_usable(name) else f"ranvier_{index}" for index, name in enumerate(runtime.arguments.names)]
-    module = create_script_module(holder, lambda _: [], share_types=False)  # type: ignore[no-untyped-call]
+    module = create_script_module(holder, lambda _: [], share_types=False)
     module.define(
         f"def forward(self{''.join(f', {name}: Any = None' for name in names)}):\n"
         f"    ranvier_inputs = torch.jit.annotate(List[Any], [{', '.join(names)}])\n"

@@ -17,6 +17,7 @@ from torch import nn
 from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
 from torch.export import ExportedProgram
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, PendingUnbackedSymbolNotFound
+from torch.jit._fuser import optimized_execution
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
@@ -138,7 +139,7 @@ def _export(function: Callable[..., Any], example: Any) -> tuple[ExportedProgram
     def run(call: Callable[[], Any]) -> list[torch.Tensor]:
         tensors: list[torch.Tensor] = []
         buffers = BufferAssignments(owner_of(function))
-        with RecordLines(), writes, _WritesAtComputedPositions(), torch.jit.optimized_execution(False):
+        with RecordLines(), writes, _WritesAtComputedPositions(), optimized_execution(False):
             layouts.append(describe(call(), tensors))
             return buffers.write_in_place(tensors)
 
@@ -175,7 +176,8 @@ def functional(program: ExportedProgram) -> ExportedProgram:
     """Without in-place ops. Nothing else is decomposed: lowering does that on demand."""
     constants_as_buffers(program)
     with quietly():
-        return program.run_decompositions({})
+        result: ExportedProgram = program.run_decompositions({})
+    return result
 
 
 def warn_of_training_mode(program: ExportedProgram, root: str = "") -> None:

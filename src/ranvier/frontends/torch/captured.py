@@ -60,7 +60,8 @@ class Captured:
                 outputs += [value] if isinstance(value, fx.Node) else []
             elif result.target is not None:
                 updates[by_target[result.target]] = value
-        inputs, names = [], {}
+        inputs: list[fx.Node] = []
+        names: dict[fx.Node, str] = {}
         stored: dict[str, dict[fx.Node, Any]] = {"weights": {}, "constants": {}, "state": {}}
         for node, spec in placeholders.items():
             if not isinstance(node.meta.get("val"), torch.Tensor):

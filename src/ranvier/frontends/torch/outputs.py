@@ -59,10 +59,10 @@ def rebuild(layout: Layout, tensors: Sequence[torch.Tensor]) -> Any:
     if layout["kind"] == "value":
         return layout["value"]
     items = [rebuild(item, tensors) for item in layout["items"]]
-    kind = layout.get("type")
+    kind: Any = layout.get("type")
     if layout["kind"] == "dict":
         fields = dict(zip(layout["keys"], items, strict=True))
-        return kind(**fields) if kind and dataclasses.is_dataclass(kind) else (kind or dict)(fields)
+        return kind(**fields) if hasattr(kind, "__dataclass_fields__") else (kind or dict)(fields)
     if kind is None:
         return tuple(items) if layout["kind"] == "tuple" else items
     return kind(*items) if hasattr(kind, "_fields") else kind(items)

@@ -47,11 +47,11 @@ def average_pool(
     ceil_mode: bool,
     count_padding: bool,
     divisor: int | None,
-) -> Node:
-    windows = pool_windows(x.shape, call.shape, count, kernel, stride, padding)
-    sums = build.reduce_window(Fn.ADD, widened(x), windows)
+) -> Any:
     if not x.dtype.is_float:
         return NotImplemented
+    windows = pool_windows(x.shape, call.shape, count, kernel, stride, padding)
+    sums = build.reduce_window(Fn.ADD, widened(x), windows)
     return build.multiply(sums, average_shares(x.shape[-count:], windows[-count:], count_padding, divisor, sums.dtype))
 
 

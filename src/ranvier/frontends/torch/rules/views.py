@@ -120,7 +120,8 @@ def concatenate(call: Call, tensors: Sequence[Node], dim: int) -> Node:
 
 @rule(aten.roll)
 def roll(call: Call, x: Node, shifts: Sequence[int], dims: Sequence[int] | None) -> Node:
-    for shift, dim in zip(shifts, dims or [None], strict=True) if x.size else ():
+    axes: Sequence[int | None] = dims or []
+    for shift, dim in zip(shifts, axes or [None], strict=True) if x.size else ():
         x, axis = with_axis(x, dim)
         cut = -shift % x.shape[axis]
         x = build.concatenate([build.slice_axis(x, axis, cut, x.shape[axis]), build.slice_axis(x, axis, 0, cut)], axis)
@@ -210,7 +211,7 @@ def diagonal(call: Call, x: Node, offset: int, first: int, second: int) -> Node:
 
 def _memory_order(example: torch.Tensor) -> list[int] | None:
     """The axes from the outermost in memory to the innermost, if the tensor has neither gaps nor overlaps."""
-    order = sorted(range(example.ndim), key=lambda axis: -example.stride(axis))
+    order = sorted(range(example.ndim), key=lambda axis: -example.stride()[axis])
     dense = _row_major_strides(tuple(example.shape[axis] for axis in order))
     fits = all(
         example.shape[axis] == 1 or example.stride(axis) == step for axis, step in zip(order, dense, strict=True)
@@ -229,7 +230,7 @@ def _memory(call: Call, size: Sequence[int], strides: Sequence[int], offset: int
         if isinstance(example, torch.Tensor):
             if StorageWeakRef(example.untyped_storage()) != storage:
                 break
-            start, order = offset - example.storage_offset(), _memory_order(example)
+            start, order = offset - int(example.storage_offset()), _memory_order(example)
             if order is not None and 0 <= start <= start + reach < example.numel():
                 return build.transpose(call.values[holder], order), start
         holder = holder.args[0] if holder.args else None
