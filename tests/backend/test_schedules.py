@@ -59,6 +59,10 @@ def test_reverse_pad_and_concatenate(shape, low, high, options):
     )
 
 
+def test_many_long_rows_reversed():
+    check(lambda x: build.reverse(x, [0, 1]), lambda x: x.flip(0, 1), [3, 131, 257], lnc=2)
+
+
 @examples
 @given(shapes(), st.data(), options)
 def test_sums_over_any_axes(shape, data, options):

@@ -60,7 +60,7 @@ PINNED = {
     "decode": (cases.matmul, [[1, 4096], Known([4096, 3584])], 29_375_488, 1_059),
     "conv": (partial(cases.conv, padding=1), [[1, 256, 104, 152], Known([256, 256, 3, 3])], 35_500_032, 1_676),
     "thin_conv": (partial(cases.conv, padding=1), [[16, 3, 224, 224], Known([16, 3, 3, 3])], 54_862_208, 1_167),
-    "attention": (cases.attention, [[2, 2048, 128]] * 3, 4_194_304, 1_526),
+    "attention": (cases.attention, [[2, 2048, 128]] * 3, 4_194_304, 1_564),
     "layer_norm": (cases.layer_norm, [[1001, 4096], Known([4096]), Known([4096])], 20_594_688, 124),
 }
 

@@ -85,6 +85,8 @@ class Draft:
     """The index that runs along a row, or over a contraction's channels."""
     features: list[Affine] = field(default_factory=list)
     """A contraction's own output index on each side, or attention's index along the width of each head."""
+    joint: tuple[int, int] | None = None
+    """For a part of a concatenation, the range of strides that the joined axis takes up."""
     scores: Affine | None = None
     """The index of attention's scores, while a dot may still be fused to compute them."""
 

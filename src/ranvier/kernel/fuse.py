@@ -199,7 +199,8 @@ class _Fusion:
         elif isinstance(op, ops.Concatenate):
             strides, offset = row_major(node.shape), 0
             for part in node.args:
-                self._store(part, tensor, list(zip(strides, part.shape, strict=True)), offset).sources = [node.source]
+                draft = self._store(part, tensor, list(zip(strides, part.shape, strict=True)), offset)
+                draft.sources, draft.joint = [node.source], (strides[op.axis], strides[op.axis] * node.shape[op.axis])
                 offset += part.shape[op.axis] * strides[op.axis]
         elif isinstance(op, ops.Pad):
             self._pad(node, op, tensor)

@@ -15,6 +15,8 @@ from ranvier.kernel.draft import Draft, Kind, Role, Use, Write
 from ranvier.kernel.ir import Axis
 from ranvier.kernel.steps import Tensor
 
+INTERLEAVED_BYTES = 64
+"""Parts that are joined more finely than this are stored apart, and interleaved on chip by their reader."""
 SHORT_RUN_BYTES = 512
 """DMA moves runs this short at well under its full rate."""
 
@@ -38,6 +40,8 @@ def choose_layouts(drafts: Sequence[Draft], fixed: set[Tensor]) -> None:
 
 
 def _preferred(draft: Draft, write: Write, readers: list[Use]) -> Front | None:
+    if draft.joint and write is draft.writes[0] and draft.joint[1] * write.tensor.dtype.bytes <= INTERLEAVED_BYTES:
+        return [draft.joint]
     wishes = [front for use in readers for front in _wishes(use)]
     rows = [_front(use.draft, use.index, use.draft.reduced) for use in readers if use.draft.kind is Kind.ROWS]
     transposed = [] if any(map(_is_innermost, rows)) else [wish for wish in wishes if _is_innermost(wish)]

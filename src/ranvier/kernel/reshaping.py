@@ -1,5 +1,7 @@
 """The last rewrites of the graph, which know the shape of the chip: 128 partitions on each core."""
 
+import math
+
 from ranvier.affine import ceil_div
 from ranvier.dtypes import DType
 from ranvier.graph import build, ops
@@ -19,9 +21,21 @@ def fit_to_chip(graph: Graph, cores: int) -> Graph:
             return pad_in_hbm(node)
         if isinstance(node.op, ops.Reduce):
             return _spread_rows(node, node.op, cores * PARTITIONS)
+        if isinstance(node.op, ops.Reverse):
+            return _reverse_rows(node, node.op)
         return before_dropping_spare_images(node) if isinstance(node.op, ops.Native) else None
 
     return rewrite(graph, rule)
+
+
+def _reverse_rows(node: Node, op: ops.Reverse) -> Node | None:
+    """No access pattern runs backwards over partitions, so many long rows are reversed by gathering them."""
+    outer = node.shape[: op.axes[-1] + 1]
+    length = node.size // math.prod(outer)
+    if length < PARTIAL_ROW_MIN or max(node.shape[axis] for axis in op.axes) < PARTITIONS // 4:
+        return None
+    rows = build.reverse(build.reshape(build.iota([math.prod(outer)], 0), outer), op.axes)
+    return build.reshape(build.gather(node.args[0], build.reshape(rows, [rows.size]), length, length), node.shape)
 
 
 def _spread_rows(node: Node, op: ops.Reduce, lanes: int) -> Node | None:

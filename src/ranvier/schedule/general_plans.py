@@ -112,7 +112,10 @@ def _with_blocks(tiling: Tiling, machine: Machine) -> tuple[Tiling, float]:
             count = tile_count(extents(rows) | extents(axes), tile) * max(1, len(value.args) - 1)
             steps += count
             elements = volume({axis: tile[axis] for axis in axes if axis in tile and axis not in lanes})
-            work += count * (INSTRUCTION_CYCLES + elements) / STEPS_IN_AN_INSTRUCTION
+            if number in kernel.reductions and not tiling.along:
+                work += count * (INSTRUCTION_CYCLES + 3 * elements)  # Only Vector combines whole tiles, at half speed.
+            else:
+                work += count * (INSTRUCTION_CYCLES + elements) / STEPS_IN_AN_INSTRUCTION
 
     def price(block: Sizes, resident: bool) -> float:
         sizes = block | (extents(columns) if resident else {axis: tile.get(axis, 1) for axis in columns})
