@@ -6,19 +6,16 @@ it includes tracing. RANVIER_SHARED names the folder of reference models, and ar
 
 import os
 import resource
-import runpy
 import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 from typing import Any
 
+import _reference
 import numpy as np
 
 import ranvier
-
-SHARED = Path(os.environ.get("RANVIER_SHARED", Path(__file__).resolve().parents[2] / "shared"))
 
 Run = Callable[[], Any]
 
@@ -27,9 +24,9 @@ def against_xla(name: str) -> tuple[Run, Run]:
     from ranvier.frontends import hlo
     from ranvier.frontends.hlo.oracle import Oracle
 
-    path = SHARED / "hlo" / f"{name}.pb"
+    path = _reference.folder() / "hlo" / f"{name}.pb"
     dtypes = [parameter.dtype.numpy for parameter in hlo.read(path).graph.parameters]
-    arguments = runpy.run_path(str(path.with_name("inputs.py")))["inputs_for"](path, dtypes)
+    arguments = _reference.module("hlo/inputs.py").inputs_for(path, dtypes)
     package, oracle = ranvier.compile(path, "trn2", lnc=2, auto_cast="none", cache=False), Oracle(path)
     oracle(*arguments)
     return lambda: package.run(*arguments)[0], lambda: oracle(*arguments)[0]
@@ -41,7 +38,7 @@ def against_pytorch(name: str) -> tuple[Run, Run]:
     from ranvier.torch import trace
 
     torch.set_grad_enabled(False)
-    model, inputs = runpy.run_path(str(SHARED / "workloads.py"))["WORKLOADS"][name]()
+    model, inputs = _reference.module("workloads.py").WORKLOADS[name]()
     traced = trace(model, inputs, compiler_args="--target=trn2 --lnc=2 --auto-cast=none")
     return lambda: traced(*inputs).numpy(), lambda: model(*inputs).numpy()
 
@@ -70,9 +67,7 @@ def measure(name: str) -> str:
 
 
 def main() -> None:
-    if not (SHARED / "hlo").is_dir():
-        print(f"simulator: skipped, as the reference models are not in {SHARED}")
-        return
+    _reference.folder()
     os.environ.update(RANVIER_DEVICE="sim", RANVIER_STRICT="1", JAX_PLATFORMS="cpu")
     print(
         "| Model | Reference | Simulator, CPU s | Reference, CPU s | Ratio | Ratio of wall times | Peak GiB | Error |"

@@ -1,16 +1,11 @@
 """Collectives, in one process and between four."""
 
-import os
-import socket
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 from numpy.testing import assert_array_equal
 
 from ranvier import sim
 from tests.support.kernels import nki, nl, normal
+from tests.support.ranks import torchrun
 
 ncc = nki.collectives
 
@@ -42,15 +37,5 @@ def test_a_collective_is_checked(ranks, rows, message):
 )
 def test_four_ranks(case, text, count):
     pytest.importorskip("torch")
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        port = server.getsockname()[1]
-    launcher = ["torch.distributed.run", "--nproc-per-node=4", "--master-addr=127.0.0.1", f"--master-port={port}"]
-    done = subprocess.run(
-        [sys.executable, "-m", *launcher, "-m", "tests.sim.ranks", case],
-        cwd=Path(__file__).parents[2],
-        env=os.environ | {"RANVIER_COLLECTIVE_TIMEOUT": "20", "GLOO_SOCKET_IFNAME": socket.if_indextoname(1)},
-        capture_output=True,
-        text=True,
-        timeout=240,
-    )
+    done = torchrun(4, "tests.sim.ranks", case, RANVIER_COLLECTIVE_TIMEOUT="20")
     assert sum(text in line for line in done.stdout.splitlines()) == count, done.stdout + done.stderr
