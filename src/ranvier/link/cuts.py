@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 PERIOD_MAX = 1024
-WORTH_A_LAUNCH = 48
+WORTH_A_LAUNCH = 64
 """Repeats are grouped until they take this many times as long as a launch itself."""
 
 
@@ -41,7 +41,7 @@ def _best_repeat(items: Sequence[Item], budget: int) -> tuple[int, int, int] | N
         if length < 2 * period:
             continue
         time, size = times[start + period] - times[start], int(sizes[start + period] - sizes[start])
-        together = max(1, min(int(np.ceil(WORTH_A_LAUNCH / max(time, 1e-3))), budget // 8 // size))
+        together = max(1, min(int(np.ceil(WORTH_A_LAUNCH / max(time, 1e-3))), budget // 4 // size))
         count = length // (period * together)
         saved = (count - 1) * together * size
         if saved > 1.1 * most:

@@ -10,8 +10,22 @@ from ranvier.dtypes import DType
 from ranvier.kernel.ir import Axis, Kernel
 from ranvier.machine.ir import Allocate, Buffer, Copy, Engine, Loop, Memory, Memset, Piece, Statement
 from ranvier.schedule.plan import Machine
-from ranvier.schedule.tiles import Box, Frame, Lanes, Panel, Sizes, Span, aligned, dense_strides, sizes_of, volume
+from ranvier.schedule.tiles import (
+    Box,
+    Frame,
+    Lanes,
+    Panel,
+    Sizes,
+    Span,
+    aligned,
+    dense_strides,
+    sizes_of,
+    tile_count,
+    volume,
+)
 from ranvier.target import PARTITIONS, PATTERN_FREE_DIMS, PSUM_BANK_BYTES
+
+FEW_PARTS = 3
 
 
 class Run(NamedTuple):
@@ -81,7 +95,15 @@ class Builder:
         return runs(span.size, tile, head=max(0, head - span.start.constant), tail=max(0, tail - after))
 
     def grid(self, box: Box, sizes: Sizes) -> Iterator[Box]:
-        """Independent parts of `box`. Each combination of runs becomes a piece."""
+        """Independent parts of `box`. Each combination of runs becomes a piece.
+
+        A few parts on one core make a single piece instead, and so share what is hoisted from them.
+        """
+        if self.machine.cores == 1 and tile_count(sizes_of(box), sizes_of(box) | sizes) <= FEW_PARTS:
+            self._scopes = [_Scope()]
+            yield from self.cover(box, sizes, blocks=True)
+            self.pieces.append(Piece((), (), tuple(self._scopes[0].statements)))
+            return
         for combination in itertools.product(*(self._runs(a, box[a], size, blocks=True) for a, size in sizes.items())):
             self._scopes = [_Scope()]
             part, counters = dict(box), []
