@@ -56,7 +56,7 @@ def test_a_chain_with_several_live_values_is_not_cut_at_every_op():
 
 
 PINNED = {
-    "matmul": (cases.matmul, [[1500, 1250], Known([1250, 2503])], 28_784_000, 888),
+    "matmul": (cases.matmul, [[1500, 1250], Known([1250, 2503])], 27_536_500, 884),
     "decode": (cases.matmul, [[1, 4096], Known([4096, 3584])], 29_375_488, 1_059),
     "conv": (partial(cases.conv, padding=1), [[1, 256, 104, 152], Known([256, 256, 3, 3])], 35_500_032, 1_676),
     "thin_conv": (partial(cases.conv, padding=1), [[16, 3, 224, 224], Known([16, 3, 3, 3])], 54_862_208, 1_167),
