@@ -21,23 +21,17 @@ from tests.fuzz.judge import STAGES, Unjudgeable, judge
 
 def fuzz(args):
     coverage, kinds, unjudged, streak = Counter(), Counter(), 0, 0
-    for done, seed in enumerate(range(args.seed, args.seed + args.count), 1):
-        text, options = generate(seed), campaign.options_for(seed)
-        try:
-            find = judge(text, options, args.stage, coverage)
-        except Unjudgeable as reason:
+    for done, (seed, outcome, reached) in enumerate(campaign.outcomes(args.seed, args.count, args.stage), 1):
+        coverage += reached
+        if isinstance(outcome, Unjudgeable):
             unjudged += 1
-            print(f"seed {seed} cannot be judged: {str(reason)[:200]}", flush=True)
-            continue
-        coverage[f"with {options.target}, lnc {options.lnc}"] += 1
-        streak = 0 if find else streak + 1
-        if find:
-            kinds[find.kind] += 1
-            print(f"seed {seed}: {find.kind}", flush=True)
-            if kinds[find.kind] <= args.shrink * (5 if find.kind == "mismatch" else 1):
-                text = campaign.shrink(text, options, args.stage, find.kind)
-            args.finds.mkdir(parents=True, exist_ok=True)
-            (args.finds / f"seed_{seed}.hlo").write_text(campaign.stored(text, options))
+            print(f"seed {seed} cannot be judged: {outcome}", flush=True)
+        elif outcome:
+            kinds[outcome.kind], streak = kinds[outcome.kind] + 1, 0
+            print(f"seed {seed}: {outcome.kind}", flush=True)
+            store(seed, outcome.kind, kinds[outcome.kind] <= args.shrink, args)
+        else:
+            streak += 1
         if done % 500 == 0:
             print(f"{done} graphs, {kinds.total()} failed", flush=True)
     report(coverage)
@@ -45,6 +39,14 @@ def fuzz(args):
     for kind, count in kinds.most_common():
         print(f"  {count:5} {kind}")
     return bool(kinds)
+
+
+def store(seed, kind, shrink, args):
+    text, options = generate(seed), campaign.options_for(seed)
+    if shrink:
+        text = campaign.isolated(campaign.shrink, text, options, args.stage, kind, otherwise=text)
+    args.finds.mkdir(parents=True, exist_ok=True)
+    (args.finds / f"seed_{seed}.hlo").write_text(campaign.stored(text, options))
 
 
 def report(coverage):
@@ -71,7 +73,7 @@ if __name__ == "__main__":
     parser.add_argument("--seed", type=int, default=0, help="the first graph's seed")
     parser.add_argument("--count", type=int, default=10_000)
     parser.add_argument("--stage", choices=STAGES, default="package", help="stop there, and interpret the graph")
-    parser.add_argument("--shrink", type=int, default=2, help="how many finds of each kind to shrink")
+    parser.add_argument("--shrink", type=int, default=3, help="how many finds of each kind to shrink")
     parser.add_argument("--finds", type=Path, default=Path("build/fuzz"), help="where to store them")
     arguments = parser.parse_args()
     sys.exit(replay(arguments) if arguments.replay else fuzz(arguments))

@@ -1,15 +1,23 @@
-"""Picks options for a seed, shrinks what fails, and stores it as a file that replays."""
+"""Judges seed after seed, shrinks what fails, and stores it as a file that replays."""
 
+import itertools
 import json
+import multiprocessing
 import random
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from contextlib import suppress
 from dataclasses import asdict
 
 from jaxlib import xla_client
 
+from ranvier.frontends import hlo
 from ranvier.frontends.hlo import loading
 from ranvier.options import Options
 from ranvier.reduce import reduce
-from tests.fuzz.judge import Unjudgeable, judge
+from tests.fuzz.generate import generate
+from tests.fuzz.judge import Find, Unjudgeable, draw, judge, reference
 
 
 def options_for(seed):
@@ -22,6 +30,52 @@ def options_for(seed):
         optlevel=chooser.choice((1, 2, 2, 2, 3)),
         max_instructions=chooser.choice((1000, 1000, 2000, 100_000)),
     )
+
+
+def _worker():
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+
+def isolated(function, *arguments, otherwise):
+    """XLA's compiler can take the whole process down."""
+    with _worker() as worker:
+        try:
+            return worker.submit(function, *arguments).result()
+        except BrokenProcessPool:
+            return otherwise
+
+
+def _outcome(seed, stage):
+    options = options_for(seed)
+    reached = Counter([f"with {options.target} at lnc {options.lnc}"])
+    try:
+        return seed, judge(generate(seed), options, stage, reached), reached
+    except Unjudgeable as reason:
+        return seed, reason, Counter()
+
+
+def _xla_survives(seed):
+    text = generate(seed)
+    with suppress(Unjudgeable):
+        reference(text, [draw(node, options_for(seed).native_int64) for node in hlo.read(text).graph.parameters])
+    return True
+
+
+def outcomes(first, count, stage):
+    """For each seed: the seed, its `Find`, `Unjudgeable` or `None`, and what it covered."""
+    seed, stop = first, first + count
+    while seed < stop:
+        worker = _worker()
+        try:
+            for outcome in worker.map(_outcome, range(seed, stop), itertools.repeat(stage)):
+                yield outcome
+                seed += 1
+        except BrokenProcessPool:
+            ours = isolated(_xla_survives, seed, otherwise=False)
+            yield seed, Find("the process died", "") if ours else Unjudgeable("XLA crashes on it"), Counter()
+            seed += 1
+        finally:
+            worker.shutdown(cancel_futures=True)
 
 
 def _text(module):

@@ -9,7 +9,6 @@ import re
 import traceback
 import warnings
 from collections import Counter
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache
 
@@ -58,8 +57,6 @@ class Find:
 def judge(module, options, stage="package", coverage=None):
     """`module` is HLO text. Gives a `Find` or `None`, and counts in `coverage` what it reached."""
     coverage = Counter() if coverage is None else coverage
-    with _asking_xla():
-        oracle = Oracle(_parsed(_for_xla(module)))
     model = None
     try:
         with warnings.catch_warnings(action="ignore", category=Notice):
@@ -71,9 +68,14 @@ def judge(module, options, stage="package", coverage=None):
             _require_finite(model.graph, arguments)
         return _crash(error)
     coverage.update(f"op {name}" for name in model.histogram)
-    with _asking_xla():
-        expected = oracle(*arguments)
-    return _mismatch(model.graph, arguments, actual, expected)
+    return _mismatch(model.graph, arguments, actual, reference(module, arguments))
+
+
+def reference(module, arguments):
+    try:
+        return Oracle(_parsed(_for_xla(module)))(*arguments)
+    except Error as error:
+        raise Unjudgeable(error.message.splitlines()[0]) from None
 
 
 def _parsed(text):
@@ -81,17 +83,13 @@ def _parsed(text):
     return xla_client.hlo.hlo_module_from_text(text).as_serialized_hlo_module_proto()
 
 
-@contextmanager
-def _asking_xla():
-    try:
-        yield
-    except Error as error:
-        raise Unjudgeable(error.message) from None
-
-
 def _for_xla(text):
-    """The same values without layouts, and with a dot's operands widened first, which XLA CPU may fail to do."""
+    """The same values without layouts, and clear of two faults of XLA CPU.
+
+    It may fail to widen a dot's operands, and it merges nested dynamic slices without clamping the first one's start.
+    """
     text = re.sub(r"\]\{[\d,]*\}", "]", text)
+    text = re.sub(r"(ROOT )?([\w.%-]+) = (\S+) (dynamic-slice\(.*)", r"\2_a = \3 \4\n\1\2 = \3 opt-barrier(\2_a)", text)
     extents = dict(re.findall(r"([\w.%-]+) = \w+(\[[\d,]*\])", text))
 
     def widened(match):

@@ -68,6 +68,8 @@ def _window(c, extent, *, dilate=True, cut=False):
     size, stride = c.random.choice((1, 2, 2, 3, 3, 3, 4, 5)), c.random.choice((1, 1, 1, 2, 2, 3))
     spread, gap = (c.random.choice((1,) * 6 + (2, 3)) if dilate else 1 for _ in range(2))
     low, high = (c.random.choice((0, 0, size // 2, size - 1, *((-1, size + 1) if cut else ()))) for _ in range(2))
+    if size == extent:  # With negative padding here, XLA CPU reads outside the image.
+        low, high = max(low, 0), max(high, 0)
     room = low + high + (extent - 1) * spread + 1 - ((size - 1) * gap + 1)
     if room < 0:
         return _UNIT, extent
@@ -171,8 +173,7 @@ def convolution(c):
     ]
     image = dict(zip(labels[0], x.shape, strict=True))
     grouped = c.random.choice("------ffb")
-    # With groups and negative padding together, XLA CPU reads outside the image.
-    windows, positions = zip(*(_window(c, image[axis], cut=grouped == "-") for axis in space), strict=True)
+    windows, positions = zip(*(_window(c, image[axis], cut=True) for axis in space), strict=True)
     groups = c.random.choice([n for n in range(1, 200) if image.get(grouped, 1) % n == 0])
     batch, channels = (image[role] // (groups if role == grouped else 1) for role in "bf")
     taps = math.prod(window["size"] for window in windows)
