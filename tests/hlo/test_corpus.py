@@ -10,7 +10,7 @@ from ranvier.frontends import hlo
 from ranvier.frontends.hlo.oracle import Oracle
 from ranvier.graph.interpret import evaluate
 from tests.support.run import assert_close, compile_graph
-from tests.support.xla import shared_module
+from tests.support.xla import numbers, shared_module
 
 CHIPS = {"trn2": {"target": "trn2"}, "trn1": {"target": "trn1"}, "trn2-lnc2": {"target": "trn2", "lnc": 2}}
 on_every_chip = pytest.mark.parametrize("options", CHIPS.values(), ids=CHIPS)
@@ -25,10 +25,11 @@ def arguments_for(path, model):
     return inputs.inputs_for(path, [parameter.dtype.numpy for parameter in model.graph.parameters])
 
 
-def assert_matches(path, options, reference=None):
+def assert_matches(path, options, arguments=None):
+    """XLA's CPU back end cannot run a `_neuron` model, so its twin is the reference."""
     model = hlo.read(path)
-    arguments = arguments_for(path, model)
-    expected = Oracle(reference or path)(*arguments)
+    arguments = arguments or arguments_for(path, model)
+    expected = Oracle(path.with_name(path.name.replace("_neuron", "")))(*arguments)
     for actual, wanted in zip(compile_graph(model, **options).run(*arguments, strict=True), expected, strict=True):
         assert_close(actual, wanted)
 
@@ -58,7 +59,7 @@ def test_a_model_matches_xla(shared, name, options):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("target", ["trn2", "trn1"])
-@pytest.mark.parametrize("name", ["small_cnn_b256", "sam_vit_huge_encoder", "sdxl_vae_decoder_104x152"])
+@pytest.mark.parametrize("name", ["small_cnn_b256", "sam_vit_huge_encoder", "sdxl_vae_decoder_104x152_neuron"])
 def test_a_large_model_matches_xla(shared, name, target):
     assert_matches(shared / "hlo" / f"{name}.pb", {"target": target})
 
@@ -87,10 +88,17 @@ def test_a_larger_batch_adds_almost_no_code(shared):
 
 @pytest.mark.slow
 def test_a_training_step_with_donation_and_dropout_matches_xla(shared):
-    """Its keep probabilities are left at 0.5 and 0.75, so the masks too must be XLA's."""
+    """Every float scalar is a half, the keep probabilities among them, so the masks too must be XLA's."""
+
+    def argument(index, parameter):
+        if parameter.dtype.is_integer:
+            return numbers(parameter.shape, "s64", index, spread=10)
+        return numbers(parameter.shape, seed=index) / np.float32(20) if parameter.shape else np.array(0.5, np.float32)
+
     path = shared / "hlo/mnist_cnn_train_mark_step.pb"
-    assert len(hlo.read(path).aliases) == 8
-    assert_matches(path, {})
+    model = hlo.read(path)
+    assert len(model.aliases) == 8
+    assert_matches(path, {}, [argument(*each) for each in enumerate(model.graph.parameters)])
 
 
 DROPOUT = """HloModule dropout
@@ -131,7 +139,7 @@ def test_every_stablehlo_case_reads_as_a_graph_with_the_right_values(cases):
 def test_stablehlo_cases_pass_on_the_simulator(cases, options, every):
     wrong, refused = [], []
     for case in cases[::every]:
-        is_finite = all(np.isfinite(array.astype(np.float64)).all() for array in (*case.inputs, *case.expected))
+        is_finite = all(np.isfinite(array.astype(np.float64)).all() for array in case.expected)
         try:
             outputs = compile_graph(hlo.read(case.stablehlo), **options).run(*case.inputs, strict=is_finite)
             wrong += [] if case.accepts(list(outputs)) else [case.name]

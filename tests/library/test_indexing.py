@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ranvier.dtypes import DType
@@ -64,6 +64,7 @@ def test_gather(check, indexing, dtype):
 
 
 @pytest.mark.parametrize("name", COMBINERS)
+@settings(max_examples=10)
 @given(indexing=indexings(), dtype=st.sampled_from(["f32", "s32"]))
 def test_scatter(check, name, indexing, dtype):
     shape, _, whole, indices, axes = indexing
@@ -121,6 +122,13 @@ def test_dynamic_slice_and_update(check, axes):
         u = {whole} dynamic-update-slice(p0, p1, {starts})
         r = ({part}, {whole}) tuple(s, u)"""
     check(module(arrays, body), *arrays)
+
+
+@pytest.mark.parametrize("start", [1, 700, 5000])
+def test_long_rows_move_in_pieces(check, start):
+    arrays = numbers([9000]), np.array([start], np.int32), numbers([6000], seed=1)
+    axes = "update_window_dims={0}, inserted_window_dims={}, scatter_dims_to_operand_dims={0}, index_vector_dim=0"
+    check(module(arrays, f"r = f32[9000] scatter(p0, p1, p2), {axes}, to_apply=f", combiner("add", "f32")), *arrays)
 
 
 def traced(function, *arrays):

@@ -53,6 +53,13 @@ def test_reduce_precision(check, dtype, bits, exponent, mantissa):
     check(module([x], body), x, tolerance=0)
 
 
+@pytest.mark.parametrize("dtype", ["s8", "u16", "s32", "u32", "s64", "u64"])
+def test_the_upper_half_of_a_product(dtype):
+    x, y = numbers([50], dtype), numbers([50], dtype, seed=1)
+    (high,) = interpreted(module([x, y], f"r = {dtype}[50] mulhi(p0, p1)"), x, y)
+    assert high.tolist() == [a * b >> 8 * x.itemsize for a, b in zip(x.tolist(), y.tolist(), strict=True)]
+
+
 def test_total_order_comparison(check):
     values = np.array([-np.nan, -np.inf, -1, -0.0, 0.0, 1, np.inf, np.nan], np.float32)
     arrays = np.repeat(values, 8), np.tile(values, 8)

@@ -38,7 +38,7 @@ def test_sort_with_no_true_ordering_loses_no_element(length):
     assert sorted(result.view(np.uint32)) == sorted(x.view(np.uint32))
 
 
-@pytest.mark.parametrize(("length", "k"), [(20, 1), (20, 20), (700, 5), (3000, 128), (2100, 200)])
+@pytest.mark.parametrize(("length", "k"), [(20, 1), (20, 20), (700, 5), (700, 9), (3000, 128), (2100, 200)])
 @pytest.mark.parametrize("largest", ["true", "false"])
 def test_top_k_is_in_total_order(check, length, k, largest):
     x = with_specials([2, length])

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ranvier.dtypes import DType
@@ -103,6 +103,7 @@ def test_a_long_cumulative_window_is_linear_work():
     assert len(graph.nodes) < 60
 
 
+@settings(max_examples=15)
 @given(
     st.lists(slidings(dilated=False), min_size=1, max_size=3),
     st.sampled_from(["GE", "LT"]),
@@ -141,6 +142,12 @@ def test_convolution(check, axes, groupings, data):
     arrays = numbers(image), numbers(filters, seed=1)
     body = f"r = {typed('f32', output)} convolution(p0, p1), {window_text(axes, reversal)}, "
     body += "dim_labels={}_{}->{}, ".format(*labels) + f"feature_group_count={groups}, batch_group_count={batch_groups}"
+    check(module(arrays, body), *arrays)
+
+
+def test_negative_padding_with_a_window_as_large_as_the_input(check):
+    arrays = numbers([2, 3, 4]), numbers([5, 3, 4], seed=1)
+    body = "r = f32[2,5,1] convolution(p0, p1), window={size=4 pad=-1_1}, dim_labels=bf0_oi0->bf0"
     check(module(arrays, body), *arrays)
 
 

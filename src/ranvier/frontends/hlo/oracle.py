@@ -30,7 +30,7 @@ class Oracle:
         # With donation XLA would write into the caller's arrays.
         module.proto.ClearField("input_output_alias")
         module.proto.ClearField("buffer_donor")
-        _widen_mixed_dots(module.proto)
+        _avoid_cpu_faults(module.proto)
         self._device = jax.devices("cpu")[0]
         with self._reporting():
             code = _jax.mlir.hlo_to_stablehlo(module.proto.SerializeToString())
@@ -56,20 +56,45 @@ class Oracle:
             ) from None
 
 
-def _widen_mixed_dots(module: Proto) -> None:
-    """XLA's CPU cannot run every dot whose f32 result is wider than its operands. Converting them first is exact."""
+def _avoid_cpu_faults(module: Proto) -> None:
+    """Respells, with the same meaning, the two things that XLA's CPU back end refuses or gets wrong."""
     taken = [local_id(each.id) for computation in module.computations for each in computation.instructions]
-    numbers = itertools.count(max(taken) + 1)
+    numbers = itertools.count(max(taken, default=0) + 1)
     for computation in module.computations:
         shapes = {local_id(each.id): each.shape for each in computation.instructions}
-        for position, dot in reversed(list(enumerate(computation.instructions))):
-            if dot.opcode != "dot" or DTYPES.get(dot.shape.element_type) is not DType.F32:
-                continue
-            for side, operand in enumerate(dot.operand_ids):
-                if DTYPES.get(shapes[local_id(operand)].element_type) in (DType.BF16, DType.F16):
+        for position, user in reversed(list(enumerate(computation.instructions))):
+            respell = {"dot": _widened, "convolution": _cropped}.get(user.opcode)
+            for side, operand in enumerate(user.operand_ids):
+                if respell and (step := respell(user, side, shapes[local_id(operand)])):
                     number = next(numbers)
-                    convert = type(dot)(name=f"widened.{number}", opcode="convert", shape=shapes[local_id(operand)])
-                    convert.shape.element_type = dot.shape.element_type
-                    convert.operand_ids.append(operand)
-                    convert.id = dot.operand_ids[side] = dot.id - local_id(dot.id) + number
-                    computation.instructions.insert(position, convert)
+                    step.name = f"{step.opcode}.{number}"
+                    step.operand_ids.append(operand)
+                    step.id = user.operand_ids[side] = user.id - local_id(user.id) + number
+                    computation.instructions.insert(position, step)
+
+
+def _widened(dot: Proto, side: int, operand: Proto) -> Proto:
+    """It cannot run every dot whose f32 result is wider than its operands."""
+    types = DTYPES.get(operand.element_type), DTYPES.get(dot.shape.element_type)
+    if types not in ((DType.BF16, DType.F32), (DType.F16, DType.F32)):
+        return None
+    convert = type(dot)(opcode="convert", shape=operand)
+    convert.shape.element_type = dot.shape.element_type
+    return convert
+
+
+def _cropped(convolution: Proto, side: int, operand: Proto) -> Proto:
+    """It gives wrong values for negative padding when the window is as large as the input."""
+    if side > 0:
+        return None
+    crop = type(convolution)(opcode="slice", shape=operand)
+    for extent in operand.dimensions:
+        crop.slice_dimensions.add(limit=extent, stride=1)
+    axes = convolution.convolution_dimension_numbers.input_spatial_dimensions
+    for axis, window in zip(axes, convolution.window.dimensions, strict=True):
+        start, stop = -min(window.padding_low, 0), operand.dimensions[axis] + min(window.padding_high, 0)
+        if window.base_dilation == 1 and start < stop:
+            crop.slice_dimensions[axis].start, crop.slice_dimensions[axis].limit = start, stop
+            crop.shape.dimensions[axis] = stop - start
+            window.padding_low, window.padding_high = max(window.padding_low, 0), max(window.padding_high, 0)
+    return None if crop.shape == operand else crop

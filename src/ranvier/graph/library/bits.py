@@ -41,6 +41,22 @@ def bitcast(x: Node, dtype: DType) -> Node:
     return b.bitcast(join_words([element(x, x.rank - 1, i) for i in range(count)], unsigned(dtype.bits)), dtype)
 
 
+def multiply_high(left: Node, right: Node) -> Node:
+    """The upper half of the product of two integers."""
+    dtype = left.dtype
+    if dtype.bits < 64:
+        wide = DType(f"{'' if dtype.is_signed else 'u'}int{2 * dtype.bits}")
+        return b.convert(shift_right(b.multiply(b.convert(left, wide), b.convert(right, wide)), dtype.bits), dtype)
+    (a_low, a_high), (b_low, b_high) = ((b.and_(x, 2**32 - 1), shift_right(x, 32)) for x in (left, right))
+    first = b.add(b.multiply(a_high, b_low), shift_right(b.multiply(a_low, b_low), 32))
+    second = b.add(b.multiply(a_low, b_high), b.and_(first, 2**32 - 1))
+    high = b.add(b.multiply(a_high, b_high), b.add(shift_right(first, 32), shift_right(second, 32)))
+    if not dtype.is_signed:
+        return high
+    # Read as unsigned, a negative factor is 2**64 too large, which adds the other factor to the upper half.
+    return b.subtract(high, b.add(b.select(b.less(left, 0), right, 0), b.select(b.less(right, 0), left, 0)))
+
+
 def total_order_key(x: Node) -> Node:
     """Integers that compare as `x` does in IEEE's total order: -NaN, -Inf, ..., -0, +0, ..., +Inf, +NaN."""
     if not x.dtype.is_float:

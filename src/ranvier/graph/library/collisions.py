@@ -14,6 +14,7 @@ from ranvier.graph.library.combiners import Combiner, combined, reducer
 from ranvier.graph.library.common import ceil_div, is_nan, pad_axis, ramp, widened
 from ranvier.graph.library.gathers import take, take_along
 from ranvier.graph.library.reductions import scan
+from ranvier.graph.library.rows import read_rows, write_rows
 from ranvier.graph.library.sorting import sort_with_indices
 from ranvier.graph.ops import Fn
 
@@ -32,12 +33,12 @@ def write_distinct_rows(
     if combine:
         readable = b.minimum(index, (tables[0].size - length) // pitch)
         rows = combined(combine, [_current(table, readable, pitch, length) for table in tables], rows)
-    return [b.scatter(table, index, new, pitch) for table, new in zip(tables, rows, strict=True)]
+    return [write_rows(table, index, new, pitch) for table, new in zip(tables, rows, strict=True)]
 
 
 def _current(table: Node, index: Node, pitch: int, length: int) -> Node:
     fill = b.splat_value(table)
-    return b.gather(table, index, pitch, length) if fill is None else b.full([index.size, length], fill, table.dtype)
+    return read_rows(table, index, pitch, length) if fill is None else b.full([index.size, length], fill, table.dtype)
 
 
 def write_colliding_rows(

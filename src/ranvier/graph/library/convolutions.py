@@ -8,11 +8,12 @@ from ranvier.dtypes import DType
 from ranvier.errors import UnsupportedError
 from ranvier.graph import build as b
 from ranvier.graph.ir import Node
-from ranvier.graph.library.common import ceil_div, row_major_strides
+from ranvier.graph.library.common import ceil_div, element, row_major_strides, stack
 from ranvier.graph.ops import Window
 
 MAX_INPUT_DILATION = 4096
 _MAX_PARTS = 4096
+_STACKED_PHASES = 4
 
 
 def convolution(
@@ -149,7 +150,11 @@ def _by_phase(
     def part(runs: Sequence[_Run]) -> Node:
         """[batch, features, *phases, *cells] for these runs of the first axes, and all the runs of the others."""
         if len(runs) < len(axes):
-            return b.concatenate([part([*runs, run]) for run in axes[len(runs)].runs], 2 + len(runs))
+            position, along = 2 + len(runs), axes[len(runs)]
+            parts = [part([*runs, run]) for run in along.runs]
+            if len(parts) == along.period <= _STACKED_PHASES:
+                return stack([element(each, position, 0) for each in parts], position)
+            return b.concatenate(parts, position)
         phases, taps = [run.phases for run in runs], [run.taps for run in runs]
         shape = [batch, features, *phases, *(axis.cells for axis in axes)]
         if 0 in taps:

@@ -10,7 +10,7 @@ from ranvier.dtypes import DType
 from ranvier.graph import build as b
 from ranvier.graph.ir import Node, Shape
 from ranvier.graph.library.common import broadcast_axes, other_axes, ramp, untranspose
-from ranvier.graph.library.rows import clamped, index_vectors, known_start, plan_rows
+from ranvier.graph.library.rows import clamped, index_vectors, known_start, plan_rows, read_rows
 
 
 @dataclass(frozen=True, slots=True)
@@ -100,7 +100,6 @@ def _read(x: Node, starts: Mapping[int, Node], batch: Shape, sizes: Sequence[int
     if not starts:
         return b.broadcast_to(b.slice_(x, [0] * x.rank, sizes), shape)
     rows = plan_rows(x, list(starts), sizes, math.prod(batch))
-    index = rows.index(starts, batch)
-    read = b.gather(b.transpose(x, rows.order), b.reshape(index, [index.size]), rows.pitch, rows.length)
+    read = read_rows(b.transpose(x, rows.order), rows.index(starts, batch), rows.pitch, rows.length)
     order = [*range(len(batch)), *(len(batch) + axis for axis in rows.order)]
     return untranspose(b.reshape(read, [*batch, *rows.sizes]), order)

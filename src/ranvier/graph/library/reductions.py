@@ -3,6 +3,8 @@
 import math
 from collections.abc import Sequence
 
+import numpy as np
+
 from ranvier.dtypes import DType
 from ranvier.graph import build as b
 from ranvier.graph.ir import Node
@@ -12,7 +14,7 @@ from ranvier.graph.ops import Fn, Window
 
 _IN_ORDER = 9
 """So few elements are combined strictly from left to right. It covers a 3x3 window."""
-_SCAN_BLOCK = 32
+_SCAN_BLOCK = 16
 
 
 def reduce(operands: Sequence[Node], initials: Sequence[Node], axes: Sequence[int], combine: Combiner) -> list[Node]:
@@ -31,7 +33,10 @@ def reduce_where(
 ) -> list[Node]:
     """`reduce` over only the elements where `present` holds."""
     if fn := reducer(combine, operands[0].dtype):
-        return reduce([b.select(present, x, b.identity(fn, x.dtype)) for x in operands], initials, axes, combine)
+        masked = [b.select(present, x, b.identity(fn, x.dtype)) for x in operands]
+        if 0 < math.prod(present.shape[axis] for axis in axes) <= _IN_ORDER:
+            return with_initial(fn, initials, fold(masked, axes, fn))
+        return reduce(masked, initials, axes, fn)
     operands = [b.broadcast_to(x, present.shape) for x in operands]
     return reduce([*operands, present], [*initials, b.scalar(1, DType.PRED)], axes, skipping(combine))[:-1]
 
@@ -42,27 +47,36 @@ def fold(operands: Sequence[Node], axes: Sequence[int], combine: Combiner, initi
     kept = other_axes(first.rank, axes)
     shape = [first.shape[axis] for axis in kept]
     count = math.prod(first.shape[axis] for axis in axes)
-    rows = [b.reshape(b.transpose(x, [*kept, *sorted(axes)]), [*shape, count]) for x in operands]
-    last = len(shape)
+    rows, last = [b.transpose(x, [*kept, *sorted(axes)]) for x in operands], len(kept)
     leftovers: list[list[Node]] = []
     while count > _IN_ORDER:
+        rows = [b.reshape(x, [*shape, count]) for x in rows]
         if count % 2:
             leftovers.insert(0, [element(x, last, count - 1) for x in rows])
         count //= 2
         evens, odds = ([b.slice_axis(x, last, start, 2 * count, 2) for x in rows] for start in (0, 1))
         rows = combined(combine, evens, odds)
+    few = [[_at(x, place) for x in rows] for place in np.ndindex(rows[0].shape[last:])]
     start = [[b.broadcast_to(initial, shape) for initial in initials]] if initials else []
-    result, *rest = start + [[element(x, last, index) for x in rows] for index in range(count)] + leftovers
+    result, *rest = start + few + leftovers
     for values in rest:
         result = combined(combine, result, values)
     return result
 
 
-def arg_extreme(fn: Fn, x: Node, axis: int) -> tuple[Node, Node]:
-    """The `MAXIMUM` or `MINIMUM` along `axis`, and its first position. A NaN wins."""
+def _at(x: Node, place: Sequence[int]) -> Node:
+    """`x[..., *place]`."""
+    shape = x.shape[: x.rank - len(place)]
+    return b.reshape(b.slice_(x, [*[0] * len(shape), *place], [*shape, *(index + 1 for index in place)]), shape)
+
+
+def arg_extreme(fn: Fn, x: Node, axis: int, *, among: Node | None = None) -> tuple[Node, Node]:
+    """The `MAXIMUM` or `MINIMUM` along `axis`, and its first position. A NaN wins. `among` marks the candidates."""
+    if among:
+        x = b.select(among, x, b.identity(fn, x.dtype))
     best = b.reduce(reducer(fn, x.dtype) or fn, x, [axis], keep_axes=True)
     found = b.or_(b.equal(x, best), is_nan(x)) if x.dtype.is_float else b.equal(x, best)
-    extent = x.shape[axis]
+    found, extent = b.and_(found, among) if among else found, x.shape[axis]
     position = b.reduce(Fn.MINIMUM, b.select(found, ramp(x.rank, axis, extent), extent - 1), [axis])
     return b.reshape(best, position.shape), position
 

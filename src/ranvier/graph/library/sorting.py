@@ -15,6 +15,7 @@ Comparator = Callable[..., Node]
 """Takes two values of the first operand, then two of the second and so on; says whether the first goes first."""
 
 _SHORT_ROW = 256
+_FEW_LEADERS = 8
 _FEW_PAIRS = 2**22
 
 
@@ -72,6 +73,9 @@ def _smaller(left: Node, right: Node) -> Node:
 def _leaders(rows: Node, k: int, largest: bool) -> tuple[Node, Node]:
     before: Comparator = (lambda left, right: _smaller(right, left)) if largest else _smaller
     count, extent = rows.shape
+    if k <= _FEW_LEADERS and 2 * k <= extent and (largest or not rows.dtype.is_float):
+        positions = _one_by_one(Fn.MAXIMUM if largest else Fn.MINIMUM, rows, k)
+        return take_along(rows, positions, 1), positions
     if extent > _SHORT_ROW >= 2 * k:
         # Only the first k of a block can be among the first k of its row. Padding comes last, and loses ties.
         blocks = ceil_div(extent, _SHORT_ROW)
@@ -86,6 +90,15 @@ def _leaders(rows: Node, k: int, largest: bool) -> tuple[Node, Node]:
         return take_along(rows, positions, 1), positions
     values, positions = _through_network([rows], before)
     return b.slice_axis(values, 1, 0, k), b.slice_axis(positions, 1, 0, k)
+
+
+def _one_by_one(fn: Fn, rows: Node, k: int) -> Node:
+    """The positions of the `k` extremes, each found among the elements that are left."""
+    at, left, positions = ramp(2, 1, rows.shape[1]), b.full(rows.shape, 1, DType.PRED), []
+    for _ in range(k):
+        positions.append(arg_extreme(fn, rows, 1, among=left)[1])
+        left = b.and_(left, b.not_equal(at, b.reshape(positions[-1], [rows.shape[0], 1])))
+    return stack(positions, 1)
 
 
 def _precedes(before: Comparator, lefts: Sequence[Node], rights: Sequence[Node], left_is_earlier: Node) -> Node:

@@ -10,7 +10,7 @@ from ranvier.frontends.hlo.values import Value
 from ranvier.graph import build as b
 from ranvier.graph import library
 from ranvier.graph.ir import Node
-from ranvier.graph.library import functions
+from ranvier.graph.library import bits, functions
 from ranvier.graph.library.combiners import ON_PREDICATES
 from ranvier.graph.ops import Fn
 
@@ -57,6 +57,7 @@ _BINARY: list[tuple[str, str, Fn | Callable[..., Node], frozenset[DType]]] = [
     ("add", "Add", Fn.ADD, _ALL),
     ("subtract", "Sub", Fn.SUBTRACT, _NUMBERS),
     ("multiply", "Mul", Fn.MULTIPLY, _ALL),
+    ("mulhi", "", bits.multiply_high, _INTEGERS),
     ("divide", "Div", Fn.DIVIDE, _NUMBERS),
     ("remainder", "Rem", Fn.REMAINDER, _NUMBERS),
     ("maximum", "Max", Fn.MAXIMUM, _ALL),
