@@ -75,7 +75,7 @@ def main() -> None:
     warnings.simplefilter("ignore")
     comparisons = []
     print("| Workload | Floor, us | Modelled, us | Share | Limiting engine | HBM, MB |\n|---|--:|--:|--:|---|--:|")
-    for name in (label for name in args.names for label in variants(name, args.other_shapes)):
+    for name in [label for chosen in args.names for label in variants(chosen, args.other_shapes)]:
         model, floor = traced(name), workloads.floor_ns(name)
         profile = modelled(model)
         latency = profile.latency_ns

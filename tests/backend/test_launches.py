@@ -48,6 +48,15 @@ def test_doubling_layers_or_batch_adds_at_most_two_launches(count, batch, budget
     assert max(launches(2 * count, batch), launches(count, 2 * batch)) <= launches(count, batch) + 2
 
 
+def test_very_long_windows_and_rows_fit_the_smallest_budget():
+    def long_rows(table):
+        return build.gather(table, build.constant(np.array([2, 0], np.int32)), 4_000_003, 4_000_003)
+
+    long_window = compiled(cases.conv, [3, 400, 2000], Known([2, 400, 283]), max_instructions=1000)
+    for result in long_window, compiled(long_rows, [3, 4_000_003], max_instructions=1000):
+        assert max(launch.instructions for launch in result.program.launches) <= 1000
+
+
 def test_a_deep_model_reuses_hbm():
     activation, weight = 65536 * 1024 * 2, 1024 * 1024 * 2
     program = compiled(layers, [65536, 1024], *[Known([1024, 1024])] * 40).program

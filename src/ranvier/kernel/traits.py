@@ -35,7 +35,8 @@ class Traits:
             if isinstance(node.op, ops.Reduce):
                 self.row_length[node] = node.args[0].size // node.size
             elif isinstance(node.op, (ops.Reshape, *_POINTWISE)):
-                self.row_length |= {node: self.row_length[arg] for arg in node.args if arg in self.row_length}
+                for arg in filter(self.row_length.__contains__, node.args):
+                    self.row_length[node] = self.row_length[arg]
             if isinstance(node.op, ops.View):
                 self._view(node)
             elif isinstance(node.op, _POINTWISE):

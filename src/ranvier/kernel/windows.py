@@ -12,6 +12,7 @@ from ranvier.graph.ir import Node
 from ranvier.target import PARTITIONS
 
 HALO_SPAN_MAX = 512
+HALO_TAPS_MAX = 128
 HALO_EDGE_CASES_MAX = 150
 THIN_CHANNELS = 32
 """With fewer channels than this, taps join the channels on the partitions, which a halo would forbid."""
@@ -33,6 +34,7 @@ def slides_over_halo(node: Node) -> bool:
     return (
         lanes >= THIN_CHANNELS
         and 1 < math.prod(window.span for window in windows) <= HALO_SPAN_MAX
+        and math.prod(window.size for window in windows) <= HALO_TAPS_MAX
         and math.prod(window.low + window.high + 1 for window in windows) <= HALO_EDGE_CASES_MAX
         and all(max(window.low, window.high) < window.span and window.stride <= window.span for window in windows)
     )

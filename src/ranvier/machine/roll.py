@@ -31,7 +31,7 @@ def roll(piece: Piece, wanted: int, budget: int) -> Iterator[Body]:
     if size <= min(wanted, room) or (size <= room and not piece.grid):
         yield whole
         return
-    if piece.grid:
+    if piece.grid and all(can_roll(var, piece.body) for var in piece.grid):
         parts = list(_roll_grid(piece, min(wanted, room // 2)))
         if all(unrolled_size(part) <= room for part in parts):
             yield from parts

@@ -73,14 +73,14 @@ class _Search:
         return roomy[::-1][: 1 + self.machine.optlevel]
 
     def plans(self, keys: Sizes) -> Iterator[AttentionPlan]:
-        key_tile = fill(self.matched, keys, MATMUL_MOVING_MAX, balanced=volume(keys) < 2 * MATMUL_MOVING_MAX)
+        key_tile = fill(self.matched, keys, MATMUL_MOVING_MAX)
         one_head = dict.fromkeys(self.heads, 1)
         blocks = [one_head | queries for queries in ladder(self.queries, self.lanes)]
         blocks += [heads | extents(self.queries) for heads in ladder(self.heads, {})[1:]]
-        for block in blocks:
+        for rung, block in enumerate(blocks):
             block = dict(reversed((self.width | {axis: block[axis] for axis in (*self.queries, *self.heads)}).items()))
             time, item = self._price(block, keys, key_tile)
-            if time == math.inf:
+            if time == math.inf and rung:
                 return
             key_block = dict(reversed(keys.items()))
             yield AttentionPlan(

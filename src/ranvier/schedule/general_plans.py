@@ -22,7 +22,7 @@ TILE_MAX = 2048
 TILE_MIN = 512
 ROW_MAX = 8192
 LONG_ENOUGH = 192
-"""A row of this many elements is worth an instruction to itself. Half as many will do if statistics are applied to it."""
+"""A row this long is worth an instruction to itself. Half as long will do if statistics are applied to it."""
 PIPELINE_DEPTH = 4
 STEPS_IN_AN_INSTRUCTION = 1.5
 

@@ -14,7 +14,18 @@ from ranvier.schedule.arithmetic import Arithmetic
 from ranvier.schedule.builder import Builder
 from ranvier.schedule.evaluate import Evaluator
 from ranvier.schedule.plan import Machine
-from ranvier.schedule.tiles import Frame, Lanes, Sizes, box_of, by_stride, extents, fill, pick_lanes, start_of
+from ranvier.schedule.tiles import (
+    Frame,
+    Lanes,
+    Sizes,
+    box_of,
+    by_stride,
+    extents,
+    fill,
+    pick_lanes,
+    start_of,
+    tile_count,
+)
 from ranvier.schedule.transfer import close_store
 
 
@@ -42,7 +53,10 @@ class IndirectPlan:
         rows = [axis for axis in kernel.axes if axis not in columns]
         builder = Builder(kernel, operands, machine, dict.fromkeys(rows, "row") | dict.fromkeys(columns, "col"))
         evaluator, buffer = Evaluator(builder), operands[table.operand]
-        for block in builder.grid(box_of(kernel.axes), {axis: self.lanes.get(axis, 1) for axis in rows}):
+        item = {axis: self.lanes.get(axis, 1) for axis in rows}
+        if tile_count(extents(columns), self.along) * 4 * len(kernel.values) > machine.block_instructions:
+            item |= {axis: self.along.get(axis, 1) for axis in columns}
+        for block in builder.grid(box_of(kernel.axes), item):
             across = Frame({axis: block[axis] for axis in rows}, self.lanes, ())
             numbers = builder.panel("rows", DType.S32, across)
             evaluator.write(row, across, numbers)

@@ -1,0 +1,146 @@
+"""Instruction selection: covers a value, and the steps just before it, with the instruction that does the most."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NamedTuple
+
+from ranvier.dtypes import DType
+from ranvier.graph.ops import Chip
+from ranvier.kernel.ir import Apply, Contract, Index, Literal, Op
+from ranvier.machine.ir import Memory
+from ranvier.schedule.arithmetic import ARITHMETIC, BITWISE, COMMUTATIVE, COMPARISONS, Arithmetic, Operand, Step
+from ranvier.schedule.tiles import Frame, Panel
+
+if TYPE_CHECKING:
+    from ranvier.schedule.evaluate import Evaluator
+
+
+class _Peeled(NamedTuple):
+    """A value as `fn(data, operand)`, where the operand is the same all along each partition."""
+
+    data: int
+    fn: Chip
+    operand: int
+    reversed: bool
+
+
+def is_activation(op: Op, args: tuple[int, ...]) -> bool:
+    if not isinstance(op, Apply) or op.fn in (Chip.COPY, Chip.ROUND, Chip.RECIPROCAL):
+        return False
+    return len(args) == 1 or (op.fn is Chip.MULTIPLY and args[0] == args[1])
+
+
+class Selection:
+    def __init__(self, evaluator: Evaluator, frame: Frame) -> None:
+        self.evaluator, self.frame, self.builder, self.kernel = evaluator, frame, evaluator.builder, evaluator.kernel
+        self.emit = Arithmetic(self.builder, frame)
+
+    def _value(self, number: int) -> Operand:
+        return self.evaluator.value(number, self.frame)
+
+    def _peel(self, number: int) -> _Peeled | None:
+        op, args, _ = self.kernel.values[number]
+        if not isinstance(op, Apply) or op.fn not in ARITHMETIC | BITWISE:
+            return None
+        left, right = map(self.evaluator.skip_copies, args)
+        for data, operand, flipped in (left, right, False), (right, left, True):
+            if isinstance(self.kernel.values[operand].op, Literal):
+                return _Peeled(data, op.fn, operand, flipped)
+        for data, operand, flipped in (left, right, False), (right, left, True):
+            column = all(
+                axis not in self.frame.free or self.frame.box[axis].size == 1 for axis in self.kernel.axes_of[operand]
+            )
+            if column and op.fn in ARITHMETIC:
+                return _Peeled(data, op.fn, operand, flipped)
+        return None
+
+    def _absorb(self, number: int, *, bitwise: bool = False) -> _Peeled | None:
+        """A step that the instruction which uses its result can do on the way, at no cost and with no rounding."""
+        peeled = self._peel(number)
+        if peeled is None or (peeled.fn in BITWISE) != bitwise or self.evaluator.known(number, self.frame):
+            return None
+        return peeled if bitwise or peeled.fn in COMPARISONS or self.kernel.values[number].dtype.is_float else None
+
+    def _step(self, peeled: _Peeled) -> Step:
+        return Step(peeled.fn, self._value(peeled.operand), peeled.reversed)
+
+    def compute(self, number: int, dst: Panel, maximum: Panel | None = None) -> bool:
+        op, raw_args, _ = self.kernel.values[number]
+        args = [self.evaluator.skip_copies(arg) for arg in raw_args]
+        if isinstance(op, Index):
+            self.emit.count(dst, op.index)
+        elif not isinstance(op, Apply):
+            panel, step = self.evaluator.deferred[number]
+            self.emit.with_scalars(dst, panel, [step])
+        elif op.fn is Chip.COPY and self.kernel.use_counts[args[0]] == 1:
+            return self.evaluator.write(args[0], self.frame, dst, maximum)
+        elif op.fn in (Chip.COPY, Chip.ROUND):
+            source = self._value(args[0])
+            if not isinstance(source, Panel):
+                source = self.emit.typed(source, self.kernel.values[args[0]].dtype)
+            self.builder.copy(dst, source, self.frame.box)
+        elif op.fn is Chip.SELECT:
+            predicate, chosen = self._value(args[0]), self._value(args[1])
+            if self.kernel.use_counts[args[2]] > 1:
+                self._value(args[2])
+            self.evaluator.write(args[2], self.frame, dst)
+            self.emit.copy_where(dst, chosen, predicate)
+        elif op.fn is Chip.RECIPROCAL:
+            self.emit.reciprocal(dst, self._value(args[0]))
+        elif is_activation(op, raw_args):
+            self.activate(op, raw_args, dst)
+        elif peeled := self._peel(number):
+            inner = self._absorb(peeled.data, bitwise=op.fn in BITWISE)
+            data = self._value(inner.data if inner else peeled.data)
+            steps = [self._step(step) for step in (inner, peeled) if step]
+            fused = maximum if inner is None and (op.fn in COMMUTATIVE or not peeled.reversed) else None
+            self.emit.with_scalars(dst, data, steps, fused)
+            return fused is not None
+        else:
+            self._combine(op.fn, args, dst)
+        return False
+
+    def activate(self, op: Op, args: tuple[int, ...], dst: Panel, total: Panel | None = None) -> None:
+        assert isinstance(op, Apply)
+        fn, number = op.fn if len(args) == 1 else "square", self.evaluator.skip_copies(args[0])
+        scale = bias = None
+        peeled = self._absorb(number)
+        if peeled and (peeled.fn is Chip.ADD or (peeled.fn is Chip.SUBTRACT and not peeled.reversed)):
+            bias, number = self._value(peeled.operand), peeled.data
+            if peeled.fn is Chip.SUBTRACT:
+                bias = self._negated(bias)
+            peeled = self._absorb(number)
+        if peeled and peeled.fn is Chip.MULTIPLY:
+            scale, number = self._value(peeled.operand), peeled.data
+        self.emit.activate(dst, fn, self._value(number), scale, bias, total)
+
+    def _negated(self, column: Operand) -> Operand:
+        if not isinstance(column, Panel):
+            return -column
+        single = Frame(
+            self.frame.box | {axis: self.frame.box[axis]._replace(size=1) for axis in self.frame.free},
+            self.frame.lanes,
+            (),
+        )
+        result = self.builder.panel("negated", DType.F32, single)
+        Arithmetic(self.builder, single).binary(result, Chip.MULTIPLY, column, -1.0)
+        return result
+
+    def _read_once(self, number: int) -> bool:
+        """Whether nothing else needs the sum in PSUM that a value is made from, so that it may be overwritten."""
+        reached = self.kernel.reach(number, stop=Contract)
+        return all(self.kernel.use_counts[source] == 1 for source in reached if self.evaluator.pinned[source])
+
+    def _combine(self, fn: Chip, args: list[int], dst: Panel) -> None:
+        """Two whole tiles. Vector can do a scalar step on the way, but then forgoes its 16-bit and PSUM speed-ups."""
+        if fn in ARITHMETIC and dst.dtype.bytes == 4:
+            for left, right in (args, args[::-1]) if fn in COMMUTATIVE else (args,):
+                peeled = self._absorb(left)
+                if peeled and self.kernel.use_counts[left] == 1:
+                    data, other = self._value(peeled.data), self._value(right)
+                    if not any(isinstance(x, Panel) and x.buffer.memory is Memory.PSUM for x in (data, other)):
+                        return self.emit.binary(dst, fn, data, other, self._step(peeled))
+                    if isinstance(data, Panel) and data.buffer.memory is Memory.PSUM and self._read_once(left):
+                        self.emit.with_scalars(data, data, [self._step(peeled)])
+                        return self.emit.binary(dst, fn, data, other)
+        return self.emit.binary(dst, fn, self._value(args[0]), self._value(args[1]))
