@@ -21,7 +21,7 @@ traced = ranvier.torch.trace(model, example_kwargs=inputs, compiler_args="--mode
 output = traced(**inputs)
 
 masks = processor.post_process_masks(output.pred_masks, prepared.original_sizes, prepared.reshaped_input_sizes)
-mask = masks[0][0, output.iou_scores.argmax()].numpy()
+mask = max(masks[0][0], key=torch.sum).numpy()  # SAM offers the whole object, a part of it and a smaller part.
 Image.fromarray(np.where(mask[..., None], photo, np.asarray(photo) // 4)).save("mask.png")
 print(f"The mask covers {mask.mean():.0%} of the photo, and is drawn in mask.png.")
 with torch.no_grad():

@@ -15,6 +15,7 @@ _HOMES = {
     "torch_neuronx.experimental": _NEURONX,
     "torch_neuronx.experimental.placement": _NEURONX,
     "torch_neuron": _INF1,
+    "torch_neuron.experimental": _NEURONX,
     "torch.neuron": _INF1,
 }
 
@@ -28,6 +29,7 @@ class _Aliases(MetaPathFinder, Loader):
         vars(module).update({name: getattr(home, name) for name in home.__all__})
         # The vendor's packages make these reachable as attributes, without an import of their own.
         if module.__name__ == "torch_neuron":
+            import_module("torch_neuron.experimental")
             import_module("torch.neuron")
         elif module.__name__ == "torch_neuronx":
             import_module("torch_neuronx.experimental.placement")

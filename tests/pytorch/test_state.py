@@ -133,7 +133,8 @@ def test_buckets_share_state_that_a_preprocessor_cuts(tmp_path):
     )
     traced = ranvier.torch.bucket_model_trace(make, [torch.ones(2), torch.ones(4)], config)
     assert traced(torch.ones(1))[1].tolist() == [11, 10]
-    assert traced(torch.ones(3))[1].tolist() == [12, 11, 11, 10]
+    cache = traced(torch.ones(3))[1]
+    assert (cache.shape, cache.tolist()) == ((4,), [12, 11, 11, 10])
     torch.jit.save(traced, tmp_path / "buckets.pt")
     assert torch.jit.load(tmp_path / "buckets.pt")(torch.ones(2))[0] == 25
 

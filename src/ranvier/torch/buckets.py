@@ -51,7 +51,7 @@ def _scripted(factory: Callable[[], Any]) -> Any:
 def _state_in_order(runtime: Runtime) -> dict[str, list[int]]:
     """The shape of each state tensor: aliased ones in the order of their outputs, or else the model's buffers."""
     shapes = {port["name"]: port["shape"] for package in runtime.packages for port in package.describe()["state"]}
-    return {name: shapes[name] for _, (name, _) in sorted(runtime.aliased.items())} or shapes
+    return {name: shapes[name] for _, (name, _) in sorted(runtime.plans[0].aliased.items())} or shapes
 
 
 def bucket_model_trace(
@@ -83,7 +83,10 @@ def bucket_model_trace(
     if shared and any(len(state) != len(shared) for state in states):
         problem = f"shared_state_buffer has {len(shared)} tensors, and the buckets have {list(map(len, states))}"
         raise InputValueError("wrong-state", f"{problem}. Give one for each entry of input_output_aliases.")
-    factory = bucket_config.shared_state_buffer_preprocessor if shared else None
+    factory = bucket_config.shared_state_buffer_preprocessor if states[0] else None
+    if factory and not shared:
+        problem = "shared_state_buffer_preprocessor has nothing to cut"
+        raise InputValueError("wrong-state", f"{problem}. Give the whole state as shared_state_buffer.")
     shapes = [list(state.values()) for state in states]
     buckets = Buckets(
         kernel, factory and _scripted(factory), shared if factory else [], list(map(list, states)), shapes

@@ -99,8 +99,8 @@ def trace(
         wanted = subgraph_builder_function or (lambda _: True)
         on_host = {node for node in operators if node in failures or not wanted(_operator(node, captured.root))}
         phase = partition.phases(captured, on_host)
-        if on_host:
-            sizes = partition.device_sizes(phase)
+        sizes = partition.device_sizes(phase)
+        if on_host and max(sizes.values(), default=0) >= minimum_segment_size:
             on_host |= {
                 node for node in operators if phase[node] % 2 == 0 and sizes[phase[node]] < minimum_segment_size
             }

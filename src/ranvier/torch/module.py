@@ -43,7 +43,7 @@ class TracedModule(RecursiveScriptModule):
         return self.packages[0]
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.jit.is_tracing():  # type: ignore[attr-defined]
+        if torch._C._get_tracing_state():
             return self.__prepare_scriptable__()._c._get_method("forward")(*args, **kwargs)
         runtime = runtime_of(self)
         return rebuild(runtime.layout, runtime.run(runtime.arguments.by_name(args, kwargs)))
@@ -71,8 +71,8 @@ class TracedModule(RecursiveScriptModule):
 
     def save(self, f: files.StrPath, **kwargs: Any) -> None:
         """As `torch.jit.save`, with the state as it now stands. A failure leaves an existing file whole."""
-        with files.replacing(f) as stream:
-            stream.write(self.save_to_buffer(**kwargs))
+        with files.replacing(f) as stream, self._archived():
+            self._c.save(str(stream.name), **kwargs)  # By name, because a buffer would be two more copies.
 
     def __deepcopy__(self, memo: Any) -> "TracedModule":
         runtime = runtime_of(self)

@@ -45,6 +45,9 @@ class PartitionerConfig:
 
 def host_ops(captured: Captured, config: PartitionerConfig) -> set[fx.Node]:
     ignored = (config.analyze_parameters or {}).get("additional_ignored_ops", ())
+    if absent := sorted(set(config.ops_to_partition or ()) - set(captured.histogram)):
+        message = f"ops_to_partition names {absent[0]}, which the model does not have. analyze lists its operators."
+        warnings.warn(message, Notice, stacklevel=5)
     chosen = {node for node in unsupported(captured) if op_name(node.target) not in ignored}
     return chosen | {
         node for node in needed(captured.module.graph) if op_name(node.target) in (config.ops_to_partition or ())

@@ -91,6 +91,8 @@ class Plan:
     host_constants: Mapping[str, Tensor] = field(default_factory=dict)
     limits: Sequence[tuple[str, int, int, str]] = ()
     """Inputs that serve as indices, with their lowest and highest valid values and the op that they index."""
+    aliased: Mapping[int, tuple[str, Type]] = field(default_factory=dict)
+    """The model's outputs that stand for state, and so are not among `outputs`."""
 
     def __post_init__(self) -> None:
         share_state(self.packages)

@@ -15,7 +15,7 @@ from ranvier.frontends.torch.outputs import Layout, without_classes
 from ranvier.frontends.torch.tensors import to_array, to_tensor
 from ranvier.package import Package
 from ranvier.torch.batching import Batching, run_in_chunks
-from ranvier.torch.plan import Data, Plan, Type, bytes_to_tensor, check_type, fields_of, share_state
+from ranvier.torch.plan import Data, Plan, bytes_to_tensor, check_type, fields_of, share_state
 from ranvier.torch.state import DeviceTensor
 
 _FORMAT = 1
@@ -39,8 +39,6 @@ class Runtime:
     arguments: Arguments
     layout: Layout
     plans: Sequence[Plan]
-    aliased: Mapping[int, tuple[str, Type]] = field(default_factory=dict)
-    """Outputs that stand for state."""
     batching: Batching = field(default_factory=Batching)
     buckets: Buckets | None = None
     dtype: torch.dtype = torch.float32
@@ -65,12 +63,12 @@ class Runtime:
         if self.buckets:
             tensors, chosen = self._choose_bucket(self.buckets, tensors)
         plan = self.plans[chosen]
-        for _, (name, expected) in self.aliased.items():
+        for name, expected in plan.aliased.values():
             if name in tensors:
                 check_type(name, tensors[name], expected)
                 self.upload(chosen, name, tensors[name])
         outputs = run_in_chunks(plan, tensors, self.batching) if self.batching.enabled else plan.run(tensors)
-        for index, (name, (shape, dtype)) in sorted(self.aliased.items()):
+        for index, (name, (shape, dtype)) in sorted(plan.aliased.items()):
             outputs.insert(index, DeviceTensor(shape, dtype, partial(self._read, chosen, name, dtype.is_complex)))
         return outputs
 
@@ -79,8 +77,8 @@ class Runtime:
 
     def upload(self, plan: int, name: str, tensor: Tensor) -> None:
         """An argument that is state replaces it, unless it already stands for it, as an output or the last argument."""
-        if isinstance(tensor, DeviceTensor) and getattr(tensor.read, "args", ())[1:2] == (name,):
-            if getattr(tensor.read, "func", None) == self._read:
+        if isinstance(tensor, DeviceTensor):
+            if tensor.read.func == self._read and tensor.read.args[1] == name:
                 return
             tensor = tensor.read()
         last, value = self._uploaded.get(name, (None, tensor))
@@ -106,6 +104,9 @@ class Runtime:
     def _shared_views(buckets: Buckets, plan: int) -> dict[str, Tensor]:
         assert buckets.preprocessor
         views = buckets.preprocessor(buckets.shapes, buckets.shared, torch.tensor(plan))
+        if not all(map(torch._C._is_alias_of, views, buckets.shared)):
+            problem = "shared_state_buffer_preprocessor returned a copy, so changes to the state would be lost"
+            raise InputError("wrong-state", f"{problem}. Return views, such as slices.")
         return dict(zip(buckets.state_names[plan], views, strict=True))
 
     def _collect_shared_state(self, buckets: Buckets) -> None:
@@ -125,7 +126,6 @@ class Runtime:
             "arguments": fields_of(self.arguments),
             "layout": without_classes(self.layout),
             "plans": [plan.to_data() for plan in self.plans],
-            "aliased": self.aliased,
             "batching": {"enabled": self.batching.enabled, "axes": self.batching.axes},
             "dtype": self.dtype,
         }
@@ -149,7 +149,7 @@ class Runtime:
             buckets = Buckets(**saved | {name: _loaded(saved[name]) for name in ("kernel", "preprocessor")})
         plans = list(map(Plan.from_data, data["plans"]))
         arguments, batching = Arguments(**data["arguments"]), Batching(**data["batching"])
-        return Runtime(arguments, data["layout"], plans, data["aliased"], batching, buckets, data["dtype"])
+        return Runtime(arguments, data["layout"], plans, batching, buckets, data["dtype"])
 
 
 def _saved(script: Any) -> Tensor | None:

@@ -1,7 +1,8 @@
 """State that stays on the device: the vendor's `input_output_aliases`, and the outputs that stand for it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,10 +17,10 @@ from ranvier.frontends.torch.loose import memory_of
 class DeviceTensor(Tensor):
     """An output that is aliased to state. It is read from the device each time that it is used, and not before."""
 
-    read: Callable[[], Tensor]
+    read: partial[Tensor]
 
     @staticmethod
-    def __new__(cls, shape: Sequence[int], dtype: torch.dtype, read: Callable[[], Tensor]) -> "DeviceTensor":
+    def __new__(cls, shape: Sequence[int], dtype: torch.dtype, read: partial[Tensor]) -> "DeviceTensor":
         tensor: DeviceTensor = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype)
         tensor.read = read
         return tensor

@@ -97,8 +97,7 @@ def compile_call(
     runtime = Runtime(
         call.arguments,
         call.layout,
-        [plan],
-        {index: (name, types[index]) for index, name in aliased.items()},
+        [replace(plan, aliased={index: (name, types[index]) for index, name in aliased.items()})],
         batching_for(captured, function, example),
         dtype=own_type if isinstance(own_type, torch.dtype) else next(iter(floats), torch.float32),
     )

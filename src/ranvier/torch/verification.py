@@ -80,7 +80,7 @@ def verify(
     ]
     if len(runtime.plans[0].steps) == 1 and not runtime.plans[0].writes:
         inputs = runtime.arguments.bind(runtime.arguments.by_name(*fresh_example()))
-        returned = [tensor for index, tensor in enumerate(expected) if index not in runtime.aliased]
+        returned = [tensor for index, tensor in enumerate(expected) if index not in runtime.plans[0].aliased]
         with trial(), torch.no_grad():
             lines.append(
                 divergence.explain(captured, runtime.packages[0], inputs, returned, tolerance, owner, run_eagerly)

@@ -108,7 +108,7 @@ class Expander:
             filled = [next(supply) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
             args, kwargs = structure.unflatten(filled)
             args = [list(arg) if isinstance(arg, list) else arg for arg in args]  # FX's own lists are read-only.
-            with _WithoutChecks():
+            with _WithoutChecks():  # type: ignore[no-untyped-call]
                 result = function(*args, **kwargs)
             if result is NotImplemented:
                 raise Declined
