@@ -4,7 +4,7 @@ import resource
 import sys
 from multiprocessing.connection import Connection
 
-from jaxlib import _hlo, _jax
+from jaxlib import _hlo, _jax  # type: ignore[attr-defined]
 
 _BASE_MEMORY = 4 << 30
 _MEMORY_PER_BYTE = 64
