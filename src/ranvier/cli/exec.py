@@ -10,7 +10,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from ranvier import device as devices
-from ranvier import files, progress, sim, timing, torch_aliases
+from ranvier import files, progress, sim, timing, torch_aliases, xla
 from ranvier.cli import profile, show_warning
 from ranvier.cli.common import add_device, add_strict
 from ranvier.errors import InputError, UsageError
@@ -51,6 +51,7 @@ def run(args: argparse.Namespace) -> int:
         if device == "neuron":
             devices.require_vendor_nki()
         else:
+            xla.install()
             on_launch = launches.append if profiling else None
             stack.enter_context(sim.simulating(strict=devices.is_strict(), on_launch=on_launch, progress=progress.bar))
         status = _run_script(script, arguments, args.is_module)

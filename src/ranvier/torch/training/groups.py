@@ -65,12 +65,9 @@ class Group:
         for index, name in enumerate(self.parameters):
             weight = tensors[name]
             if weight.grad is not None:
-                slots = {slot: tensors[f"{name}:{slot}"].float() for slot in self.update.slots}
+                slots = {slot: tensors[f"{name}:{slot}"] for slot in self.update.slots}
                 own = given | {key: values[index] for key, values in scheduled.items()}
-                new_weight, new_slots = self.update.update(weight.float(), weight.grad.float(), slots, own)
-                weight.copy_(new_weight)
-                for slot, value in new_slots.items():
-                    tensors[f"{name}:{slot}"].copy_(value)
+                weight.copy_(self.update.update(weight.float(), weight.grad.float(), slots, own))
 
 
 def groups_of(optimizer: torch.optim.Optimizer, model: nn.Module) -> list[Group]:

@@ -1,6 +1,7 @@
 """The updates of PyTorch's optimizers, with every hyperparameter in a tensor.
 
-PyTorch's own take Python numbers, which tracing would build in. These also compute in float32 and round once.
+PyTorch's own take Python numbers, which tracing would build in. These compute in float32, and round only what
+they store.
 """
 
 import math
@@ -18,6 +19,12 @@ Options = Mapping[str, Any]
 Tensors = Mapping[str, Tensor]
 
 _LOG_OF_ZERO = -100.0
+_SAFE = 2.0**-110, 2.0**110
+"""Within this range the chip's square roots need no guards, and what lies outside it changes no update."""
+
+
+def _blend(slot: Tensor, kept: Tensor, added: Tensor) -> Tensor:
+    return slot.copy_(slot.float() * kept + added).float()
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,15 +50,15 @@ class Sgd:
         """What depends on how many steps each parameter has taken, this one included."""
         return {"share": torch.where(steps > 1, 1 - given["dampening"], 1)}
 
-    def update(self, weight: Tensor, gradient: Tensor, slots: Tensors, given: Tensors) -> tuple[Tensor, Tensors]:
+    def update(self, weight: Tensor, gradient: Tensor, slots: Tensors, given: Tensors) -> Tensor:
+        """The new weight. The slots change in place."""
         gradient = -gradient if self.maximize else gradient
         if self.decays:
             gradient = gradient + given["weight_decay"] * weight
         if self.has_momentum:
-            velocity = given["momentum"] * slots["momentum_buffer"] + given["share"] * gradient
+            velocity = _blend(slots["momentum_buffer"], given["momentum"], given["share"] * gradient)
             gradient = gradient + given["momentum"] * velocity if self.nesterov else velocity
-            slots = {"momentum_buffer": velocity}
-        return gradient * -given["lr"] + weight, slots
+        return gradient * -given["lr"] + weight
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,8 +77,8 @@ class Adam:
         """Betas are close to 1, so whatever depends on the difference is worked out here, in float64."""
         given = {name: float(options[name]) for name in ("lr", "eps", "weight_decay")}
         for index, beta in enumerate(map(float, options["betas"]), 1):
-            given |= {f"beta{index}": beta, f"share{index}": 1 - beta}
-            given[f"log_beta{index}"] = math.log(beta) if beta else _LOG_OF_ZERO
+            given |= {f"beta{index}": beta, f"log_beta{index}": math.log(beta) if beta else _LOG_OF_ZERO}
+        given |= {"share1": 1 - given["beta1"], "root_share2": math.sqrt(1 - given["beta2"])}
         return given | {"retained": 1 - given["lr"] * given["weight_decay"]}
 
     @staticmethod
@@ -80,18 +87,19 @@ class Adam:
         root = second.sqrt()
         return {"rate": -given["lr"] * root / first, "floor": given["eps"] * root}
 
-    def update(self, weight: Tensor, gradient: Tensor, slots: Tensors, given: Tensors) -> tuple[Tensor, Tensors]:
+    def update(self, weight: Tensor, gradient: Tensor, slots: Tensors, given: Tensors) -> Tensor:
         gradient = -gradient if self.maximize else gradient
         if self.decays and self.decoupled:
             weight = weight * given["retained"]
         elif self.decays:
             gradient = gradient + given["weight_decay"] * weight
-        mean = given["beta1"] * slots["exp_avg"] + given["share1"] * gradient
-        square = given["beta2"] * slots["exp_avg_sq"] + given["share2"] * gradient * gradient
-        new = {"exp_avg": mean, "exp_avg_sq": square}
+        mean = _blend(slots["exp_avg"], given["beta1"], given["share1"] * gradient)
+        square = _blend(slots["exp_avg_sq"], given["beta2"], (given["root_share2"] * gradient).square())
         if self.amsgrad:
-            new["max_exp_avg_sq"] = square = torch.maximum(slots["max_exp_avg_sq"], square)
-        return mean / (square.sqrt() + given["floor"]) * given["rate"] + weight, new
+            square = slots["max_exp_avg_sq"].copy_(torch.maximum(slots["max_exp_avg_sq"], square)).float()
+        # The Vector engine is busy, and divides slowly. This way the Scalar engine does it.
+        inverse = (square.clamp(*_SAFE).sqrt() + given["floor"].clamp(0, _SAFE[1] ** 0.5)).rsqrt().square()
+        return mean * given["rate"] * inverse + weight
 
 
 Update = Sgd | Adam

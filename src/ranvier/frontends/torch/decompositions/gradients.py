@@ -1,10 +1,13 @@
 """Backward ops that PyTorch's tables do not decompose."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
+from ranvier.frontends.torch.decompositions.sampling import grid_sample
 from ranvier.frontends.torch.registry import aten, decomposition
 
 
@@ -20,12 +23,11 @@ def shrink_backward(gradient: Tensor, x: Tensor, bound: float) -> Tensor:
 )
 def replication_pad_backward(gradient: Tensor, x: Tensor, padding: Sequence[int]) -> Tensor:
     for axis, low, high in zip(reversed(range(x.ndim)), padding[::2], padding[1::2], strict=False):
-        row = gradient.movedim(axis, -1)
-        first, last = max(low, 0), row.shape[-1] - max(high, 0)
-        place = torch.arange(last - first)
-        inside = row[..., first:last] + torch.where(place == 0, row[..., :first].sum(-1, keepdim=True), 0)
-        inside = inside + torch.where(place == last - first - 1, row[..., last:].sum(-1, keepdim=True), 0)
-        gradient = torch.nn.functional.pad(inside, (max(-low, 0), max(-high, 0))).movedim(-1, axis)
+        row, extent = gradient.movedim(axis, -1), x.shape[axis]
+        inside = functional.pad(row, (max(-low, 0), max(-high, 0))).narrow(-1, max(low, 0), extent)
+        for place, copies in (0, row[..., : max(low, 0)]), (extent - 1, row[..., max(low + extent, 0) :]):
+            inside = inside + torch.where(torch.arange(extent) == place, copies.sum(-1, keepdim=True), 0)
+        gradient = inside.movedim(-1, axis)
     return gradient
 
 
@@ -57,3 +59,24 @@ def distance_backward(gradient: Tensor, left: Tensor, right: Tensor, p: float, d
         shares = differences.abs() / torch.where(distances == 0, 1, distances)
         slopes = differences.sign() * torch.where(differences == 0, 1, shares) ** (p - 1)
     return (gradient.unsqueeze(-1) * slopes).sum(-2)
+
+
+@decomposition(aten.grid_sampler_2d_backward.default, aten.grid_sampler_3d_backward.default)
+def grid_sample_backward(
+    gradient: Tensor, image: Tensor, grid: Tensor, mode: int, padding: int, align_corners: bool, _: Any
+) -> Any:
+    image, grid = (x.detach().requires_grad_() for x in (image, grid))
+    with torch.enable_grad():
+        sampled = grid_sample(image, grid, mode, padding, align_corners)
+        if sampled is NotImplemented:
+            return NotImplemented
+        return torch.autograd.grad(sampled, (image, grid), gradient, materialize_grads=True)
+
+
+@decomposition(aten._trilinear.default)
+def trilinear(first: Tensor, second: Tensor, third: Tensor, *settings: Any) -> Tensor:
+    """`nn.Bilinear` and its gradients. Each operand lacks some axes, and the product is summed over others."""
+    *lacking, summed, _ = settings
+    axes = range(first.ndim + len(lacking[0]))
+    present = [[axis for axis in axes if axis not in absent] for absent in (*lacking, summed)]
+    return torch.einsum(first, present[0], second, present[1], third, present[2], present[3])

@@ -66,15 +66,14 @@ def convolution_backward(
     return [of_image, of_filters, build.reduce(Fn.ADD, widened(gradient), [0, *range(2, gradient.rank)])]
 
 
-def _through_softmax(gradient: Node, probabilities: Node, axis: int) -> Node:
-    gradient, probabilities = widened(gradient), widened(probabilities)
-    common = build.reduce(Fn.ADD, build.multiply(gradient, probabilities), [axis], keep_axes=True)
-    return build.multiply(build.subtract(gradient, common), probabilities)
+def _inner_product(left: Node, right: Node, axis: int) -> Node:
+    return build.reduce(Fn.ADD, build.multiply(widened(left), widened(right)), [axis], keep_axes=True)
 
 
 @rule(aten._softmax_backward_data.default)
 def softmax_backward(call: Call, gradient: Node, probabilities: Node, dim: int, _: Any) -> Node:
-    return _through_softmax(with_axis(gradient, dim)[0], *with_axis(probabilities, dim))
+    (gradient, axis), (probabilities, _) = (with_axis(widened(x), dim) for x in (gradient, probabilities))
+    return build.multiply(build.subtract(gradient, _inner_product(gradient, probabilities, axis)), probabilities)
 
 
 @rule(aten._scaled_dot_product_flash_attention_for_cpu_backward)
@@ -97,7 +96,9 @@ def attention_backward(
     key, value = share_heads(key, heads), share_heads(value, heads)
     scores = attention_scores(query, key, attn_mask, is_causal, scale)
     probabilities = build.convert(build.softmax(scores, 3, zero_masked_rows=True), value.dtype)
-    of_scores = build.convert(_through_softmax(product(gradient, flipped(value)), probabilities, 3), query.dtype)
+    # The softmax's row sums come from the output, so that the rest is done as the matmul's result leaves PSUM.
+    excess = build.subtract(product(gradient, flipped(value)), _inner_product(gradient, output, 3))
+    of_scores = build.convert(build.multiply(excess, widened(probabilities)), query.dtype)
 
     def by_own_head(x: Node) -> Node:
         return build.reduce(Fn.ADD, build.reshape(x, (batch, own_heads, heads // own_heads, *x.shape[2:])), [2])

@@ -18,9 +18,11 @@ from ranvier.graph.ops import Fn, Window
 
 Sizes = Sequence[int]
 AxisMap = Callable[[int, torch.Tensor], torch.Tensor]
-"""Applies an op along one of its spatial axes, given that axis and a tensor whose other spatial extents are 1."""
+"""Applies an op along the given spatial axis of a tensor whose other spatial extents are `_SPARE`."""
 
 MAX_MATRIX_ELEMENTS = 1 << 24
+_SPARE = 2
+"""Not 1, with which PyTorch's antialiased resizing gives wrong values."""
 
 
 def max_pool_backward(count: int, call: Call, gradient: Node, x: Node, *settings: Any) -> Node:
@@ -90,8 +92,9 @@ def _transposed(gradient: Node, shape: Sizes, count: int, forward: AxisMap) -> N
             raise UnsupportedError("limit-exceeded", f"{problem}. Resize by a whole factor, or in pieces.")
         with unset_fake_temporarily():
             basis = torch.eye(extent, dtype=torch.float32, device="cpu")
-            basis = basis.view(1, extent, *(extent if other == spatial else 1 for other in range(count)))
-            matrix = build.constant(to_array(forward(spatial, basis).reshape(extent, size)))
+            basis = basis.view(1, extent, *_only(spatial, [extent] * count, 1))
+            images = forward(spatial, basis.expand(1, extent, *_only(spatial, [extent] * count, _SPARE)))
+            matrix = build.constant(to_array(images[0, :, *_only(spatial, [slice(None)] * count, 0)]))
         summed = build.dot_general(gradient, build.convert(matrix, gradient.dtype), ([axis], [1]))
         gradient = build.move_axis(summed, summed.rank - 1, axis)
     return gradient
@@ -106,7 +109,7 @@ def adaptive_average_pool_backward(count: int, op: Any, call: Call, gradient: No
         return build.full(x.shape, 0, x.dtype)
     if any(extent % size for extent, size in zip(x.shape, gradient.shape, strict=True)):
         sizes = gradient.shape[-count:]
-        return _transposed(gradient, x.shape, count, lambda spatial, basis: op(basis, _only(spatial, sizes, 1)))
+        return _transposed(gradient, x.shape, count, lambda spatial, basis: op(basis, _only(spatial, sizes, _SPARE)))
     windows = [Window(extent // size, extent // size) for extent, size in zip(x.shape, gradient.shape, strict=True)]
     return _spread(build.multiply(widened(gradient), gradient.size / x.size), windows, x.shape)
 
@@ -128,7 +131,7 @@ def resize_backward(op: Any, call: Call, gradient: Node, sizes: Sizes, shape: Si
         return gradient
 
     def forward(spatial: int, basis: torch.Tensor) -> Any:
-        return op(basis, _only(spatial, sizes, 1), *align_corners, *_only(spatial, scales, None))
+        return op(basis, _only(spatial, sizes, _SPARE), *align_corners, *_only(spatial, scales, None))
 
     return _transposed(gradient, shape, count, forward)
 
