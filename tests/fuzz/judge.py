@@ -68,7 +68,24 @@ def judge(module, options, stage="package", coverage=None):
             _require_finite(model.graph, arguments)
         return _crash(error)
     coverage.update(f"op {name}" for name in model.histogram)
-    return _mismatch(model.graph, arguments, actual, reference(module, arguments))
+    if _mismatch(model.graph, arguments, actual, reference(module, arguments)) is None:
+        return None
+    coverage["with a second reference, computed op by op"] += 1
+    return _mismatch(model.graph, arguments, actual, reference(_op_by_op(module), arguments))
+
+
+def _op_by_op(text):
+    """A barrier after each op, since some of XLA's simplifications are wrong at the edges.
+
+    It drops the `abs` of a square that wraps, and merges two dynamic slices without clamping the first one's start.
+    """
+    computed = r"(?m)^ *(ROOT )?([\w.%-]+) = (\w+\[\S*) ((?!parameter|constant).*)"
+    return "\n}\n".join(
+        re.sub(computed, r"\2_whole = \3 \4\n\1\2 = \3 opt-barrier(\2_whole)", computation)
+        if "ENTRY" in computation or re.search(r"\) parameter\(0\)", computation)
+        else computation
+        for computation in text.split("\n}\n")
+    )
 
 
 def reference(module, arguments):
@@ -84,12 +101,8 @@ def _parsed(text):
 
 
 def _for_xla(text):
-    """The same values without layouts, and clear of two faults of XLA CPU.
-
-    It may fail to widen a dot's operands, and it merges nested dynamic slices without clamping the first one's start.
-    """
+    """The same values without layouts, and with a dot's operands widened first, which XLA CPU may fail to do."""
     text = re.sub(r"\]\{[\d,]*\}", "]", text)
-    text = re.sub(r"(ROOT )?([\w.%-]+) = (\S+) (dynamic-slice\(.*)", r"\2_a = \3 \4\n\1\2 = \3 opt-barrier(\2_a)", text)
     extents = dict(re.findall(r"([\w.%-]+) = \w+(\[[\d,]*\])", text))
 
     def widened(match):
