@@ -27,3 +27,15 @@ def test_dropout_draws_one_mask_for_each_step():
     for dropped in first, second:
         assert torch.autograd.grad(dropped.sum(), x)[0].equal(dropped)
     assert 60 < (first == 0).sum() < 140 and 110 < (first != second).sum() < 190
+
+
+def test_a_large_mask_keeps_its_share_with_no_pattern():
+    """Each bound is five standard deviations of a mask of independent draws, or more."""
+    torch.manual_seed(0)
+    dropout = torch.compile(nn.Dropout(0.25), backend="ranvier")
+    first, second = (dropout(torch.ones(512, 512)) == 0 for _ in range(2))
+    assert abs(first.float().mean() - 0.25) < 0.005
+    assert abs((first & second).float().mean() - 0.25**2) < 0.0025
+    for mask in first.float(), first.float().T:
+        assert (mask.mean(1) - 0.25).abs().max() < 0.1
+        assert (torch.corrcoef(mask) - torch.eye(512)).abs().max() < 0.27

@@ -32,6 +32,7 @@ class Sgd:
     """The fields are those options that change which arithmetic is done."""
 
     has_momentum: bool
+    dampens: bool
     decays: bool
     nesterov: bool
     maximize: bool
@@ -56,7 +57,8 @@ class Sgd:
         if self.decays:
             gradient = gradient + given["weight_decay"] * weight
         if self.has_momentum:
-            velocity = _blend(slots["momentum_buffer"], given["momentum"], given["share"] * gradient)
+            added = given["share"] * gradient if self.dampens else gradient
+            velocity = _blend(slots["momentum_buffer"], given["momentum"], added)
             gradient = gradient + given["momentum"] * velocity if self.nesterov else velocity
         return gradient * -given["lr"] + weight
 
@@ -109,7 +111,7 @@ def update_for(optimizer: torch.optim.Optimizer, options: Options) -> Update:
     """A subclass may update in any way, so only the classes themselves are known."""
     kind = type(optimizer)
     if kind is torch.optim.SGD:
-        return Sgd(bool(options["momentum"]), bool(options["weight_decay"]), options["nesterov"], options["maximize"])
+        return Sgd(*(bool(options[name]) for name in ("momentum", "dampening", "weight_decay", "nesterov", "maximize")))
     if kind in (torch.optim.Adam, torch.optim.AdamW):
         decoupled = options["decoupled_weight_decay"]
         return Adam(bool(options["weight_decay"]), decoupled, options["amsgrad"], options["maximize"])

@@ -82,14 +82,6 @@ def bernoulli(x: Tensor, p: Tensor | float | None = None) -> Tensor:
     return torch.rand(x.shape) < (x if p is None else p)
 
 
-@decomposition(aten.native_dropout)
-def dropout(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
-    if train is False:
-        return x.clone(), torch.ones_like(x, dtype=torch.bool)
-    kept = torch.rand(x.shape) >= p
-    return torch.where(kept, x * (1 / (1 - p) if p < 1 else 0), 0), kept
-
-
 @decomposition(aten.rrelu_with_noise_functional)
 def random_leaky_relu(
     x: Tensor, noise: Tensor, low: float, high: float, training: bool, *_: Any

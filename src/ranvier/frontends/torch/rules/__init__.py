@@ -6,6 +6,7 @@ from ranvier.frontends.torch.rules import (  # noqa: F401
     contractions,
     control,
     creation,
+    dropout,
     gradients,
     indexing,
     linear_algebra,
