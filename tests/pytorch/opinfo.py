@@ -1,9 +1,12 @@
-"""Runs an entry of PyTorch's OpInfo database through a compiler, and compares with eager PyTorch."""
+"""Runs an entry of PyTorch's OpInfo database on the simulator, and compares with eager PyTorch."""
 
 import warnings
 
+import pytest
 import torch
 from torch.utils import _pytree as pytree
+
+import ranvier.torch
 
 SAMPLES = 5
 
@@ -18,11 +21,11 @@ def entries():
     return {name_of(entry): entry for entry in op_db if torch.float32 in entry.supported_dtypes("cpu")}
 
 
-def calls(entry, count=SAMPLES, offset=0):
+def calls(entry):
     """The first sample, the last, and others evenly between."""
     torch.manual_seed(0)
     samples = list(entry.sample_inputs("cpu", torch.float32))
-    chosen = {(step * (len(samples) - 1) // (count - 1) + offset) % len(samples) for step in range(count) if samples}
+    chosen = {step * (len(samples) - 1) // (SAMPLES - 1) for step in range(SAMPLES) if samples}
     return [((samples[index].input, *samples[index].args), samples[index].kwargs) for index in sorted(chosen)]
 
 
@@ -43,13 +46,15 @@ def copies(tensors):
     return [x.clone(memory_format=torch.contiguous_format) if x.layout is torch.strided else x for x in tensors]
 
 
-def check(entry, chosen, run, values=True):
-    """`run(function, tensors)` gives the compiled function's results. Without `values`, only their types count."""
-    function, tensors = as_function(entry, chosen)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+def check(entry, values=True):
+    """Without `values`, only the results' types count. A NaN may be made only if eager PyTorch returns one."""
+    function, tensors = as_function(entry, calls(entry))
+    with warnings.catch_warnings(action="ignore"), pytest.MonkeyPatch.context() as patch:
         expected = pytree.tree_leaves(function(*copies(tensors)))
-        actual = pytree.tree_leaves(run(function, copies(tensors)))
+        traced = ranvier.torch.trace(function, tuple(copies(tensors)), compiler_args="--no_cache")
+        if values and any(isinstance(each, torch.Tensor) and each.isnan().any() for each in expected):
+            patch.setenv("RANVIER_STRICT", "0")
+        actual = pytree.tree_leaves(traced(*copies(tensors)))
     for result, reference in zip(actual, expected, strict=True):
         if not values:
             assert reference is result is None or (result.shape, result.dtype) == (reference.shape, reference.dtype)

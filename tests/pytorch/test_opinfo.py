@@ -2,7 +2,6 @@
 
 import pytest
 
-import ranvier.torch
 from ranvier import InputError
 from tests.pytorch import opinfo
 
@@ -66,10 +65,6 @@ def names(reasons):
     return {name for listed in reasons.values() for name in listed.split()}
 
 
-def simulate(function, tensors):
-    return ranvier.torch.trace(function, tuple(tensors), compiler_args="--no_cache")(*tensors)
-
-
 def test_the_lists_name_real_entries_and_leave_enough():
     entries, listed = set(opinfo.entries()), names(GAPS | WITHOUT_A_REFERENCE | ARBITRARY_VALUES)
     assert listed <= entries
@@ -83,6 +78,6 @@ def test_entries(part, subtests):
         with subtests.test(name):
             if name in names(GAPS):
                 with pytest.raises(InputError):
-                    opinfo.check(entry, opinfo.calls(entry), simulate)
+                    opinfo.check(entry)
             elif name not in names(WITHOUT_A_REFERENCE):
-                opinfo.check(entry, opinfo.calls(entry), simulate, values=name not in names(ARBITRARY_VALUES))
+                opinfo.check(entry, values=name not in names(ARBITRARY_VALUES))

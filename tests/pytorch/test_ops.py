@@ -30,6 +30,11 @@ def test_integer_and_boolean_arithmetic():
     check(arithmetic, a, torch.tensor([2, -2, 3, 7, -4]), a > 0)
 
 
+def test_adding_logarithms_makes_no_nan_of_infinities():
+    values = torch.tensor([-torch.inf, -200, 0.5, 200, torch.inf])
+    check(torch.logaddexp, values, values[:, None])
+
+
 def test_writes_through_views_and_masks():
     def write(x, rows):
         y = x.clone()

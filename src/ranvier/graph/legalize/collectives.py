@@ -1,6 +1,5 @@
 """Exchanges between ranks. Each rank may have compiled a graph of its own, so no range crosses between them."""
 
-
 from ranvier.graph import build, ops
 from ranvier.graph.ir import Node
 from ranvier.graph.legalize import storage

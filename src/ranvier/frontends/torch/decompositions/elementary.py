@@ -59,6 +59,13 @@ def exp2(x: Tensor) -> Tensor:
     return torch.pow(2.0, x)
 
 
+@real_function(aten.logaddexp)
+def logaddexp(x: Tensor, y: Tensor) -> Tensor:
+    # Two equal infinities are never subtracted: the runtime reports even a NaN that is not used.
+    large, small = torch.maximum(x, y), torch.minimum(x, y)
+    return large + (small - torch.where(large.isinf(), 0, large)).exp().log1p()
+
+
 @real_function(aten.atan)
 def atan(x: Tensor) -> Tensor:
     return torch.atan2(x, torch.ones_like(x))
