@@ -74,7 +74,7 @@ def ordered(outputs: Sequence[Node]) -> list[Node]:
         elif node not in seen:
             seen.add(node)
             stack.append((node, True))
-            args = node.args if len(node.args) < 2 else sorted(node.args[::-1], key=lambda arg: arg.depth)
+            args = node.args if len(node.args) < 2 else sorted(node.args, key=lambda arg: -arg.depth)[::-1]
             stack += [(arg, False) for arg in args]
     return order
 
