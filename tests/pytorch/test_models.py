@@ -56,6 +56,14 @@ def test_a_small_pose_network_and_classifier(workloads):
     check(perturbed(model), torch.randn(3, 3, 64, 48))
 
 
+def test_a_mixture_of_experts():
+    from transformers import MixtralConfig, MixtralModel
+
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2, "num_key_value_heads": 1}
+    config = MixtralConfig(vocab_size=50, num_hidden_layers=1, initializer_range=0.3, use_cache=False, **sizes)
+    check(MixtralModel(config).eval(), torch.randint(50, (2, 9)))
+
+
 def small_clip():
     from transformers import CLIPTextConfig, CLIPTextModel
 

@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import ranvier.torch
-from tests.pytorch.support import check
+from tests.pytorch.support import assert_same, check
 
 
 def test_integer_and_boolean_arithmetic():
@@ -102,6 +102,15 @@ def test_attention_with_grouped_heads_and_a_wholly_masked_row():
         return masked, F.scaled_dot_product_attention(query[:, :2], key, value, is_causal=True, scale=0.3)
 
     check(attend, torch.randn(2, 4, 5, 8), torch.randn(2, 2, 7, 8), torch.randn(2, 2, 7, 6), mask)
+
+
+@pytest.mark.parametrize("sizes", [[5, 5, 5], [0, 0, 17], [1, 9, 0, 6, 1], [0, 1, 0, 0, 0, 1], [4]], ids=str)
+def test_grouped_matmul_whatever_the_split(sizes):
+    x, weights = torch.randn(sum(sizes), 8), torch.randn(len(sizes), 8, 16)
+    ends = torch.tensor(sizes).cumsum(0).int()
+    traced = ranvier.torch.trace(torch._grouped_mm, (x.bfloat16(), weights.bfloat16(), ends))
+    expected = torch.cat([rows @ weight for rows, weight in zip(x.split(sizes), weights, strict=True)])
+    assert_same(traced(x.bfloat16(), weights.bfloat16(), ends).float(), expected, tolerance=0.02)
 
 
 def test_resizing_by_awkward_factors():

@@ -164,6 +164,7 @@ def quietly() -> Iterator[None]:
     try:
         with redirect_stderr(StringIO()), warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
+            warnings.filterwarnings("ignore", r"The tensor attributes? \S+\._flat_weights\[")  # From every nn.RNNBase.
             yield
     finally:
         logging.disable(disabled)

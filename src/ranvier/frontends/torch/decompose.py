@@ -58,11 +58,11 @@ def _default_table() -> dict[Any, Callable[..., Any]]:
 
 
 def _candidates(op: Any) -> Iterator[Callable[..., Any]]:
-    if op in DECOMPOSITIONS:
+    if written := DECOMPOSITIONS.get(op) or DECOMPOSITIONS.get(op.name()):
 
         def ours(*args: Any, **kwargs: Any) -> Any:
             positional, keywords = by_schema(op, args, kwargs)
-            return DECOMPOSITIONS[op](*positional, **keywords)
+            return written(*positional, **keywords)
 
         yield ours
     if op._can_decompose():

@@ -100,7 +100,7 @@ def complex_rule(*targets: Any) -> Callable[[Function], Function]:
 
 
 def decomposition(*targets: Any) -> Callable[[Function], Function]:
-    """Registers `function(*arguments)`, whose tensors are PyTorch's."""
+    """Registers `function(*arguments)`, whose tensors are PyTorch's. An op that may not exist is given by its name."""
     return _registrar(DECOMPOSITIONS, targets)
 
 

@@ -2,6 +2,7 @@
 
 from ranvier.frontends.torch.decompositions import (  # noqa: F401
     elementary,
+    experts,
     gradients,
     indexing,
     linear_algebra,

@@ -1,0 +1,36 @@
+"""The grouped matmul of a mixture of experts, whose groups have sizes that only the data knows."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ranvier.frontends.torch.registry import decomposition
+
+
+@decomposition("aten::_grouped_mm", "transformers::grouped_mm_fallback")
+def grouped_matmul(x: Tensor, weights: Tensor, ends: Tensor | None, bias: Tensor | None = None, *_: Any) -> Any:
+    """Each group is padded to whole blocks of the mean group's size, so the work at most doubles, whatever the split."""
+    if bias is not None or weights.ndim != 3 or (x.ndim == 2) == (ends is None):
+        return NotImplemented
+    if ends is None:
+        return torch.bmm(x, weights)
+    rows, groups = len(x), len(weights)
+    if not rows:
+        return x.new_zeros(0, weights.shape[2])
+    size = -(-rows // groups)
+    ends = ends.int().clamp(0, rows)
+    starts = torch.cat([ends.new_zeros(1), ends[:-1]])
+    counts = (ends - starts + size - 1).clamp(0, rows + size) // size
+    block_ends = counts.cumsum(0, dtype=torch.int32)
+    padding = (block_ends - counts) * size - starts
+
+    def group_of(places: Tensor, limits: Tensor) -> Tensor:
+        return (places[:, None] >= limits[:-1]).sum(1)
+
+    block, row = torch.arange(min(rows, (rows + groups * (size - 1)) // size)), torch.arange(rows)
+    group = group_of(block, block_ends)
+    taken = (block * size - padding[group])[:, None] + torch.arange(size)
+    products = torch.bmm(x[taken.clamp(0, rows - 1)], weights[group]).flatten(0, 1)
+    place = (row + padding[group_of(row, ends)]).clamp(0, len(products) - 1)
+    return torch.where((row < ends[-1])[:, None], products[place], 0)
