@@ -113,6 +113,13 @@ def test_grouped_matmul_whatever_the_split(sizes):
     assert_same(traced(x.bfloat16(), weights.bfloat16(), ends).float(), expected, tolerance=0.02)
 
 
+def test_a_window_far_larger_than_its_input_costs_no_more_than_the_input():
+    def pool(x):
+        return F.avg_pool2d(x, 100_000, ceil_mode=True), F.max_pool2d(x, 100_000, ceil_mode=True, return_indices=True)
+
+    assert check(pool, torch.randn(2, 64, 5, 7)).package.describe()["hbm_peak_bytes"] < 2**20
+
+
 def test_resizing_by_awkward_factors():
     def resize(x):
         modes = "nearest", "nearest-exact", "bilinear", "bicubic", "area"

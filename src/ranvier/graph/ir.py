@@ -59,11 +59,13 @@ class Node:
         return f"<{type(self.op).__name__} {self.type}>"
 
 
-def ordered(outputs: Sequence[Node]) -> list[Node]:
-    """The nodes that `outputs` need, operands first.
+def _deepest_first(node: Node) -> Sequence[Node]:
+    """So that a layer's short side chains stay beside that layer."""
+    return node.args if len(node.args) == 1 else sorted(node.args, key=lambda arg: -arg.depth)
 
-    The deepest operand is visited first, so that a layer's short side chains stay beside that layer.
-    """
+
+def ordered(outputs: Sequence[Node], needs: Callable[[Node], Sequence[Node]] = _deepest_first) -> list[Node]:
+    """The nodes that `outputs` need, operands first."""
     order: list[Node] = []
     seen: set[Node] = set()
     stack = [(node, False) for node in reversed(outputs)]
@@ -74,8 +76,7 @@ def ordered(outputs: Sequence[Node]) -> list[Node]:
         elif node not in seen:
             seen.add(node)
             stack.append((node, True))
-            args = node.args if len(node.args) < 2 else sorted(node.args, key=lambda arg: -arg.depth)[::-1]
-            stack += [(arg, False) for arg in args]
+            stack += [(arg, False) for arg in reversed(needs(node))]
     return order
 
 

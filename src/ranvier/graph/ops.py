@@ -265,6 +265,17 @@ class Window:
     def positions(self, extent: int) -> int:
         return max(0, (self.low + extent + self.high - self.span) // self.stride + 1)
 
+    def trimmed(self, extent: int) -> Window:
+        """The same windows, without the taps at either end that meet only padding."""
+        travel = (self.positions(extent) - 1) * self.stride
+        first = max(0, -((travel - self.low) // self.dilation))
+        last = min(self.size - 1, (extent - 1 + self.low) // self.dilation)
+        if travel < 0 or not 0 < last - first + 1 < self.size:
+            return self
+        low, span = self.low - first * self.dilation, (last - first) * self.dilation + 1
+        stride = self.stride if travel else span
+        return Window(last - first + 1, stride, self.dilation, low, travel + span - low - extent)
+
 
 @dataclass(frozen=True, slots=True)
 class ReduceWindow(Op):

@@ -13,7 +13,7 @@ from typing import Any
 from ranvier.dtypes import DType
 from ranvier.errors import InputError
 from ranvier.graph import ops
-from ranvier.graph.ir import Graph, Node, located
+from ranvier.graph.ir import Graph, Node, located, ordered
 from ranvier.source import Source
 
 Data = dict[str, Any]
@@ -55,19 +55,8 @@ def from_data(data: Data) -> Graph:
 
 
 def _all_nodes(roots: Sequence[Node]) -> list[Node]:
-    """Like `ir.ordered`, but with the nodes of nested graphs and recipes too."""
-    order: list[Node] = []
-    seen: set[Node] = set()
-    stack = [(node, False) for node in reversed(roots)]
-    while stack:
-        node, expanded = stack.pop()
-        if expanded:
-            order.append(node)
-        elif node not in seen:
-            seen.add(node)
-            stack.append((node, True))
-            stack += [(needed, False) for needed in reversed([*node.args, *_held_nodes(node.op)])]
-    return order
+    """With the nodes of nested graphs and recipes too."""
+    return ordered(roots, lambda node: [*node.args, *_held_nodes(node.op)])
 
 
 def _held_nodes(op: ops.Op) -> list[Node]:

@@ -7,7 +7,7 @@ from ranvier.graph.library.gathers import GatherAxes, dynamic_slice, gather, tak
 from ranvier.graph.library.linear_algebra import cholesky, triangular_solve
 from ranvier.graph.library.loops import switch, while_loop
 from ranvier.graph.library.norms import batch_norm_gradient, batch_norm_inference, batch_norm_training, rms_norm
-from ranvier.graph.library.pooling import reduce_window, select_and_scatter, window_argmax
+from ranvier.graph.library.pooling import pool, reduce_window, select_and_scatter, window_argmax
 from ranvier.graph.library.random import normal, philox_bits, threefry_bits, uniform
 from ranvier.graph.library.reductions import arg_extreme, cumulative, reduce, scan
 from ranvier.graph.library.resize import resize_linear, resize_linear_gradient, resize_nearest, resize_nearest_gradient
@@ -32,6 +32,7 @@ __all__ = [
     "gather",
     "normal",
     "philox_bits",
+    "pool",
     "put_along",
     "put_points",
     "reduce",

@@ -26,7 +26,8 @@ def reduce_window(
     x = operands[0]
     gaps = [dilation - 1 for dilation in base_dilations or [1] * x.rank]
     _require_windows(x, windows)
-    shape = [w.positions(n + max(n - 1, 0) * gap) for w, n, gap in zip(windows, x.shape, gaps, strict=True)]
+    extents = [n + max(n - 1, 0) * gap for n, gap in zip(x.shape, gaps, strict=True)]
+    shape = [w.positions(n) for w, n in zip(windows, extents, strict=True)]
     if x.size == 0 or 0 in shape:
         return [b.broadcast_to(initial, shape) for initial in initials]
     fn = reducer(combine, x.dtype)
@@ -36,12 +37,23 @@ def reduce_window(
             return with_initial(fn, initials, [cumulative(fn, each, axis, reverse=reverse) for each in operands])
         return with_initial(combine, initials, scan(operands, axis, combine, reverse=reverse))
     if fn:
-        return with_initial(fn, initials, [_pooled(fn, each, windows, gaps) for each in operands])
+        zeros = [0] * x.rank
+        spread = [b.pad(each, b.identity(fn, each.dtype), zeros, zeros, gaps) for each in operands]
+        return with_initial(fn, initials, [pool(fn, each, windows) for each in spread])
+    windows = _trimmed(windows, extents)
     taps = [_taps(each, windows, 0, gaps) for each in operands]
     tap_axes = range(x.rank, 2 * x.rank)
     if present := _present(x, windows, gaps):
         return reduce_where(present, taps, initials, tap_axes, combine)
     return reduce(taps, initials, tap_axes, combine)
+
+
+def pool(fn: Fn, x: Node, windows: Sequence[Window]) -> Node:
+    """As `build.reduce_window`, but a window that takes in a whole axis is a plain reduction, however large it is."""
+    windows = _trimmed(windows, x.shape)
+    whole = [axis for axis, w in enumerate(windows) if replace(w, stride=1) == Window(x.shape[axis])]
+    rest = [Window() if axis in whole else window for axis, window in enumerate(windows)]
+    return b.reduce_window(fn, b.reduce(fn, x, whole, keep_axes=True), rest)
 
 
 def select_and_scatter(
@@ -61,7 +73,7 @@ def select_and_scatter(
     b.require(source.shape == positions, f"the source needs one element for each of {list(positions)} windows", source)
     if x.size == 0 or source.size == 0:
         return b.broadcast_to(initial, x.shape)
-    rank = x.rank
+    rank, windows = x.rank, _trimmed(windows, extents)
     depths = [ceil_div(w.span, w.stride) for w in windows]
     places = row_major_strides([depth * w.stride for depth, w in zip(depths, windows, strict=True)])
     offsets = [
@@ -92,7 +104,7 @@ def window_argmax(x: Node, windows: Sequence[Window], axes: Sequence[int] | None
     """The s32 position of each window's maximum, counted over `axes` flattened, as PyTorch's max pooling gives it."""
     _require_windows(x, windows)
     axes = [axis for axis, window in enumerate(windows) if window != Window()] if axes is None else axes
-    terms = []
+    windows, terms = _trimmed(windows, x.shape), []
     for axis, place in zip(axes, row_major_strides([x.shape[axis] for axis in axes]), strict=True):
         w = windows[axis]
         start = b.subtract(scaled(ramp(2 * x.rank, axis, w.positions(x.shape[axis])), w.stride), w.low)
@@ -119,11 +131,8 @@ def _running_axis(x: Node, windows: Sequence[Window]) -> tuple[int, bool] | None
     return None
 
 
-def _pooled(fn: Fn, x: Node, windows: Sequence[Window], gaps: Sequence[int]) -> Node:
-    x = b.pad(x, b.identity(fn, x.dtype), [0] * x.rank, [0] * x.rank, gaps)
-    whole = [axis for axis, w in enumerate(windows) if replace(w, stride=1) == Window(x.shape[axis])]
-    rest = [Window() if axis in whole else window for axis, window in enumerate(windows)]
-    return b.reduce_window(fn, b.reduce(fn, x, whole, keep_axes=True), rest)
+def _trimmed(windows: Sequence[Window], extents: Sequence[int]) -> list[Window]:
+    return [window.trimmed(extent) for window, extent in zip(windows, extents, strict=True)]
 
 
 def _taps(x: Node, windows: Sequence[Window], fill: float, gaps: Sequence[int] | None = None) -> Node:

@@ -10,7 +10,7 @@ from ranvier.frontends.torch.registry import decomposition
 
 @decomposition("aten::_grouped_mm", "transformers::grouped_mm_fallback")
 def grouped_matmul(x: Tensor, weights: Tensor, ends: Tensor | None, bias: Tensor | None = None, *_: Any) -> Any:
-    """Each group is padded to whole blocks of the mean group's size, so the work at most doubles, whatever the split."""
+    """Each group is padded to whole blocks of the mean group's size, so the work at most doubles."""
     if bias is not None or weights.ndim != 3 or (x.ndim == 2) == (ends is None):
         return NotImplemented
     if ends is None:

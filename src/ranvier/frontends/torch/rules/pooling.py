@@ -31,7 +31,7 @@ def pool_windows(
 
 def max_pool(count: int, call: Call, x: Node, *settings: Any) -> Node | tuple[Node, Node]:
     windows = pool_windows(x.shape, call.shape, count, *settings[:4])
-    pooled = build.reduce_window(Fn.MAXIMUM, x, windows)
+    pooled = library.pool(Fn.MAXIMUM, x, windows)
     if not isinstance(call.node.meta["val"], tuple | list):
         return pooled
     return pooled, library.window_argmax(x, windows, range(x.rank - count, x.rank))
@@ -51,7 +51,7 @@ def average_pool(
     if not x.dtype.is_float:
         return NotImplemented
     windows = pool_windows(x.shape, call.shape, count, kernel, stride, padding)
-    sums = build.reduce_window(Fn.ADD, widened(x), windows)
+    sums = library.pool(Fn.ADD, widened(x), windows)
     return build.multiply(sums, average_shares(x.shape[-count:], windows[-count:], count_padding, divisor, sums.dtype))
 
 

@@ -79,7 +79,7 @@ def average_pool_backward(
     windows = pool_windows(x.shape, gradient.shape, count, kernel, stride, padding)
     gradient = widened(gradient)
     shares = average_shares(x.shape[-count:], windows[-count:], count_padding, divisor, gradient.dtype)
-    return _spread(build.multiply(gradient, shares), windows, x.shape)
+    return _spread(build.multiply(gradient, shares), list(map(Window.trimmed, windows, x.shape)), x.shape)
 
 
 def _transposed(gradient: Node, shape: Sizes, count: int, forward: AxisMap) -> Node:
