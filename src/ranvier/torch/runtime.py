@@ -104,7 +104,7 @@ class Runtime:
     def _shared_views(buckets: Buckets, plan: int) -> dict[str, Tensor]:
         assert buckets.preprocessor
         views = buckets.preprocessor(buckets.shapes, buckets.shared, torch.tensor(plan))
-        if not all(map(torch._C._is_alias_of, views, buckets.shared)):
+        if not all(map(torch._C._is_alias_of, views, buckets.shared)):  # type: ignore[attr-defined]
             problem = "shared_state_buffer_preprocessor returned a copy, so changes to the state would be lost"
             raise InputError("wrong-state", f"{problem}. Return views, such as slices.")
         return dict(zip(buckets.state_names[plan], views, strict=True))

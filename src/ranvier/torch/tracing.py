@@ -79,7 +79,7 @@ def compile_call(
     place: Placer | None = None,
     verify: bool = False,
 ) -> Runtime:
-    call = capture(function, *example)
+    call = capture(function, *example, state=list(aliases or ()))
     inputs = [leaf for leaf in pytree.tree_leaves(example) if isinstance(leaf, Tensor)]
     captured, aliased = with_aliases(call.graph, aliases or {}, inputs)
     phase = place(captured) if place else {}

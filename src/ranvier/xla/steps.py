@@ -20,6 +20,7 @@ from ranvier.frontends.torch.tensors import to_array, to_tensor
 from ranvier.package import Package
 
 _native = torch_xla._XLAC
+_sync: Callable[[Tensor], None] = torch._utils._functionalize_sync
 _SEED_FACTOR, _SEED_INCREMENT = 7012063, 1012031
 """How torch_xla's own step advances the seed."""
 _READS_A_VALUE = "aten::_local_scalar_dense"
@@ -40,7 +41,7 @@ def _store(tensors: Sequence[Tensor], values: Sequence[Tensor]) -> None:
             torch._functionalize_commit_update(x)
     # That leaves each tensor a pending view of its storage.
     for x, value in zip(tensors, values, strict=True):
-        torch._sync(x)
+        _sync(x)
         _native._replace_xla_tensor(x, value)
 
 
@@ -60,7 +61,7 @@ class Steps:
         self.announce_host_work()
         tensors = list({id(x): x for x in tensors}.values())
         for x in tensors:
-            torch._sync(x)
+            _sync(x)
         is_pending = _native._check_tensor_need_materialization(tensors)
         # In the order in which they were made, so that equal steps give equal graphs.
         pending = sorted(compress(tensors, is_pending), key=_native._xla_get_tensor_id)

@@ -5,8 +5,8 @@ import inspect
 import logging
 import re
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, redirect_stderr
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext, redirect_stderr, suppress
 from dataclasses import dataclass, replace
 from io import StringIO
 from types import EllipsisType
@@ -25,6 +25,7 @@ from ranvier.errors import Error, InputError, Notice, UnsupportedError
 from ranvier.frontends.torch.arguments import Arguments
 from ranvier.frontends.torch.captured import Captured
 from ranvier.frontends.torch.decompose import by_schema
+from ranvier.frontends.torch.known import KnownNumbers
 from ranvier.frontends.torch.loose import (
     BufferAssignments,
     UndoWrites,
@@ -131,15 +132,16 @@ def example_tensors(example: Any) -> tuple[torch.Tensor, ...]:
     return tuple(tensor.detach().clone(memory_format=torch.contiguous_format) for tensor in tensors)
 
 
-def _export(function: Callable[..., Any], example: Any) -> tuple[ExportedProgram, Layout]:
+def _export(
+    function: Callable[..., Any], example: Any, numbers: KnownNumbers | None = None
+) -> tuple[ExportedProgram, Layout]:
     layouts: list[Layout] = []
-
     writes = UndoWrites()
 
     def run(call: Callable[[], Any]) -> list[torch.Tensor]:
         tensors: list[torch.Tensor] = []
         buffers = BufferAssignments(owner_of(function))
-        with RecordLines(), writes, _WritesAtComputedPositions(), optimized_execution(False):
+        with RecordLines(), writes, _WritesAtComputedPositions(), optimized_execution(False), numbers or nullcontext():
             layouts.append(describe(call(), tensors))
             return buffers.write_in_place(tensors)
 
@@ -244,27 +246,52 @@ def _with_paths(graph: Captured, owner: nn.Module | None) -> Captured:
     return replace(graph, names={**graph.names, **found}, weights={**graph.weights, **weights}, constants=constants)
 
 
-def capture(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any] | None = None) -> Capture:
-    """Tries non-strict export, and then strict export. If both fail, the first failure is the one explained."""
+def capture(
+    function: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any] | None = None,
+    state: Collection[torch.Tensor] = (),
+) -> Capture:
+    """Tries non-strict export, and then strict export. If both fail, the first failure is the one explained.
+
+    `state` has the tensors that will change between calls, although the model does not write them.
+    """
     if not callable(function):
         raise InputError("trace-failed", f"cannot trace a {type(function).__name__}. Give a module or a function.")
     example = (tuple(args), dict(kwargs or {}))
-    arguments = Arguments.of(function, *example)
+    arguments, owner = Arguments.of(function, *example), owner_of(function)
+
+    def attempt(export: Callable[..., Any], callee: Callable[..., Any]) -> tuple[ExportedProgram, Capture]:
+        with torch.no_grad():
+            with assignments_undone(owner), quietly():
+                program, layout = export(callee, example)
+            graph = Captured.of(functional(program), name_of(function), _ROOT, arguments.tensors)
+        return program, Capture(_with_paths(graph, owner), arguments, layout, callee)
+
+    def with_known_numbers(callee: Callable[..., Any]) -> tuple[ExportedProgram, Capture] | None:
+        with suppress(Exception):  # The attempt without them says what is wrong.
+            numbers = KnownNumbers(owner, state)
+            program, result = attempt(functools.partial(_export, numbers=numbers), callee)
+            if numbers.read.isdisjoint(result.graph.names[node] for node in result.graph.state):
+                return program, result
+        return None
+
     failures: list[Exception] = []
     attempts = [(_export, function), (_export_strictly, function)]
     if any(getattr(leaf, "dtype", None) is torch.float64 for leaf in pytree.tree_leaves(example)):
         attempts.insert(1, (_export, functools.partial(_with_float32_inputs, function)))
     for export, callee in attempts:
         try:
-            with torch.no_grad():
-                with assignments_undone(owner_of(function)), quietly():
-                    program, layout = export(callee, example)
-                graph = Captured.of(functional(program), name_of(function), _ROOT, arguments.tensors)
+            found = attempt(export, callee)
+            reads_numbers = bool(found[0].range_constraints)
         except Error:
             raise
         except Exception as error:
             failures.append(error)
-        else:
-            warn_of_training_mode(program, _ROOT)
-            return Capture(_with_paths(graph, owner_of(function)), arguments, layout, callee)
+            found, reads_numbers = None, isinstance(error, _NEEDS_VALUES + _NEEDS_SHAPES)
+        if reads_numbers and export is _export:
+            found = with_known_numbers(callee) or found
+        if found:
+            warn_of_training_mode(found[0], _ROOT)
+            return found[1]
     raise explain_failure(failures[0], function) from failures[0]

@@ -46,7 +46,8 @@ class Recording:
         """The tensors that the step writes are state, and so are those `on_device`. The others are weights."""
         inputs = [leaf for leaf in pytree.tree_leaves(self.example) if isinstance(leaf, Tensor)]
         module = self._trace([*inputs, *self.stored.values()])
-        placeholders, results = module.graph.find_nodes(op="placeholder"), module.graph.output_node().args[0]
+        placeholders = module.graph.find_nodes(op="placeholder")
+        results = pytree.tree_leaves(module.graph.output_node().args)
         names = dict(zip(placeholders, [*input_names, *self.stored], strict=True))
         latest, outputs = dict(zip(placeholders, results, strict=False)), results[len(placeholders) :]
         updates = {node: new for node, new in latest.items() if new is not node}

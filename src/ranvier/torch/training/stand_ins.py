@@ -36,7 +36,8 @@ class StandIns(TorchFunctionMode):
         if func in traceable_collective_remaps:
             named = inspect.signature(func).bind(*args, **(kwargs or {})).arguments
             reduction = {"op": REDUCE_OP_TO_STR[named["op"]]} if "op" in named else {}
-            return traceable_collective_remaps[func](**named | reduction)
+            functional: Callable[..., Any] = traceable_collective_remaps[func]
+            return functional(**named | reduction)
         if func in _BACKWARD:
             with _refusing_random_ops():
                 return func(*args, **(kwargs or {}))

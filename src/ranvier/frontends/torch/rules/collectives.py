@@ -35,7 +35,8 @@ def _groups(group: Any) -> Groups:
     """`group` is a process group or its name."""
     if not distributed.is_initialized():
         raise UnsupportedError("unsupported-op", "it has no process group. Call init_process_group before compiling.")
-    group = distributed.distributed_c10d._resolve_process_group(group) if isinstance(group, str) else group
+    if isinstance(group, str):
+        group = torch._C._distributed_c10d._resolve_process_group(distributed.distributed_c10d.GroupName(group))
     return tiling(distributed.get_process_group_ranks(getattr(group, "real_obj", group)), distributed.get_world_size())
 
 

@@ -94,7 +94,7 @@ def _transposed(gradient: Node, shape: Sizes, count: int, forward: AxisMap) -> N
             basis = torch.eye(extent, dtype=torch.float32, device="cpu")
             basis = basis.view(1, extent, *_only(spatial, [extent] * count, 1))
             images = forward(spatial, basis.expand(1, extent, *_only(spatial, [extent] * count, _SPARE)))
-            matrix = build.constant(to_array(images[0, :, *_only(spatial, [slice(None)] * count, 0)]))
+            matrix = build.constant(to_array(images[0][:, *_only(spatial, [slice(None)] * count, 0)]))
         summed = build.dot_general(gradient, build.convert(matrix, gradient.dtype), ([axis], [1]))
         gradient = build.move_axis(summed, summed.rank - 1, axis)
     return gradient
