@@ -47,7 +47,7 @@ def main() -> None:
     print("| File | Ranvier, s | XLA CPU, s | XLA CPU wall, s | Ratio |\n|---|--:|--:|--:|--:|")
     for path in files:
         try:
-            cpu, wall = seconds(partial(Oracle, path))
+            cpu, wall = seconds(partial(Oracle, path, as_shipped=True))
             theirs = f"{cpu:.2f} | {wall:.2f} | {ours[path][0] / cpu:.2f}"
         except ranvier.Error:
             theirs = "cannot | | "

@@ -27,7 +27,7 @@ def against_xla(name: str) -> tuple[Run, Run]:
     path = _reference.folder() / "hlo" / f"{name}.pb"
     dtypes = [parameter.dtype.numpy for parameter in hlo.read(path).graph.parameters]
     arguments = _reference.module("hlo/inputs.py").inputs_for(path, dtypes)
-    package, oracle = ranvier.compile(path, "trn2", lnc=2, auto_cast="none", cache=False), Oracle(path)
+    package, oracle = ranvier.compile(path, "trn2", lnc=2, auto_cast="none", cache=False), Oracle(path, as_shipped=True)
     oracle(*arguments)
     return lambda: package.run(*arguments)[0], lambda: oracle(*arguments)[0]
 

@@ -72,7 +72,12 @@ def batch_norm(c):
     likes = [replace(like, exact=False, whole=None, scale=x.scale**2 + x.size**0.5) for like in (x, mean, mean)]
     types = f"({x.type}, {mean.type}, {mean.type})"
     name = c.line("rounded_batch-norm", types, opcode, operands, attributes)
-    return c.unpack(name, likes)[c.random.choice((0, 0, 0, 1, 2))]
+    results, chosen = c.unpack(name, likes), c.random.choice((0, 0, 0, 1, 2))
+    if (opcode, chosen) != ("batch-norm-training", 2):
+        return results[chosen]
+    # XLA's variance is the mean square less the squared mean, so it is only as accurate as the mean square.
+    square = c.compute("multiply", [results[1], results[1]], results[2].scale)
+    return c.compute("add", [results[2], square], results[2].scale)
 
 
 def _activated(c, x):

@@ -20,7 +20,8 @@ __all__ = ["Oracle"]
 class Oracle:
     """Compiles once, and runs on each call. Arguments and results are flat and logical, as a package's are."""
 
-    def __init__(self, source: ModelSource) -> None:
+    def __init__(self, source: ModelSource, *, as_shipped: bool = False) -> None:
+        """XLA's fusions for YNNPACK miscompute some dots of broadcasts. `as_shipped` keeps them, for timing XLA."""
         require_extra("jax", "comparing with XLA")
         import jax
         from jaxlib import _jax
@@ -32,10 +33,12 @@ class Oracle:
         module.proto.ClearField("buffer_donor")
         _avoid_cpu_faults(module.proto)
         self._device = jax.devices("cpu")[0]
+        options = _jax.CompileOptions()
+        options.env_option_overrides = [] if as_shipped else [("xla_cpu_experimental_ynn_fusion_type", "")]
         with self._reporting():
             code = _jax.mlir.hlo_to_stablehlo(module.proto.SerializeToString())
             devices = _jax.DeviceList((self._device,))
-            self._executable = self._device.client.compile_and_load(code, devices, _jax.CompileOptions())
+            self._executable = self._device.client.compile_and_load(code, devices, options)
 
     def __call__(self, *arrays: Array) -> list[Array]:
         import jax
@@ -67,7 +70,7 @@ def _avoid_cpu_faults(module: Proto) -> None:
             for side, operand in enumerate(user.operand_ids):
                 if respell and (step := respell(user, side, shapes[local_id(operand)])):
                     number = next(numbers)
-                    step.name = f"{step.opcode}.{number}"
+                    step.name = f"respelled_{step.opcode}.{number}"
                     step.operand_ids.append(operand)
                     step.id = user.operand_ids[side] = user.id - local_id(user.id) + number
                     computation.instructions.insert(position, step)
