@@ -22,6 +22,11 @@ def smooth(c):
     return c.compute(opcode, [c.tamed(x, 64)], 8 if opcode.startswith("exp") else 1)
 
 
+def size_of_axis(c):
+    x = c.pick(lambda value: value.rank)
+    return c.compute("get-dimension-size", [x], 1, shape=(), dtype="s32", attributes="dimensions={0}")
+
+
 def through_fp8(c):
     """Within the range of both types, and of exact values, since a step of fp8 would hide any other error."""
     x = clamped(c, c.pick(is_exact, dtypes=("f32", "bf16")), -128, 128)
@@ -40,7 +45,7 @@ def mapped(c):
 
 def unchanged(c):
     x = c.pick(special=True)
-    return c.emit(x, c.random.choice(("copy", "opt-barrier")), [x])
+    return c.emit(x, c.random.choice(("copy", "opt-barrier", *["real"] * (x.dtype == "f32"))), [x])
 
 
 def of_positive(c):
@@ -190,6 +195,7 @@ def random_bits(c):
 
 STEPS = {
     smooth: 7,
+    size_of_axis: 0.1,
     through_fp8: 0.4,
     mapped: 0.2,
     unchanged: 0.3,

@@ -206,6 +206,8 @@ def _disturbed(graph, arguments, seed):
     def watch(node, value):
         values[node] = value
         is_f64_constant = node.dtype is DType.F64 and isinstance(node.op, ops.Constant)
+        if is_f64_constant and (value.astype(np.float32) == value).all():
+            return None  # It narrows exactly, and a whole exponent must stay whole.
         if not (is_f64_constant or _rounds(node)) or isinstance(node.op, ops.View | ops.Parameter):
             return None
         error = _own_error(node, np.abs(value.astype(np.float64)), values)
