@@ -197,3 +197,11 @@ def test_a_dot_may_sum_into_a_wider_type():
     arrays = numbers([2, 3, 5], "bf16"), numbers([2, 4, 5], "bf16")
     axes = "lhs_batch_dims={0}, rhs_batch_dims={0}, lhs_contracting_dims={2}, rhs_contracting_dims={2}"
     assert_matches_xla(module(arrays, f"r = f32[2,3,4] dot(p0, p1), {axes}"), *arrays)
+
+
+def test_ops_that_only_order_or_place_work_pass_their_operand_on():
+    body = """start = token[] after-all()
+      later = f32[2,3] add-dependency(p0, start)
+      placed = f32[2,3] domain(later), domain={kind="sharding", entry={replicated}, exit={replicated}}
+      r = f32[2,3] negate(placed)"""
+    np.testing.assert_array_equal(interpreted(module([X], body), X)[0], -X)
