@@ -8,6 +8,7 @@ from ranvier.frontends import hlo
 from ranvier.lint import lint
 from ranvier.options import Options
 from ranvier.sim.trace import walk
+from tests.backend import cases
 from tests.fuzz.generate import generate
 
 pytestmark = pytest.mark.filterwarnings("ignore::ranvier.errors.Notice")
@@ -59,3 +60,10 @@ def test_random_model(seed, tested_forms):
         assert (launch.work.instructions, launch.work.hbm_bytes) == (instructions, read + written)
         assert max(launch.work.engine_busy_ns.values()) <= launch.work.time_ns * (1 + 1e-9)
     assert sum(kernel.work.time_ns for kernel in profile.kernels) == pytest.approx(profile.work.time_ns)
+
+
+def test_the_barriers_between_two_cores_are_not_listed_as_a_kernel():
+    compiled = cases.compiled(lambda x, w: cases.softmax(cases.matmul(x, w)), [256, 256], [256, 2048], lnc=2)
+    profile = timing.profile(compiled)
+    assert "core_barrier" in compiled.source and all(kernel.name != "launch_0" for kernel in profile.kernels)
+    assert sum(kernel.work.instructions for kernel in profile.kernels) == profile.work.instructions

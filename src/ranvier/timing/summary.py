@@ -211,6 +211,11 @@ def _kernels_of(run: Run) -> Iterator[tuple[str, tuple[Source, ...], Work]]:
     waiting: dict[str, list[program.KernelCall]] = {}
     for kernel in reversed(run.kernels):
         waiting.setdefault(kernel.function, []).append(kernel)
+    barriers = NO_WORK  # They stand in the launch's own function, and are charged to its first kernel.
     for call, work in sorted(run.launch.calls.items(), key=lambda item: item[0].serial):
+        if call.function == run.launch.name and len(run.launch.calls) > 1:
+            barriers = work
+            continue
         named = waiting.get(call.function)
-        yield call.function, named.pop().sources if named else (), work
+        yield call.function, named.pop().sources if named else (), work.plus(barriers)
+        barriers = NO_WORK
