@@ -35,6 +35,17 @@ def test_sizes_computed_from_nothing():
     check(split, torch.randn(5))
 
 
+def test_shapes_set_by_known_masks_and_counts():
+    def pick(x):
+        upper, thirds = torch.ones(4, 4).triu(1).bool(), torch.arange(4) % 3 == 0
+        doubled = x.clone()
+        doubled[:, upper] = 2 * x[:, upper]
+        rows = x[:, thirds.nonzero()[:, 0]], x[..., torch.where(thirds)[0]], x[:, thirds, 1:], x[:, thirds & ~thirds]
+        return doubled, *rows, x.repeat_interleave(torch.tensor([1, 0, 3]), dim=0), torch.where(thirds, 1, 2)
+
+    check(pick, torch.randn(3, 4, 4))
+
+
 def overwritten(x):
     counts = torch.zeros(2)
     first = counts[0]

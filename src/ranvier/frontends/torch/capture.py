@@ -6,7 +6,7 @@ import logging
 import re
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext, redirect_stderr, suppress
+from contextlib import ExitStack, contextmanager, redirect_stderr, suppress
 from dataclasses import dataclass, replace
 from io import StringIO
 from types import EllipsisType
@@ -25,7 +25,7 @@ from ranvier.errors import Error, InputError, Notice, UnsupportedError
 from ranvier.frontends.torch.arguments import Arguments
 from ranvier.frontends.torch.captured import Captured
 from ranvier.frontends.torch.decompose import by_schema
-from ranvier.frontends.torch.known import KnownNumbers
+from ranvier.frontends.torch.known import KnownNumbers, KnownShapes
 from ranvier.frontends.torch.loose import (
     BufferAssignments,
     UndoWrites,
@@ -141,7 +141,9 @@ def _export(
     def run(call: Callable[[], Any]) -> list[torch.Tensor]:
         tensors: list[torch.Tensor] = []
         buffers = BufferAssignments(owner_of(function))
-        with RecordLines(), writes, _WritesAtComputedPositions(), optimized_execution(False), numbers or nullcontext():
+        with RecordLines(), writes, _WritesAtComputedPositions(), optimized_execution(False), ExitStack() as stack:
+            for mode in (numbers, KnownShapes(numbers)) if numbers else ():
+                stack.enter_context(mode)
             layouts.append(describe(call(), tensors))
             return buffers.write_in_place(tensors)
 
