@@ -20,7 +20,7 @@ from ranvier.kernel.steps import Block
 from ranvier.link.functions import make_functions
 from ranvier.link.hbm import check_addressable, check_fits
 from ranvier.link.host import link
-from ranvier.machine.code import Function, KernelCode, LaunchCode
+from ranvier.machine.code import Function, Invoke, KernelCode, LaunchCode
 from ranvier.machine.footprint import SBUF_RESERVE_BYTES
 from ranvier.machine.verify import verify, verify_launch
 from ranvier.options import Options
@@ -67,8 +67,9 @@ def compile_model(model: Model, options: Options, observer: Observer | None = No
     sources = _first_uses(block, options)
     codes = stage("schedule", lambda: _schedule(sources, options), _codes_text)
     by_kernel = stage("roll", lambda: make_functions(codes, sources, options.max_instructions), _functions_text)
-    functions = [function for parts in by_kernel.values() for function in parts]
     program, launches, preparation = stage("link", lambda: link(block, codes, by_kernel, options), _steps_text)
+    called = (step.function for launch in launches for step in launch.steps if isinstance(step, Invoke))
+    functions = list(dict.fromkeys(called))
     stage("verify", lambda: _verify(functions, launches, options), lambda _: "verified\n")
     source = stage("emit", lambda: module_text(functions, launches, options.target, options.lnc), str)
     return Compiled(options, source, program, inputs, outputs, preparation)
@@ -119,7 +120,9 @@ def _verify(functions: Iterable[Function], launches: Mapping[LaunchCode, str], o
     target = TARGETS[options.target]
     faults = [(f"{f.name}, {_origin(f.sources)}", fault) for f in functions for fault in verify(f, target, options.lnc)]
     faults += [
-        (name, fault) for code, name in launches.items() for fault in verify_launch(code, options.max_instructions)
+        (name, fault)
+        for code, name in launches.items()
+        for fault in verify_launch(code, options.max_instructions, target)
     ]
     if faults:
         place, (rule, problem, instruction) = faults[0]

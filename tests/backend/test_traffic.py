@@ -55,6 +55,16 @@ def test_a_chain_with_several_live_values_is_not_cut_at_every_op():
     assert cases.compiled(rounds, [100], [100]).program.kernels <= 8
 
 
+def two_layers(x, first, second):
+    return cases.matmul(build.apply(Fn.TANH, cases.matmul(x, first)), second)
+
+
+@pytest.mark.parametrize("rows", [1, 100, 300])
+def test_a_small_intermediate_never_reaches_hbm(rows):
+    traffic = profiled(two_layers, [rows, 256], Known([256, 640]), Known([640, 256])).hbm_bytes
+    assert traffic == 2 * (rows + 640) * 256 * BF16
+
+
 PINNED = {
     "matmul": (cases.matmul, [[1500, 1250], Known([1250, 2503])], 27_536_500, 884),
     "decode": (cases.matmul, [[1, 4096], Known([4096, 3584])], 29_375_488, 1_059),

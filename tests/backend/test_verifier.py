@@ -121,10 +121,25 @@ def test_what_only_the_newer_core_can_do(instruction):
     assert [broken_rules(function(instruction), target) for target in ("trn1", "trn2")] == [{"type"}, set()]
 
 
+def test_tiles_kept_between_kernels_count_against_sbuf():
+    def call(*numbers, size=30_000, memory=Memory.SBUF):
+        operands = tuple(Buffer(f"t{number}", memory, DType.F32, 128, size) for number in numbers)
+        return Invoke(replace(function(), operands=operands), numbers)
+
+    def faults(*calls):
+        launch = LaunchCode(((1, DType.F32),) * 2, 0, calls, ())
+        return {fault.rule for fault in verify_launch(launch, 1000, TARGETS["trn2"])}
+
+    assert faults(call(0), call(0), call(1), call(1)) == set()
+    assert faults(call(0), call(1), call(0)) == {"capacity"}
+    assert faults(call(0, memory=Memory.HBM), call(0)) == faults(call(0, size=8), call(0)) == {"memory"}
+
+
 def test_the_budget_counts_unrolled_loops_and_not_device_loops():
     def faults(on_device):
         code = function(ir.Loop(Var("i", 1001), (copy(A, B),), on_device))
-        return [fault.rule for fault in verify_launch(LaunchCode((), 0, (Invoke(code, ()),), ()), budget=1000)]
+        launch = LaunchCode(((HBM.size, HBM.dtype),), 1, (Invoke(code, (0,)),), ())
+        return [fault.rule for fault in verify_launch(launch, 1000, TARGETS["trn2"])]
 
     assert (faults(on_device=False), faults(on_device=True)) == (["instructions"], [])
     assert broken_rules(replace(function(copy(A, B)), instructions=0)) == {"instructions"}

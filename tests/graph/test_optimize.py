@@ -223,7 +223,7 @@ def test_a_group_norm_scales_once():
     assert sorted(node.size for node in graph.nodes if node.op == ops.Elementwise(Fn.MULTIPLY)) == [12, 1536]
 
 
-@pytest.mark.parametrize(("rows", "dots"), [(4, 2), (129, 3)])
+@pytest.mark.parametrize(("rows", "dots"), [(4, 2), (513, 3)])
 def test_projections_of_a_few_rows_merge(rows, dots):
     weights = {f"w{n}": normal(1, 6, n) for n in (3, 4, 5)} | {f"b{n}": normal(n) for n in (3, 4, 5)}
     nodes = {name: b.weight(name, x.shape, F32) for name, x in weights.items()}

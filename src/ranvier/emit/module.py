@@ -105,7 +105,9 @@ def _launch(code: LaunchCode, name: str) -> Iterator[str]:
         if isinstance(step, Invoke):
             while allocated <= max(step.tensors):
                 size, dtype = code.tensors[allocated]
-                yield _allocation(INDENT, names[allocated], (size,), type_name(dtype), "shared_hbm")
+                tile = code.tiles.get(allocated)
+                shape, memory = ((tile.partitions, tile.size), "sbuf") if tile else ((size,), "shared_hbm")
+                yield _allocation(INDENT, names[allocated], shape, type_name(dtype), memory)
                 allocated += 1
             yield from _wrapped(
                 INDENT,

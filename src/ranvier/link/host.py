@@ -12,6 +12,7 @@ from ranvier.kernel.steps import Block, Control, Run, Tensor
 from ranvier.link.cuts import Item, cut
 from ranvier.link.hbm import check_addressable, check_fits
 from ranvier.link.launch import Use, wire
+from ranvier.link.residency import Residency
 from ranvier.machine.code import Function, KernelCode, LaunchCode, Segment
 from ranvier.machine.cost import busiest_ns
 from ranvier.options import Options
@@ -46,6 +47,7 @@ class _Linker:
             for function in parts:
                 barriers = len(function.operands) * (options.lnc > 1)
                 self.items[function] = Item(len(self.items), function.instructions + barriers, time)
+        self.residency = Residency(self.target)
         self.live: dict[Tensor, None] = {}
         self.peak: tuple[int, tuple[Tensor, ...]] = 0, ()
 
@@ -141,6 +143,9 @@ class _Linker:
         return [Release(self._names(dead))] if dead else []
 
     def _call(self, uses: list[Use], needed_later: set[Tensor]) -> Call:
+        if self.options.lnc == 1 and self.options.optlevel > 1:
+            written = {tensor for use in uses for tensor in use.written}
+            uses = self.residency.apply(uses, {t for t in written if t not in self.live and t not in needed_later})
         wiring = wire(uses, self.live, needed_later, self.options.lnc)
         self._note_peak(wiring.allocated)
         self.live |= dict.fromkeys(wiring.results)

@@ -28,6 +28,7 @@ class Wiring(NamedTuple):
     arguments: tuple[Tensor, ...]
     results: tuple[Tensor, ...]
     allocated: tuple[Tensor, ...]
+    """In HBM."""
 
 
 def wire(uses: Sequence[Use], existing: Collection[Tensor], needed_later: Collection[Tensor], cores: int) -> Wiring:
@@ -59,4 +60,5 @@ def wire(uses: Sequence[Use], existing: Collection[Tensor], needed_later: Collec
                 free[tensor.size, tensor.dtype].append(numbers[tensor])
     types = tuple((tensor.size, tensor.dtype) for tensor in storage)
     code = LaunchCode(types, len(arguments), tuple(steps), tuple(numbers[tensor] for tensor in results))
-    return Wiring(code, tuple(arguments), tuple(results), tuple(storage[len(arguments) :]))
+    allocated = [tensor for number, tensor in enumerate(storage) if number not in code.tiles][len(arguments) :]
+    return Wiring(code, tuple(arguments), tuple(results), tuple(allocated))

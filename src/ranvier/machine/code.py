@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 from ranvier.affine import Dim
 from ranvier.dtypes import DType
-from ranvier.machine.ir import Body, Buffer, Piece
+from ranvier.machine.ir import Body, Buffer, Memory, Piece
 from ranvier.source import Source
 
 
@@ -57,6 +58,13 @@ class LaunchCode:
     arguments: int
     steps: tuple[Invoke | Barrier, ...]
     results: tuple[int, ...]
+
+    @cached_property
+    def tiles(self) -> dict[int, Buffer]:
+        """The tensors that stay in SBUF between kernels."""
+        calls = [step for step in self.steps if isinstance(step, Invoke)]
+        bound = (pair for call in calls for pair in zip(call.tensors, call.function.operands, strict=True))
+        return {number: operand for number, operand in bound if operand.memory is Memory.SBUF}
 
     @property
     def instructions(self) -> int:

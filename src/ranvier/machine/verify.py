@@ -8,7 +8,7 @@ memory           each engine touches only the memories that it can reach
 shape            operands agree in partitions and elements
 type             operands have types that the instruction takes
 matmul           Tensor-engine tiles are within the array and one PSUM bank, and a sum starts by overwriting
-capacity         the live tiles fit SBUF and PSUM
+capacity         the live tiles fit SBUF and PSUM, with those that are kept between kernels
 device-loop      device loops do not nest, and both cores take the same ones
 instructions     a launch is within its budget
 """
@@ -20,7 +20,7 @@ from ranvier import target as chip
 from ranvier.affine import Affine, Var
 from ranvier.dtypes import DType
 from ranvier.machine import ir
-from ranvier.machine.code import Function, LaunchCode
+from ranvier.machine.code import Function, Invoke, LaunchCode
 from ranvier.machine.footprint import footprint
 from ranvier.machine.ir import Access, Body, Buffer, Engine, Memory
 from ranvier.machine.operand_rules import operand_faults
@@ -35,9 +35,27 @@ class Fault(NamedTuple):
     instruction: ir.Instruction | None = None
 
 
-def verify_launch(code: LaunchCode, budget: int) -> Iterator[Fault]:
+def verify_launch(code: LaunchCode, budget: int, target: Target) -> Iterator[Fault]:
+    if code.tiles:
+        yield from _between_kernels(code, target)
     if code.instructions > budget:
         yield Fault("instructions", f"{code.instructions} instructions after unrolling, and the budget is {budget}")
+
+
+def _between_kernels(code: LaunchCode, target: Target) -> Iterator[Fault]:
+    calls = [step for step in code.steps if isinstance(step, Invoke)]
+    last = {number: call for call in calls for number in call.tensors if number in code.tiles}
+    own = {function: footprint(function.body).sbuf_bytes for function in {call.function for call in calls}}
+    live: dict[int, int] = {}
+    for call in calls:
+        for number, operand in zip(call.tensors, call.function.operands, strict=True):
+            if tile := code.tiles.get(number):
+                live[number] = tile.size * tile.dtype.bytes
+                if (operand.memory, operand.size) != (tile.memory, tile.size):
+                    yield Fault("memory", f"{call.function.name} does not take {operand.name} as the tile that it is")
+        if (total := own[call.function] + sum(live.values())) > target.sbuf_bytes:
+            yield Fault("capacity", f"{total} bytes a partition are live in SBUF during {call.function.name}")
+        live = {number: size for number, size in live.items() if last[number] is not call}
 
 
 def verify(function: Function, target: Target, cores: int) -> Iterator[Fault]:

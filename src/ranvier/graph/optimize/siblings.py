@@ -1,6 +1,6 @@
 """Merges the layers that project one input, as for queries, keys and values, into one product.
 
-That saves starting a kernel for each. It pays only while the input is a single tile of rows, as in decoding.
+That saves starting a kernel for each. It pays only while the input has few rows, as in decoding.
 """
 
 from collections import defaultdict
@@ -12,6 +12,7 @@ from ranvier.graph.optimize.rewriter import fn_of, remade
 from ranvier.target import PARTITIONS
 
 _LONGEST_PROJECTION = 8
+_FEW_ROWS = 4 * PARTITIONS
 
 Projection = list[Node]
 """A product with weights, then the reshapes, conversions and bias that it alone feeds."""
@@ -33,7 +34,7 @@ def merge_projections(graph: Graph) -> Graph:
 
 
 def _sibling_projections(graph: Graph) -> list[list[Projection]]:
-    products = [x for x in graph.nodes if isinstance(x.op, ops.Dot) and x.shape[0] == 1 and x.shape[1] <= PARTITIONS]
+    products = [x for x in graph.nodes if isinstance(x.op, ops.Dot) and x.shape[0] == 1 and x.shape[1] <= _FEW_ROWS]
     if len({product.args[0] for product in products}) == len(products):
         return []
     static: set[Node] = set()
