@@ -13,8 +13,8 @@ from functools import partial
 import _reference
 
 import ranvier
+from ranvier.base.dtypes import DType
 from ranvier.compiler import compile_model
-from ranvier.dtypes import DType
 from ranvier.frontends.hlo.oracle import Oracle
 from ranvier.graph import build
 from ranvier.graph.ir import Graph, Model

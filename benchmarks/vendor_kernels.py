@@ -17,8 +17,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ranvier import sim, timing
+from ranvier.base.dtypes import DType
 from ranvier.compiler import compile_model
-from ranvier.dtypes import DType
 from ranvier.graph import build
 from ranvier.graph.ir import Graph, Model, Node
 from ranvier.graph.ops import Fn, Window

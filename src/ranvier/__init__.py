@@ -7,13 +7,13 @@ from ranvier.errors import Error, InputError, InternalError, Notice, Unsupported
 
 if TYPE_CHECKING:
     from ranvier.api import compile
-    from ranvier.package import Package, load
+    from ranvier.runtime.package import Package, load
 
 __version__ = "0.1.0"
 __all__ = ["Error", "InputError", "InternalError", "Notice", "Package", "UnsupportedError", "compile", "load"]
 
 # Imported on first use, so that the command line starts without NumPy.
-_HOMES = {"compile": "ranvier.api", "Package": "ranvier.package", "load": "ranvier.package"}
+_HOMES = {"compile": "ranvier.api", "Package": "ranvier.runtime.package", "load": "ranvier.runtime.package"}
 
 
 def __getattr__(name: str) -> object:

@@ -5,9 +5,11 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import TypeVar
 
-from ranvier.collector import collector_paused
+from ranvier.base.gc import collector_paused
+from ranvier.base.location import Source
 from ranvier.emit.module import body_lines, function_lines, module_text
 from ranvier.errors import Error, InternalError
+from ranvier.graph.fit import fit_to_chip
 from ranvier.graph.ir import Graph, Model
 from ranvier.graph.legalize import legalize
 from ranvier.graph.optimize import optimize
@@ -15,7 +17,6 @@ from ranvier.graph.prepare import fold_weights
 from ranvier.graph.text import dump
 from ranvier.kernel.fuse import fuse
 from ranvier.kernel.ir import Kernel
-from ranvier.kernel.reshaping import fit_to_chip
 from ranvier.kernel.steps import Block
 from ranvier.link.functions import make_functions
 from ranvier.link.hbm import check_addressable, check_fits
@@ -24,10 +25,9 @@ from ranvier.machine.code import Function, Invoke, KernelCode, LaunchCode
 from ranvier.machine.footprint import SBUF_RESERVE_BYTES
 from ranvier.machine.verify import verify, verify_launch
 from ranvier.options import Options
-from ranvier.program import Port, Program
+from ranvier.runtime.program import Port, Program
 from ranvier.schedule.choose import schedule
 from ranvier.schedule.plan import Machine
-from ranvier.source import Source
 from ranvier.target import TARGETS
 
 T = TypeVar("T")

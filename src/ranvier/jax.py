@@ -10,7 +10,7 @@ import numpy as np
 
 from ranvier import api, flags
 from ranvier.errors import InputError
-from ranvier.package import Package
+from ranvier.runtime.package import Package
 
 __all__ = ["Jitted", "jit"]
 

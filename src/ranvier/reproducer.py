@@ -6,7 +6,8 @@ import tempfile
 
 import numpy as np
 
-from ranvier import __version__, files
+from ranvier import __version__
+from ranvier.base import files
 from ranvier.errors import InputError
 from ranvier.graph import build, ops, serialize
 from ranvier.graph.ir import Graph, Model, Node, rewrite

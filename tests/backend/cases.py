@@ -7,8 +7,8 @@ import torch
 from torch.nn import functional as F
 
 from ranvier import timing
+from ranvier.base.dtypes import DType
 from ranvier.compiler import compile_model
-from ranvier.dtypes import DType
 from ranvier.graph import build
 from ranvier.graph.ir import Graph, Model
 from ranvier.graph.ops import Fn, Window

@@ -5,7 +5,7 @@ import itertools
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ranvier.affine import Affine
+from ranvier.base.affine import Affine
 from ranvier.kernel.space import Space
 from ranvier.schedule.builder import runs
 

@@ -8,16 +8,16 @@ import pytest
 import torch
 from torch.nn import functional as F
 
+from ranvier.base.dtypes import DType
+from ranvier.base.location import Source
 from ranvier.compiler import compile_model
-from ranvier.dtypes import DType
 from ranvier.errors import InputError
 from ranvier.graph import build
 from ranvier.graph.ir import Graph, Model, located
 from ranvier.graph.ops import Fn
 from ranvier.lint import lint
 from ranvier.options import Options
-from ranvier.program import Call
-from ranvier.source import Source
+from ranvier.runtime.program import Call
 from tests.backend import cases
 from tests.backend.cases import Known, check, compiled
 

@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 
 from ranvier import compiler
-from ranvier.affine import ZERO, Affine, Var
-from ranvier.dtypes import DType
+from ranvier.base.affine import ZERO, Affine, Var
+from ranvier.base.dtypes import DType
 from ranvier.errors import InternalError
 from ranvier.machine import ir
 from ranvier.machine.code import Function, Invoke, LaunchCode

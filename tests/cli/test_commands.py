@@ -14,10 +14,11 @@ import pytest
 import safetensors.numpy
 from numpy.testing import assert_array_equal
 
-from ranvier import InternalError, compiler, load, progress
+from ranvier import InternalError, compiler, load
+from ranvier.base import progress
+from ranvier.base.dtypes import DType
 from ranvier.cli import COMMANDS
-from ranvier.dtypes import DType
-from ranvier.package import archive
+from ranvier.runtime import archive
 from tests.support.command import python, ranvier
 from tests.support.handmade import call, package, port, ramp
 

@@ -9,7 +9,7 @@ from torch import nn
 
 import ranvier
 import ranvier.torch
-from ranvier.package.manifest import FORMAT
+from ranvier.runtime.manifest import FORMAT
 from tests.compatibility.models import Reader, filled, ramp
 from tests.pytorch.support import assert_same
 from tests.support.run import assert_close

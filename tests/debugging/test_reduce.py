@@ -2,9 +2,9 @@ import pytest
 from jaxlib import xla_client
 
 from ranvier.cli.reduce import _Command
+from ranvier.debug.shrink import reduce, size_of
 from ranvier.frontends.hlo import loading, schema
 from ranvier.frontends.hlo.oracle import Oracle
-from ranvier.reduce import reduce, size_of
 from tests.fuzz.generate import generate
 from tests.support.command import ranvier
 

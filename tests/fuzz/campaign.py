@@ -12,10 +12,10 @@ from dataclasses import asdict
 
 from jaxlib import xla_client
 
+from ranvier.debug.shrink import reduce
 from ranvier.frontends import hlo
 from ranvier.frontends.hlo import loading
 from ranvier.options import Options
-from ranvier.reduce import reduce
 from tests.fuzz.generate import generate
 from tests.fuzz.judge import Find, Unjudgeable, draw, judge, reference
 

@@ -17,7 +17,7 @@ import numpy as np
 from jaxlib import xla_client
 
 from ranvier import compiler
-from ranvier.dtypes import DType
+from ranvier.base.dtypes import DType
 from ranvier.errors import Error, Notice
 from ranvier.frontends import hlo
 from ranvier.frontends.hlo.oracle import Oracle
@@ -27,8 +27,8 @@ from ranvier.graph.ir import Graph, rewrite
 from ranvier.graph.ops import Fn
 from ranvier.graph.optimize import optimize
 from ranvier.graph.prepare import fold_weights
-from ranvier.package import Package
-from ranvier.package.code import Code
+from ranvier.runtime.code import Code
+from ranvier.runtime.package import Package
 from tests.fuzz.hlo import LARGEST_WHOLE
 from tests.support.legal import interpreted
 

@@ -1,8 +1,9 @@
 import numpy as np
 import pytest
 
-from ranvier.compare import relative_error
-from ranvier.dtypes import DType
+from ranvier.base.compare import relative_error
+from ranvier.base.dtypes import DType
+from ranvier.base.location import Source
 from ranvier.errors import Notice
 from ranvier.graph import build as b
 from ranvier.graph import ops
@@ -11,7 +12,6 @@ from ranvier.graph.ir import located
 from ranvier.graph.ops import Fn
 from ranvier.graph.optimize import optimize
 from ranvier.options import Options
-from ranvier.source import Source
 from tests.support.legal import graph_of
 from tests.support.run import simulate
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from jax import lax
 
-from ranvier.dtypes import DType
+from ranvier.base.dtypes import DType
 from ranvier.graph import build, ops
 from ranvier.graph.interpret import ContractViolation, evaluate
 from ranvier.graph.ir import Graph, Node

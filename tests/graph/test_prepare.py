@@ -1,6 +1,6 @@
 import numpy as np
 
-from ranvier.dtypes import DType
+from ranvier.base.dtypes import DType
 from ranvier.graph import build as b
 from ranvier.graph import ops
 from ranvier.graph.interpret import evaluate

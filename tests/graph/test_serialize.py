@@ -3,7 +3,8 @@ import json
 import numpy as np
 import pytest
 
-from ranvier.dtypes import DType
+from ranvier.base.dtypes import DType
+from ranvier.base.location import Source
 from ranvier.errors import InputError
 from ranvier.graph import build, ops
 from ranvier.graph.interpret import evaluate
@@ -11,7 +12,6 @@ from ranvier.graph.ir import Graph, Node, located
 from ranvier.graph.ops import Fn, Window
 from ranvier.graph.serialize import from_data, to_data
 from ranvier.graph.text import dump
-from ranvier.source import Source
 
 
 def sample(file="net.py"):

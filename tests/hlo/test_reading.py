@@ -6,13 +6,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from ranvier.base.location import Source
 from ranvier.errors import InputError
 from ranvier.frontends import hlo
 from ranvier.frontends.hlo import schema
 from ranvier.frontends.hlo.loading import load
 from ranvier.frontends.hlo.operators import custom_call_table, operator_table
 from ranvier.graph import ops
-from ranvier.source import Source
 from tests.support.xla import assert_matches_xla, interpreted, module, numbers, scalar_computation
 
 X = numbers([2, 3])

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from jax import lax
 
-from ranvier.dtypes import DType
+from ranvier.base.dtypes import DType
 from ranvier.graph import build
 from ranvier.graph.ops import Fn
 from tests.support.legal import INTEGERS, edge_floats, edge_integers, every_pair, graph_of

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 
-from ranvier.dtypes import DType
+from ranvier.base.dtypes import DType
 from ranvier.graph import build, ops
 from ranvier.graph.interpret import evaluate
 from ranvier.graph.ops import Fn

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from ranvier.dtypes import DType
+from ranvier.base.dtypes import DType
 from ranvier.errors import Notice
 from ranvier.graph import build, ops
 from ranvier.graph.interpret import evaluate
@@ -15,7 +15,7 @@ from ranvier.graph.ir import Graph, Node
 from ranvier.graph.legalize import legalize
 from ranvier.graph.ops import Fn
 from ranvier.options import Options
-from ranvier.program import Encoding
+from ranvier.runtime.program import Encoding
 from tests.support.legal import graph_of, instructions, interpreted
 
 F32, BF16, S32, S64 = DType.F32, DType.BF16, DType.S32, DType.S64

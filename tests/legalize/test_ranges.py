@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from ranvier.dtypes import DType
+from ranvier.base.dtypes import DType
 from ranvier.graph import build, ops
 from ranvier.graph.interpret import evaluate
 from ranvier.graph.ir import Graph

@@ -12,8 +12,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import ranvier
-from ranvier.package import archive
-from ranvier.program import If, Release, Rename, Repeat, While
+from ranvier.runtime import archive
+from ranvier.runtime.program import If, Release, Rename, Repeat, While
 from tests.support.handmade import call, counter, package, port, ramp
 
 DATA = counter().to_bytes()

@@ -10,12 +10,13 @@ import pytest
 from fsspec.implementations.local import LocalFileSystem
 
 import ranvier
-from ranvier import api, cache, compiler
-from ranvier.dtypes import DType
+from ranvier import api, compiler
+from ranvier.api import cache
+from ranvier.base.dtypes import DType
+from ranvier.base.location import Source
 from ranvier.graph import build
 from ranvier.graph.ir import Graph, Model, located
 from ranvier.options import Options, Settings
-from ranvier.source import Source
 from tests.support.command import ranvier as command
 from tests.support.command import ranvier_process
 

@@ -15,9 +15,9 @@ from numpy.testing import assert_array_equal
 
 import ranvier
 from ranvier import device, sim
-from ranvier.dtypes import DType
-from ranvier.package import runner
-from ranvier.program import Rename, While
+from ranvier.base.dtypes import DType
+from ranvier.runtime import runner
+from ranvier.runtime.program import Rename, While
 from tests.support.handmade import call, counter, package, port, ramp
 
 

@@ -7,8 +7,8 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import ranvier
-from ranvier.dtypes import DType
-from ranvier.program import Encoding, If, Release, Rename, Repeat, While
+from ranvier.base.dtypes import DType
+from ranvier.runtime.program import Encoding, If, Release, Rename, Repeat, While
 from tests.support.command import python
 from tests.support.handmade import call, counter, package, port, ramp
 
@@ -223,7 +223,7 @@ def test_the_unzipped_package_runs_by_itself(tmp_path):
 import sys, numpy as np
 from ranvier import sim
 with sim.simulating(strict=True):
-    sys.modules["ranvier.package"] = sys.modules["ranvier.package.runner"] = None
+    sys.modules["ranvier.runtime"] = sys.modules["ranvier.runtime.runner"] = None
     import model
     for _ in range(2):
         print(model.run(np.ones((2, 3), np.float32))[0][0, 0])

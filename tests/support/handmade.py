@@ -2,15 +2,15 @@
 
 import numpy as np
 
+from ranvier.base.dtypes import DType
+from ranvier.base.location import Source
 from ranvier.compiler import Compiled
-from ranvier.dtypes import DType
 from ranvier.graph import build
 from ranvier.graph.ir import Graph, Model
 from ranvier.options import Options
-from ranvier.package import Package
-from ranvier.package.code import Code
-from ranvier.program import Call, KernelCall, Launch, Port, Program
-from ranvier.source import Source
+from ranvier.runtime.code import Code
+from ranvier.runtime.package import Package
+from ranvier.runtime.program import Call, KernelCall, Launch, Port, Program
 
 SOURCE = """
 import nki

@@ -4,7 +4,7 @@ import warnings
 
 import numpy as np
 
-from ranvier.dtypes import DType
+from ranvier.base.dtypes import DType
 from ranvier.errors import Notice
 from ranvier.graph import build, ops
 from ranvier.graph.interpret import evaluate
@@ -12,7 +12,7 @@ from ranvier.graph.ir import Graph, rewrite
 from ranvier.graph.legalize import legalize
 from ranvier.graph.legalize.integers import STORAGE
 from ranvier.options import Options
-from ranvier.program import Encoding
+from ranvier.runtime.program import Encoding
 
 INTEGERS = [dtype for dtype in DType if dtype.is_integer]
 

@@ -4,7 +4,7 @@ import importlib.util
 
 import numpy as np
 
-from ranvier.dtypes import DType
+from ranvier.base.dtypes import DType
 from ranvier.frontends import hlo
 from ranvier.frontends.hlo.oracle import Oracle
 from ranvier.graph.interpret import evaluate

@@ -8,8 +8,8 @@ from html.parser import HTMLParser
 import pytest
 
 from ranvier import timing
-from ranvier.program import If, KernelCall, Repeat, While
-from ranvier.source import Source
+from ranvier.base.location import Source
+from ranvier.runtime.program import If, KernelCall, Repeat, While
 from tests.support import handmade
 from tests.support.command import ranvier, ranvier_process
 from tests.support.handmade import call, port

@@ -10,12 +10,11 @@ from typing import IO
 import numpy as np
 import safetensors
 
-from ranvier import files
-from ranvier.dtypes import DType
+from ranvier.base import files
+from ranvier.base.dtypes import Array, DType
 from ranvier.errors import InputError, UsageError
-from ranvier.graph.ir import Array
-from ranvier.package import manifest, runner
-from ranvier.program import Port
+from ranvier.runtime import manifest, runner
+from ranvier.runtime.program import Port
 
 _NUMBERED = re.compile(r"(\D*)(\d+)")
 _SAFETENSORS_TYPES = {

@@ -7,10 +7,11 @@ import re
 from datetime import UTC, datetime, timedelta
 from pathlib import PurePath
 
-from ranvier import cache, flags
+from ranvier import flags
+from ranvier.api import cache
+from ranvier.base.units import counted, size
 from ranvier.cli.common import add_json, print_json, print_table
 from ranvier.errors import UsageError
-from ranvier.units import counted, size
 
 _SHOWN = 20
 

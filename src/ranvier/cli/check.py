@@ -8,16 +8,17 @@ from pathlib import Path
 
 import numpy as np
 
-from ranvier import api, compare, flags
+from ranvier import api, flags
+from ranvier.base import compare
+from ranvier.base.dtypes import Array, DType
 from ranvier.cli import arrays
 from ranvier.cli.common import add_device, add_model, add_strict
-from ranvier.divergence import describe_cast_errors, describe_mismatch
-from ranvier.divergence.search import Departure, first_misread
-from ranvier.dtypes import DType
+from ranvier.debug.divergence import describe_cast_errors, describe_mismatch
+from ranvier.debug.divergence.search import Departure, first_misread
 from ranvier.errors import UsageError, notify, printable
 from ranvier.frontends.hlo.oracle import Oracle
-from ranvier.graph.ir import Array, Model
-from ranvier.program import Port
+from ranvier.graph.ir import Model
+from ranvier.runtime.program import Port
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -3,10 +3,11 @@
 import argparse
 from pathlib import Path
 
-from ranvier import files, flags
+from ranvier import flags
+from ranvier.base import files
+from ranvier.base.units import counted, size
 from ranvier.cli.common import add_model
 from ranvier.errors import UsageError, notify, printable
-from ranvier.units import counted, size
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

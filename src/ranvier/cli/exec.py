@@ -10,10 +10,13 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from ranvier import device as devices
-from ranvier import files, progress, sim, timing, torch_aliases, xla
+from ranvier import sim, timing
+from ranvier.base import files, progress
 from ranvier.cli import profile, show_warning
 from ranvier.cli.common import add_device, add_strict
 from ranvier.errors import InputError, UsageError
+from ranvier.hooks import aliases as torch_aliases
+from ranvier.hooks import torch_xla as xla
 from ranvier.target import TARGETS
 
 

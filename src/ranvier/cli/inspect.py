@@ -3,10 +3,10 @@
 import argparse
 from pathlib import Path
 
+from ranvier.base.units import size
 from ranvier.cli.common import add_json, print_json, print_table
 from ranvier.errors import printable
-from ranvier.package import load
-from ranvier.units import size
+from ranvier.runtime.package import load
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from ranvier import files
+from ranvier.base import files
 from ranvier.cli import EXIT_INPUT
 from ranvier.cli.common import add_json, print_json
 from ranvier.errors import printable

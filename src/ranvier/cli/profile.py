@@ -4,12 +4,13 @@ import argparse
 import json
 from pathlib import Path
 
-from ranvier import files, progress, timing
+from ranvier import timing
+from ranvier.base import files, progress
+from ranvier.base.units import duration, share, size
 from ranvier.cli.common import add_json, print_json, print_table
 from ranvier.errors import printable
-from ranvier.package import load
+from ranvier.runtime.package import load
 from ranvier.timing import page, perfetto
-from ranvier.units import duration, share, size
 
 _KERNELS_SHOWN = 20
 

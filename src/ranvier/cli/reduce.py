@@ -14,11 +14,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ranvier import files
+from ranvier.base import files
+from ranvier.debug.shrink import reduce, size_of
 from ranvier.errors import InputError, UsageError, notify, printable
 from ranvier.frontends.hlo import loading
 from ranvier.frontends.hlo.schema import Proto
-from ranvier.reduce import reduce, size_of
 
 _PLACEHOLDER = "{}"
 _SHOWN_CHARACTERS = 600

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ranvier.cli import arrays
 from ranvier.cli.common import add_device, add_strict
-from ranvier.package import load
+from ranvier.runtime.package import load
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

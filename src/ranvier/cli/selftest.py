@@ -3,7 +3,8 @@
 import argparse
 from pathlib import Path
 
-from ranvier import device, files, progress, selftest
+from ranvier import device, selftest
+from ranvier.base import files, progress
 from ranvier.cli import EXIT_INPUT
 from ranvier.cli.common import add_device
 from ranvier.options import Options

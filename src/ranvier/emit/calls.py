@@ -2,8 +2,8 @@
 
 import math
 
-from ranvier.affine import Affine
-from ranvier.dtypes import DType
+from ranvier.base.affine import Affine
+from ranvier.base.dtypes import DType
 from ranvier.machine import ir
 from ranvier.machine.ir import Access, Memory, Scalar, Stage
 

@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import PurePath
 
+from ranvier.base.location import Source
 from ranvier.emit.calls import call, type_name
 from ranvier.machine import ir
 from ranvier.machine.code import Function, Invoke, LaunchCode
-from ranvier.source import Source
 
 WIDTH = 120
 SOURCES_SHOWN = 24

@@ -6,9 +6,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from ranvier.dtypes import DType
+from ranvier.base.dtypes import Array, DType
 from ranvier.graph import ops
-from ranvier.graph.ir import Array, Graph, Node
+from ranvier.graph.ir import Graph, Node
 from ranvier.graph.ops import Chip, Fn, Window
 
 Operand = Node | float

@@ -8,16 +8,12 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
 
-import numpy.typing as npt
-
-from ranvier.dtypes import DType
+from ranvier.base.dtypes import Array, DType
+from ranvier.base.location import Source
 from ranvier.graph import ops
-from ranvier.source import Source
 
 Shape = tuple[int, ...]
-Array = npt.NDArray[Any]
 
 _UNKNOWN = Source()
 _source: ContextVar[Source] = ContextVar("source", default=_UNKNOWN)

@@ -10,11 +10,11 @@ from collections.abc import Sequence
 from dataclasses import astuple, fields
 from typing import Any
 
-from ranvier.dtypes import DType
+from ranvier.base.dtypes import DType
+from ranvier.base.location import Source
 from ranvier.errors import InputError
 from ranvier.graph import ops
 from ranvier.graph.ir import Graph, Node, located, ordered
-from ranvier.source import Source
 
 Data = dict[str, Any]
 

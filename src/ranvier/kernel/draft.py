@@ -5,13 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from ranvier.affine import Affine
-from ranvier.dtypes import DType
+from ranvier.base.affine import Affine
+from ranvier.base.dtypes import DType
+from ranvier.base.location import Source
 from ranvier.kernel import ir
 from ranvier.kernel.ir import Axes
 from ranvier.kernel.space import Space
 from ranvier.kernel.steps import Run, Tensor
-from ranvier.source import Source
 
 
 class Kind(Enum):

@@ -8,7 +8,7 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from ranvier.affine import Affine, row_major
+from ranvier.base.affine import Affine, row_major
 from ranvier.errors import InternalError
 from ranvier.graph import build, ops
 from ranvier.graph.ir import Graph, Node

@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
-from ranvier.affine import Affine, Var
-from ranvier.dtypes import DType
+from ranvier.base.affine import Affine, Var
+from ranvier.base.dtypes import DType
 from ranvier.graph.ops import Chip, Collective, Fn
 
 Axis = Var

@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from itertools import pairwise
 
-from ranvier.affine import Affine, row_major
+from ranvier.base.affine import Affine, row_major
 from ranvier.kernel.draft import Draft, Kind, Role, Use, Write
 from ranvier.kernel.ir import Axis
 from ranvier.kernel.steps import Tensor

@@ -3,13 +3,13 @@
 import math
 from collections.abc import Callable, Sequence
 
-from ranvier.affine import Affine, row_major
+from ranvier.base.affine import Affine, row_major
 from ranvier.graph import build, ops
+from ranvier.graph.fit.windows import slides_over_halo
 from ranvier.graph.ir import Node
 from ranvier.kernel import ir
 from ranvier.kernel.draft import Kind, Role, Use
 from ranvier.kernel.space import covers, enumerate_axes, flatten
-from ranvier.kernel.windows import slides_over_halo
 
 Demand = Callable[[Use, Node, Affine, Role], Use]
 """Asks, on behalf of a use, for an element of one of its node's operands."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ranvier.affine import ZERO, Affine, Dim, Var, coalesce, row_major
+from ranvier.base.affine import ZERO, Affine, Dim, Var, coalesce, row_major
 from ranvier.graph import ops
 from ranvier.graph.ir import Node
 from ranvier.kernel.ir import Axes, Axis

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ranvier.dtypes import DType
+from ranvier.base.dtypes import DType
+from ranvier.base.location import Source
 from ranvier.graph import ops
 from ranvier.graph.ir import Node
 from ranvier.kernel.ir import Kernel
-from ranvier.source import Source
 
 
 @dataclass(frozen=True, eq=False, slots=True)

@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping
 
+from ranvier.base.location import Source
 from ranvier.kernel.ir import Attend, Contract, Kernel
 from ranvier.machine.code import Function, KernelCode
 from ranvier.machine.ir import Body, unrolled_size
 from ranvier.machine.roll import LAUNCH_RESERVE, roll
-from ranvier.source import Source
 
 LAUNCHES_OF_CODE = 2
 """Kernels are unrolled, which is a little faster, only while all of them would fill this many launches."""

@@ -2,11 +2,11 @@
 
 from collections.abc import Collection, Iterable
 
-from ranvier.affine import ceil_div
+from ranvier.base.affine import ceil_div
+from ranvier.base.units import size
 from ranvier.errors import InputError, UnsupportedError
 from ranvier.kernel.steps import Tensor
 from ranvier.target import Target
-from ranvier.units import size
 
 ELEMENTS_MAX = 2**31 - 1
 """NKI's integers have 32 bits."""

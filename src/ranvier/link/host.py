@@ -4,7 +4,6 @@ import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from ranvier import program
 from ranvier.graph import build, ops
 from ranvier.graph.ir import Graph, Node, located
 from ranvier.kernel.ir import Kernel
@@ -16,7 +15,8 @@ from ranvier.link.residency import Residency
 from ranvier.machine.code import Function, KernelCode, LaunchCode, Segment
 from ranvier.machine.cost import busiest_ns
 from ranvier.options import Options
-from ranvier.program import Call, KernelCall, Launch, Program, Release, Rename, Step
+from ranvier.runtime import program
+from ranvier.runtime.program import Call, KernelCall, Launch, Program, Release, Rename, Step
 from ranvier.target import TARGETS
 
 

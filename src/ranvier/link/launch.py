@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from ranvier.dtypes import DType
+from ranvier.base.dtypes import DType
+from ranvier.base.location import Source
 from ranvier.kernel.steps import Tensor
 from ranvier.machine.code import Barrier, Function, Invoke, LaunchCode
-from ranvier.source import Source
 
 REUSED_BYTES_MIN = 1 << 24
 """Reusing scratch makes one kernel wait for another, which small tensors are not worth."""

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from ranvier.affine import ZERO, Affine, Dim, ceil_div, row_major
+from ranvier.base.affine import ZERO, Affine, Dim, ceil_div, row_major
 from ranvier.kernel.steps import Tensor
 from ranvier.link.launch import Use
 from ranvier.machine import ir

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from ranvier.dtypes import DType
+from ranvier.base.dtypes import DType
 from ranvier.machine import ir
 from ranvier.machine.cost import instruction_ns
 from ranvier.machine.ir import Access, Buffer, Engine, Memory, Piece

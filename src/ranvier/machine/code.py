@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
-from ranvier.affine import Dim
-from ranvier.dtypes import DType
+from ranvier.base.affine import Dim
+from ranvier.base.dtypes import DType
+from ranvier.base.location import Source
 from ranvier.machine.ir import Body, Buffer, Memory, Piece
-from ranvier.source import Source
 
 
 class Segment(NamedTuple):

@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Iterable
 
-from ranvier.affine import coalesce
-from ranvier.dtypes import DType
+from ranvier.base.affine import coalesce
+from ranvier.base.dtypes import DType
 from ranvier.machine import ir
 from ranvier.machine.ir import Access, Engine, Memory, Piece
 from ranvier.target import DMA_ENGINES, PARTITIONS, Target

@@ -9,8 +9,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ranvier.affine import ZERO, Affine, Var
-from ranvier.dtypes import DType
+from ranvier.base.affine import ZERO, Affine, Var
+from ranvier.base.dtypes import DType
 from ranvier.machine import ir
 from ranvier.machine.ir import Access, Body, Buffer, Engine, Memory, Stage, Statement, whole
 from ranvier.target import PARTITIONS

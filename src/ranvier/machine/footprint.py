@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ranvier.affine import ceil_div
+from ranvier.base.affine import ceil_div
 from ranvier.machine import ir
 from ranvier.machine.ir import Body, Buffer, Memory, Piece
 from ranvier.target import PATTERN_COUNT_MAX, PSUM_BANK_BYTES, PSUM_BANKS, Target

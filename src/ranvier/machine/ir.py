@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from enum import StrEnum, auto
 from typing import NamedTuple
 
-from ranvier.affine import ZERO, Affine, Dim, Var
-from ranvier.dtypes import DType
+from ranvier.base.affine import ZERO, Affine, Dim, Var
+from ranvier.base.dtypes import DType
 
 CORE = Var("core", 2)
 """Which core of a logical core runs the code. It is a constant when the kernel is specialised."""

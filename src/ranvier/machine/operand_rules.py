@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from ranvier import target as chip
-from ranvier.dtypes import DType
+from ranvier.base.dtypes import DType
 from ranvier.machine import ir
 from ranvier.machine.ir import Access, Engine, Memory
 from ranvier.target import Target

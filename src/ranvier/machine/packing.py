@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ranvier.affine import Affine, coalesce, row_major
+from ranvier.base.affine import Affine, coalesce, row_major
 from ranvier.machine import ir
 from ranvier.machine.code import KernelCode, Segment
 from ranvier.machine.ir import Access, Buffer, Piece

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ranvier.affine import Affine, Var
+from ranvier.base.affine import Affine, Var
 from ranvier.machine import ir
 from ranvier.machine.device_loop import can_roll, device_loop
 from ranvier.machine.ir import Body, Piece, nest, substitute_outer, unrolled_size

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ranvier.affine import Affine, Var
+from ranvier.base.affine import Affine, Var
 from ranvier.machine.ir import CORE, OnCore, Piece, substitute_outer, unrolled_size
 
 

@@ -17,8 +17,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ranvier import target as chip
-from ranvier.affine import Affine, Var
-from ranvier.dtypes import DType
+from ranvier.base.affine import Affine, Var
+from ranvier.base.dtypes import DType
 from ranvier.machine import ir
 from ranvier.machine.code import Function, Invoke, LaunchCode
 from ranvier.machine.footprint import footprint

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-from ranvier.affine import Affine, coalesce
-from ranvier.dtypes import DType
+from ranvier.base.affine import Affine, coalesce
+from ranvier.base.dtypes import DType
 from ranvier.graph.ops import Chip
 from ranvier.machine import ir
 from ranvier.machine.ir import Access, Engine, Memory, Stage

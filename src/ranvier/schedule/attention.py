@@ -9,8 +9,8 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from ranvier.affine import Affine, ceil_div
-from ranvier.dtypes import DType
+from ranvier.base.affine import Affine, ceil_div
+from ranvier.base.dtypes import DType
 from ranvier.graph.ops import Chip
 from ranvier.kernel.ir import Attend, Axes, Axis, Kernel
 from ranvier.machine.ir import Buffer, Piece

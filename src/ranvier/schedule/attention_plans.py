@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 
-from ranvier.affine import Affine, ceil_div
+from ranvier.base.affine import Affine, ceil_div
 from ranvier.kernel.ir import Attend, Axis, Contract, Kernel
 from ranvier.schedule.attention import AttentionPlan, Scoring
 from ranvier.schedule.contraction_plans import main_index, matmul_cycles

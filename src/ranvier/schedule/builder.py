@@ -5,8 +5,8 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ranvier.affine import Affine, Var, ceil_div
-from ranvier.dtypes import DType
+from ranvier.base.affine import Affine, Var, ceil_div
+from ranvier.base.dtypes import DType
 from ranvier.kernel.ir import Axis, Kernel
 from ranvier.machine.ir import Allocate, Buffer, Copy, Engine, Loop, Memory, Memset, Piece, Statement
 from ranvier.schedule.plan import Machine

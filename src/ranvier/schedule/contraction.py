@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
-from ranvier.affine import Affine
-from ranvier.dtypes import DType
+from ranvier.base.affine import Affine
+from ranvier.base.dtypes import DType
 from ranvier.graph.ops import Chip
 from ranvier.kernel.ir import Axes, Kernel
 from ranvier.machine.ir import Buffer, Engine, Matmul, Memory, Piece

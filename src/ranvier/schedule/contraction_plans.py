@@ -5,8 +5,8 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ranvier.affine import Affine, ceil_div
-from ranvier.dtypes import DType
+from ranvier.base.affine import Affine, ceil_div
+from ranvier.base.dtypes import DType
 from ranvier.kernel.ir import Axis, Contract, Kernel, Load
 from ranvier.schedule.contraction import ContractionPlan
 from ranvier.schedule.estimate import (

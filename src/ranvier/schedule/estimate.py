@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable
 
-from ranvier.affine import ceil_div
+from ranvier.base.affine import ceil_div
 from ranvier.kernel.ir import Apply, Halo, Kernel, Reduction, Store
 from ranvier.schedule.evaluate import STAGING_TILE, as_load
 from ranvier.schedule.halo import halo_sizes

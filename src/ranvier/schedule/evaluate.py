@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable
 
-from ranvier.dtypes import DType
+from ranvier.base.dtypes import DType
 from ranvier.graph.ops import Chip
 from ranvier.kernel.ir import (
     Apply,

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
-from ranvier.dtypes import DType
+from ranvier.base.dtypes import DType
 from ranvier.graph import build
 from ranvier.graph.ops import Chip, Fn
 from ranvier.kernel.ir import Axes, Contract, Fold, Kernel

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from ranvier.affine import Affine, ceil_div
+from ranvier.base.affine import Affine, ceil_div
 from ranvier.kernel.ir import Apply, Axis, Kernel, Load
 from ranvier.schedule.estimate import (
     INSTRUCTION_CYCLES,

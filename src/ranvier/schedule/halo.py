@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from ranvier.affine import Affine
+from ranvier.base.affine import Affine
 from ranvier.kernel.ir import Halo, Load
 from ranvier.schedule.tiles import Frame, Panel, Sizes, Span, narrow, sizes_of, start_of
 from ranvier.schedule.transfer import load

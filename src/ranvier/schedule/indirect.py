@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
-from ranvier.affine import Affine, coalesce
-from ranvier.dtypes import DType
+from ranvier.base.affine import Affine, coalesce
+from ranvier.base.dtypes import DType
 from ranvier.kernel.ir import Kernel, Load, Store
 from ranvier.machine.ir import Access, Buffer, Dma, Engine, Piece
 from ranvier.schedule.arithmetic import Arithmetic

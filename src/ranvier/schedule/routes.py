@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from ranvier.affine import Affine, Dim, coalesce
-from ranvier.dtypes import DType
+from ranvier.base.affine import Affine, Dim, coalesce
+from ranvier.base.dtypes import DType
 from ranvier.machine.cost import dma_ns
 from ranvier.schedule.tiles import Lanes, Sizes, by_stride, pick_lanes, tile_count, volume
 from ranvier.target import VECTOR_TRANSPOSE_MAX, Target

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, NamedTuple
 
-from ranvier.dtypes import DType
+from ranvier.base.dtypes import DType
 from ranvier.graph.ops import Chip
 from ranvier.kernel.ir import Apply, Contract, Index, Literal, Op
 from ranvier.machine.ir import Memory

@@ -10,8 +10,8 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from ranvier.affine import ZERO, Affine, Dim, ceil_div, coalesce
-from ranvier.dtypes import DType
+from ranvier.base.affine import ZERO, Affine, Dim, ceil_div, coalesce
+from ranvier.base.dtypes import DType
 from ranvier.kernel.ir import Axes, Axis
 from ranvier.machine.ir import Access, Buffer
 from ranvier.target import PARTITIONS, PATTERN_FREE_DIMS

@@ -2,8 +2,8 @@
 
 import math
 
-from ranvier.affine import Affine, coalesce
-from ranvier.dtypes import DType
+from ranvier.base.affine import Affine, coalesce
+from ranvier.base.dtypes import DType
 from ranvier.kernel.ir import Axes, Axis, Load, Store
 from ranvier.machine.cost import dma_ns
 from ranvier.machine.ir import Access, Dma, Engine, Iota, Pick, whole

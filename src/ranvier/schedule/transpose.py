@@ -1,7 +1,7 @@
 """Moves a panel's values from one set of lanes to another."""
 
-from ranvier.affine import ZERO, coalesce
-from ranvier.dtypes import DType
+from ranvier.base.affine import ZERO, coalesce
+from ranvier.base.dtypes import DType
 from ranvier.kernel.ir import Axis
 from ranvier.machine.ir import Access, Engine, Memory, Transpose
 from ranvier.schedule.builder import Builder

@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from ranvier import __version__
-from ranvier.compare import relative_error
+from ranvier.base.compare import relative_error
 from ranvier.device import nki_for
 from ranvier.selftest.assumptions import UNTESTED, assumptions
 from ranvier.selftest.check import Array, Check

@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
-from ranvier.collector import collector_paused
+from ranvier.base.gc import collector_paused
 from ranvier.sim.arguments import Arguments, map_tensors
 from ranvier.sim.faults import KernelError, here, report
 from ranvier.sim.replay.launch import Replay

@@ -7,11 +7,11 @@ from math import ceil, floor, log10
 import numpy as np
 from numpy.typing import NDArray
 
+from ranvier.base.units import duration, share
 from ranvier.target import DMA_ENGINES, FP32_MATMUL_FACTOR, PARTITIONS
 from ranvier.timing.launch import LaunchTime
 from ranvier.timing.summary import Profile
 from ranvier.timing.timeline import Repeated, Timeline, Track
-from ranvier.units import duration, share
 
 _WIDTH = 960
 _LEFT = 110

@@ -8,7 +8,7 @@ from itertools import permutations
 
 import numpy as np
 
-from ranvier.collector import collector_paused
+from ranvier.base.gc import collector_paused
 from ranvier.sim.trace import Call, Trace
 from ranvier.timing.dependencies import CoreGraph
 from ranvier.timing.engines import ENGINES, Span

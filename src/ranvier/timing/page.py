@@ -2,11 +2,11 @@
 
 from html import escape
 
+from ranvier.base.units import duration, share, size
 from ranvier.timing import charts
 from ranvier.timing.engines import ENGINES
 from ranvier.timing.launch import LaunchTime
 from ranvier.timing.summary import Profile
-from ranvier.units import duration, share, size
 
 _ROWS_SHOWN = 15
 _TIMELINES = 24

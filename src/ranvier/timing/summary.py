@@ -7,11 +7,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
-from ranvier import program, sim
-from ranvier.collector import collector_paused
+from ranvier import sim
+from ranvier.base.gc import collector_paused
+from ranvier.base.location import Source
 from ranvier.options import Options
+from ranvier.runtime import program
 from ranvier.sim.trace import Trace
-from ranvier.source import Source
 from ranvier.target import TARGETS, Target
 from ranvier.timing.launch import NO_WORK, LaunchTime, Work, time_launch
 

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ranvier import files, flags
+from ranvier import flags
+from ranvier.base import files
 from ranvier.errors import Notice
 from ranvier.frontends.torch.arguments import split_example
 from ranvier.frontends.torch.outputs import without_classes

@@ -8,15 +8,16 @@ import numpy as np
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from ranvier.compare import relative_error
-from ranvier.divergence import describe_cast_errors, describe_mismatch
-from ranvier.divergence.search import Departure
+from ranvier.base.compare import relative_error
+from ranvier.base.dtypes import Array
+from ranvier.debug.divergence import describe_cast_errors, describe_mismatch
+from ranvier.debug.divergence.search import Departure
 from ranvier.frontends.torch import Captured, to_model
 from ranvier.frontends.torch.tensors import to_array
 from ranvier.graph import ops
 from ranvier.graph.interpret import evaluate
-from ranvier.graph.ir import Array, Model, Node
-from ranvier.package import Package
+from ranvier.graph.ir import Model, Node
+from ranvier.runtime.package import Package
 
 
 def explain(

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor, nn
 from torch.jit._script import RecursiveScriptModule
 
-from ranvier import files
+from ranvier.base import files
 from ranvier.errors import InputError, Notice
 from ranvier.frontends.torch.outputs import rebuild, with_classes
-from ranvier.package import Package
+from ranvier.runtime.package import Package
 from ranvier.torch.errors import InputValueError
 from ranvier.torch.runtime import Runtime
 from ranvier.torch.script import ARCHIVE, runtime_in, script_module

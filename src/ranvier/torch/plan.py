@@ -13,7 +13,7 @@ from ranvier.errors import InputError
 from ranvier.frontends.torch.lower import SEED_SHAPE
 from ranvier.frontends.torch.stage import SEED
 from ranvier.frontends.torch.tensors import to_array, to_tensor
-from ranvier.package import Package
+from ranvier.runtime.package import Package
 from ranvier.torch.errors import InputIndexError, InputValueError
 
 Data = dict[str, Any]

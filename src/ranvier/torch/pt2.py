@@ -7,12 +7,13 @@ import torch
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
-from ranvier import files
+from ranvier.base import files
+from ranvier.base.dtypes import Array
 from ranvier.errors import InputError
 from ranvier.frontends.torch import Captured, to_model
 from ranvier.frontends.torch.capture import functional, quietly, warn_of_training_mode
 from ranvier.frontends.torch.tensors import to_array, to_tensor
-from ranvier.graph.ir import Array, Model
+from ranvier.graph.ir import Model
 
 __all__ = ["read", "reference"]
 

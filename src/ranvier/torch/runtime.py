@@ -13,7 +13,7 @@ from ranvier.errors import InputError
 from ranvier.frontends.torch.arguments import Arguments
 from ranvier.frontends.torch.outputs import Layout, without_classes
 from ranvier.frontends.torch.tensors import to_array, to_tensor
-from ranvier.package import Package
+from ranvier.runtime.package import Package
 from ranvier.torch.batching import Batching, run_in_chunks
 from ranvier.torch.plan import Data, Plan, bytes_to_tensor, check_type, fields_of, share_state
 from ranvier.torch.state import DeviceTensor

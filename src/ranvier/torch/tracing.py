@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, fx
 from torch.utils import _pytree as pytree
 
-from ranvier import files, flags
+from ranvier import flags
+from ranvier.base import files
 from ranvier.errors import Notice
 from ranvier.frontends.torch import Captured, capture
 from ranvier.frontends.torch.arguments import split_example

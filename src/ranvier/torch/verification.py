@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from ranvier.compare import relative_error, tolerance_for
-from ranvier.dtypes import DType
+from ranvier.base.compare import relative_error, tolerance_for
+from ranvier.base.dtypes import DType
 from ranvier.errors import InternalError, Notice
 from ranvier.frontends.torch import Captured
 from ranvier.frontends.torch.capture import owner_of

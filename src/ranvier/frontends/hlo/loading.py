@@ -7,12 +7,12 @@ from pathlib import Path
 
 from google.protobuf.message import DecodeError
 
-from ranvier import files
+from ranvier.base import files
+from ranvier.base.location import Source
 from ranvier.errors import InputError, printable
 from ranvier.frontends.hlo import limits, schema, xla
 from ranvier.frontends.hlo.ranks import Grid
 from ranvier.frontends.hlo.schema import Proto
-from ranvier.source import Source
 
 ModelSource = files.StrPath | bytes
 """A string is the model's text if it holds a line break or an opening brace, and otherwise a path."""

@@ -6,13 +6,12 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from ranvier.dtypes import DType
+from ranvier.base.dtypes import Array, DType
 from ranvier.errors import InputError, require_extra
 from ranvier.frontends.hlo import xla
 from ranvier.frontends.hlo.loading import ModelSource, load
 from ranvier.frontends.hlo.schema import Proto, local_id
 from ranvier.frontends.hlo.values import DTYPES
-from ranvier.graph.ir import Array
 
 __all__ = ["Oracle"]
 

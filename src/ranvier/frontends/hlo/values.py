@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from ranvier.dtypes import DType
+from ranvier.base.dtypes import DType
 from ranvier.frontends.hlo import limits
 from ranvier.frontends.hlo.schema import Proto
 from ranvier.graph import build as b

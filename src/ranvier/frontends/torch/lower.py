@@ -9,7 +9,7 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import free_symbols
 from torch.utils import _pytree as pytree
 
-from ranvier.dtypes import DType
+from ranvier.base.dtypes import DType
 from ranvier.errors import InternalError, UnsupportedError
 from ranvier.frontends.torch import rules  # noqa: F401  (registers them)
 from ranvier.frontends.torch.decompose import Expander, by_schema

@@ -14,7 +14,7 @@ import torch
 from torch import fx
 from torch._ops import OpOverloadPacket
 
-from ranvier.dtypes import DType
+from ranvier.base.dtypes import DType
 from ranvier.frontends.torch.tensors import element_type
 from ranvier.graph import build
 from ranvier.graph.ir import Node, Shape

@@ -13,7 +13,7 @@ from torch import fx
 from torch.overrides import TorchFunctionMode
 
 import ranvier
-from ranvier.source import Source
+from ranvier.base.location import Source
 
 _PACKAGES = [os.path.join(package.__path__[0], "") for package in (torch, ranvier)]
 _LIBRARIES = (*_PACKAGES, contextlib.__file__, "<eval_with_key>", "<frozen", "<string>")

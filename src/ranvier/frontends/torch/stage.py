@@ -7,7 +7,8 @@ from functools import partial
 import torch
 from torch import fx
 
-from ranvier.dtypes import DType
+from ranvier.base.dtypes import DType
+from ranvier.base.location import Source
 from ranvier.errors import UnsupportedError
 from ranvier.frontends.torch.captured import Captured, has_values
 from ranvier.frontends.torch.lower import SEED_SHAPE, Lowering, Value, constant, is_static, leaf, needed
@@ -16,7 +17,6 @@ from ranvier.frontends.torch.rules.complex_numbers import to_pairs
 from ranvier.frontends.torch.tensors import to_array
 from ranvier.graph import build, ops
 from ranvier.graph.ir import Graph, Model, Node, Shape, located
-from ranvier.source import Source
 
 SEED = "random seed"
 """The name of the last input of a model that has random ops."""

@@ -2,9 +2,8 @@
 
 import torch
 
-from ranvier.dtypes import DType
+from ranvier.base.dtypes import Array, DType
 from ranvier.errors import UnsupportedError
-from ranvier.graph.ir import Array
 
 _TORCH_TYPES: dict[DType, torch.dtype] = {
     dtype: getattr(torch, dtype.value) for dtype in DType if hasattr(torch, dtype.value)

@@ -7,10 +7,11 @@ from types import MappingProxyType
 
 import numpy as np
 
+from ranvier.base.dtypes import Array
 from ranvier.graph import build, ops
 from ranvier.graph.interpret import arithmetic, chip, movement, reductions
 from ranvier.graph.interpret.chip import ContractViolation
-from ranvier.graph.ir import Array, Graph, Node
+from ranvier.graph.ir import Graph, Node
 
 __all__ = ["ContractViolation", "Watcher", "evaluate", "evaluate_node"]
 

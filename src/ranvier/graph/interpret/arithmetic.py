@@ -5,8 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ranvier.dtypes import DType
-from ranvier.graph.ir import Array
+from ranvier.base.dtypes import Array, DType
 from ranvier.graph.ops import Fn
 
 

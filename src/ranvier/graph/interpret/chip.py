@@ -5,10 +5,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ranvier.dtypes import DType
+from ranvier.base.dtypes import Array, DType
 from ranvier.errors import InternalError
 from ranvier.graph.interpret import arithmetic
-from ranvier.graph.ir import Array, Node
+from ranvier.graph.ir import Node
 from ranvier.graph.ops import Chip, Fn
 
 

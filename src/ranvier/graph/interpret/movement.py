@@ -3,9 +3,10 @@
 import numpy as np
 from numpy.lib.stride_tricks import as_strided, sliding_window_view
 
+from ranvier.base.dtypes import Array
 from ranvier.graph import ops
 from ranvier.graph.interpret.chip import ContractViolation
-from ranvier.graph.ir import Array, Node, Shape
+from ranvier.graph.ir import Node, Shape
 
 
 def view(op: ops.Op, x: Array, shape: Shape) -> Array:

@@ -4,11 +4,11 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from ranvier.dtypes import DType
+from ranvier.base.dtypes import Array, DType
 from ranvier.graph import build, ops
 from ranvier.graph.interpret import chip, movement
 from ranvier.graph.interpret.arithmetic import convert, widened
-from ranvier.graph.ir import Array, Node, Shape
+from ranvier.graph.ir import Node, Shape
 from ranvier.graph.ops import Fn, Window
 
 _COMBINE: dict[Fn, np.ufunc] = {

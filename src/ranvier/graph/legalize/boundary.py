@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Mapping
 from types import MappingProxyType
 
-from ranvier.dtypes import DType
+from ranvier.base.dtypes import DType
 from ranvier.errors import Notice
 from ranvier.graph import build, ops
 from ranvier.graph.ir import Graph, Node, located
@@ -14,7 +14,7 @@ from ranvier.graph.legalize.lowering import lower
 from ranvier.graph.legalize.ranges import LIMITS
 from ranvier.graph.legalize.values import U32
 from ranvier.options import Options
-from ranvier.program import Encoding, Port
+from ranvier.runtime.program import Encoding, Port
 
 
 def legalize(

@@ -1,6 +1,6 @@
 """HLO's `convert` and `bitcast-convert` between any two types."""
 
-from ranvier.dtypes import DType
+from ranvier.base.dtypes import DType
 from ranvier.graph.legalize import integers, pairs, ranges, values
 from ranvier.graph.legalize.integers import STORAGE, Lowered, Wide
 from ranvier.graph.legalize.pairs import Pair

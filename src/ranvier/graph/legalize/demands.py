@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping
 
-from ranvier.dtypes import DType
+from ranvier.base.dtypes import DType
 from ranvier.graph import build, ops
 from ranvier.graph.ir import Graph, Node
 from ranvier.graph.ops import Fn

@@ -6,7 +6,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from ranvier.dtypes import DType
+from ranvier.base.dtypes import DType
 from ranvier.graph import ops
 from ranvier.graph.legalize import division, pairs, ranges, values, words
 from ranvier.graph.legalize.pairs import Pair

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ranvier.dtypes import DType
+from ranvier.base.dtypes import DType
 from ranvier.graph import build, ops
 from ranvier.graph.ir import Node
 from ranvier.graph.legalize import conversions, integers, ranges, storage, values

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import ml_dtypes
 
-from ranvier.dtypes import DType
+from ranvier.base.dtypes import DType
 from ranvier.graph.ops import Chip, Fn
 
 INF = math.inf

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import reduce
 
-from ranvier.dtypes import DType
+from ranvier.base.dtypes import DType
 from ranvier.graph.ir import Node, Shape
 from ranvier.graph.legalize import floats, integers
 from ranvier.graph.legalize.integers import STORAGE, Lowered, Wide

@@ -12,13 +12,13 @@ from functools import lru_cache
 
 import numpy as np
 
-from ranvier.dtypes import DType
+from ranvier.base.dtypes import DType
+from ranvier.base.location import Source
 from ranvier.graph import build, ops
 from ranvier.graph.ir import Node, Shape, located
 from ranvier.graph.legalize import ranges
 from ranvier.graph.legalize.ranges import ANYTHING, LIMITS, Range
 from ranvier.graph.ops import Chip, Fn
-from ranvier.source import Source
 
 F32, S32, U32, U8 = DType.F32, DType.S32, DType.U32, DType.U8
 

@@ -1,6 +1,6 @@
 """Exact arithmetic, with wrap-around, on integers of up to 32 bits. Operands share a type."""
 
-from ranvier.dtypes import DType
+from ranvier.base.dtypes import DType
 from ranvier.graph.legalize import ranges
 from ranvier.graph.legalize.ranges import Range, fits, integers
 from ranvier.graph.legalize.values import (

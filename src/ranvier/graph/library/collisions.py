@@ -7,7 +7,7 @@
 import math
 from collections.abc import Sequence
 
-from ranvier.dtypes import DType
+from ranvier.base.dtypes import DType
 from ranvier.graph import build as b
 from ranvier.graph.ir import Node
 from ranvier.graph.library.combiners import Combiner, combined, reducer

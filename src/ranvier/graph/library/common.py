@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from ranvier.dtypes import DType
+from ranvier.base.dtypes import DType
 from ranvier.graph import build as b
 from ranvier.graph import ops
 from ranvier.graph.ir import Node

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from ranvier.dtypes import DType
+from ranvier.base.dtypes import DType
 from ranvier.errors import UnsupportedError
 from ranvier.graph import build as b
 from ranvier.graph.ir import Node

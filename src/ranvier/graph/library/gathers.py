@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ranvier.dtypes import DType
+from ranvier.base.dtypes import DType
 from ranvier.graph import build as b
 from ranvier.graph.ir import Node, Shape
 from ranvier.graph.library.common import broadcast_axes, other_axes, ramp, untranspose

@@ -2,7 +2,7 @@
 
 import math
 
-from ranvier.dtypes import DType
+from ranvier.base.dtypes import DType
 from ranvier.graph import build as b
 from ranvier.graph.ir import Node
 from ranvier.graph.library.common import ceil_div, not_, pad_axis, ramp, widened

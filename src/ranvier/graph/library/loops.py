@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from ranvier.dtypes import DType
+from ranvier.base.dtypes import DType
 from ranvier.graph import build as b
 from ranvier.graph import ops
 from ranvier.graph.ir import Graph, Node

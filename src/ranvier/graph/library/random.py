@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import ml_dtypes
 
-from ranvier.dtypes import DType
+from ranvier.base.dtypes import DType
 from ranvier.graph import build as b
 from ranvier.graph.ir import Node
 from ranvier.graph.library.bits import join_words, shift_left, shift_right, split_words

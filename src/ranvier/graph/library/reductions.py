@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ranvier.dtypes import DType
+from ranvier.base.dtypes import DType
 from ranvier.graph import build as b
 from ranvier.graph.ir import Node
 from ranvier.graph.library.combiners import Combiner, combined, reducer, skipping, with_initial

@@ -3,7 +3,7 @@
 import math
 from typing import Literal
 
-from ranvier.dtypes import DType
+from ranvier.base.dtypes import DType
 from ranvier.graph import build as b
 from ranvier.graph.ir import Node
 from ranvier.graph.library.common import element, ramp, stack, widened, with_extent

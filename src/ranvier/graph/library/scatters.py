@@ -7,7 +7,7 @@ from functools import reduce
 
 import numpy as np
 
-from ranvier.dtypes import DType
+from ranvier.base.dtypes import DType
 from ranvier.graph import build as b
 from ranvier.graph.ir import Node, Shape
 from ranvier.graph.library.collisions import write_colliding_rows, write_distinct_rows

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 
-from ranvier.dtypes import DType
+from ranvier.base.dtypes import DType
 from ranvier.graph import build as b
 from ranvier.graph.ir import Node
 from ranvier.graph.library.common import ceil_div, is_nan, not_, pad_axis, ramp, stack, with_extent

@@ -4,7 +4,7 @@ import math
 
 import ml_dtypes
 
-from ranvier.dtypes import DType
+from ranvier.base.dtypes import DType
 from ranvier.graph import build
 from ranvier.graph.ir import Node
 from ranvier.graph.ops import Fn

@@ -5,7 +5,7 @@ import math
 import ml_dtypes
 import numpy as np
 
-from ranvier.dtypes import DType
+from ranvier.base.dtypes import DType
 from ranvier.graph import build, ops
 from ranvier.graph.ir import Node
 from ranvier.graph.ops import Fn

@@ -10,7 +10,8 @@ from functools import cache
 
 import ml_dtypes
 
-from ranvier.dtypes import DType
+from ranvier.base.dtypes import DType
+from ranvier.base.location import Source
 from ranvier.errors import notify
 from ranvier.graph import build, ops
 from ranvier.graph.ir import Graph, Node, located, map_nested, rewrite
@@ -18,7 +19,6 @@ from ranvier.graph.legalize.demands import beneath_views
 from ranvier.graph.ops import Fn
 from ranvier.graph.optimize.rewriter import decides, fn_of, remade
 from ranvier.options import Options
-from ranvier.source import Source
 
 _TYPES = {"bf16": DType.BF16, "fp16": DType.F16, "fp8_e4m3": DType.F8E4M3}
 _PRODUCTS = (ops.Dot, ops.Conv, ops.Attend)

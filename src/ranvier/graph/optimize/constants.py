@@ -2,9 +2,10 @@
 
 import numpy as np
 
+from ranvier.base.dtypes import Array
 from ranvier.graph import build, ops
 from ranvier.graph.interpret import ContractViolation, evaluate
-from ranvier.graph.ir import Array, Graph, Node
+from ranvier.graph.ir import Graph, Node
 from ranvier.graph.optimize.rewriter import CONTROL, Facts, rule
 
 _LARGEST_FOLDED = 4096

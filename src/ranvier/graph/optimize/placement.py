@@ -8,8 +8,9 @@ from itertools import pairwise
 
 import numpy as np
 
+from ranvier.base.dtypes import Array
 from ranvier.graph import build, ops
-from ranvier.graph.ir import Array, Node, Shape
+from ranvier.graph.ir import Node, Shape
 
 Digit = tuple[int, int]
 """An extent and a stride."""

@@ -20,7 +20,7 @@ from ranvier.frontends.torch.tensors import to_array, to_tensor
 from ranvier.graph import build
 from ranvier.graph.ir import Graph, Model
 from ranvier.options import Settings
-from ranvier.package import Package
+from ranvier.runtime.package import Package
 from ranvier.torch.training.groups import Group, groups_of
 from ranvier.torch.training.recording import Recording, model_tensors
 

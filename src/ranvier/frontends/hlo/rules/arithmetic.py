@@ -4,7 +4,7 @@ import warnings
 
 import numpy as np
 
-from ranvier.dtypes import DType
+from ranvier.base.dtypes import DType
 from ranvier.errors import Notice
 from ranvier.frontends.hlo.rules.computations import (
     arg_extreme_kind,

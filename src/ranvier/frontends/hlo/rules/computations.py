@@ -8,7 +8,7 @@ from functools import partial
 
 import numpy as np
 
-from ranvier.dtypes import DType
+from ranvier.base.dtypes import DType
 from ranvier.frontends.hlo.rules.registry import Instruction
 from ranvier.frontends.hlo.values import Refusal, leaves
 from ranvier.graph import build as b

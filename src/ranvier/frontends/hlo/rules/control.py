@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from ranvier.dtypes import DType
+from ranvier.base.dtypes import DType
 from ranvier.frontends.hlo.rules.registry import Instruction, rule
 from ranvier.frontends.hlo.values import Type, Value, describe, has_type, leaves, nested
 from ranvier.graph import build as b

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from functools import partial
 
-from ranvier.dtypes import DType
+from ranvier.base.dtypes import DType
 from ranvier.frontends.hlo.rules.registry import Instruction, rule
 from ranvier.frontends.hlo.values import Value
 from ranvier.graph import build as b

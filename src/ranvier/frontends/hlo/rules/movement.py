@@ -1,6 +1,6 @@
 """Opcodes that make, move or regroup elements."""
 
-from ranvier.dtypes import DType
+from ranvier.base.dtypes import DType
 from ranvier.frontends.hlo.rules.computations import scatter_combiner
 from ranvier.frontends.hlo.rules.registry import Instruction, rule
 from ranvier.frontends.hlo.values import Value, describe, literal_value, memory_order

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from torch.utils import _pytree as pytree
 
-from ranvier.dtypes import DType
+from ranvier.base.dtypes import DType
 from ranvier.errors import UnsupportedError
 from ranvier.frontends.torch.registry import RULES, Call, Complex, as_node, aten, complex_rule, prims, wide
 from ranvier.frontends.torch.rules import contractions, creation, indexing, reductions, views  # noqa: F401

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ranvier.dtypes import DType
+from ranvier.base.dtypes import DType
 from ranvier.frontends.torch.registry import Call, along, aten, per_axis, rule, wide
 from ranvier.graph import build, library
 from ranvier.graph.ir import Node

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from ranvier.dtypes import DType
+from ranvier.base.dtypes import DType
 from ranvier.errors import UnsupportedError
 from ranvier.frontends.torch.registry import Call, as_node, rule
 from ranvier.graph import build

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 
-from ranvier.dtypes import DType
+from ranvier.base.dtypes import DType
 from ranvier.errors import UnsupportedError
 from ranvier.frontends.torch.registry import Call, as_node, aten, prims, rule, wide
 from ranvier.frontends.torch.tensors import to_array

@@ -1,6 +1,6 @@
 """Dropout, whose masks are too large to draw from Threefry: that takes the chip hundreds of cycles an element."""
 
-from ranvier.dtypes import DType
+from ranvier.base.dtypes import DType
 from ranvier.frontends.torch.registry import Call, aten, rule, widened
 from ranvier.graph import build
 from ranvier.graph.ir import Node

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ranvier.dtypes import DType
+from ranvier.base.dtypes import DType
 from ranvier.frontends.torch.registry import Call, as_node, aten, rule, widened, with_axis
 from ranvier.graph import build, library
 from ranvier.graph.ir import Node

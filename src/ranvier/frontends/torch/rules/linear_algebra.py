@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ranvier.dtypes import DType
+from ranvier.base.dtypes import DType
 from ranvier.frontends.torch.registry import Call, aten, rule, widened
 from ranvier.graph import build, library
 from ranvier.graph.ir import Node

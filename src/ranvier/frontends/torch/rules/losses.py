@@ -1,6 +1,6 @@
 """The negative log likelihood. Comparing each class with the target fuses with the softmax; a gather would not."""
 
-from ranvier.dtypes import DType
+from ranvier.base.dtypes import DType
 from ranvier.frontends.torch.registry import Call, along, aten, rule, widened
 from ranvier.graph import build
 from ranvier.graph.ir import Node

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ranvier.dtypes import DType
+from ranvier.base.dtypes import DType
 from ranvier.frontends.torch.registry import Call, as_node, aten, prims, rule, wide, widened
 from ranvier.frontends.torch.tensors import element_type
 from ranvier.graph import build, library

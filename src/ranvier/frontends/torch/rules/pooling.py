@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from ranvier.dtypes import DType
+from ranvier.base.dtypes import Array, DType
 from ranvier.frontends.torch.registry import Call, along, aten, per_axis, rule, widened
 from ranvier.frontends.torch.rules.reductions import mean_over
 from ranvier.graph import build, library
-from ranvier.graph.ir import Array, Node
+from ranvier.graph.ir import Node
 from ranvier.graph.ops import Fn, Window
 
 Sizes = Sequence[int]

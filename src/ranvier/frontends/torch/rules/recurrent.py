@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from ranvier.dtypes import DType
+from ranvier.base.dtypes import DType
 from ranvier.frontends.torch.registry import Call, aten, rule, widened
 from ranvier.frontends.torch.rules.contractions import linear
 from ranvier.graph import build, library

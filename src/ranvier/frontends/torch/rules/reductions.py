@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from ranvier.dtypes import DType
+from ranvier.base.dtypes import DType
 from ranvier.frontends.torch.registry import Call, aten, prims, rule, wide, widened, with_axis
 from ranvier.graph import build, library
 from ranvier.graph.ir import Node

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from ranvier.base.dtypes import Array
 from ranvier.frontends.torch.registry import Call, aten, rule, widened
 from ranvier.graph import build, library
-from ranvier.graph.ir import Array, Node
+from ranvier.graph.ir import Node
 from ranvier.graph.ops import Fn
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import fx
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from ranvier.dtypes import DType
+from ranvier.base.dtypes import DType
 from ranvier.errors import UnsupportedError
 from ranvier.frontends.torch.registry import Call, as_node, aten, prims, rule, with_axis
 from ranvier.graph import build, library

@@ -1,0 +1,155 @@
+"""From a model in any format to a package."""
+
+import logging
+import os
+import threading
+import time
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from types import MappingProxyType
+
+from ranvier import compiler, reproducer
+from ranvier.api import cache as caches
+from ranvier.api.journal import Journal, journal_for
+from ranvier.base import progress
+from ranvier.base.dtypes import Array
+from ranvier.base.files import StrPath
+from ranvier.base.gc import collector_paused
+from ranvier.errors import InputError, InternalError, Notice, notify, require_extra
+from ranvier.graph import text
+from ranvier.graph.ir import Model
+from ranvier.options import Options, Settings
+from ranvier.runtime.code import Code
+from ranvier.runtime.package import Package
+
+__all__ = ["build", "compile", "read_model"]
+
+PT2_SUFFIX = ".pt2"
+_DEFAULTS = Options()
+_recording = threading.Lock()  # `catch_warnings` swaps state that all threads share.
+
+
+def compile(
+    model: StrPath | bytes,
+    target: str = _DEFAULTS.target,
+    lnc: int = _DEFAULTS.lnc,
+    auto_cast: str = _DEFAULTS.auto_cast,
+    auto_cast_type: str = _DEFAULTS.auto_cast_type,
+    *,
+    keep_fp32: Iterable[str] = (),
+    native_int64: bool = _DEFAULTS.native_int64,
+    optlevel: int = _DEFAULTS.optlevel,
+    max_instructions: int = _DEFAULTS.max_instructions,
+    cache: bool | StrPath = True,
+    dump_ir: StrPath | None = None,
+    verbose: bool = False,
+) -> Package:
+    """Compiles HLO or StableHLO, given as a path, bytes or text, or the path of a `.pt2` file.
+
+    `cache` is a folder or URL, `True` for the default cache, or `False` for none.
+    """
+    options = Options(
+        target=target,
+        lnc=lnc,
+        auto_cast=auto_cast,
+        auto_cast_type=auto_cast_type,
+        keep_fp32=(keep_fp32,) if isinstance(keep_fp32, str) else tuple(keep_fp32),
+        native_int64=native_int64,
+        optlevel=optlevel,
+        max_instructions=max_instructions,
+    )
+    settings = Settings(
+        options,
+        cache=cache if isinstance(cache, bool) else os.fspath(cache),
+        dump_ir=None if dump_ir is None else Path(dump_ir),
+        verbose=logging.INFO if verbose else logging.WARNING,
+    )
+    return build(model, settings)
+
+
+def read_model(source: StrPath | bytes) -> Model:
+    return compiler.blaming("in pass `read`", lambda: _read(source))
+
+
+def _read(source: StrPath | bytes) -> Model:
+    if not isinstance(source, str | bytes | os.PathLike):
+        advice = "Give a path, or HLO as bytes or text. PyTorch models go to ranvier.torch.trace."
+        raise InputError("unknown-format", f"cannot compile a {type(source).__name__}. {advice}")
+    if path := path_ending(source, reproducer.SUFFIX):
+        return reproducer.read(path)
+    if path := path_ending(source, PT2_SUFFIX):
+        require_extra("torch", f"reading {path}")
+        from ranvier.torch import pt2
+
+        return pt2.read(path)
+    from ranvier.frontends import hlo
+
+    with collector_paused():
+        return hlo.read(source)
+
+
+def path_ending(source: StrPath | bytes, suffix: str) -> Path | None:
+    return Path(source) if isinstance(source, str | os.PathLike) and os.fspath(source).endswith(suffix) else None
+
+
+def build(
+    model: Model | StrPath | bytes, settings: Settings, state: Mapping[str, Array] = MappingProxyType({})
+) -> Package:
+    """`state` gives the first values of the model's state, by parameter name."""
+    with journal_for(settings) as journal, progress.bar("compiling", None):
+        start = time.perf_counter()
+        read = model if isinstance(model, Model) else read_model(model)
+        journal.describe(read)
+        journal.stage("read", time.perf_counter() - start, lambda: text.dump(read.graph))
+        try:
+            code = _cached_code(read, settings, journal)
+            start = time.perf_counter()
+            package = compiler.blaming("in pass `pack`", lambda: Package.assemble(code, read.weights, state))
+        except InternalError as error:
+            raise InternalError(error.code, f"{error.message}\n{reproducer.leave(read, settings.options)}") from error
+        journal.stage("pack", time.perf_counter() - start)
+        journal.summarise(package.program)
+    return package
+
+
+@collector_paused()
+def _cached_code(model: Model, settings: Settings, journal: Journal) -> Code:
+    stages: list[tuple[str, float]] = []
+
+    def observe(name: str, seconds: float, show: Callable[[], str]) -> None:
+        stages.append((name, seconds))
+        journal.stage(name, seconds, show)
+
+    def compile_afresh() -> Code:
+        return Code.of(model, compiler.compile_model(model, settings.options, observe))
+
+    if settings.cache is False:
+        return compile_afresh()
+    slot = caches.Slot(caches.location(settings.cache), model, settings.options)
+    if settings.dump_ir is None and (entry := slot.load()):
+        journal.note(f"  cache hit: {slot.name}; the next times are from when it was stored")
+        for name, seconds in entry.stages:
+            journal.stage(name, seconds)
+        for notice in entry.notices:
+            notify(notice)
+        return entry.code
+    with _recording_notices() as notices:
+        code = compile_afresh()
+    slot.store(caches.Entry(code, notices, stages))
+    return code
+
+
+@contextmanager
+def _recording_notices() -> Iterator[list[str]]:
+    """Gives the block's warnings once it ends, and lists the notices among them, for a cache hit to repeat."""
+    notices: list[str] = []
+    caught: list[warnings.WarningMessage] = []
+    try:
+        with _recording, warnings.catch_warnings(record=True, action="always", category=Notice) as caught:
+            yield notices
+    finally:
+        for warning in caught:
+            notify(warning.message)
+    notices += [str(warning.message) for warning in caught if issubclass(warning.category, Notice)]

@@ -1,5 +1,0 @@
-"""Says where a wrong result first goes wrong, and which layers auto-cast hurts most."""
-
-from ranvier.divergence.report import Locator, describe_cast_errors, describe_mismatch
-
-__all__ = ["Locator", "describe_cast_errors", "describe_mismatch"]

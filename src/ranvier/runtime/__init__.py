@@ -1,0 +1,1 @@
+"""Stores a compiled model in one zip file, and runs it."""

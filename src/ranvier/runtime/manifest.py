@@ -1,0 +1,182 @@
+"""`manifest.json`: a compiled program as the plain data that the runner reads, and back."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any, assert_never
+
+from ranvier import __version__
+from ranvier.base.dtypes import DType
+from ranvier.base.location import Source
+from ranvier.compiler import Compiled
+from ranvier.errors import InputError
+from ranvier.graph import ops
+from ranvier.graph.ir import Model
+from ranvier.options import Options
+from ranvier.runtime.program import (
+    Call,
+    Encoding,
+    If,
+    KernelCall,
+    Launch,
+    Port,
+    Program,
+    Release,
+    Rename,
+    Repeat,
+    Step,
+    While,
+)
+from ranvier.runtime.runner import Json
+
+FORMAT = 1
+"""Rises whenever an older Ranvier could misread a package."""
+
+
+def describe(model: Model, compiled: Compiled) -> Json:
+    program = compiled.program
+    inputs = [write_port(*pair) for pair in zip(compiled.inputs, program.inputs, strict=True)]
+    outputs = [write_port(*pair) for pair in zip(compiled.outputs, program.outputs, strict=True)]
+    for index in model.state:
+        inputs[index]["state"] = inputs[index]["name"]
+    for output, index in model.aliases.items():
+        if index in model.state:
+            outputs[output]["state"] = inputs[index]["name"]
+    sources: dict[Source, int] = {}
+    steps = _write_steps(program.steps, sources)
+    files = {file: index for index, file in enumerate(dict.fromkeys(source.file for source in sources))}
+    options = asdict(compiled.options) | {"keep_fp32": list(compiled.options.keep_fp32)}
+    weights = zip(program.weights, compiled.preparation.outputs, strict=True)
+    originals = {node.op.name: node for node in compiled.preparation.nodes if isinstance(node.op, ops.Weight)}
+    return {
+        "format": FORMAT,
+        "compiler": f"ranvier {__version__}",
+        "name": model.name,
+        "target": options.pop("target"),
+        "lnc": options.pop("lnc"),
+        "options": options,
+        "macs": model.macs,
+        "kernels": program.kernels,
+        "hbm_peak_bytes": program.hbm_peak_bytes,
+        "inputs": inputs,
+        "outputs": outputs,
+        "weights": [{"tensor": name, "size": node.size, "dtype": node.dtype.value} for name, node in weights],
+        "model_weights": [
+            {"name": name, "shape": list(node.shape), "dtype": node.dtype.value} for name, node in originals.items()
+        ],
+        "launches": [_write_launch(launch) for launch in program.launches],
+        "steps": steps,
+        "files": list(files),
+        "sources": [[source.name, source.module, files[source.file], source.line] for source in sources],
+        "metadata": {},
+    }
+
+
+def dumps(manifest: Json) -> bytes:
+    """One line for each key, or for each item of a list, so that the file is both small and fit for `diff`."""
+
+    def entry(value: object) -> str:
+        if isinstance(value, list) and value:
+            return "[\n" + ",\n".join("  " + json.dumps(item, separators=(",", ":")) for item in value) + "\n ]"
+        return json.dumps(value)
+
+    return ("{\n" + ",\n".join(f' "{key}": {entry(value)}' for key, value in manifest.items()) + "\n}\n").encode()
+
+
+def loads(data: bytes, origin: str) -> Json:
+    manifest: Json = json.loads(data)
+    if manifest["format"] > FORMAT:
+        raise InputError(
+            "newer-package",
+            f"{origin} is in package format {manifest['format']}, which is newer than the format {FORMAT} that this "
+            "Ranvier reads. Upgrade Ranvier, or compile the model again.",
+        )
+    return manifest
+
+
+def read_options(manifest: Json) -> Options:
+    options = manifest["options"] | {"keep_fp32": tuple(manifest["options"]["keep_fp32"])}
+    return Options(target=manifest["target"], lnc=manifest["lnc"], **options)
+
+
+def read_port(port: Json) -> Port:
+    return Port(port["name"], tuple(port["shape"]), DType(port["dtype"]), Encoding(port["encoding"]))
+
+
+def read_program(manifest: Json) -> Program:
+    files = manifest["files"]
+    sources = [Source(name, module, files[file], line) for name, module, file, line in manifest["sources"]]
+    return Program(
+        steps=_read_steps(manifest["steps"], sources),
+        launches=tuple(_read_launch(launch) for launch in manifest["launches"]),
+        inputs=tuple(port["tensor"] for port in manifest["inputs"]),
+        outputs=tuple(port["tensor"] for port in manifest["outputs"]),
+        weights=tuple(weight["tensor"] for weight in manifest["weights"]),
+        kernels=manifest["kernels"],
+        hbm_peak_bytes=manifest["hbm_peak_bytes"],
+    )
+
+
+def write_port(port: Port, tensor: str | None = None) -> Json:
+    shape, dtype = list(port.shape), port.dtype.value
+    return {"name": port.name, "shape": shape, "dtype": dtype, "encoding": port.encoding.value, "tensor": tensor}
+
+
+def _write_launch(launch: Launch) -> Json:
+    parameters = [[size, dtype.value] for size, dtype in launch.parameters]
+    return {"name": launch.name, "instructions": launch.instructions, "parameters": parameters}
+
+
+def _read_launch(launch: Json) -> Launch:
+    parameters = tuple((size, DType(dtype)) for size, dtype in launch["parameters"])
+    return Launch(launch["name"], parameters, launch["instructions"])
+
+
+def _write_steps(steps: Sequence[Step], sources: dict[Source, int]) -> list[Json]:
+    """Numbers each new source in `sources` as it goes."""
+
+    def numbered(kernel: KernelCall) -> list[Any]:
+        return [kernel.function, [sources.setdefault(source, len(sources)) for source in kernel.sources]]
+
+    def write(step: Step) -> Json:
+        match step:
+            case Call(launch, arguments, results, kernels):
+                tensors = {"arguments": list(arguments), "results": list(results)}
+                return {"call": launch, **tensors, "kernels": [numbered(kernel) for kernel in kernels]}
+            case Rename(targets, names):
+                return {"rename": list(names), "to": list(targets)}
+            case Release(names):
+                return {"release": list(names)}
+            case Repeat(count, body):
+                return {"repeat": count, "body": block(body)}
+            case While(condition, predicate, body):
+                return {"while": predicate, "condition": block(condition), "body": block(body)}
+            case If(predicate, then, otherwise):
+                return {"if": predicate, "then": block(then), "otherwise": block(otherwise)}
+        assert_never(step)
+
+    def block(steps: Sequence[Step]) -> list[Json]:
+        return [write(step) for step in steps]
+
+    return block(steps)
+
+
+def _read_steps(steps: Sequence[Json], sources: Sequence[Source]) -> tuple[Step, ...]:
+    def read(step: Json) -> Step:
+        if "call" in step:
+            kernels = [KernelCall(name, tuple(sources[i] for i in numbers)) for name, numbers in step["kernels"]]
+            return Call(step["call"], tuple(step["arguments"]), tuple(step["results"]), tuple(kernels))
+        if "rename" in step:
+            return Rename(tuple(step["to"]), tuple(step["rename"]))
+        if "release" in step:
+            return Release(tuple(step["release"]))
+        if "repeat" in step:
+            return Repeat(step["repeat"], block(step["body"]))
+        if "if" in step:
+            return If(step["if"], block(step["then"]), block(step["otherwise"]))
+        return While(block(step["condition"]), step["while"], block(step["body"]))
+
+    def block(steps: Sequence[Json]) -> tuple[Step, ...]:
+        return tuple(read(step) for step in steps)
+
+    return block(steps)
