@@ -9,11 +9,12 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
+from ranvier.device.chip import default_chip
 from ranvier.errors import UnsupportedError, UsageError, notify
-from ranvier.options import AUTO_CAST_TYPES, AUTO_CASTS, OPTLEVELS, Options, Settings, require_target
+from ranvier.options import AUTO_CAST_TYPES, AUTO_CASTS, OPTLEVELS, Options, Settings
 from ranvier.target import TARGETS
 
-__all__ = ["add_arguments", "default_lnc", "parse", "parse_with", "require_framework", "settings_from"]
+__all__ = ["add_arguments", "parse", "parse_with", "require_framework", "settings_from"]
 
 _DEFAULTS = Options()
 _LEVELS = ("debug", "info", "warning", "error", "critical")
@@ -75,10 +76,15 @@ class _Note(argparse.Action):
         args.no_effect = args.no_effect | {flag: self.const}
 
 
-def add_arguments(parser: argparse.ArgumentParser, *, target: str = _DEFAULTS.target) -> None:
+def add_arguments(parser: argparse.ArgumentParser, *, target: str | None = None) -> None:
     add = parser.add_argument_group("compiler options").add_argument
     add("--framework", default="XLA", metavar="XLA", help="accepted for neuronx-cc's sake")
-    add("--target", default=target, metavar="|".join(TARGETS), help=f"the chip (default: {target})")
+    add(
+        "--target",
+        default=target,
+        metavar="|".join(TARGETS),
+        help="the chip (default: NEURON_PLATFORM_TARGET_OVERRIDE, else this machine's, else trn2)",
+    )
     add(
         *("--lnc", "-lnc", "--logical-nc-config"),
         type=int,
@@ -94,6 +100,7 @@ def add_arguments(parser: argparse.ArgumentParser, *, target: str = _DEFAULTS.ta
         default="default",
         help="enabled keeps all 64 bits of integer inputs and outputs",
     )
+    add("--narrow-float64", action="store_true", help="compute float64 in float32, where it is otherwise refused")
     add("--optlevel", "-O", type=int, choices=OPTLEVELS, default=_DEFAULTS.optlevel, help="1 compiles quickest")
     add("--enable-experimental-O1", dest="optlevel", action="store_const", const=1, help=argparse.SUPPRESS)
     add("--enable-mixed-precision-accumulation", action="store_true", help=argparse.SUPPRESS)  # Always so.
@@ -139,14 +146,15 @@ def parse_with(parser: argparse.ArgumentParser, words: Sequence[str]) -> argpars
 
 def settings_from(args: argparse.Namespace) -> Settings:
     require_framework(args.framework)
-    require_target(args.target)
+    target, lnc = default_chip(args.target, args.lnc)
     options = Options(
-        target=args.target,
-        lnc=default_lnc(args.target) if args.lnc is None else args.lnc,
+        target=target,
+        lnc=lnc,
         auto_cast=args.auto_cast,
         auto_cast_type=args.auto_cast_type,
         keep_fp32=tuple(layer for layers in args.keep_fp32 for layer in layers.split(",") if layer),
         native_int64=args.native_int64 == "enabled",
+        narrow_float64=args.narrow_float64,
         optlevel=args.optlevel,
         max_instructions=args.max_instructions,
     )
@@ -168,16 +176,6 @@ def require_framework(framework: str) -> None:
         raise UsageError("bad-option", f"the framework must be XLA, not {framework!r}.")
 
 
-def default_lnc(target: str) -> int:
-    """As with the vendor: what the runtime is set to use, and otherwise the whole logical core."""
-    sizes = TARGETS[target].logical_core_sizes
-    asked = os.environ.get("NEURON_LOGICAL_NC_CONFIG", "")
-    if asked and asked not in map(str, sizes):
-        allowed = " or ".join(map(str, sizes))
-        raise UsageError("bad-option", f"NEURON_LOGICAL_NC_CONFIG must be {allowed} on {target}, not {asked!r}.")
-    return int(asked) if asked else max(sizes)
-
-
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UsageError("bad-option", f"{message}. `ranvier compile --help` lists the compiler's flags.")
@@ -186,10 +184,8 @@ class _Parser(argparse.ArgumentParser):
 def parse(compiler_args: str | Sequence[str] | None, *, target: str | None = None) -> Settings:
     """Reads `compiler_args` as the vendor's `trace` does.
 
-    Unless a flag names the target, it is `target`, or else the chip that `nki` has been told to assume.
+    Unless a flag names the target, it is `target`, or else `default_chip`'s.
     """
-    assumed = os.environ.get("NEURON_PLATFORM_TARGET_OVERRIDE")
-    target = target or (assumed if assumed in TARGETS else _DEFAULTS.target)
     parser = _Parser(add_help=False, allow_abbrev=False)
     add_arguments(parser, target=target)
     if isinstance(compiler_args, str):

@@ -31,6 +31,8 @@ class Options:
     keep_fp32: tuple[str, ...] = ()
     """Layers, by module path or source name, that auto-cast leaves alone."""
     native_int64: bool = False
+    narrow_float64: bool = False
+    """Whether float64 work may be done in float32. The chip has no float64."""
     optlevel: int = 2
     max_instructions: int = 100_000
 
@@ -40,6 +42,7 @@ class Options:
         _require("auto-cast", self.auto_cast, AUTO_CASTS)
         _require("auto-cast-type", self.auto_cast_type, AUTO_CAST_TYPES)
         _require("native-int64", self.native_int64, (False, True))
+        _require("narrow-float64", self.narrow_float64, (False, True))
         _require("optlevel", self.optlevel, OPTLEVELS)
         if not isinstance(self.max_instructions, int) or self.max_instructions < FEWEST_INSTRUCTIONS:
             problem = f"must be a whole number, at least {FEWEST_INSTRUCTIONS}, not {self.max_instructions!r}"

@@ -63,7 +63,8 @@ def _flags(options: Options) -> list[str]:
         "--optlevel": options.optlevel,
         "--max-instructions": options.max_instructions,
     }
-    return [f"{flag}={value}" for flag, value in flags.items() if value]
+    words = [f"{flag}={value}" for flag, value in flags.items() if value]
+    return [*words, "--narrow-float64"] if options.narrow_float64 else words
 
 
 def read(path: files.StrPath) -> Model:
