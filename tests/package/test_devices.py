@@ -16,7 +16,7 @@ from numpy.testing import assert_array_equal
 import ranvier
 from ranvier import device, sim
 from ranvier.base.dtypes import DType
-from ranvier.runtime import runner
+from ranvier.runtime import adapters
 from ranvier.runtime.program import Rename, While
 from tests.support.handmade import call, counter, package, port, ramp
 
@@ -104,8 +104,8 @@ class JaxChip(Chip):
             real(adapter)
             adapter.jax = types.SimpleNamespace(device_put=counted_put, jit=counted_jit)
 
-        real = runner.Jax.__init__
-        patch.setattr(runner.Jax, "__init__", connect)
+        real = adapters.Jax.__init__
+        patch.setattr(adapters.Jax, "__init__", connect)
         patch.setenv("RANVIER_ADAPTER", "jax")
 
     def launch(self, kernel, tensors):
@@ -163,7 +163,7 @@ def test_types_that_numpy_and_the_framework_spell_differently(chip, dtype):
 def test_a_type_that_pytorch_lacks_is_refused():
     pytest.importorskip("torch")
     with pytest.raises(ValueError, match="PyTorch has no type float8_e4m3"):
-        runner.Torch("cpu").upload(np.zeros(4, ml_dtypes.float8_e4m3))
+        adapters.Torch("cpu").put(np.zeros(4, ml_dtypes.float8_e4m3))
 
 
 def test_without_the_vendors_packages_it_says_what_to_install(monkeypatch):

@@ -64,9 +64,9 @@ def require_vendor_nki() -> None:
 def nki_for(device: str | None, target: str, lnc: int, strict: bool | None = None) -> Iterator[None]:
     """Inside the block, `import nki` gives the chosen device's, set up for `target` and `lnc`."""
     if choose(device) == "neuron":
-        from ranvier.runtime.runner import select_chip
+        from ranvier.runtime.adapters import select_chip
 
-        select_chip({"target": target, "lnc": lnc})
+        select_chip(target, lnc)
         require_vendor_nki()
         yield
         return

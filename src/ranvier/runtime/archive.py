@@ -79,6 +79,9 @@ class Reader:
     def has(self, name: str) -> bool:
         return name in self._archive.namelist()
 
+    def listed(self) -> list[str]:
+        return [line.split("  ", 1)[1] for line in self.unchecked(CHECKSUMS).decode().splitlines()]
+
     def unchecked(self, name: str) -> bytes:
         if not self.has(name):
             raise ValueError(f"it has no {name}")

@@ -21,7 +21,7 @@ from ranvier.base import files, progress
 from ranvier.base.dtypes import DType
 from ranvier.errors import InputError, InternalError
 from ranvier.options import Options
-from ranvier.runtime import archive, manifest, runner
+from ranvier.runtime import adapters, archive, manifest, runner
 from ranvier.runtime.code import KERNELS, Code
 from ranvier.runtime.program import Call, If, Port, Program, Repeat, Step, While
 from ranvier.runtime.runner import Array, Held, Json
@@ -84,7 +84,7 @@ class Package:
             progress.bar("simulating" if chosen == "sim" else "running", total) as advance,
         ):
             if chosen not in self._models:
-                adapter = getattr(runner, devices.adapter_name(chosen))()
+                adapter = getattr(adapters, devices.adapter_name(chosen))()
                 self._models[chosen] = runner.Model(self._manifest, self.kernels_file, self._weights, adapter)
             model = self._models[chosen]
             model.state, model.traffic = self._state, self.traffic
@@ -184,7 +184,10 @@ class Package:
         with _reporting_arguments():
             state = {runner.STATE_PREFIX + name: runner.encode(x, ports[name]) for name, x in self.read_state().items()}
         members = replace(self._code, manifest=self._manifest | {"metadata": self.metadata}).members()
-        members[RUNNER] = [Path(runner.__file__).read_bytes()]
+        here = Path(__file__).parent
+        members[RUNNER] = [(here / "model.py.txt").read_bytes()]
+        for path in [here / "__init__.py", here / "runner.py", *sorted(here.glob("adapters/*.py"))]:
+            members[f"model_runtime/{path.relative_to(here).as_posix()}"] = [path.read_bytes()]
         members[WEIGHTS] = archive.tensor_file(self._weights | state)
         archive.write(stream, members)
 
@@ -202,7 +205,8 @@ def _read(stream: BinaryIO, origin: str) -> Package:
 
     with archive.opened(stream, refuse) as reader:
         code = Code.read(reader, origin)
-        reader.read(RUNNER)
+        for name in {RUNNER, *reader.listed()} - {WEIGHTS}:
+            reader.read(name)
         sizes = {entry["tensor"]: entry["size"] * DType(entry["dtype"]).bytes for entry in code.manifest["weights"]}
         return Package(code, reader.tensors(WEIGHTS, sizes | _state_bytes(code.manifest)))
 

@@ -1,22 +1,9 @@
-"""Runs the model in this folder. It needs `nki`, NumPy, `ml_dtypes` and `safetensors`, and not Ranvier.
-
-    import model
-    outputs = model.run(*arrays)
-
-NumPy arrays have no device handle, so with them every tensor returns to the host between launches. An adapter
-uploads the weights once and keeps everything else on the device:
-
-    outputs = model.load(model.TorchXla).run(*arrays)
-
-This file is the same in every package. What differs is in `manifest.json`, `kernels.py` and `weights.safetensors`.
-"""
+"""Runs a model through an adapter. This file is shipped in every package, so it imports nothing of Ranvier."""
 
 import functools
-import importlib
 import importlib.util
 import json
 import math
-import os
 import sys
 import weakref
 from collections import Counter
@@ -24,9 +11,11 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 import numpy.typing as npt
+
+from .adapters import Adapter, Launch, dtype_named, select_chip
+from .adapters import ArgumentError as ArgumentError
 
 Array = npt.NDArray[Any]
 Json = dict[str, Any]
@@ -37,93 +26,8 @@ STATE_PREFIX = "state/"
 _NARROW_TYPES = {"float64": "float32", "int64": "int32", "uint64": "uint32"}
 
 
-class ArgumentError(ValueError):
-    """The caller's arrays do not fit the model."""
-
-
 class IntegerRangeError(ArgumentError):
     """A 64-bit integer would be changed by narrowing."""
-
-
-class NumPy:
-    """Calls launches with NumPy arrays. The other adapters override these four methods."""
-
-    shares_memory = True
-    """Whether an uploaded tensor is the host's array itself."""
-
-    def upload(self, array: Array) -> Tensor:
-        return array
-
-    def download(self, tensor: Tensor) -> Array:
-        return np.asarray(tensor)
-
-    def copy(self, tensor: Tensor) -> Tensor:
-        return tensor.copy()
-
-    def launch(self, kernel: Any, lnc: int, tensors: Sequence[Tensor], written: tuple[int, ...]) -> Sequence[Tensor]:
-        return _as_tuple(kernel[lnc](*tensors))
-
-
-class Torch(NumPy):
-    """Native PyTorch, whose tensors live on the device "neuron"."""
-
-    shares_memory = False
-
-    def __init__(self, device: object = "neuron") -> None:
-        self.torch = importlib.import_module("torch")
-        self.device = device
-
-    def upload(self, array: Array) -> Tensor:
-        if not hasattr(self.torch, array.dtype.name):
-            raise ArgumentError(f"PyTorch has no type {array.dtype.name}. Use the JAX or NumPy adapter.")
-        data = self.torch.from_numpy(np.require(array, requirements="W").view(np.uint8))
-        return data.view(getattr(self.torch, array.dtype.name)).to(self.device, copy=True)
-
-    def download(self, tensor: Tensor) -> Array:
-        data: Array = tensor.to("cpu", copy=True).view(self.torch.uint8).numpy()
-        return data.view(dtype_named(str(tensor.dtype).removeprefix("torch.")))
-
-    def copy(self, tensor: Tensor) -> Tensor:
-        return tensor.clone()
-
-
-class TorchXla(Torch):
-    def __init__(self) -> None:
-        self.xla = importlib.import_module("torch_xla")
-        super().__init__(self.xla.device())
-
-    def launch(self, kernel: Any, lnc: int, tensors: Sequence[Tensor], written: tuple[int, ...]) -> Sequence[Tensor]:
-        results = super().launch(kernel, lnc, tensors, written)
-        self.xla.sync()  # All the launches before a sync would otherwise merge into one NEFF.
-        return results
-
-
-class Jax(NumPy):
-    shares_memory = False
-
-    def __init__(self) -> None:
-        self.jax = importlib.import_module("jax")
-        self.jitted: dict[object, Callable[..., Sequence[Tensor]]] = {}
-
-    def upload(self, array: Array) -> Tensor:
-        return self.jax.device_put(array, may_alias=False)
-
-    def download(self, tensor: Tensor) -> Array:
-        return np.array(tensor)
-
-    def launch(self, kernel: Any, lnc: int, tensors: Sequence[Tensor], written: tuple[int, ...]) -> Sequence[Tensor]:
-        key = (id(kernel), lnc, written)
-        if key not in self.jitted:
-            self.jitted[key] = self.jax.jit(lambda *args: _as_tuple(kernel[lnc](*args)), donate_argnums=written)
-        return self.jitted[key](*tensors)
-
-
-def _as_tuple(results: Any) -> tuple[Tensor, ...]:
-    return tuple(results) if isinstance(results, tuple | list) else (results,)
-
-
-def dtype_named(name: str) -> np.dtype[Any]:
-    return np.dtype(getattr(ml_dtypes, name, name))
 
 
 def device_dtype(port: Json) -> np.dtype[Any]:
@@ -189,7 +93,7 @@ class Held(NamedTuple):
 
     tensor: Tensor
     port: Json
-    adapter: NumPy | None = None
+    adapter: Adapter | None = None
 
     def read(self, traffic: "Traffic") -> Array:
         flat = self.tensor if self.adapter is None else traffic.download(self.adapter, self.tensor)
@@ -205,13 +109,13 @@ class Traffic:
     def reset(self) -> None:
         self.uploads = self.uploaded_bytes = self.downloads = self.downloaded_bytes = self.launches = 0
 
-    def upload(self, adapter: NumPy, array: Array) -> Tensor:
+    def upload(self, adapter: Adapter, array: Array) -> Tensor:
         self.uploads += 1
         self.uploaded_bytes += array.nbytes
-        return adapter.upload(array)
+        return adapter.put(array)
 
-    def download(self, adapter: NumPy, tensor: Tensor) -> Array:
-        array = adapter.download(tensor)
+    def download(self, adapter: Adapter, tensor: Tensor) -> Array:
+        array = adapter.get(tensor)
         self.downloads += 1
         self.downloaded_bytes += array.nbytes
         return array
@@ -234,22 +138,18 @@ def initial_state(manifest: Json, stored: Mapping[str, Array]) -> dict[str, Held
     return {port["state"]: Held(stored[STATE_PREFIX + port["state"]].view(device_dtype(port)), port) for port in ports}
 
 
-def select_chip(manifest: Json) -> None:
-    """Tells `nki` and the runtime what the kernels were written for."""
-    os.environ["NEURON_PLATFORM_TARGET_OVERRIDE"] = manifest["target"].replace("trn1n", "trn1")
-    os.environ["NEURON_LOGICAL_NC_CONFIG"] = str(manifest["lnc"])
-
-
 class Model:
     """A package made ready to run through one adapter."""
 
-    def __init__(self, manifest: Json, kernels: Path, stored: Mapping[str, Array], adapter: NumPy) -> None:
-        select_chip(manifest)
+    def __init__(self, manifest: Json, kernels: Path, stored: Mapping[str, Array], adapter: Adapter) -> None:
+        select_chip(manifest["target"], manifest["lnc"])
         self.manifest = manifest
         self.adapter = adapter
         self.stored = stored
         self.state: dict[str, Held] = {}
         self.traffic = Traffic()
+        self.source = kernels.read_bytes().decode()
+        self._launches: dict[str, Launch] = {}
         self.after_launch: Callable[[str], None] = lambda name: None
         spec = importlib.util.spec_from_file_location(f"kernels_{id(self):x}", kernels)
         assert spec is not None and spec.loader is not None
@@ -271,7 +171,7 @@ class Model:
         given = [(port, checked(array, port)) for port, array in zip(ports, arrays, strict=True)]
         flat = {port["tensor"]: encode(array, port) for port, array in given if port["tensor"]}
 
-        select_chip(self.manifest)
+        select_chip(self.manifest["target"], self.manifest["lnc"])
         tensors = {name: self.traffic.upload(self.adapter, array) for name, array in flat.items()}
         lent = [*self.weights.values(), *(tensors.values() if self.adapter.shares_memory else ())]
         tensors |= self.weights
@@ -320,10 +220,25 @@ class Model:
         for index in written:
             if id(given[index]) in borrowed:
                 given[index] = self.adapter.copy(given[index])
-        made = self.adapter.launch(getattr(self.kernels, step["call"]), self.manifest["lnc"], given, written)
+        made = self.adapter.launch(self._launch(step), given)
         tensors.update(zip(step["results"], made, strict=True))
         self.traffic.launches += 1
         self.after_launch(step["call"])
+
+    def _launch(self, step: Json) -> Launch:
+        name, names = step["call"], step["arguments"]
+        if name not in self._launches:
+            entry = next(launch for launch in self.manifest["launches"] if launch["name"] == name)
+            self._launches[name] = Launch(
+                name,
+                self.manifest["target"],
+                self.manifest["lnc"],
+                tuple((size, dtype_named(dtype)) for size, dtype in entry["parameters"]),
+                tuple(names.index(result) if result in names else None for result in step["results"]),
+                self.source,
+                functools.partial(getattr, self.kernels, name),
+            )
+        return self._launches[name]
 
     def _collect(self, tensors: Mapping[str, Tensor], borrowed: Mapping[int, Tensor]) -> tuple[Array, ...]:
         uses = Counter(id(tensors[port["tensor"]]) for port in self.manifest["outputs"] if port["tensor"])
@@ -344,21 +259,12 @@ class Model:
         return tuple(outputs)
 
 
-def load(adapter: Callable[[], NumPy] = NumPy) -> Model:
-    """The model in this file's folder, to be run through `NumPy`, `Torch`, `TorchXla` or `Jax`."""
+def load(folder: Path, adapter: Callable[..., Adapter], core: int | None) -> Model:
     from safetensors.numpy import load_file
 
-    folder = Path(__file__).resolve().parent
     manifest = json.loads((folder / "manifest.json").read_bytes())
     stored = load_file(folder / "weights.safetensors")
-    select_chip(manifest)  # The runtime reads these as it starts, which making the adapter may cause.
-    model = Model(manifest, folder / "kernels.py", stored, adapter())
+    select_chip(manifest["target"], manifest["lnc"])  # The runtime reads these as it starts.
+    model = Model(manifest, folder / "kernels.py", stored, adapter(core=core))
     model.state = initial_state(manifest, stored)
     return model
-
-
-_default = functools.cache(load)
-
-
-def run(*arrays: object) -> tuple[Array, ...]:
-    return _default().run(*arrays)
