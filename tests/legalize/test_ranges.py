@@ -8,9 +8,9 @@ from ranvier.graph import build, ops
 from ranvier.graph.interpret import evaluate
 from ranvier.graph.ir import Graph
 from ranvier.graph.legalize.lowering import lower
-from ranvier.graph.legalize.ranges import ANYTHING
 from ranvier.graph.legalize.values import Value
 from ranvier.graph.ops import Fn, Window
+from ranvier.graph.ranges import ANYTHING
 from tests.support.legal import edge_floats, graph_of
 
 BINARY = [Fn.ADD, Fn.SUBTRACT, Fn.MULTIPLY, Fn.DIVIDE, Fn.REMAINDER, Fn.MAXIMUM, Fn.MINIMUM, Fn.POWER, Fn.ATAN2]

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Literal
 
 from ranvier.base.dtypes import Array, DType
 from ranvier.base.location import Source
@@ -27,6 +28,10 @@ def located(source: Source) -> Iterator[None]:
         yield
     finally:
         _source.reset(token)
+
+
+def current_source() -> Source:
+    return _source.get()
 
 
 class Node:
@@ -88,6 +93,35 @@ class Graph:
         return ordered(self.outputs)
 
 
+@dataclass(frozen=True, slots=True)
+class Check:
+    """Something that the model's framework tests as it runs, and raises an error for."""
+
+    kind: Literal["index", "division", "assertion"]
+    message: str
+    """Says what went wrong, without the place. It may hold the user's text."""
+    source: Source
+
+
+@dataclass(frozen=True, slots=True)
+class Limit:
+    """A check that the host makes before a run: some elements of an input lie in [low, high], or equal `ignored`."""
+
+    check: Check
+    parameter: int
+    low: int
+    high: int
+    ignored: int | None
+    offset: int
+    shape: Shape
+    strides: tuple[int, ...]
+    """The elements are those at `offset + dot(i, strides)` in the row-major input, for each `i` within `shape`."""
+
+
+SEED_SHAPE = (2, 2)
+"""Of the uint32 input that random ops draw from."""
+
+
 @dataclass(frozen=True, eq=False)
 class Model:
     """What a front end hands over."""
@@ -102,6 +136,39 @@ class Model:
     macs: int = 0
     histogram: Mapping[str, int] = field(default_factory=dict)
     """How often each op occurs in the source, under the source's own names."""
+    limits: tuple[Limit, ...] = ()
+    checks: tuple[Check, ...] = ()
+    """If there are any, the graph's last output is an int32 scalar, the status, which the caller never sees.
+
+    It is 0, or `n` if `checks[n - 1]` was the first to fail. A run that fails leaves the state as it was.
+    """
+    seed: int | None = None
+    """A parameter, uint32 of `SEED_SHAPE`, that the caller never sees. The host draws fresh bits for each run."""
+
+
+def nested_graphs(op: ops.Op) -> tuple[Graph, ...]:
+    if isinstance(op, ops.While):
+        return op.condition, op.body
+    if isinstance(op, ops.If):
+        return op.then, op.otherwise
+    return (op.body,) if isinstance(op, ops.Repeat) else ()
+
+
+def beneath_views(node: Node) -> Node:
+    while isinstance(node.op, ops.View):
+        node = node.args[0]
+    return node
+
+
+def substituted(outputs: Sequence[Node], given: Mapping[Node, Node]) -> list[Node]:
+    """`outputs`, computed from the values of `given` in place of its keys. What depends on no key is not copied."""
+    new = dict(given)
+    for node in ordered(outputs, lambda node: () if node in given else node.args):
+        if node not in new:
+            args = tuple([new[arg] for arg in node.args])
+            with located(node.source):
+                new[node] = node if args == node.args else Node(node.op, args, node.shape, node.dtype)
+    return [new[output] for output in outputs]
 
 
 def map_nested(op: ops.Op, change: Callable[[Graph], Graph]) -> ops.Op:

@@ -7,12 +7,12 @@ from types import MappingProxyType
 from ranvier.base.dtypes import DType
 from ranvier.errors import Notice
 from ranvier.graph import build, ops
-from ranvier.graph.ir import Graph, Node, located
+from ranvier.graph.ir import Graph, Node, located, nested_graphs
 from ranvier.graph.legalize import demands, storage
 from ranvier.graph.legalize.integers import STORAGE, Lowered, Wide
 from ranvier.graph.legalize.lowering import lower
-from ranvier.graph.legalize.ranges import LIMITS
 from ranvier.graph.legalize.values import U32
+from ranvier.graph.ranges import LIMITS
 from ranvier.options import Options
 from ranvier.runtime.program import Encoding, Port
 
@@ -53,7 +53,7 @@ def _first_float64(graph: Graph) -> Node | None:
         for node in current.nodes:
             if node.dtype is DType.F64:
                 return node
-            graphs += demands.nested_graphs(node.op)
+            graphs += nested_graphs(node.op)
     return None
 
 

@@ -4,8 +4,8 @@ from ranvier.graph import build, ops
 from ranvier.graph.ir import Node
 from ranvier.graph.legalize import storage
 from ranvier.graph.legalize.integers import Lowered
-from ranvier.graph.legalize.ranges import LIMITS
 from ranvier.graph.ops import Exchange
+from ranvier.graph.ranges import LIMITS
 
 
 def collective(node: Node, x: Lowered) -> Lowered | Node:

@@ -6,13 +6,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from ranvier.base.dtypes import DType
-from ranvier.graph import build, ops
-from ranvier.graph.ir import Graph, Node
-from ranvier.graph.legalize import demands, ranges, storage
+from ranvier.graph import build, ops, ranges
+from ranvier.graph.ir import Graph, Node, nested_graphs
+from ranvier.graph.legalize import storage
 from ranvier.graph.legalize.integers import Lowered
-from ranvier.graph.legalize.ranges import INF, LIMITS, Range
 from ranvier.graph.legalize.values import U8, Value
 from ranvier.graph.ops import Fn
+from ranvier.graph.ranges import INF, LIMITS, Range
 
 Lower = Callable[[Graph, Sequence[Lowered]], dict[Node, Lowered]]
 """Lowers a graph with the given values for its parameters."""
@@ -114,7 +114,7 @@ def _where_true(condition: _Nested, known: Sequence[Range]) -> list[Range]:
 
 def _depth(graph: Graph) -> int:
     """How deeply loops nest in `graph`."""
-    inner = [(node.op, nested) for node in graph.nodes for nested in demands.nested_graphs(node.op)]
+    inner = [(node.op, nested) for node in graph.nodes for nested in nested_graphs(node.op)]
     return max((_depth(nested) + (not isinstance(op, ops.If)) for op, nested in inner), default=0)
 
 

@@ -1,12 +1,13 @@
 """HLO's `convert` and `bitcast-convert` between any two types."""
 
 from ranvier.base.dtypes import DType
-from ranvier.graph.legalize import integers, pairs, ranges, values
+from ranvier.graph import ranges
+from ranvier.graph.legalize import integers, pairs, values
 from ranvier.graph.legalize.integers import STORAGE, Lowered, Wide
 from ranvier.graph.legalize.pairs import Pair
-from ranvier.graph.legalize.ranges import LIMITS
 from ranvier.graph.legalize.rounding import bits, truncate
 from ranvier.graph.legalize.values import F32, U32, Value, cast, clamp, maximum, minimum, select
+from ranvier.graph.ranges import LIMITS
 
 _BIAS_GAP = 1023 - 127
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from ranvier.base.dtypes import DType
 from ranvier.graph import build, ops
-from ranvier.graph.ir import Graph, Node
+from ranvier.graph.ir import Graph, Node, beneath_views, nested_graphs
 from ranvier.graph.ops import Fn
 
 _JUMPS = ops.COMPARISONS | {Fn.FLOOR, Fn.CEIL, Fn.ROUND_HALF_EVEN, Fn.ROUND_HALF_AWAY, Fn.REMAINDER}
@@ -85,26 +85,12 @@ def narrowed_for_the_rounding(graph: Graph, narrowed: Mapping[Node, DType]) -> s
     return found
 
 
-def beneath_views(node: Node) -> Node:
-    while isinstance(node.op, ops.View):
-        node = node.args[0]
-    return node
-
-
 def _is_narrow(node: Node) -> bool:
     return node.dtype.is_float and node.dtype.bits < 32
 
 
 def _is_long(node: Node) -> bool:
     return node.dtype in (DType.S64, DType.U64)
-
-
-def nested_graphs(op: ops.Op) -> tuple[Graph, ...]:
-    if isinstance(op, ops.While):
-        return op.condition, op.body
-    if isinstance(op, ops.If):
-        return op.then, op.otherwise
-    return (op.body,) if isinstance(op, ops.Repeat) else ()
 
 
 def _reads_high_word(node: Node) -> bool:

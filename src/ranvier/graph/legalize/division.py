@@ -5,9 +5,9 @@ As in XLA, the quotient is rounded towards zero, and dividing by zero gives all 
 
 from ranvier.graph.legalize import pairs, words
 from ranvier.graph.legalize.pairs import Pair
-from ranvier.graph.legalize.ranges import EXACT, Range, integers
 from ranvier.graph.legalize.values import F32, S32, U32, Value, cast, constant, maximum, native, select
 from ranvier.graph.ops import Chip
+from ranvier.graph.ranges import EXACT, Range, integers
 
 _ONE_STEP = 1 << 20
 """Below this, float32's error cannot move a quotient across the half unit that `_divide_small` leaves."""

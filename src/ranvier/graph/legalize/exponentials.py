@@ -5,12 +5,12 @@ Operands are scaled and clamped before an activation sees them, and special valu
 
 import math
 
-from ranvier.graph.legalize import ranges
+from ranvier.graph import ranges
 from ranvier.graph.legalize.quotients import reciprocal
-from ranvier.graph.legalize.ranges import INF, Range
 from ranvier.graph.legalize.rounding import copy_sign, nearest, nearest_small, power_of_two
 from ranvier.graph.legalize.values import F32, Value, clamp, constant, maximum, minimum, native, select
 from ranvier.graph.ops import Chip
+from ranvier.graph.ranges import INF, Range
 
 _VALID = {
     Chip.LOG: Range(2.0**-64, 2.0**64),

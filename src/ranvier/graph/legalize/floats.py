@@ -4,7 +4,8 @@ import operator
 from collections.abc import Callable, Sequence
 
 from ranvier.base.dtypes import DType
-from ranvier.graph.legalize import exponentials, quotients, ranges, rounding, trigonometry
+from ranvier.graph import ranges
+from ranvier.graph.legalize import exponentials, quotients, rounding, trigonometry
 from ranvier.graph.legalize.values import Value, cast, native
 from ranvier.graph.ops import COMPARISONS, Chip, Fn
 

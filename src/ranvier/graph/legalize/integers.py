@@ -7,12 +7,12 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from ranvier.base.dtypes import DType
-from ranvier.graph import ops
-from ranvier.graph.legalize import division, pairs, ranges, values, words
+from ranvier.graph import ops, ranges
+from ranvier.graph.legalize import division, pairs, values, words
 from ranvier.graph.legalize.pairs import Pair
-from ranvier.graph.legalize.ranges import EXACT, Range, fits
 from ranvier.graph.legalize.values import F32, S32, U8, U32, Value, cast, constant, native
 from ranvier.graph.ops import Chip, Fn
+from ranvier.graph.ranges import EXACT, Range, fits
 
 STORAGE = {dtype: dtype for dtype in DType} | {DType.PRED: U8, DType.S64: S32, DType.U64: U32, DType.F64: F32}
 """The type that holds a value on the chip, unless it is `Wide`."""

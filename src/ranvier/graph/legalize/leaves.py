@@ -3,13 +3,13 @@
 import numpy as np
 
 from ranvier.base.dtypes import DType
-from ranvier.graph import build, ops
+from ranvier.graph import build, ops, ranges
 from ranvier.graph.ir import Node
-from ranvier.graph.legalize import conversions, integers, ranges, storage, values
+from ranvier.graph.legalize import conversions, integers, storage, values
 from ranvier.graph.legalize.integers import STORAGE, Lowered
-from ranvier.graph.legalize.ranges import Range
 from ranvier.graph.legalize.values import S32, U32, Value
 from ranvier.graph.ops import Fn
+from ranvier.graph.ranges import Range
 
 
 def constant(node: Node) -> Lowered:

@@ -11,8 +11,8 @@ from functools import reduce
 from ranvier.base.dtypes import DType
 from ranvier.graph import build, ops
 from ranvier.graph.ir import Node
-from ranvier.graph.legalize.ranges import EXACT, Range
 from ranvier.graph.ops import Fn, Window
+from ranvier.graph.ranges import EXACT, Range
 
 _LONGEST_SUM = 1 << 20
 """Longer sums are cut up, where limbs would have under four bits."""

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from functools import partial
 
 from ranvier.base.dtypes import DType
-from ranvier.graph import build, ops
-from ranvier.graph.ir import Graph, Node, located
+from ranvier.graph import build, ops, ranges
+from ranvier.graph.ir import Graph, Node, beneath_views, located
 from ranvier.graph.legalize import (
     collectives,
     control,
@@ -18,15 +18,14 @@ from ranvier.graph.legalize import (
     leaves,
     limbs,
     pairs,
-    ranges,
     reductions,
     storage,
     values,
 )
 from ranvier.graph.legalize.integers import STORAGE, Lowered, Wide
-from ranvier.graph.legalize.ranges import LIMITS
 from ranvier.graph.legalize.values import Value
 from ranvier.graph.ops import Chip, Fn
+from ranvier.graph.ranges import LIMITS
 
 
 def lower(graph: Graph, arguments: Sequence[Lowered], *, precise_outputs: bool = False) -> dict[Node, Lowered]:
@@ -163,7 +162,7 @@ def _written_as(x: Value, dtype: DType) -> Value:
 
 def _rounded(x: Value) -> Value:
     """`x` with no more precision than its type, where the chip could keep a float32."""
-    producer = demands.beneath_views(x.node)
+    producer = beneath_views(x.node)
     computed = isinstance(producer.op, (ops.Native, *_ACCUMULATING))
     if not computed or not x.dtype.is_float or x.dtype.bits == 32 or producer.op == ops.Native(Chip.ROUND):
         return x

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ranvier.graph.legalize import values, words
-from ranvier.graph.legalize.ranges import EXACT, Range, integers
 from ranvier.graph.legalize.rounding import floor
 from ranvier.graph.legalize.values import F32, S32, U8, U32, Value, cast, constant, minimum, native
 from ranvier.graph.legalize.words import ONE, ZERO
 from ranvier.graph.ops import Chip
+from ranvier.graph.ranges import EXACT, Range, integers
 
 WORD = 1 << 32
 

@@ -2,8 +2,7 @@
 
 import math
 
-from ranvier.graph.legalize import ranges
-from ranvier.graph.legalize.ranges import INF, SMALLEST_NORMAL, Range
+from ranvier.graph import ranges
 from ranvier.graph.legalize.rounding import (
     copy_sign,
     halves,
@@ -14,6 +13,7 @@ from ranvier.graph.legalize.rounding import (
 )
 from ranvier.graph.legalize.values import F32, Value, cast, clamp, maximum, minimum, native, select
 from ranvier.graph.ops import Chip
+from ranvier.graph.ranges import INF, SMALLEST_NORMAL, Range
 
 _TINY, _HUGE = 2.0**-100, 2.0**100
 _RESIDUAL_SAFE = Range(2.0**-90, 2.0**126)

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ranvier.base.dtypes import DType
-from ranvier.graph import build, ops
+from ranvier.graph import build, ops, ranges
 from ranvier.graph.ir import Node
-from ranvier.graph.legalize import floats, integers, limbs, ranges, storage
+from ranvier.graph.legalize import floats, integers, limbs, storage
 from ranvier.graph.legalize.integers import STORAGE, Lowered
 from ranvier.graph.legalize.quotients import reciprocal
-from ranvier.graph.legalize.ranges import ANYTHING, INF, Range
 from ranvier.graph.legalize.values import F32, S32, U8, Value, cast, maximum, native, view
 from ranvier.graph.ops import Chip, Fn, Window
+from ranvier.graph.ranges import ANYTHING, INF, Range
 
 
 def _sum_range(known: Range, count: int) -> Range:

@@ -1,8 +1,8 @@
 """Rounding floats to whole numbers, and taking them apart."""
 
-from ranvier.graph.legalize import ranges
-from ranvier.graph.legalize.ranges import INF, Range
+from ranvier.graph import ranges
 from ranvier.graph.legalize.values import F32, S32, U32, Value, bitcast, cast, select
+from ranvier.graph.ranges import INF, Range
 
 _SPACED = 2.0**23
 """From here to 2^24, float32 holds the integers and nothing else, so adding it rounds a fraction away."""

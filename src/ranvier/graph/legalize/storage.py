@@ -8,8 +8,8 @@ from ranvier.graph.ir import Node, Shape
 from ranvier.graph.legalize import floats, integers
 from ranvier.graph.legalize.integers import STORAGE, Lowered, Wide
 from ranvier.graph.legalize.pairs import Pair
-from ranvier.graph.legalize.ranges import LIMITS, Range
 from ranvier.graph.legalize.values import S32, U32, Value, cast
+from ranvier.graph.ranges import LIMITS, Range
 
 
 def part_types(dtype: DType, known: Range) -> list[DType]:

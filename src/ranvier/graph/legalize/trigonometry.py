@@ -5,10 +5,10 @@ from fractions import Fraction
 
 from ranvier.graph.legalize import words
 from ranvier.graph.legalize.quotients import divide, divide_any
-from ranvier.graph.legalize.ranges import INF, Range
 from ranvier.graph.legalize.rounding import bits, copy_sign, nearest_small, significand_and_exponent
 from ranvier.graph.legalize.values import F32, S32, U32, Value, cast, clamp, maximum, minimum, native, select
 from ranvier.graph.ops import Chip
+from ranvier.graph.ranges import INF, Range
 
 _NEAR = 2.0**13
 """Up to here, a count of quarter turns times an 11-bit piece of pi / 2 is exact."""

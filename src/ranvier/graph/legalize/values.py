@@ -14,11 +14,10 @@ import numpy as np
 
 from ranvier.base.dtypes import DType
 from ranvier.base.location import Source
-from ranvier.graph import build, ops
+from ranvier.graph import build, ops, ranges
 from ranvier.graph.ir import Node, Shape, located
-from ranvier.graph.legalize import ranges
-from ranvier.graph.legalize.ranges import ANYTHING, LIMITS, Range
 from ranvier.graph.ops import Chip, Fn
+from ranvier.graph.ranges import ANYTHING, LIMITS, Range
 
 F32, S32, U32, U8 = DType.F32, DType.S32, DType.U32, DType.U8
 

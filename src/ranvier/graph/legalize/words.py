@@ -1,8 +1,7 @@
 """Exact arithmetic, with wrap-around, on integers of up to 32 bits. Operands share a type."""
 
 from ranvier.base.dtypes import DType
-from ranvier.graph.legalize import ranges
-from ranvier.graph.legalize.ranges import Range, fits, integers
+from ranvier.graph import ranges
 from ranvier.graph.legalize.values import (
     F32,
     S32,
@@ -18,6 +17,7 @@ from ranvier.graph.legalize.values import (
     select,
 )
 from ranvier.graph.ops import Chip
+from ranvier.graph.ranges import Range, fits, integers
 
 _SIGNED = {dtype.bits: dtype for dtype in DType if dtype.is_signed}
 _UNSIGNED = {dtype.bits: dtype for dtype in DType if dtype.is_integer and not dtype.is_signed}

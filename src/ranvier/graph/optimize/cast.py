@@ -14,8 +14,7 @@ from ranvier.base.dtypes import DType
 from ranvier.base.location import Source
 from ranvier.errors import notify
 from ranvier.graph import build, ops
-from ranvier.graph.ir import Graph, Node, located, map_nested, rewrite
-from ranvier.graph.legalize.demands import beneath_views
+from ranvier.graph.ir import Graph, Node, beneath_views, located, map_nested, rewrite
 from ranvier.graph.ops import Fn
 from ranvier.graph.optimize.rewriter import decides, fn_of, remade
 from ranvier.options import Options

@@ -4,8 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 from ranvier.graph import build, ops
-from ranvier.graph.ir import Graph, Node, located, ordered
-from ranvier.graph.legalize.demands import beneath_views
+from ranvier.graph.ir import Graph, Node, beneath_views, located, ordered
 from ranvier.graph.optimize.rewriter import CONTROL
 
 _LEAVES = (ops.Constant, ops.Weight, ops.Iota)

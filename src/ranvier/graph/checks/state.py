@@ -1,0 +1,47 @@
+"""Keeps a run whose check fails from changing the model's state, which the device updates in place."""
+
+from collections.abc import Mapping
+
+from ranvier.graph import build, ops
+from ranvier.graph.ir import Graph, Node, located, ordered, substituted
+
+
+def kept_on_failure(graph: Graph, state: Mapping[int, int]) -> Graph:
+    """The graph's last output is the status. `state` maps each output that is state to its parameter."""
+    status = graph.outputs[-1]
+    before_status = set(ordered([status]))
+    with located(status.source):
+        passed = build.equal(status, 0)
+    outputs, dropping = list(graph.outputs), {}
+    for output, parameter in state.items():
+        new, old = outputs[output], graph.parameters[parameter]
+        writes = _scatters_into(old, new)
+        if writes is not None and before_status.isdisjoint(writes):
+            dropping |= dict.fromkeys(writes)
+        else:
+            with located(new.source):
+                outputs[output] = build.select(passed, new, old)
+    # Dropping the rows of a scatter costs nothing, where a select would copy all of a cache on every run.
+    guarded: dict[Node, Node] = {}
+    for write in ordered(outputs):
+        if write in dropping:
+            assert isinstance(write.op, ops.Scatter)
+            table, index, rows = substituted(write.args, guarded)
+            with located(write.source):
+                index = build.select(passed, index, table.size // write.op.pitch)
+                guarded[write] = build.scatter(table, index, rows, write.op.pitch)
+    return Graph(graph.parameters, tuple(substituted(outputs, guarded)))
+
+
+def _scatters_into(old: Node, new: Node) -> list[Node] | None:
+    """The scatters that make `new` of `old`, if `new` would be `old` without them."""
+    chain, node = [], new
+    while isinstance(node.op, ops.Scatter | ops.Reshape | ops.Transpose):
+        chain.append(node)
+        node = node.args[0]
+    for step in reversed(chain):
+        if isinstance(step.op, ops.Transpose):
+            node = build.transpose(node, step.op.permutation)
+        else:
+            node = build.reshape(node, step.shape)
+    return [step for step in chain if isinstance(step.op, ops.Scatter)] if node is old else None
