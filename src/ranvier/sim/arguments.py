@@ -3,7 +3,6 @@
 import copy
 import inspect
 import sys
-import warnings
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from enum import Enum
@@ -13,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from ranvier.errors import Notice
+from ranvier.errors import notify
 from ranvier.sim.dtypes import BITS, ITEM_BYTES, NUMPY, Array
 from ranvier.sim.faults import KernelError, caller, here, report
 from ranvier.sim.geometry import row_major
@@ -126,7 +125,7 @@ class Arguments:
         else:
             name = str(tensor.dtype).removeprefix("torch.")
         if name in _NARROWED and _is_torch(tensor):
-            warnings.warn(f"a {name} tensor enters the kernel as {_NARROWED[name]}", Notice, stacklevel=2)
+            notify(f"a {name} tensor enters the kernel as {_NARROWED[name]}")
             name = _NARROWED[name]
         spec = Spec(tuple(tensor.shape), dtype_name(name))
         if not spec.shape:
@@ -137,7 +136,7 @@ class Arguments:
 
     def _doubt(self, what: str) -> None:
         doubt = Doubt("nki-undocumented", f"the vendor does not document {what}", caller()[0])
-        report(doubt, current_settings().strict)
+        report(doubt, current_settings())
 
 
 def _key(value: Any) -> Any:

@@ -5,8 +5,10 @@ import warnings
 from types import FrameType
 
 from ranvier.errors import InputError
+from ranvier.sim.settings import Settings
 from ranvier.sim.trace import Doubt, Site
 
+DEVICE_RULE = "nki-device"
 _PACKAGE = "ranvier.sim."
 
 
@@ -36,8 +38,10 @@ def here(message: str) -> str:
     return f"{site}: {message}" if called.startswith("_") else f"{site}: {called}: {message}"
 
 
-def report(doubt: Doubt, strict: bool) -> None:
-    if strict:
+def report(doubt: Doubt, settings: Settings) -> None:
+    if doubt.code == DEVICE_RULE and not settings.device_rules:
+        return
+    if settings.strict:
         raise KernelError(doubt.code, f"{doubt.site}: {doubt.message}")
     warnings.warn_explicit(f"[{doubt.code}] {doubt.message}", KernelWarning, doubt.site.file, doubt.site.line)
 

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import functools
 import inspect
-import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from ranvier.base.gc import collector_paused
 from ranvier.sim.arguments import Arguments, map_tensors
 from ranvier.sim.faults import KernelError, here, report
 from ranvier.sim.replay.launch import Replay
+from ranvier.sim.replay.workspace import Workspace, borrowed_workspace
 from ranvier.sim.settings import Advance, Progress, current_settings
 from ranvier.sim.tensor import NkiTensor
 from ranvier.sim.trace import Access, CoreTrace, Instruction, Loop, Site, Storage, Trace, walk
@@ -22,15 +22,12 @@ from ranvier.target import Target
 
 LONG_LAUNCH_INSTRUCTIONS = 1000
 
-_lock = threading.RLock()
-"""Launches share the current tracer and the memory of tiles, so one runs at a time."""
-
 
 @dataclass
 class _Launch:
     trace: Trace
     returned: Any
-    replay: Replay | None = None
+    replays: dict[Workspace, Replay] = field(default_factory=dict)
 
 
 class Kernel:
@@ -52,21 +49,22 @@ class Kernel:
         return self
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with _lock:
-            if is_tracing():
-                return self.func(*args, **kwargs)
-            settings = current_settings()
-            arguments = Arguments(self.func, args, kwargs)
-            launch = self._launch(arguments)
-            if settings.on_launch:
-                settings.on_launch(launch.trace)
-            if launch.replay is None:
+        if is_tracing():
+            return self.func(*args, **kwargs)
+        settings = current_settings()
+        arguments = Arguments(self.func, args, kwargs)
+        launch = self._launch(arguments)
+        if settings.on_launch:
+            settings.on_launch(launch.trace)
+        with borrowed_workspace() as workspace:
+            if workspace not in launch.replays:
                 with collector_paused():
-                    launch.replay = Replay(launch.trace)
-            buffers = arguments.buffers(launch.trace, launch.replay.written)
+                    launch.replays[workspace] = Replay(launch.trace, workspace)
+            replay = launch.replays[workspace]
+            buffers = arguments.buffers(launch.trace, replay.written)
             with _watching(launch.trace, settings.progress) as advance:
-                results = launch.replay.run(buffers, settings.strict, advance)
-            return arguments.deliver(launch.returned, launch.trace, results)
+                results = replay.run(buffers, settings, advance)
+        return arguments.deliver(launch.returned, launch.trace, results)
 
     def _launch(self, arguments: Arguments) -> _Launch:
         settings = current_settings()
@@ -78,9 +76,9 @@ class Kernel:
             with collector_paused():
                 launch = _trace(self.func, arguments, Shared(target, self.lnc))
             if key:
-                self._launches[key] = launch
+                launch = self._launches.setdefault(key, launch)
         for doubt in launch.trace.doubts:
-            report(doubt, settings.strict)
+            report(doubt, settings)
         return launch
 
     def _check_lnc(self, target: Target, configured: int | None) -> None:
@@ -98,8 +96,7 @@ class Kernel:
 
 def trace_kernel(kernel: Kernel, *args: Any, **kwargs: Any) -> Trace:
     """The trace of a launch, without running it. A `Spec` may stand for any array."""
-    with _lock:
-        return kernel._launch(Arguments(kernel.func, args, kwargs)).trace
+    return kernel._launch(Arguments(kernel.func, args, kwargs)).trace
 
 
 def _watching(trace: Trace, progress: Progress | None) -> AbstractContextManager[Advance | None]:

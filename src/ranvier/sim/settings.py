@@ -1,20 +1,16 @@
-"""The settings under which kernels are simulated, and the stand-in `nki` modules."""
+"""The settings under which kernels are simulated."""
 
 import os
-import sys
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from importlib import import_module
-from types import ModuleType
 
 from ranvier.errors import InputError, UnsupportedError
 from ranvier.sim.trace import Trace
 from ranvier.target import TARGETS, Target
 
-_MODULES = ("nki", "nki.isa", "nki.isa.constants", "nki.language", "nki.collectives", "nki.typing")
+PERTURB_VARIABLE = "RANVIER_PERTURB"
 _TARGET_VARIABLE = "NEURON_PLATFORM_TARGET_OVERRIDE"
 _LNC_VARIABLE = "NEURON_LOGICAL_NC_CONFIG"
 _GENERATIONS = {"gen2": "trn1", "gen3": "trn2"}
@@ -23,11 +19,13 @@ Advance = Callable[[int], object]
 Progress = Callable[[str, int], AbstractContextManager[Advance]]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Settings:
     target: Target | str | None = None
     lnc: int | None = None
     strict: bool = False
+    device_rules: bool = True
+    perturb: bool | None = None
     on_launch: Callable[[Trace], object] | None = None
     progress: Progress | None = None
 
@@ -50,58 +48,52 @@ class Settings:
             raise InputError("nki-launch", f"{_LNC_VARIABLE} is {text!r}; set it to 1 or 2")
         return int(text)
 
+    def resolve_perturb(self) -> bool:
+        return os.environ.get(PERTURB_VARIABLE, "") not in ("", "0") if self.perturb is None else self.perturb
 
+
+_DEFAULT = Settings()
 _own: ContextVar[Settings | None] = ContextVar("settings", default=None)
-_open: list[Settings] = []
-_displaced: dict[str, ModuleType] = {}
-_lock = threading.RLock()
+process_wide: list[Settings] = []
+"""Those of each open `simulating` block, oldest first."""
 
 
 def current_settings() -> Settings:
-    """This thread's settings. A thread without any of its own follows the newest."""
-    return _own.get() or next(reversed(_open), Settings())
+    """This thread's settings. A thread without any of its own follows the newest `simulating` block."""
+    return _own.get() or next(reversed(process_wide), _DEFAULT)
 
 
 @contextmanager
-def simulating(
+def configured(
     target: Target | str | None = None,
     *,
     lnc: int | None = None,
     strict: bool = False,
+    device_rules: bool = True,
+    perturb: bool | None = None,
     on_launch: Callable[[Trace], object] | None = None,
     progress: Progress | None = None,
 ) -> Iterator[None]:
-    """Make `import nki` give the simulator, and run kernels with these settings.
+    """Run this thread's kernels with these settings. Nothing outside the thread changes.
 
-    `target` and `lnc` default to the vendor's environment variables, read at each launch. `strict` turns warnings
-    into errors. `on_launch` is given each launch's trace before it runs. A long launch runs inside
-    `progress(name, instructions)`. An enclosing context's `strict` and `on_launch` still hold.
+    `target`, `lnc` and `perturb` default to their environment variables, read at each launch. `strict` turns warnings
+    into errors. Without `device_rules`, the chip is as the vendor documents it, not as others have found it.
+    `perturb` gives each activation its reported error. `on_launch` is given each launch's trace before it runs. A long
+    launch runs inside `progress(name, instructions)`. An enclosing block's `strict`, `device_rules`, `perturb` and
+    `on_launch` still hold.
     """
     outer = current_settings()
-    settings = Settings(target, lnc, strict or outer.strict, on_launch or outer.on_launch, progress)
-    with _lock:
-        if not _open:
-            _install()
-        _open.append(settings)
+    settings = Settings(
+        target=target,
+        lnc=lnc,
+        strict=strict or outer.strict,
+        device_rules=device_rules and outer.device_rules,
+        perturb=outer.perturb if perturb is None else perturb,
+        on_launch=on_launch or outer.on_launch,
+        progress=progress,
+    )
     token = _own.set(settings)
     try:
         yield
     finally:
         _own.reset(token)
-        with _lock:
-            _open.remove(settings)
-            if not _open:
-                _uninstall()
-
-
-def _install() -> None:
-    ours = {name: import_module(f"ranvier.sim.{name}") for name in _MODULES}
-    _displaced.update({name: sys.modules[name] for name in _MODULES if name in sys.modules})
-    sys.modules.update(ours)
-
-
-def _uninstall() -> None:
-    for name in _MODULES:
-        sys.modules.pop(name, None)
-    sys.modules.update(_displaced)
-    _displaced.clear()

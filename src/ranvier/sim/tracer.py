@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections import Counter
 from collections.abc import Callable, Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
 from typing import Any
@@ -77,12 +78,11 @@ class Tracer:
         self._entry_call = self._call = self._callee_call = Call(entry.co_name, -1)
 
     def run(self, kernel: Callable[[], Any]) -> Any:
-        global _current
-        previous, _current = _current, self
+        token = _current.set(self)
         try:
             return kernel()
         finally:
-            _current = previous
+            _current.reset(token)
             self._frame = self._callee = None
 
     def finish(self) -> CoreTrace:
@@ -248,14 +248,15 @@ class Tracer:
 
 
 _RUN = Tracer.run.__code__
-_current: Tracer | None = None
+_current: ContextVar[Tracer | None] = ContextVar("tracer", default=None)
 
 
 def is_tracing() -> bool:
-    return _current is not None
+    return _current.get() is not None
 
 
 def tracer() -> Tracer:
-    if _current is None:
+    state = _current.get()
+    if state is None:
         raise KernelError("nki-launch", here("this can only be used in a kernel; call it from an `@nki.jit` function"))
-    return _current
+    return state

@@ -1,5 +1,6 @@
-"""What an instruction's arithmetic notices as it runs. The core looks at `ALERTS` after each step."""
+"""What an instruction's arithmetic notices as it runs. The core looks at them after each step."""
 
+import threading
 from typing import NamedTuple
 
 from ranvier.sim.dtypes import Array
@@ -22,14 +23,19 @@ class Fault(Exception):
         self.code, self.message = code, message
 
 
-ALERTS: list[Taint | None] = []
-"""None stands for the processor's flag that an operation made a NaN."""
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.alerts: list[Taint | None] = []
+        """None stands for the processor's flag that an operation made a NaN."""
+
+
+THREAD = _Thread()
 
 
 def note_invalid_operation(kind: str, flag: int) -> None:
-    ALERTS.append(None)
+    THREAD.alerts.append(None)
 
 
 def taint(where: Array, cause: str, invalid: bool = False) -> None:
     if where.any():
-        ALERTS.append(Taint(where, cause, invalid))
+        THREAD.alerts.append(Taint(where, cause, invalid))

@@ -11,10 +11,10 @@ import numpy as np
 
 from ranvier.sim.dtypes import FLOAT32, TFLOAT32, Array
 from ranvier.sim.operators import BITWISE, LOGICAL
-from ranvier.sim.replay.alerts import ALERTS, taint
+from ranvier.sim.replay.alerts import THREAD, taint
 from ranvier.sim.replay.convert import as_element, bits, copy, has_nan, lowest, store, truncate_to_tfloat32, widen
 from ranvier.sim.replay.engines import Engine
-from ranvier.sim.replay.functions import ACTIVATIONS, OPERATORS, RANGES, UFUNCS, check_range
+from ranvier.sim.replay.functions import OPERATORS, RANGES, UFUNCS, check_range
 
 _ONE_THREAD_PRODUCTS = 2**16
 """A BLAS that cannot be held to one thread may share out a larger product, which loses floating-point flags."""
@@ -122,7 +122,7 @@ def activation(
     if op in RANGES:
         check_range(op, values)
     if op != "copy":
-        values = ACTIVATIONS[op](values, out)
+        values = engine.activations[op](values, out)
     store(dst, values)
     if total is not None or command != "idle":
         engine.reduce("add", command, values, total)
@@ -159,7 +159,7 @@ def nc_matmul(
     if product.size * len(left) > _ONE_THREAD_PRODUCTS and has_nan(product):
         explained = np.isnan(left.T).any(1, keepdims=True) | np.isnan(right).any(0)
         if (np.isnan(product) & ~explained).any():
-            ALERTS.append(None)
+            THREAD.alerts.append(None)
 
 
 def _factor(tile: Array) -> Array:

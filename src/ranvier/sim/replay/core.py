@@ -11,8 +11,9 @@ import numpy as np
 from ranvier.sim.dtypes import FLOATS, Array
 from ranvier.sim.faults import KernelError
 from ranvier.sim.replay import arithmetic, engines, selection
-from ranvier.sim.replay.alerts import ALERTS, Fault, Taint
+from ranvier.sim.replay.alerts import THREAD, Fault, Taint
 from ranvier.sim.replay.convert import widen
+from ranvier.sim.replay.functions import Function
 from ranvier.sim.replay.poison import Origin
 from ranvier.sim.replay.spread import spread
 from ranvier.sim.replay.transfers import Transfers
@@ -127,11 +128,12 @@ class Core:
     def _array(self, instruction: Instruction, operand: Any) -> Any:
         return self.memory.array(self.memory.static(instruction, operand)) if isinstance(operand, Access) else operand
 
-    def run(self, progress: Callable[[int], object] | None) -> Iterator[Instruction]:
+    def run(self, activations: dict[str, Function], progress: Callable[[int], object] | None) -> Iterator[Instruction]:
         """Run the program, pausing at each instruction that needs another core."""
         self.poison.shadows.clear()
         self.memory.registers.clear()
         self.trips.clear()
+        self._engines["scalar"].activations = activations
         for engine in self._engines.values():
             engine.seeds[...] = self.memory.core
         return self._run_parts(self._parts, progress)
@@ -171,14 +173,14 @@ class Core:
             self.trips.append((loop, passes))
 
     def _run_stretch(self, stretch: _Stretch) -> None:
-        shadows = self.poison.shadows
+        shadows, alerts = self.poison.shadows, THREAD.alerts
         try:
             for instruction, step in zip(stretch.instructions, stretch.steps, strict=True):
                 if shadows:
                     self._run_with_poison(instruction, step)
                 else:
                     step()
-                if ALERTS:
+                if alerts:
                     self._attend(instruction)
         except Fault as fault:
             raise KernelError(fault.code, f"{instruction.site}: {instruction.op}: {fault.message}") from None
@@ -191,7 +193,7 @@ class Core:
             step()
         else:
             self._spread(instruction, step)
-        if ALERTS:
+        if THREAD.alerts:
             self._attend(instruction)
         self.poison.forget_dead(instruction.position)
 
@@ -232,14 +234,14 @@ class Core:
         return lanes
 
     def _attend(self, instruction: Instruction) -> None:
-        alerts = ALERTS.copy()
+        alerts = THREAD.alerts.copy()
         for alert in alerts:
             if alert is not None:
                 self._taint(instruction, alert)
         if None in alerts and instruction.op not in _NEVER_MAKE_NAN and self._made_nan(instruction):
             message = f"{instruction.op} makes a NaN from data that has none; the runtime reports that as status 1003"
             self.memory.doubt(Doubt("nki-nan", message, instruction.site))
-        ALERTS.clear()
+        THREAD.alerts.clear()
 
     def _taint(self, instruction: Instruction, taint: Taint) -> None:
         origin = Origin("nki-poison" if taint.invalid else "nki-undocumented", f"{taint.cause}, at {instruction.site}")

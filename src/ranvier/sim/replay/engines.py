@@ -6,7 +6,7 @@ import numpy as np
 
 from ranvier.sim.dtypes import BITS, FLOAT32, Array
 from ranvier.sim.replay.convert import store, widen
-from ranvier.sim.replay.functions import IDENTITIES, UFUNCS
+from ranvier.sim.replay.functions import ACTIVATIONS, IDENTITIES, UFUNCS
 from ranvier.target import PARTITIONS
 
 
@@ -16,6 +16,7 @@ class Engine:
     def __init__(self) -> None:
         self.registers = np.zeros((PARTITIONS, 1), FLOAT32)
         self.seeds = np.zeros((PARTITIONS, 6), np.uint32)
+        self.activations = ACTIVATIONS
 
     def reduce(self, op: str, command: str, values: Array, result: Array | None, initial: Any = None) -> Array:
         """Obey a `reduce_cmd`, write the registers to `result`, and give them."""

@@ -1,62 +1,57 @@
 """Runs a launch's cores in turn, each until it has to wait for the other."""
 
 from collections import Counter, defaultdict
-from functools import cache, partial
-from typing import Any
+from functools import partial
 
 import numpy as np
-from threadpoolctl import ThreadpoolController
 
 from ranvier.sim.dtypes import Array
 from ranvier.sim.faults import KernelError, report
-from ranvier.sim.replay import ranks
-from ranvier.sim.replay.alerts import ALERTS, Fault, note_invalid_operation
+from ranvier.sim.replay import accuracy, ranks
+from ranvier.sim.replay.alerts import THREAD, Fault, note_invalid_operation
 from ranvier.sim.replay.core import Core, Step
 from ranvier.sim.replay.ledger import Ledger, Place
 from ranvier.sim.replay.memory import Hbm, Tiles
 from ranvier.sim.replay.transfers import Transfers
-from ranvier.sim.settings import Advance
+from ranvier.sim.replay.workspace import SERIAL_BLAS, Workspace
+from ranvier.sim.settings import Advance, Settings
 from ranvier.sim.trace import Doubt, Instruction, Site, Storage, Trace
 
 
-@cache
-def _blas() -> Any:
-    return ThreadpoolController().select(user_api="blas")
-
-
 class Replay:
-    def __init__(self, trace: Trace) -> None:
+    def __init__(self, trace: Trace, workspace: Workspace) -> None:
         self._trace = trace
         self._hbm = Hbm()
         self._ledger = Ledger(trace)
         self.written = frozenset(self._ledger.writers)
-        self._strict = False
+        self._settings = Settings()
         self._reported: set[tuple[str, Site]] = set()
         self._users: Counter[Storage] = Counter()
-        self._cores = [self._bind_core(index) for index in range(len(trace.cores))]
+        self._cores = [self._bind_core(index, workspace) for index in range(len(trace.cores))]
 
-    def _bind_core(self, index: int) -> Core:
+    def _bind_core(self, index: int, workspace: Workspace) -> Core:
         program = self._trace.cores[index]
         kept = {result.storage for result in self._trace.results}
         releases: defaultdict[int, list[Step]] = defaultdict(list)
         for storage, position in self._ledger.last_uses[index].items():
             if storage not in kept:
                 releases[position].append(partial(self._release, storage))
-        return Core(program, Transfers(index, Tiles(index, program), self._hbm, self._ledger, self._doubt), releases)
+        tiles = Tiles(index, program, workspace)
+        return Core(program, Transfers(index, tiles, self._hbm, self._ledger, self._doubt), releases)
 
-    def run(self, arguments: dict[Storage, Array], strict: bool, advance: Advance | None) -> dict[Storage, Array]:
+    def run(self, arguments: dict[Storage, Array], settings: Settings, advance: Advance | None) -> dict[Storage, Array]:
         """Run on the bytes of the arguments, and give the bytes of the tensors returned."""
-        self._strict = strict
+        self._settings = settings
+        activations = accuracy.activations(settings.device_rules, settings.resolve_perturb())
         self._reported.clear()
         self._users = Counter(storage for uses in self._ledger.last_uses for storage in uses)
         self._hbm.update(arguments)
         self._hbm.update({storage: data.copy() for storage, data in self._trace.constants.items()})
         self._ledger.begin(arguments)
-        ALERTS.clear()
+        THREAD.alerts.clear()
         try:
-            # A tile's product is too small to share: on a busy machine, BLAS's threads wait far longer than they work.
-            with _blas().limit(limits=1), np.errstate(all="ignore", invalid="call", call=note_invalid_operation):
-                programs = [core.run(advance) for core in self._cores]
+            with SERIAL_BLAS, np.errstate(all="ignore", invalid="call", call=note_invalid_operation):
+                programs = [core.run(activations, advance) for core in self._cores]
                 while any(waiting := [next(program, None) for program in programs]):
                     self._meet(waiting)
             self._check_trips()
@@ -69,7 +64,7 @@ class Replay:
     def _doubt(self, doubt: Doubt) -> None:
         if (doubt.code, doubt.site) not in self._reported:
             self._reported.add((doubt.code, doubt.site))
-            report(doubt, self._strict)
+            report(doubt, self._settings)
 
     def _release(self, storage: Storage) -> None:
         self._users[storage] -= 1
@@ -101,7 +96,7 @@ class Replay:
                 ranks.communicate(present, [core.memory for core in self._cores])
         except Fault as fault:
             raise KernelError(fault.code, f"{first.site}: {first.op}: {fault.message}") from None
-        ALERTS.clear()
+        THREAD.alerts.clear()
 
     def _exchange(self, instructions: list[Instruction]) -> None:
         memories = [core.memory for core in self._cores]

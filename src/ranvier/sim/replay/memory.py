@@ -2,28 +2,18 @@
 
 import heapq
 from collections import Counter, defaultdict
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from ranvier.sim.dtypes import ITEM_BYTES, NUMPY, Array
 from ranvier.sim.geometry import Shape, reshaped_strides
+from ranvier.sim.replay.workspace import Workspace
 from ranvier.sim.trace import Access, CoreTrace, Storage
 from ranvier.target import PARTITIONS
 
 _CACHE_LINE = 64
-_PAGE = 4096
-
-
-@cache
-def _block(core: int, size_class: int, index: int) -> Array:
-    """Every launch reuses the same few blocks for its tiles, which keeps them in the processor's cache."""
-    size = 1 << size_class
-    spare = np.empty(size + _PAGE, np.uint8)
-    # Blocks that start at the same place in a page would compete for the same cache sets.
-    start = ((index * 7 + size_class) * _CACHE_LINE - spare.ctypes.data) % _PAGE
-    return spare[start : start + size]
 
 
 @lru_cache(maxsize=16384)
@@ -48,12 +38,12 @@ class Hbm(dict[Storage, Array]):
 class Tiles:
     """One core's SBUF and PSUM. Tiles with an address share one block for each memory, so that they can overlap."""
 
-    def __init__(self, core: int, trace: CoreTrace) -> None:
-        self._blocks: list[Array] = [_block(core, 0, 0)] * len(trace.tiles)
+    def __init__(self, core: int, trace: CoreTrace, workspace: Workspace) -> None:
+        self._blocks: list[Array] = [workspace.block(core, 0, 0)] * len(trace.tiles)
         self._views: dict[tuple[object, ...], Array | None] = {}
         self._pitches: dict[str, int] = {}
         taken: Counter[int] = Counter()
-        self._place_addressed(core, [tile for tile in trace.tiles if tile.address], taken)
+        self._place_addressed(core, workspace, [tile for tile in trace.tiles if tile.address], taken)
         free: defaultdict[int, list[Array]] = defaultdict(list)
         live: list[tuple[int, int, int]] = []
         for tile in sorted((t for t in trace.tiles if t.first >= 0 and not t.address), key=lambda t: t.first):
@@ -62,18 +52,18 @@ class Tiles:
                 free[size_class].append(self._blocks[serial])
             size_class = (tile.nbytes - 1).bit_length()
             if not free[size_class]:
-                free[size_class].append(_block(core, size_class, taken[size_class]))
+                free[size_class].append(workspace.block(core, size_class, taken[size_class]))
                 taken[size_class] += 1
             self._blocks[tile.serial] = free[size_class].pop()
             heapq.heappush(live, (tile.last, tile.serial, size_class))
 
-    def _place_addressed(self, core: int, tiles: list[Storage], taken: Counter[int]) -> None:
+    def _place_addressed(self, core: int, workspace: Workspace, tiles: list[Storage], taken: Counter[int]) -> None:
         for memory in {tile.memory for tile in tiles}:
             here = [tile for tile in tiles if tile.memory == memory]
             end = max(tile.address[1] + tile.row_bytes for tile in here if tile.address)
             self._pitches[memory] = pitch = -(-end // _CACHE_LINE) * _CACHE_LINE
             size_class = (pitch * PARTITIONS - 1).bit_length()
-            block = _block(core, size_class, taken[size_class])[: pitch * PARTITIONS]
+            block = workspace.block(core, size_class, taken[size_class])[: pitch * PARTITIONS]
             taken[size_class] += 1
             for tile in here:
                 self._blocks[tile.serial] = block

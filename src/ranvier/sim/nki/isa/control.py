@@ -129,9 +129,10 @@ def sendrecv(
     rules.within("the size of `dst`", dst.size, src.size, src.size)
     rules.within("`send_to_rank`", send_to_rank, 0, 1)
     rules.within("`recv_from_rank`", recv_from_rank, 0, 1)
-    if rules.member(dma_engine, constants.dma_engine) == "gpsimd_dma":
+    mover = rules.member(dma_engine, constants.dma_engine)
+    if mover == "gpsimd_dma":
         rules.within("with `gpsimd_dma`, the number of elements a partition", src.free_size, 1, GPSIMD_DMA_ELEMENTS_MAX)
-    options = {"send_to_rank": send_to_rank, "recv_from_rank": recv_from_rank, "pipe_id": pipe_id}
+    options = {"send_to_rank": send_to_rank, "recv_from_rank": recv_from_rank, "pipe_id": pipe_id, "dma_engine": mover}
     return tracer().record("sendrecv", "dma", (dst,), (src,), options)
 
 
