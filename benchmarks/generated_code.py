@@ -15,9 +15,10 @@ import torch
 from ranvier import timing
 from ranvier.compiler import compile_model
 from ranvier.frontends import hlo
-from ranvier.frontends.torch import capture, to_model
+from ranvier.frontends.torch import to_model
 from ranvier.graph.ir import Model
 from ranvier.options import Options
+from ranvier.torch.capture import capture
 
 workloads = _reference.module("workloads.py")
 

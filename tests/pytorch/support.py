@@ -6,7 +6,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 import ranvier.torch
-from ranvier.frontends.torch.tensors import to_array
+from ranvier.base.torch_tensors import to_array
 from tests.support.run import assert_close
 
 

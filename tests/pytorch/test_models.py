@@ -10,7 +10,8 @@ from torch import nn
 import ranvier.torch
 from ranvier.compiler import compile_model
 from ranvier.flags import parse
-from ranvier.frontends.torch import capture, to_model
+from ranvier.frontends.torch import to_model
+from ranvier.torch.capture import capture
 from tests.pytorch.support import assert_same, check, import_file, perturbed
 from tests.support.command import python
 

@@ -12,12 +12,11 @@ from torch.utils import _pytree as pytree
 from ranvier import __version__
 from ranvier.base.dtypes import DType
 from ranvier.errors import UnsupportedError
-from ranvier.frontends.torch import Captured, capture
-from ranvier.frontends.torch.arguments import split_example
-from ranvier.frontends.torch.captured import is_operator
-from ranvier.frontends.torch.lower import SEED_SHAPE, Lowering, Value, is_static, leaf, needed
-from ranvier.frontends.torch.sources import op_name, source_of
+from ranvier.frontends.torch import Captured, Lowering, Value, is_operator, is_static, leaf, needed, op_name, source_of
 from ranvier.graph import build
+from ranvier.graph.ir import SEED_SHAPE
+from ranvier.torch.calling.arguments import split_example
+from ranvier.torch.capture import capture
 
 
 def _stand_in(example: Any) -> Value:

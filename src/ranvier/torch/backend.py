@@ -15,11 +15,11 @@ from torch._functorch.aot_autograd import aot_module_simplified
 from torch.utils._python_dispatch import _disable_current_modes
 
 from ranvier import flags
+from ranvier.base.torch_tensors import to_array
 from ranvier.errors import Notice, UsageError
 from ranvier.frontends.torch import Captured
-from ranvier.frontends.torch.capture import quietly
-from ranvier.frontends.torch.tensors import to_array
 from ranvier.options import Settings
+from ranvier.torch.capture import quietly
 from ranvier.torch.partition import compile_plan
 from ranvier.torch.plan import Plan
 

@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from ranvier.errors import Error
-from ranvier.frontends.torch import Captured, capture
+from ranvier.frontends.torch import Captured
+from ranvier.torch.capture import capture
 from ranvier.torch.errors import InputValueError
 from ranvier.torch.plan import Plan, check_type
 

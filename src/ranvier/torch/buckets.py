@@ -11,11 +11,11 @@ from torch import Tensor
 
 from ranvier import flags
 from ranvier.base import files
+from ranvier.base.torch_tensors import to_array
 from ranvier.errors import Notice
-from ranvier.frontends.torch.arguments import split_example
-from ranvier.frontends.torch.outputs import without_classes
-from ranvier.frontends.torch.tensors import to_array
 from ranvier.torch.batching import Batching
+from ranvier.torch.calling.arguments import split_example
+from ranvier.torch.calling.outputs import without_classes
 from ranvier.torch.errors import InputValueError
 from ranvier.torch.module import TracedModule
 from ranvier.torch.runtime import Buckets, Runtime

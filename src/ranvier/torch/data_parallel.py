@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from ranvier.frontends.torch.outputs import rebuild
 from ranvier.torch.batching import run_in_chunks
+from ranvier.torch.calling.outputs import rebuild
 from ranvier.torch.errors import InputValueError
 from ranvier.torch.module import runtime_of
 

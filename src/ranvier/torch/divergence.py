@@ -10,10 +10,10 @@ from torch.utils import _pytree as pytree
 
 from ranvier.base.compare import relative_error
 from ranvier.base.dtypes import Array
+from ranvier.base.torch_tensors import to_array
 from ranvier.debug.divergence import describe_cast_errors, describe_mismatch
 from ranvier.debug.divergence.search import Departure
 from ranvier.frontends.torch import Captured, to_model
-from ranvier.frontends.torch.tensors import to_array
 from ranvier.graph import ops
 from ranvier.graph.interpret import evaluate
 from ranvier.graph.ir import Model, Node

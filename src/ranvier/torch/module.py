@@ -13,8 +13,8 @@ from torch.jit._script import RecursiveScriptModule
 
 from ranvier.base import files
 from ranvier.errors import InputError, Notice
-from ranvier.frontends.torch.outputs import rebuild, with_classes
 from ranvier.runtime.package import Package
+from ranvier.torch.calling.outputs import rebuild, with_classes
 from ranvier.torch.errors import InputValueError
 from ranvier.torch.runtime import Runtime
 from ranvier.torch.script import ARCHIVE, runtime_in, script_module

@@ -12,14 +12,20 @@ import torch
 from torch import fx
 
 from ranvier import api
+from ranvier.base.torch_tensors import to_array
 from ranvier.errors import Notice, UnsupportedError
-from ranvier.frontends.torch import Captured, to_model
-from ranvier.frontends.torch.captured import has_values, is_operator
-from ranvier.frontends.torch.limits import index_limits
-from ranvier.frontends.torch.lower import is_static, needed
-from ranvier.frontends.torch.sources import op_name, source_of
-from ranvier.frontends.torch.stage import Stage
-from ranvier.frontends.torch.tensors import to_array
+from ranvier.frontends.torch import (
+    Captured,
+    Stage,
+    has_values,
+    index_limits,
+    is_operator,
+    is_static,
+    needed,
+    op_name,
+    source_of,
+    to_model,
+)
 from ranvier.options import Settings
 from ranvier.torch.analysis import unsupported
 from ranvier.torch.errors import InputValueError

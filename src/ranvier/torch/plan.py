@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from ranvier.base.torch_tensors import to_array, to_tensor
 from ranvier.errors import InputError
-from ranvier.frontends.torch.lower import SEED_SHAPE
-from ranvier.frontends.torch.stage import SEED
-from ranvier.frontends.torch.tensors import to_array, to_tensor
+from ranvier.frontends.torch import SEED
+from ranvier.graph.ir import SEED_SHAPE
 from ranvier.runtime.package import Package
 from ranvier.torch.errors import InputIndexError, InputValueError
 

@@ -9,11 +9,11 @@ from torch.utils import _pytree as pytree
 
 from ranvier.base import files
 from ranvier.base.dtypes import Array
+from ranvier.base.torch_tensors import to_array, to_tensor
 from ranvier.errors import InputError
 from ranvier.frontends.torch import Captured, to_model
-from ranvier.frontends.torch.capture import functional, quietly, warn_of_training_mode
-from ranvier.frontends.torch.tensors import to_array, to_tensor
 from ranvier.graph.ir import Model
+from ranvier.torch.capture import functional, quietly, warn_of_training_mode
 
 __all__ = ["read", "reference"]
 

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ranvier.base.torch_tensors import to_array, to_tensor
 from ranvier.errors import InputError
-from ranvier.frontends.torch.arguments import Arguments
-from ranvier.frontends.torch.outputs import Layout, without_classes
-from ranvier.frontends.torch.tensors import to_array, to_tensor
 from ranvier.runtime.package import Package
 from ranvier.torch.batching import Batching, run_in_chunks
+from ranvier.torch.calling.arguments import Arguments
+from ranvier.torch.calling.outputs import Layout, without_classes
 from ranvier.torch.plan import Data, Plan, bytes_to_tensor, check_type, fields_of, share_state
 from ranvier.torch.state import DeviceTensor
 

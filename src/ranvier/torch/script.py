@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.jit._recursive import create_script_module
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from ranvier.frontends.torch.outputs import Layout
+from ranvier.torch.calling.outputs import Layout
 from ranvier.torch.runtime import Runtime
 
 ARCHIVE = "ranvier_archive"

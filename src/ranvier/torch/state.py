@@ -10,8 +10,7 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from ranvier.errors import InputError
-from ranvier.frontends.torch import Captured
-from ranvier.frontends.torch.loose import memory_of
+from ranvier.frontends.torch import Captured, memory_of
 
 
 class DeviceTensor(Tensor):

@@ -13,12 +13,12 @@ from torch.utils import _pytree as pytree
 from ranvier import flags
 from ranvier.base import files
 from ranvier.errors import Notice
-from ranvier.frontends.torch import Captured, capture
-from ranvier.frontends.torch.arguments import split_example
-from ranvier.frontends.torch.capture import owner_of
+from ranvier.frontends.torch import Captured
 from ranvier.options import Settings
 from ranvier.torch import partition, verification
 from ranvier.torch.batching import batching_for
+from ranvier.torch.calling.arguments import split_example
+from ranvier.torch.capture import capture, owner_of
 from ranvier.torch.module import TracedModule
 from ranvier.torch.partition import PartitionerConfig
 from ranvier.torch.runtime import Runtime

@@ -13,13 +13,12 @@ from torch.utils import _pytree as pytree
 
 from ranvier.base.compare import relative_error, tolerance_for
 from ranvier.base.dtypes import DType
+from ranvier.base.torch_tensors import element_type, to_array
 from ranvier.errors import InternalError, Notice
-from ranvier.frontends.torch import Captured
-from ranvier.frontends.torch.capture import owner_of
-from ranvier.frontends.torch.outputs import describe
-from ranvier.frontends.torch.stage import SEED
-from ranvier.frontends.torch.tensors import element_type, to_array
+from ranvier.frontends.torch import SEED, Captured
 from ranvier.torch import divergence
+from ranvier.torch.calling.outputs import describe
+from ranvier.torch.capture import owner_of
 from ranvier.torch.runtime import Runtime
 
 _CAST_TYPES = {"bf16": DType.BF16, "fp16": DType.F16, "tf32": DType.F16, "fp8_e4m3": DType.F8E4M3}

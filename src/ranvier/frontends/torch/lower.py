@@ -10,29 +10,27 @@ from torch.fx.experimental.symbolic_shapes import free_symbols
 from torch.utils import _pytree as pytree
 
 from ranvier.base.dtypes import DType
+from ranvier.base.torch_tensors import element_type, to_array
 from ranvier.errors import InternalError, UnsupportedError
 from ranvier.frontends.torch import rules  # noqa: F401  (registers them)
 from ranvier.frontends.torch.decompose import Expander, by_schema
-from ranvier.frontends.torch.registry import COMPLEX_RULES, RULES, TAKES_COMPUTED_NUMBERS, Call, Complex
+from ranvier.frontends.torch.registry import ASSERTIONS, COMPLEX_RULES, RULES, TAKES_COMPUTED_NUMBERS, Call, Complex
 from ranvier.frontends.torch.rules.complex_numbers import from_pairs
 from ranvier.frontends.torch.sources import source_of
-from ranvier.frontends.torch.tensors import element_type, to_array
 from ranvier.graph import build, library
+from ranvier.graph.checks import Checks
 from ranvier.graph.ir import Node, Shape, located
 
 Value = Any
 """A `Node` or `Complex` for a tensor, a scalar `Node` for a number computed from tensors, or a list of values."""
-
-SEED_SHAPE = (2, 2)
-"""Of the uint32 input that random ops draw from."""
 
 _SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _FALLBACK = "or run it on the host with trace(..., partitioner_config=PartitionerConfig())"
 
 
 def needed(graph: fx.Graph) -> list[fx.Node]:
-    """The calls that the graph's outputs depend on, in order. This leaves out run-time assertions."""
-    live = set(graph.output_node().all_input_nodes)
+    """The calls that the graph's outputs and assertions depend on, in order."""
+    live = {*graph.output_node().all_input_nodes, *(node for node in graph.nodes if node.target in ASSERTIONS)}
     for node in reversed(graph.nodes):
         if node in live:
             live.update(node.all_input_nodes)
@@ -59,8 +57,13 @@ class Lowering:
     """Lowers the calls of one model. `seed` makes the input for random ops, and is called at most once."""
 
     def __init__(
-        self, seed: Callable[[], Node] | None = None, root: str = "", expander: Expander | None = None
+        self,
+        seed: Callable[[], Node] | None = None,
+        root: str = "",
+        expander: Expander | None = None,
+        checks: Checks | None = None,
     ) -> None:
+        self.checks = checks or Checks()
         self._seed, self._root = seed, root
         self._expander = expander or Expander()
         self._generator: Node | None = None
@@ -94,7 +97,7 @@ class Lowering:
 
     def nested(self) -> "Lowering":
         """A lowering for the body of a branch or loop, which cannot reach the seed."""
-        return Lowering(None, self._root, self._expander)
+        return Lowering(None, self._root, self._expander, self.checks)
 
     def random_bits(self, shape: Sequence[int]) -> Node:
         """Fresh uint32 bits."""

@@ -15,7 +15,7 @@ from torch import fx
 from torch._ops import OpOverloadPacket
 
 from ranvier.base.dtypes import DType
-from ranvier.frontends.torch.tensors import element_type
+from ranvier.base.torch_tensors import element_type
 from ranvier.graph import build
 from ranvier.graph.ir import Node, Shape
 
@@ -30,6 +30,8 @@ RULES: dict[Any, Callable[..., Any]] = {}
 COMPLEX_RULES: dict[Any, Callable[..., Any]] = {}
 """For calls with a complex operand or result."""
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {}
+ASSERTIONS: set[Any] = set()
+"""Ops that are lowered although nothing uses their result."""
 TAKES_COMPUTED_NUMBERS: set[Any] = set()
 """Ops whose rule accepts a scalar node in place of a Python number, as `.item()` makes."""
 

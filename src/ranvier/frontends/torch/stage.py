@@ -9,14 +9,14 @@ from torch import fx
 
 from ranvier.base.dtypes import DType
 from ranvier.base.location import Source
+from ranvier.base.torch_tensors import to_array
 from ranvier.errors import UnsupportedError
 from ranvier.frontends.torch.captured import Captured, has_values
-from ranvier.frontends.torch.lower import SEED_SHAPE, Lowering, Value, constant, is_static, leaf, needed
+from ranvier.frontends.torch.lower import Lowering, Value, constant, is_static, leaf, needed
 from ranvier.frontends.torch.registry import Complex
 from ranvier.frontends.torch.rules.complex_numbers import to_pairs
-from ranvier.frontends.torch.tensors import to_array
 from ranvier.graph import build, ops
-from ranvier.graph.ir import Graph, Model, Node, Shape, located
+from ranvier.graph.ir import SEED_SHAPE, Graph, Model, Node, Shape, located
 
 SEED = "random seed"
 """The name of the last input of a model that has random ops."""
@@ -88,7 +88,7 @@ def to_model(captured: Captured, stage: Stage | None = None) -> Model:
         outputs.append(build.broadcast_to(build.convert(new, old.dtype), old.shape))
     graph = Graph(tuple(parameters), tuple(outputs))
     weights: dict[str, torch.Tensor] = {captured.names[n]: x for n, x in captured.weights.items() if n in read}
-    return Model(
+    model = Model(
         graph,
         captured.name,
         weights={name: to_array(tensor) for name, tensor in weights.items() if has_values(tensor)},
@@ -97,3 +97,4 @@ def to_model(captured: Captured, stage: Stage | None = None) -> Model:
         macs=_macs(graph),
         histogram=captured.histogram,
     )
+    return lowering.checks.finish(model)

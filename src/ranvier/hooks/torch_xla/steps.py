@@ -14,9 +14,9 @@ from torch_xla._internal import pjrt
 from torch_xla.debug import metrics
 
 from ranvier import api, flags
+from ranvier.base.torch_tensors import to_array, to_tensor
 from ranvier.errors import Notice
 from ranvier.frontends import hlo
-from ranvier.frontends.torch.tensors import to_array, to_tensor
 from ranvier.runtime.package import Package
 
 _native = torch_xla._XLAC

@@ -18,9 +18,9 @@ from torch.utils import _pytree as pytree
 
 from ranvier.errors import Error, InputError
 from ranvier.frontends.torch import Captured
-from ranvier.frontends.torch.capture import explain_failure, name_of, quietly
-from ranvier.frontends.torch.outputs import Layout, describe
 from ranvier.frontends.torch.sources import RecordLines
+from ranvier.torch.calling.outputs import Layout, describe
+from ranvier.torch.capture import explain_failure, name_of, quietly
 from ranvier.torch.training.groups import Group
 from ranvier.torch.training.stand_ins import StandIns
 

@@ -9,18 +9,15 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from ranvier import api, flags
+from ranvier.base.torch_tensors import to_array, to_tensor
 from ranvier.errors import InputError, UnsupportedError
-from ranvier.frontends.torch import to_model
-from ranvier.frontends.torch.arguments import Arguments
-from ranvier.frontends.torch.captured import has_values
-from ranvier.frontends.torch.lower import SEED_SHAPE
-from ranvier.frontends.torch.outputs import Layout, rebuild
-from ranvier.frontends.torch.stage import SEED
-from ranvier.frontends.torch.tensors import to_array, to_tensor
+from ranvier.frontends.torch import SEED, has_values, to_model
 from ranvier.graph import build
-from ranvier.graph.ir import Graph, Model
+from ranvier.graph.ir import SEED_SHAPE, Graph, Model
 from ranvier.options import Settings
 from ranvier.runtime.package import Package
+from ranvier.torch.calling.arguments import Arguments
+from ranvier.torch.calling.outputs import Layout, rebuild
 from ranvier.torch.training.groups import Group, groups_of
 from ranvier.torch.training.recording import Recording, model_tensors
 

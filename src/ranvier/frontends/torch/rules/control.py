@@ -33,9 +33,12 @@ def branch(
     call: Call, predicate: Node | bool, then: fx.GraphModule, otherwise: fx.GraphModule, operands: Sequence[Node]
 ) -> list[Node]:
     _require_tensors(operands)
-    on_true = build.function(operands, lambda *values: _run(call, then, values))
-    on_false = build.function(operands, lambda *values: _run(call, otherwise, values))
-    return build.if_(_predicate(predicate), on_true, on_false, operands)
+    return call.lowering.checks.branch(
+        _predicate(predicate),
+        lambda *values: _run(call, then, values),
+        lambda *values: _run(call, otherwise, values),
+        operands,
+    )
 
 
 @rule(torch.ops.higher_order.while_loop)
@@ -44,6 +47,9 @@ def loop(
 ) -> list[Node]:
     operands = [*carried, *fixed]
     _require_tensors(operands)
-    holds = build.function(operands, lambda *values: [_predicate(_run(call, condition, values)[0])])
-    step = build.function(operands, lambda *values: [*_run(call, body, values), *values[len(carried) :]])
-    return build.while_(holds, step, operands)[: len(carried)]
+    results = call.lowering.checks.loop(
+        lambda *values: [_predicate(_run(call, condition, values)[0])],
+        lambda *values: [*_run(call, body, values), *values[len(carried) :]],
+        operands,
+    )
+    return results[: len(carried)]

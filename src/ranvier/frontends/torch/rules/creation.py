@@ -5,9 +5,9 @@ from typing import Any
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from ranvier.base.dtypes import DType
+from ranvier.base.torch_tensors import to_array
 from ranvier.errors import UnsupportedError
 from ranvier.frontends.torch.registry import Call, as_node, aten, prims, rule, wide
-from ranvier.frontends.torch.tensors import to_array
 from ranvier.graph import build, library
 from ranvier.graph.ir import Node
 from ranvier.graph.ops import Fn

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from ranvier.base.dtypes import DType
+from ranvier.base.torch_tensors import element_type
 from ranvier.frontends.torch.registry import Call, as_node, aten, prims, rule, wide, widened
-from ranvier.frontends.torch.tensors import element_type
 from ranvier.graph import build, library
 from ranvier.graph.ir import Node
 from ranvier.graph.library import functions

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 
+from ranvier.base.torch_tensors import to_array
 from ranvier.errors import UnsupportedError
 from ranvier.frontends.torch.registry import Call, aten, rule, widened
 from ranvier.frontends.torch.rules.pooling import average_shares, pool_windows
-from ranvier.frontends.torch.tensors import to_array
 from ranvier.graph import build, library
 from ranvier.graph.ir import Node
 from ranvier.graph.ops import Fn, Window

@@ -22,7 +22,6 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 from ranvier.errors import Error, InputError, Notice, UnsupportedError
-from ranvier.frontends.torch.arguments import Arguments
 from ranvier.frontends.torch.captured import Captured
 from ranvier.frontends.torch.decompose import by_schema
 from ranvier.frontends.torch.known import KnownNumbers, KnownShapes
@@ -34,8 +33,9 @@ from ranvier.frontends.torch.loose import (
     memory_of,
     paths_in,
 )
-from ranvier.frontends.torch.outputs import Layout, describe
 from ranvier.frontends.torch.sources import RecordLines, place_of, source_of
+from ranvier.torch.calling.arguments import Arguments
+from ranvier.torch.calling.outputs import Layout, describe
 
 _ROOT = "model"
 _NEEDS_VALUES = (GuardOnDataDependentSymNode, DataDependentOutputException)

@@ -1,0 +1,1 @@
+"""How a call's arguments and results map to the flat tensors of a compiled model."""
