@@ -24,6 +24,7 @@ HBM = Buffer("input", Memory.HBM, DType.F32, 0, 4 * 128 * 512)
 A, B, SQUARE, COLUMN = tile("a"), tile("b"), tile("square", 128), tile("column", 1)
 WORDS, HALVES, HALF_COLUMN = tile("words", dtype=DType.S32), tile("halves", dtype=DType.BF16), tile("c", 1, DType.BF16)
 PSUM, WIDE_PSUM, WIDE = tile("psum", memory=Memory.PSUM), tile("p", 1024, memory=Memory.PSUM), tile("wide", 40_000)
+REGISTER = tile("register", 1, DType.S32, Memory.REGISTER, 1)
 STEP = Var("step", 4)
 VECTOR, TENSOR = Engine.VECTOR, Engine.TENSOR
 
@@ -66,10 +67,10 @@ def device(*body):
 BANKS = [tile(f"bank{number}", memory=Memory.PSUM) for number in range(9)]
 BROKEN = {
     "scope: a counter outside its loop": [load(block(Affine.of(STEP)))],
-    "scope: a device loop's counter": [device(load(block(Affine.of(STEP))))],
+    "scope: a device loop's counter": [device(copy(SQUARE, part(A, (1, 128), offset=Affine.of(STEP))))],
     "bounds: past HBM on the last trip": [ir.Loop(STEP, (load(block(Affine.of(STEP, 65537))),))],
     "bounds: before HBM": [load(block(Affine(-1)))],
-    "bounds: a run-time offset": [load(block(shift=part(WORDS, (1, 1), partitions=1), shift_max=200_000))],
+    "bounds: a run-time offset": [load(block(shift=REGISTER, shift_value=Affine(200_000)))],
     "bounds: past a tile": [copy(A, part(B, offset=Affine(1)))],
     "bounds: past the partitions": [copy(A, part(tile("short", partitions=64), partitions=128))],
     "partitions: too many": [ir.Memset(VECTOR, tile("tall", partitions=129), 0)],
@@ -100,7 +101,6 @@ BROKEN = {
     "capacity: SBUF": [copy(WIDE, tile("another", 40_000))],
     "capacity: PSUM": [copy(bank, A) for bank in BANKS] + [copy(A, bank) for bank in BANKS],
     "device-loop: nested": [device(device(copy(A, B)))],
-    "device-loop: on one core": [ir.OnCore(0, (device(copy(A, B)),))],
 }
 
 
@@ -127,7 +127,7 @@ def test_tiles_kept_between_kernels_count_against_sbuf():
         return Invoke(replace(function(), operands=operands), numbers)
 
     def faults(*calls):
-        launch = LaunchCode(((1, DType.F32),) * 2, 0, calls, ())
+        launch = LaunchCode(((1, DType.F32),) * 2, 1, calls, ())
         return {fault.rule for fault in verify_launch(launch, 1000, TARGETS["trn2"])}
 
     assert faults(call(0), call(0), call(1), call(1)) == set()

@@ -30,6 +30,8 @@ def _pattern(dims: tuple[tuple[int, int], ...]) -> str:
 
 def _access(access: Access) -> str:
     buffer, name = access.buffer, access.buffer.name
+    if buffer.memory is Memory.REGISTER:
+        return name
     if buffer.memory is Memory.HBM:
         arguments = f"{_pattern(access.dims)}, offset={access.offset}"
         if access.shift and access.pitch:
@@ -86,7 +88,10 @@ def call(instruction: ir.Instruction) -> Call:
     if instruction.dst.dtype is DType.U32:
         instruction = _in_signed_range(instruction)
     name, arguments = _call(instruction, {"engine": f"nisa.engine.{instruction.engine}"})
-    return f"nisa.{name}", {"dst": _access(instruction.dst)} | arguments
+    dst = _access(instruction.dst)
+    if isinstance(instruction, ir.Dma) and instruction.discard:
+        dst += f" if {ir.CORE.name} == 0 else {_access(instruction.discard)}"
+    return f"nisa.{name}", {"dst": dst} | arguments
 
 
 def _exchange(exchange: ir.Exchange) -> Call:
@@ -111,6 +116,8 @@ def _call(instruction: ir.Instruction, engine: dict[str, str]) -> Call:
             }
         case ir.Dma(dst=dst, src=src):
             return "dma_copy", {"src": _access(src)} | ({"oob_mode": "nisa.oob_mode.skip"} if dst.pitch else {})
+        case ir.LoadRegister(src=src):
+            return "register_load", {"src": _access(src)}
         case ir.Matmul(stationary=stationary, moving=moving, step=step):
             accumulate = str(step.constant > 0) if step.constant or not step.terms else f"{step} > 0"
             return "nc_matmul", {"stationary": _access(stationary), "moving": _access(moving), "accumulate": accumulate}
@@ -119,7 +126,7 @@ def _call(instruction: ir.Instruction, engine: dict[str, str]) -> Call:
         case ir.Copy(src=src):
             return "tensor_copy", {"src": _access(src)} | engine
         case ir.CopyWhere(src=chosen, predicate=predicate):
-            return "tensor_copy_predicated", {"src": _scalar(chosen), "predicate": _access(predicate)}
+            return "tensor_copy_predicated", {"src": _access(chosen), "predicate": _access(predicate)}
         case ir.Pick(src=src, indices=indices):
             return "nc_n_gather", {"data": _access(src), "indices": _access(indices)}
         case ir.Memset(dst=dst, value=value):

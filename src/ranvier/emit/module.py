@@ -50,7 +50,7 @@ def _allocation(indent: str, name: str, shape: tuple[int, ...], dtype: str, memo
 
 def _has_scratch(function: Function) -> bool:
     """A collective's buffers need names that are unique in their launch, so its function is told where it is called."""
-    return any(isinstance(line, ir.Allocate) and line.buffer.memory is ir.Memory.HBM for line in function.body)
+    return any(isinstance(instruction, ir.Exchange) for instruction, _ in ir.instructions(function.body))
 
 
 def function_lines(function: Function) -> Iterator[str]:
@@ -78,15 +78,16 @@ def body_lines(body: ir.Body, indent: str) -> Iterator[str]:
             name, arguments = call(statement)
             yield from _wrapped(indent, name, [f"{key}={value}" for key, value in arguments.items()])
         elif isinstance(statement, ir.Allocate) and (scratch := statement.buffer).memory is ir.Memory.HBM:
-            memory = f'shared_hbm, name=f"{scratch.name}_{{site}}"'
+            memory = "private_hbm" if scratch.private else "shared_hbm"
+            if not scratch.name.startswith("discard"):
+                memory += f', name=f"{scratch.name}_{{site}}"'
             yield _allocation(indent, scratch.name, (scratch.size,), type_name(scratch.dtype), memory)
+        elif isinstance(statement, ir.Allocate) and statement.buffer.memory is ir.Memory.REGISTER:
+            yield f"{indent}{statement.buffer.name} = nisa.register_alloc()"
         elif isinstance(statement, ir.Allocate):
             tile = statement.buffer
             dtype = "nl.tfloat32" if tile.tfloat else type_name(tile.dtype)
             yield _allocation(indent, tile.name, (tile.partitions, tile.size), dtype, tile.memory)
-        elif isinstance(statement, ir.OnCore):
-            yield f"{indent}if {ir.CORE.name} == {statement.core}:"
-            yield from body_lines(statement.body, indent + INDENT)
         elif statement.on_device:
             yield from ("", f"{indent}def {statement.var.name}(_):")
             yield from body_lines(statement.body, indent + INDENT)
@@ -106,7 +107,11 @@ def _launch(code: LaunchCode, name: str) -> Iterator[str]:
             while allocated <= max(step.tensors):
                 size, dtype = code.tensors[allocated]
                 tile = code.tiles.get(allocated)
-                shape, memory = ((tile.partitions, tile.size), "sbuf") if tile else ((size,), "shared_hbm")
+                shape, memory = (
+                    ((tile.partitions, tile.size), "sbuf")
+                    if tile
+                    else ((size,), f'shared_hbm, name="{names[allocated]}"')
+                )
                 yield _allocation(INDENT, names[allocated], shape, type_name(dtype), memory)
                 allocated += 1
             yield from _wrapped(

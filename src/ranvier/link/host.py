@@ -4,6 +4,8 @@ import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from ranvier.base.dtypes import DType
+from ranvier.base.location import Source
 from ranvier.graph import build, ops
 from ranvier.graph.ir import Graph, Node, located
 from ranvier.kernel.ir import Kernel
@@ -48,6 +50,7 @@ class _Linker:
                 barriers = len(function.operands) * (options.lnc > 1)
                 self.items[function] = Item(len(self.items), function.instructions + barriers, time)
         self.residency = Residency(self.target)
+        self.token = Tensor(1, DType.S32, Source(), build.full([1], 0, DType.S32))
         self.live: dict[Tensor, None] = {}
         self.peak: tuple[int, tuple[Tensor, ...]] = 0, ()
 
@@ -146,7 +149,7 @@ class _Linker:
         if self.options.lnc == 1 and self.options.optlevel > 1:
             written = {tensor for use in uses for tensor in use.written}
             uses = self.residency.apply(uses, {t for t in written if t not in self.live and t not in needed_later})
-        wiring = wire(uses, self.live, needed_later, self.options.lnc)
+        wiring = wire(uses, self.live, needed_later, self.options.lnc, self.token)
         self._note_peak(wiring.allocated)
         self.live |= dict.fromkeys(wiring.results)
         name = self.launches.setdefault(wiring.code, f"launch_{len(self.launches)}")

@@ -31,11 +31,16 @@ class Wiring(NamedTuple):
     """In HBM."""
 
 
-def wire(uses: Sequence[Use], existing: Collection[Tensor], needed_later: Collection[Tensor], cores: int) -> Wiring:
-    """Tensors in `existing` were there before the launch, as are those that it only reads."""
+def wire(
+    uses: Sequence[Use], existing: Collection[Tensor], needed_later: Collection[Tensor], cores: int, token: Tensor
+) -> Wiring:
+    """Tensors in `existing` were there before the launch, as are those that it only reads.
+
+    NKI picks its framework by a launch's arguments, so one that needs none takes `token`.
+    """
     written = dict.fromkeys(tensor for use in uses for tensor in use.written)
     last_use = {tensor: place for place, use in enumerate(uses) for tensor in use.tensors}
-    arguments = [tensor for tensor in last_use if tensor in existing or tensor not in written]
+    arguments = [tensor for tensor in last_use if tensor in existing or tensor not in written] or [token]
     results = [tensor for tensor in written if tensor in existing or tensor in needed_later]
     numbers = {tensor: number for number, tensor in enumerate(arguments)}
     storage = list(arguments)

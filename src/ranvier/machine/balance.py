@@ -6,7 +6,7 @@ from ranvier.base.dtypes import DType
 from ranvier.machine import ir
 from ranvier.machine.cost import instruction_ns
 from ranvier.machine.ir import Access, Buffer, Engine, Memory, Piece
-from ranvier.target import Target
+from ranvier.target import PARTITIONS, Target
 
 SCRATCH_BYTES_MAX = 16384
 
@@ -18,8 +18,8 @@ def _as_activation(reduce: ir.Reduce) -> ir.Activation | None:
         return None
     if len(src.dims) > 1 or src.count * src.dtype.bytes > SCRATCH_BYTES_MAX:
         return None
-    scratch = Buffer(f"{reduce.dst.buffer.name}_terms", Memory.SBUF, src.dtype, src.partitions, src.count)
-    return ir.Activation(Engine.SCALAR, ir.whole(scratch), "copy", src, total=reduce.dst)
+    scratch = Buffer(f"{reduce.dst.buffer.name}_terms", Memory.SBUF, src.dtype, PARTITIONS, src.count)
+    return ir.Activation(Engine.SCALAR, ir.whole(scratch, src.partitions), "copy", src, total=reduce.dst)
 
 
 def _on_scalar(instruction: ir.Instruction, target: Target) -> ir.Instruction | None:
@@ -30,11 +30,10 @@ def _on_scalar(instruction: ir.Instruction, target: Target) -> ir.Instruction | 
     dst, src = instruction.dst, instruction.src
     if not (dst.dtype.is_float and src.dtype.is_float) or dst.dtype.bytes == 1:
         return None
-    newer = target.generation >= 3
     # An activation is not documented to keep the sign of a zero, which a sum in PSUM has lost anyway.
     summed = src.buffer.memory is Memory.PSUM
     if isinstance(instruction, ir.Copy):
-        if newer:
+        if target.scalar_copies:
             return replace(instruction, engine=Engine.SCALAR)
         return ir.Activation(Engine.SCALAR, dst, "copy", src) if summed else None
     if instruction.maximum:
@@ -43,12 +42,15 @@ def _on_scalar(instruction: ir.Instruction, target: Target) -> ir.Instruction | 
     relu = stages[-1].fn == "maximum" and repr(stages[-1].operand) == "0.0" and stages.pop()
     if [stage.fn for stage in stages] not in ([], ["multiply"], ["add"], ["multiply", "add"]):
         return None
-    if newer and not relu:
+    if target.scalar_copies and not relu:
         return replace(instruction, engine=Engine.SCALAR)
     terms = {stage.fn: stage.operand for stage in stages}
-    if not summed or (not newer and "add" in terms and not isinstance(terms["add"], Access)):
+    bias = terms.get("add")
+    if not summed or (isinstance(bias, float) and not target.constant_activation_bias):
         return None
-    return ir.Activation(Engine.SCALAR, dst, "relu" if relu else "copy", src, terms.get("multiply"), terms.get("add"))
+    if isinstance(bias, Access) and not relu and not target.copy_takes_tile_bias:
+        return None
+    return ir.Activation(Engine.SCALAR, dst, "relu" if relu else "copy", src, terms.get("multiply"), bias)
 
 
 def balance(piece: Piece, target: Target) -> Piece:
@@ -71,4 +73,4 @@ def balance(piece: Piece, target: Target) -> Piece:
     prologue, body = (
         ir.map_instructions(part, lambda i: moved.get(id(i), [i])) for part in (piece.prologue, piece.body)
     )
-    return Piece(prologue, piece.grid, body)
+    return replace(piece, prologue=prologue, body=body)

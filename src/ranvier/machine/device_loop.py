@@ -1,7 +1,8 @@
 """Turns a nest of unrolled loops into one loop that runs on the device.
 
 The chip has no arithmetic on a loop's register and nests such loops badly. So one flat loop advances an odometer in
-SBUF, and each address that depended on the nest is computed from its digits, in exact integers.
+SBUF, and each address that depended on the nest is computed from its digits, in exact integers. An address
+reaches its DMA through a register, whole: other forms have been refused, or read too early, on real chips.
 """
 
 import itertools
@@ -43,8 +44,11 @@ class _Odometer:
         self.digits = {var: self._column(self.before, "digit") for var in counters}
         self.before += [ir.Memset(Engine.VECTOR, digit, 0) for digit in self.digits.values()]
 
+    def _name(self, stem: str) -> str:
+        return f"{self.counters[-1].name}_{stem}{next(self.numbers)}"
+
     def _column(self, body: list[Statement], name: str) -> Access:
-        buffer = Buffer(f"{self.counters[-1].name}_{name}{next(self.numbers)}", Memory.SBUF, DType.S32, PARTITIONS, 1)
+        buffer = Buffer(self._name(name), Memory.SBUF, DType.S32, PARTITIONS, 1)
         body.append(ir.Allocate(buffer))
         return whole(buffer)
 
@@ -54,14 +58,13 @@ class _Odometer:
             self.before.append(ir.Memset(Engine.VECTOR, self.constants[value], value))
         return self.constants[value]
 
-    def _split(self, index: Affine, *, addressing: bool) -> tuple[Affine, Access | None]:
-        """The part of `index` that stays in the code, and a column that holds the rest. An address never falls."""
+    def _split(self, index: Affine) -> tuple[Affine, Access | None]:
+        """The part of `index` that stays in the code, and a column that holds the rest."""
         moving = Affine(0, {var: stride for var, stride in index.terms.items() if var in self.digits})
         if not moving.terms:
             return index, None
-        moving += -moving.bounds()[0] if addressing else 0
         if moving not in self.sums:
-            total = self._constant(moving.constant) if moving.constant else None
+            total = None
             for var, stride in moving.terms.items():
                 term = self._column(self.first, "offset")
                 self.first.append(
@@ -74,18 +77,28 @@ class _Odometer:
             self.sums[moving] = total
         return index - moving, self.sums[moving]
 
-    def _address(self, access: Access) -> Access:
-        offset, shift = self._split(access.offset, addressing=True)
-        if shift is None:
+    def _address(self, access: Access, steps: list[Statement]) -> Access:
+        """Even an address that never changes is computed, since trn1 may refuse a static DMA in a device loop."""
+        if access.buffer.memory is not Memory.HBM or access.shift:
             return access
-        reach = (access.offset - offset).bounds()[1]
-        return access._replace(offset=offset, shift=shift._replace(partitions=1), shift_max=reach)
+        fixed, moving = self._split(access.offset)
+        address = moving
+        if address is None or fixed != ZERO:
+            address = self._column(steps, "address")
+            steps.append(ir.Iota(Engine.GPSIMD, address, fixed, ((1, 1),), 0))
+            if moving:
+                steps.append(ir.TensorTensor(Engine.GPSIMD, address, "add", address, moving))
+        register = whole(Buffer(self._name("register"), Memory.REGISTER, DType.S32, 1, 1))
+        steps += [ir.Allocate(register.buffer), ir.LoadRegister(Engine.SYNC, register, address._replace(partitions=1))]
+        return access._replace(offset=ZERO, shift=register, shift_value=access.offset)
 
     def _change(self, instruction: ir.Instruction) -> list[Statement]:
         if isinstance(instruction, ir.Dma):
-            return [ir.Dma(Engine.DMA, self._address(instruction.dst), self._address(instruction.src))]
+            steps: list[Statement] = []
+            dst, src = self._address(instruction.dst, steps), self._address(instruction.src, steps)
+            return [*steps, replace(instruction, dst=dst, src=src)]
         if isinstance(instruction, ir.Iota):
-            start, shift = self._split(instruction.start, addressing=False)
+            start, shift = self._split(instruction.start)
             if shift:
                 dst = instruction.dst
                 spread = Access(shift.buffer, dst.dtype, ZERO, tuple((0, n) for _, n in dst.dims), dst.partitions)
@@ -104,8 +117,9 @@ class _Odometer:
             if var != self.counters[0]:
                 carry = self._column(steps, "carry")
                 steps.append(ir.TensorScalar(Engine.VECTOR, carry, digit, (Stage("equal", float(var.extent)),)))
-                wrap = Stage("multiply", -float(var.extent)), Stage("add", digit)
-                steps.append(ir.ScalarTensorTensor(Engine.VECTOR, digit, carry, wrap))
+                goes_on = self._column(steps, "goes_on")
+                steps.append(ir.TensorScalar(Engine.VECTOR, goes_on, digit, (Stage("less", float(var.extent)),)))
+                steps.append(ir.TensorTensor(Engine.GPSIMD, digit, "multiply", digit, goes_on))
         return steps
 
     def around(self, body: Body) -> Body:

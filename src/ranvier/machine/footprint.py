@@ -17,7 +17,8 @@ class Footprint(NamedTuple):
     largest_tile: int
 
 
-def _size(buffer: Buffer) -> tuple[int, int]:
+def room(buffer: Buffer) -> tuple[int, int]:
+    """The bytes of SBUF and the banks of PSUM that a tile takes in each partition."""
     size = buffer.size * buffer.dtype.bytes
     return (4 * ceil_div(size, 4), 0) if buffer.memory is Memory.SBUF else (0, ceil_div(size, PSUM_BANK_BYTES))
 
@@ -31,35 +32,49 @@ def _scan(body: Body) -> tuple[Footprint, set[Buffer]]:
 
     A tile lives from the first statement that uses it to the last, and all through a loop that uses it.
     """
-    inner: list[tuple[Footprint | None, set[Buffer]]] = []
-    local: set[Buffer] = set()
-    for statement in body:
+    allocated_at: dict[Buffer, int] = {}
+    lives: dict[tuple[Buffer, int], list[int]] = {}
+    outer: set[Buffer] = set()
+    sbuf, psum, largest = [0] * len(body), [0] * len(body), 0
+    for place, statement in enumerate(body):
         if isinstance(statement, ir.Allocate):
-            local.update([statement.buffer] * (statement.buffer.memory is not Memory.HBM))
-        elif isinstance(statement, ir.Instruction):
-            inner.append((None, {access.buffer for access in ir.accesses(statement)}))
+            if statement.buffer.memory in (Memory.SBUF, Memory.PSUM):
+                allocated_at[statement.buffer] = place
+                largest = max(largest, statement.buffer.size)
+            continue
+        if isinstance(statement, ir.Loop):
+            inner, used = _scan(statement.body)
+            sbuf[place], psum[place], largest = inner.sbuf_bytes, inner.psum_banks, max(largest, inner.largest_tile)
         else:
-            inner.append(_scan(statement.body))
-    last = {buffer: place for place, (_, used) in enumerate(inner) for buffer in used}
-    live: set[Buffer] = set()
-    sbuf = psum = peak_sbuf = peak_psum = 0
-    largest = max((buffer.size for buffer in local), default=0)
-    for place, (nested, used) in enumerate(inner):
-        mine = [(buffer, *_size(buffer)) for buffer in used if buffer in local]
-        for buffer, size, banks in mine:
-            if buffer not in live:
-                live.add(buffer)
-                sbuf, psum = sbuf + size, psum + banks
-        below = nested or (0, 0, 0)
-        peak_sbuf, peak_psum, largest = (
-            max(peak_sbuf, sbuf + below[0]),
-            max(peak_psum, psum + below[1]),
-            max(largest, below[2]),
-        )
-        for buffer, size, banks in mine:
-            if last[buffer] == place:
-                sbuf, psum = sbuf - size, psum - banks
-    return Footprint(peak_sbuf, peak_psum, largest), last.keys() - local
+            used = {access.buffer for access in ir.accesses(statement)}
+        for buffer in used:
+            if buffer in allocated_at:
+                lives.setdefault((buffer, allocated_at[buffer]), [place, place])[1] = place
+            else:
+                outer.add(buffer)
+    for (buffer, _), (first, last) in lives.items():
+        size, banks = room(buffer)
+        for place in range(first, last + 1):
+            sbuf[place] += size
+            psum[place] += banks
+    return Footprint(max(sbuf, default=0), max(psum, default=0), largest), outer
+
+
+def live_in_psum(body: Body) -> list[set[Buffer]]:
+    """For each statement, the tiles of PSUM that `body` allocates and that are live while it runs."""
+    live: list[set[Buffer]] = [set() for _ in body]
+    first: dict[Buffer, int | None] = {}
+    for place, statement in enumerate(body):
+        if isinstance(statement, ir.Allocate):
+            if statement.buffer.memory is Memory.PSUM:
+                first[statement.buffer] = None
+        elif first:
+            for tile in ir.buffers(statement) & first.keys():
+                start = first[tile]
+                for during in range(place if start is None else start, place + 1):
+                    live[during].add(tile)
+                first[tile] = place
+    return live
 
 
 def fits_on_chip(piece: Piece, target: Target) -> bool:

@@ -19,6 +19,7 @@ class Memory(StrEnum):
     HBM = auto()
     SBUF = auto()
     PSUM = auto()
+    REGISTER = auto()
 
 
 class Engine(StrEnum):
@@ -26,6 +27,7 @@ class Engine(StrEnum):
     VECTOR = auto()
     SCALAR = auto()
     GPSIMD = auto()
+    SYNC = auto()
     DMA = auto()
 
 
@@ -40,6 +42,8 @@ class Buffer:
     size: int
     tfloat: bool = False
     """Whether its float32 elements are rounded to TensorFloat-32."""
+    private: bool = False
+    """In HBM, whether each core has its own."""
 
 
 class Access(NamedTuple):
@@ -52,10 +56,10 @@ class Access(NamedTuple):
     partitions: int = 0
     first_partition: Affine = ZERO
     shift: Access | None = None
-    """In HBM, a run-time addition to the offset: one for all partitions, or with `pitch` a row number for each."""
+    """In HBM, a register that adds to the offset, or with `pitch` a column of row numbers."""
     pitch: int = 0
-    shift_max: int = 0
-    """The greatest shift, where there is no pitch."""
+    shift_value: Affine = ZERO
+    """What the register holds."""
 
     @property
     def count(self) -> int:  # type: ignore[override]
@@ -89,6 +93,13 @@ class Dma(Instruction):
     """A row number past the end of the destination drops that row."""
 
     src: Access
+    discard: Access | None = None
+    """Where the second core writes instead, so that both cores run the same instructions and only one stores."""
+
+
+@dataclass(frozen=True, slots=True)
+class LoadRegister(Instruction):
+    src: Access
 
 
 @dataclass(frozen=True, slots=True)
@@ -111,7 +122,7 @@ class Copy(Instruction):
 
 @dataclass(frozen=True, slots=True)
 class CopyWhere(Instruction):
-    src: Scalar
+    src: Access
     predicate: Access
 
 
@@ -215,13 +226,7 @@ class Loop:
     """If so the body is not unrolled, and may not use `var`."""
 
 
-@dataclass(frozen=True, slots=True)
-class OnCore:
-    core: int
-    body: Body
-
-
-Statement = Instruction | Allocate | Loop | OnCore
+Statement = Instruction | Allocate | Loop
 Body = tuple[Statement, ...]
 
 
@@ -252,8 +257,6 @@ def instructions(body: Body, times: int = 1) -> Iterator[tuple[Instruction, int]
             yield statement, times
         elif isinstance(statement, Loop):
             yield from instructions(statement.body, times * statement.var.extent)
-        elif isinstance(statement, OnCore):
-            yield from instructions(statement.body, times)
 
 
 def unrolled_size(body: Body) -> int:
@@ -262,9 +265,8 @@ def unrolled_size(body: Body) -> int:
     for statement in body:
         if isinstance(statement, Instruction):
             size += 1
-        elif not isinstance(statement, Allocate):
-            unrolled = isinstance(statement, Loop) and not statement.on_device
-            size += unrolled_size(statement.body) * (statement.var.extent if unrolled else 1)  # type: ignore[union-attr]
+        elif isinstance(statement, Loop):
+            size += unrolled_size(statement.body) * (1 if statement.on_device else statement.var.extent)
     return size
 
 
@@ -278,6 +280,18 @@ def accesses(instruction: Instruction) -> list[Access]:
         elif type(value) is tuple and type(value[0]) is Stage:
             found += [stage.operand for stage in value if type(stage.operand) is Access]
     return found
+
+
+def scope_of(body: Body, place: int) -> Body:
+    """The statements that can use the tile allocated at `place`: those up to its next allocation."""
+    rest = body[place + 1 :]
+    again = (number for number, statement in enumerate(rest) if statement == body[place])
+    return rest[: next(again, None)]
+
+
+def buffers(statement: Statement) -> set[Buffer]:
+    """Those that a statement reads or writes."""
+    return {access.buffer for instruction, _ in instructions((statement,)) for access in accesses(instruction)}
 
 
 def map_instructions(body: Body, change: Callable[[Instruction], Sequence[Statement]]) -> Body:
@@ -302,7 +316,7 @@ def substitute_outer(body: Body, values: Mapping[Var, Affine]) -> Body:
 
     def change(instruction: Instruction) -> list[Statement]:
         if isinstance(instruction, Dma):
-            return [Dma(Engine.DMA, moved(instruction.dst), moved(instruction.src))]
+            return [replace(instruction, dst=moved(instruction.dst), src=moved(instruction.src))]
         if isinstance(instruction, Iota):
             return [replace(instruction, start=instruction.start.substitute(values))]
         return [instruction]

@@ -16,7 +16,8 @@ _REACH = {
     Engine.VECTOR: (_ON_CHIP, _ON_CHIP),
     Engine.SCALAR: (_ON_CHIP, _ON_CHIP),
     Engine.GPSIMD: ((Memory.SBUF,), (Memory.SBUF,)),
-    Engine.DMA: ((Memory.HBM, Memory.SBUF), (Memory.HBM, Memory.SBUF)),
+    Engine.SYNC: ((Memory.REGISTER,), (Memory.SBUF,)),
+    Engine.DMA: ((Memory.HBM, Memory.SBUF), (Memory.HBM, Memory.SBUF, Memory.REGISTER)),
 }
 """The memories that each engine writes, and those that it reads."""
 
@@ -74,7 +75,7 @@ def _transpose(transpose: ir.Transpose, target: Target) -> Faults:
     limit = chip.PARTITIONS if on_tensor else chip.VECTOR_TRANSPOSE_MAX
     if _shape(dst) != _shape(src)[::-1] or max(_shape(src)) > limit:
         yield "shape", f"{transpose.engine} cannot transpose {_shape(src)} to {_shape(dst)}"
-    landing = DType.F32 if on_tensor and target.generation < 3 else src.dtype
+    landing = DType.F32 if on_tensor and not target.exact_tensor_transpose else src.dtype
     if dst.dtype is not landing or (on_tensor and not src.dtype.is_float):
         yield "type", f"{transpose.engine} cannot transpose {src.dtype} to {dst.dtype}"
     if on_tensor:
@@ -87,7 +88,7 @@ def _along_partitions(instruction: ir.Instruction, target: Target) -> Faults:
     columns: list[ir.Scalar | None] = []
     functions: list[str] = []
     match instruction:
-        case ir.Copy(src=src) | ir.Reciprocal(src=src):
+        case ir.Copy(src=src) | ir.Reciprocal(src=src) | ir.LoadRegister(src=src):
             tiles = [src]
         case ir.CopyWhere(src=chosen, predicate=predicate):
             tiles = [chosen, predicate]
@@ -108,7 +109,7 @@ def _along_partitions(instruction: ir.Instruction, target: Target) -> Faults:
             tiles, columns = [src, second.operand], [first.operand]
         case ir.Activation(src=src, scale=scale, bias=bias, total=total):
             tiles, columns = [src], [scale, bias, total]
-            if target.generation < 3 and not isinstance(bias, Access | None):
+            if not target.constant_activation_bias and not isinstance(bias, Access | None):
                 yield "type", "before NeuronCore-v3 an activation's bias is a tile"
         case ir.Reduce(fn=fn, src=src, trailing=trailing):
             kept = src._replace(dims=src.dims[:-trailing])
@@ -128,5 +129,5 @@ def _along_partitions(instruction: ir.Instruction, target: Target) -> Faults:
         integers = all(tile.dtype is dst.dtype and tile.dtype.is_integer for tile in operands)
         if not (integers and all(map(_is_bitwise, functions))):
             yield "type", "bitwise functions take integers of one type, and do not mix with arithmetic"
-    if instruction.engine is Engine.SCALAR and not isinstance(instruction, ir.Activation) and target.generation < 3:
+    if instruction.engine is Engine.SCALAR and not isinstance(instruction, ir.Activation) and not target.scalar_copies:
         yield "type", "before NeuronCore-v3 the Scalar engine runs only activations"

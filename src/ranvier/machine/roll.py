@@ -7,6 +7,7 @@ from dataclasses import replace
 from ranvier.base.affine import Affine, Var
 from ranvier.machine import ir
 from ranvier.machine.device_loop import can_roll, device_loop
+from ranvier.machine.footprint import live_in_psum
 from ranvier.machine.ir import Body, Piece, nest, substitute_outer, unrolled_size
 from ranvier.machine.shard import restrict
 
@@ -62,12 +63,13 @@ def _roll_grid(piece: Piece, wanted: int) -> Iterator[Body]:
 
 
 def _stream(body: Body, wanted: int) -> Body:
-    """Puts on the device the outermost loops along a row or a sum, where a single point of the grid is too long."""
+    """Puts on the device the outermost loops along a row or a sum, where a single point of the grid is too long.
+
+    Nothing in PSUM may outlive a trip, or the loop.
+    """
     rolled: list[ir.Statement] = []
-    for statement in body:
-        if isinstance(statement, ir.OnCore):
-            rolled += _in_step(statement, _stream(statement.body, wanted))
-        elif not isinstance(statement, ir.Loop) or unrolled_size((statement,)) <= wanted // 4:
+    for statement, psum in zip(body, live_in_psum(body), strict=True):
+        if not isinstance(statement, ir.Loop) or psum or unrolled_size((statement,)) <= wanted // 4:
             rolled.append(statement)
         elif can_roll(statement.var, statement.body) and unrolled_size(statement.body) <= 4 * wanted:
             counters, inner = [statement.var], statement.body
@@ -77,17 +79,6 @@ def _stream(body: Body, wanted: int) -> Body:
         else:
             rolled.append(replace(statement, body=_stream(statement.body, wanted)))
     return tuple(rolled)
-
-
-def _in_step(guard: ir.OnCore, body: Body) -> Body:
-    """Both cores must take the same device loops, so both compute, and only one stores."""
-
-    def change(instruction: ir.Instruction) -> list[ir.Statement]:
-        return [
-            ir.OnCore(guard.core, (instruction,)) if instruction.dst.buffer.memory is ir.Memory.HBM else instruction
-        ]
-
-    return ir.map_instructions(body, change)
 
 
 def _cut(piece: Piece, room: int) -> Iterator[Body]:

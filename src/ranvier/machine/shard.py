@@ -1,9 +1,11 @@
 """Shares a kernel's pieces between the two cores of a logical core."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
-from ranvier.base.affine import Affine, Var
-from ranvier.machine.ir import CORE, OnCore, Piece, substitute_outer, unrolled_size
+from ranvier.base.affine import ZERO, Affine, Var
+from ranvier.machine import ir
+from ranvier.machine.ir import CORE, Access, Body, Buffer, Memory, Piece, substitute_outer
 
 
 def restrict(piece: Piece, var: Var, start: Affine, count: int) -> Piece:
@@ -14,7 +16,7 @@ def restrict(piece: Piece, var: Var, start: Affine, count: int) -> Piece:
 
 
 def shard(pieces: Sequence[Piece], cores: int) -> list[Piece]:
-    """Both cores run the same loops, each over its half. A last single point goes to the core that has less to do."""
+    """Both cores run the same loops, each over its half. Both compute a last single point."""
     if cores == 1:
         return list(pieces)
     shared = [piece for piece in pieces if piece.on_both_cores]
@@ -29,9 +31,20 @@ def shard(pieces: Sequence[Piece], cores: int) -> list[Piece]:
             piece = restrict(piece, var, Affine(2 * half), 1)
         else:
             single.append(piece)
-    load = [0, 0]
-    for body in sorted((piece.statements() for piece in single), key=unrolled_size, reverse=True):
-        core = load.index(min(load))
-        load[core] += unrolled_size(body)
-        shared.append(Piece((), (), (OnCore(core, body),)))
-    return shared
+    return shared + [Piece((), (), stored_by_first_core(piece.statements())) for piece in single]
+
+
+def stored_by_first_core(body: Body) -> Body:
+    """Real chips need both cores to run the same instructions, so the second core stores to scratch of its own."""
+    scratch: list[Buffer] = []
+
+    def change(instruction: ir.Instruction) -> list[ir.Statement]:
+        if not isinstance(instruction, ir.Dma) or instruction.dst.buffer.memory is not Memory.HBM:
+            return [instruction]
+        dst, rows = instruction.dst, max(1, instruction.src.partitions)
+        scratch.append(Buffer(f"discard{len(scratch)}", Memory.HBM, dst.dtype, 0, dst.count, private=True))
+        dims = (dst.count // rows, rows), (1, dst.count // rows)
+        return [replace(instruction, discard=Access(scratch[-1], dst.dtype, ZERO, dims if rows > 1 else dims[1:]))]
+
+    body = ir.map_instructions(body, change)
+    return (*map(ir.Allocate, scratch), *body)

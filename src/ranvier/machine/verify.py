@@ -9,18 +9,21 @@ shape            operands agree in partitions and elements
 type             operands have types that the instruction takes
 matmul           Tensor-engine tiles are within the array and one PSUM bank, and a sum starts by overwriting
 capacity         the live tiles fit SBUF and PSUM, with those that are kept between kernels
-device-loop      device loops do not nest, and both cores take the same ones
+device-loop      device loops do not nest
 instructions     a launch is within its budget
+
+`field_rules` adds what real chips have been seen to refuse or get wrong.
 """
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from ranvier import target as chip
 from ranvier.base.affine import Affine, Var
 from ranvier.base.dtypes import DType
 from ranvier.machine import ir
 from ranvier.machine.code import Function, Invoke, LaunchCode
+from ranvier.machine.fault import Fault
+from ranvier.machine.field_rules import function_faults, launch_faults
 from ranvier.machine.footprint import footprint
 from ranvier.machine.ir import Access, Body, Buffer, Engine, Memory
 from ranvier.machine.operand_rules import operand_faults
@@ -29,13 +32,8 @@ from ranvier.target import Target
 HBM_DIMS = 5
 
 
-class Fault(NamedTuple):
-    rule: str
-    problem: str
-    instruction: ir.Instruction | None = None
-
-
 def verify_launch(code: LaunchCode, budget: int, target: Target) -> Iterator[Fault]:
+    yield from launch_faults(code)
     if code.tiles:
         yield from _between_kernels(code, target)
     if code.instructions > budget:
@@ -60,6 +58,7 @@ def _between_kernels(code: LaunchCode, target: Target) -> Iterator[Fault]:
 
 def verify(function: Function, target: Target, cores: int) -> Iterator[Fault]:
     yield from _body(function.body, {*function.operands, *[ir.CORE] * (cores > 1)}, target, None)
+    yield from function_faults(function, target, cores)
     sbuf_bytes, psum_banks, _ = footprint(function.body)
     if sbuf_bytes > target.sbuf_bytes:
         yield Fault("capacity", f"{sbuf_bytes} bytes a partition are live in SBUF, which holds {target.sbuf_bytes}")
@@ -79,8 +78,6 @@ def _body(body: Body, outer: set[Buffer | Var], target: Target, no_device_loop: 
         elif isinstance(statement, ir.Instruction):
             for rule, problem in _instruction(statement, defined, target):
                 yield Fault(rule, problem, statement)
-        elif isinstance(statement, ir.OnCore):
-            yield from _body(statement.body, defined, target, "runs on one core only")
         elif statement.on_device:
             if no_device_loop:
                 yield Fault("device-loop", f"the device loop {statement.var.name} {no_device_loop}")
@@ -108,8 +105,8 @@ def _instruction(instruction: ir.Instruction, defined: set[Buffer | Var], target
 def _bounds(access: Access) -> Iterator[tuple[str, str]]:
     """The rows of a gather or a scatter are data: the graph keeps them in range, and the DMA engine checks them."""
     buffer = access.buffer
-    first, last = access.offset.bounds()
-    last += access.shift_max + sum(stride * (count - 1) for stride, count in access.dims[bool(access.pitch) :])
+    first, last = (access.offset + access.shift_value).bounds()
+    last += sum(stride * (count - 1) for stride, count in access.dims[bool(access.pitch) :])
     if first < 0 or last >= buffer.size:
         yield "bounds", f"reaches elements {first} to {last} of {buffer.name}, which holds {buffer.size}"
     if any(stride < 0 or count < 1 for stride, count in access.dims):
@@ -119,7 +116,7 @@ def _bounds(access: Access) -> Iterator[tuple[str, str]]:
     if buffer.memory is Memory.HBM and len(access.dims) > HBM_DIMS:
         yield "pattern", f"{len(access.dims)} dimensions, and a view has at most {HBM_DIMS}"
     if access.shift and (buffer.memory is not Memory.HBM or access.shift.dtype is not DType.S32):
-        yield "type", "a run-time offset is an int32 tile, and addresses HBM"
+        yield "type", "a run-time offset is an int32, and addresses HBM"
 
 
 def _on_chip(access: Access, engine: Engine) -> Iterator[tuple[str, str]]:

@@ -55,6 +55,12 @@ class Arithmetic:
     def _tensor(self, x: Operand) -> Panel:
         return x if isinstance(x, Panel) else self.typed(float(x), DType.F32)
 
+    def _multiplicand(self, x: Operand, steps: Sequence[Step]) -> Panel:
+        """Some chips refuse to scale 32-bit integers. Vector would convert them to float32 in any case."""
+        x = self._tensor(x)
+        scaled = x.dtype in (DType.S32, DType.U32) and any(step.fn is Chip.MULTIPLY for step in steps)
+        return self.typed(x, DType.F32) if scaled and not self.builder.target.integer_tensor_scalar_multiply else x
+
     def _scalar(self, x: Operand) -> ir.Scalar:
         return self.column(self.typed(x, DType.F32)) if isinstance(x, Panel) else float(x)
 
@@ -65,7 +71,7 @@ class Arithmetic:
         return Stage(step.fn, self._scalar(step.operand), step.reversed and step.fn not in COMMUTATIVE)
 
     def with_scalars(self, dst: Panel, x: Operand, steps: Sequence[Step], maximum: Panel | None = None) -> None:
-        x = self.typed(x, dst.dtype) if steps[0].fn in BITWISE else self._tensor(x)
+        x = self.typed(x, dst.dtype) if steps[0].fn in BITWISE else self._multiplicand(x, steps)
         stages = tuple(map(self._stage, steps))
         out, src = aligned(self.frame, dst, x)
         self.builder.emit(ir.TensorScalar(Engine.VECTOR, out, src, stages, maximum and self.column(maximum)))
@@ -79,7 +85,7 @@ class Arithmetic:
                 return self.with_scalars(dst, right, [Step(fn, left, reversed=True)])
         if fn not in ARITHMETIC:
             left, right = self.typed(left, dst.dtype), self.typed(right, dst.dtype)
-        left, right = self._tensor(left), self._tensor(right)
+        left, right = self._multiplicand(left, [before] if before else []), self._tensor(right)
         if left.buffer.memory is right.buffer.memory is Memory.PSUM:
             right = self.typed(right, right.dtype)
         out, first, second = aligned(self.frame, dst, left, right)
@@ -101,7 +107,7 @@ class Arithmetic:
         bias: Operand | None = None,
         total: Panel | None = None,
     ) -> None:
-        if bias is not None and self.builder.target.generation < 3:
+        if bias is not None and not self.builder.target.constant_activation_bias:
             bias = self._tensor(bias)
         scaling, offset = (None if term is None else self._scalar(term) for term in (scale, bias))
         out, src = aligned(self.frame, dst, self._tensor(x))
@@ -112,11 +118,7 @@ class Arithmetic:
 
     def copy_where(self, dst: Panel, x: Operand, predicate: Operand) -> None:
         mask = self.typed(predicate, DType.U8)
-        if isinstance(x, Panel) or not dst.dtype.is_float:
-            self.builder.emit(ir.CopyWhere(Engine.VECTOR, *aligned(self.frame, dst, self.typed(x, dst.dtype), mask)))
-        else:
-            out, where = aligned(self.frame, dst, mask)
-            self.builder.emit(ir.CopyWhere(Engine.VECTOR, out, float(x), where))
+        self.builder.emit(ir.CopyWhere(Engine.VECTOR, *aligned(self.frame, dst, self.typed(x, dst.dtype), mask)))
 
     def reduce(self, dst: Panel, fn: Chip, x: Operand, trailing: int) -> None:
         """Reduces the last `trailing` free axes."""

@@ -13,7 +13,7 @@ from ranvier.base.affine import Affine, ceil_div
 from ranvier.base.dtypes import DType
 from ranvier.graph.ops import Chip
 from ranvier.kernel.ir import Attend, Axes, Axis, Kernel
-from ranvier.machine.ir import Buffer, Piece
+from ranvier.machine.ir import Buffer, Memory, Piece
 from ranvier.schedule.arithmetic import Arithmetic, Step
 from ranvier.schedule.builder import Builder
 from ranvier.schedule.contraction import multiply
@@ -26,8 +26,7 @@ from ranvier.schedule.tiles import (
     Panel,
     Sizes,
     box_of,
-    dense_strides,
-    fill,
+    extents,
     sizes_of,
     tile_count,
     volume,
@@ -38,8 +37,6 @@ from ranvier.target import MATMUL_MOVING_MAX
 
 LARGEST = float(np.finfo(np.float32).max)
 TINY = float(np.finfo(np.float32).tiny)
-SCORE_BANKS = 4
-"""Scores keep PSUM banks of their own, so that those of the next queries need not wait for these queries' softmax."""
 
 
 class Scoring(NamedTuple):
@@ -77,7 +74,6 @@ class AttentionPlan:
     def build(self, operands: Sequence[Buffer], machine: Machine) -> list[Piece]:
         labels = dict.fromkeys(self.kernel.axes, "head") | dict.fromkeys(self.lanes, "query")
         builder = Builder(self.kernel, operands, machine, labels | dict.fromkeys(self.key_block, "key"))
-        builder.loads_keep_a_bank = volume(self.key_block) > MATMUL_MOVING_MAX
         attention = _Attention(self, builder)
         for item in builder.grid(box_of(self.kernel.axes), self.item):
             attention.evaluator.item = item | box_of(self.key_block) if self.single_pass else item
@@ -113,11 +109,16 @@ class _Attention:
         self.op = op
         self.row_tile = {axis: plan.lanes.get(axis, 1) for axis in plan.block if axis not in plan.width}
         self.key_tile = {axis: 1 for axis in plan.key_block if axis not in plan.key_tile} | plan.key_tile
-        self.score_tile, self.banks_each = self.key_tile, 1
-        """Scores leave PSUM two banks at a time where those are gapless, which halves the cost of issuing."""
-        if volume(plan.key_tile) == MATMUL_MOVING_MAX:
+        self.score_tile = self.key_tile
+        """Scores leave PSUM two banks at a time where those are gapless, which halves the cost of issuing.
+
+        One tile of PSUM may hold only one sum of several steps.
+        """
+        scoring = plan.scoring
+        one_step = scoring is None or tile_count(extents(scoring.summed), scoring.depth) == 1
+        if volume(plan.key_tile) == MATMUL_MOVING_MAX and one_step:
             first = next(iter(plan.key_tile))
-            self.score_tile, self.banks_each = self.key_tile | {first: 2 * plan.key_tile[first]}, 2
+            self.score_tile = self.key_tile | {first: 2 * plan.key_tile[first]}
 
     def _rows(self, box: Box) -> Frame:
         return Frame({axis: box[axis] for axis in self.row_tile}, self.plan.lanes, ())
@@ -221,16 +222,10 @@ class _Attention:
         whole = Frame(block | keys | summed, scoring.depth, free)
         matched = self.evaluator.operand(scoring.keys, whole, stationary=False)
         queries = self.evaluator.operand(scoring.queries, whole._replace(free=tuple(plan.lanes)), stationary=True)
-        banks = builder.banks("products", DType.F32, SCORE_BANKS)
-        counts = {axis: ceil_div(box[axis].size, size) for axis, size in tile.items()}
-        at_once = fill(list(reversed(tile)), counts, SCORE_BANKS // self.banks_each, len(tile))
-        for some in builder.cover(box, {axis: size * at_once.get(axis, 1) for axis, size in tile.items()}):
-            for part in builder.cover(some, tile):
-                frame = Frame(part, plan.lanes, free)
-                strides, _ = dense_strides(sizes_of(part), plan.lanes, free)
-                start = _number(part, some, tile) * (self.banks_each * MATMUL_MOVING_MAX)
-                product = Panel(banks, DType.F32, part, plan.lanes, strides, start)
-                for bank in builder.cover(part, self.key_tile):
-                    multiply(builder, queries, matched, frame._replace(box=bank), summed, product)
-                self.evaluator.bind(scoring.product, frame, product)
-                yield frame
+        for part in builder.cover(box, tile):
+            frame = Frame(part, plan.lanes, free)
+            product = builder.panel("products", DType.F32, frame, Memory.PSUM)
+            for bank in builder.cover(part, self.key_tile):
+                multiply(builder, queries, matched, frame._replace(box=bank), summed, product)
+            self.evaluator.bind(scoring.product, frame, product)
+            yield frame

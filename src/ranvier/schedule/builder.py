@@ -21,9 +21,8 @@ from ranvier.schedule.tiles import (
     dense_strides,
     sizes_of,
     tile_count,
-    volume,
 )
-from ranvier.target import PARTITIONS, PATTERN_FREE_DIMS, PSUM_BANK_BYTES
+from ranvier.target import PARTITIONS, PATTERN_FREE_DIMS
 
 FEW_PARTS = 3
 
@@ -62,8 +61,6 @@ class Builder:
         """`labels` name the loops over each axis."""
         self.kernel, self.operands, self.machine, self.target = kernel, operands, machine, machine.target
         self.pieces: list[Piece] = []
-        self.loads_keep_a_bank = False
-        """Whether transposed loads reuse one PSUM bank, so that they need not queue behind the work before them."""
         self._labels = labels
         self._scopes: list[_Scope] = []
         self._levels: dict[Var, int] = {}
@@ -163,9 +160,10 @@ class Builder:
         return panel
 
     def buffer(
-        self, name: str, dtype: DType, partitions: int, size: int, memory: Memory = Memory.SBUF, *, tfloat: bool = False
+        self, name: str, dtype: DType, size: int, memory: Memory = Memory.SBUF, *, tfloat: bool = False
     ) -> Buffer:
-        buffer = Buffer(self._name(name), memory, dtype, partitions, size, tfloat)
+        """A tile has all the partitions, since the vendor may start a shorter one on any, and operands must agree."""
+        buffer = Buffer(self._name(name), memory, dtype, PARTITIONS, size, tfloat)
         self.emit(Allocate(buffer))
         return buffer
 
@@ -174,17 +172,8 @@ class Builder:
     ) -> Panel:
         """Fresh, gapless room for all of `frame.box`, with `frame.free` innermost."""
         strides, size = dense_strides(sizes_of(frame.box), frame.lanes, frame.free)
-        buffer = self.buffer(name, dtype, volume(frame.lanes), size, memory, tfloat=tfloat)
+        buffer = self.buffer(name, dtype, size, memory, tfloat=tfloat)
         return Panel(buffer, dtype, frame.box, frame.lanes, strides)
-
-    def banks(self, name: str, dtype: DType, count: int) -> Buffer:
-        """PSUM that stays allocated for all of a piece."""
-
-        def make() -> Panel:
-            size = count * PSUM_BANK_BYTES // dtype.bytes
-            return Panel(self.buffer(name, dtype, PARTITIONS, size, Memory.PSUM), dtype, {}, {}, {})
-
-        return self.once((name, dtype), {}, make).buffer
 
     def frames(self, box: Box, lanes: Lanes, dst: Panel) -> Iterator[Frame]:
         """Frames that together cover `box` in `dst`'s order, each as large as one access pattern can be."""

@@ -72,7 +72,7 @@ class Route(NamedTuple):
 
 def transposes_on_tensor(dtype: DType, target: Target, *, for_matmul: bool) -> bool:
     """Before NeuronCore-v3 a Tensor-engine transpose spreads Inf and NaN, so only a matmul's operands take it."""
-    return dtype in (DType.F32, DType.BF16, DType.F16) and (target.generation >= 3 or for_matmul)
+    return dtype in (DType.F32, DType.BF16, DType.F16) and (target.exact_tensor_transpose or for_matmul)
 
 
 def route(
@@ -96,7 +96,7 @@ def route(
     source, result = (lanes, other) if storing else (other, lanes)
     room = volume(sizes) // volume(result) * dtype.bytes
     if transposes_on_tensor(dtype, target, for_matmul=for_matmul):
-        passes = 1 if dtype.bytes == 2 else 2 if target.generation >= 3 else 4
+        passes = 1 if dtype.bytes == 2 else target.fp32_transpose_passes
         turning = Cost(0, turns * max(64, volume(source)) * passes, turns * (volume(source) + 32), room, 2 * turns)
     else:
         turns *= math.prod(-(-volume(group) // VECTOR_TRANSPOSE_MAX) for group in (lanes, other))

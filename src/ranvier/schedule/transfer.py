@@ -41,7 +41,7 @@ def load(builder: Builder, op: Load, dtype: DType, frame: Frame, *, for_matmul: 
     panel = _load_hull(builder, op, dtype, frame.box, lanes)
     if lanes is frame.lanes:
         return panel
-    return transpose(builder, panel, frame, for_matmul=for_matmul, own_bank=builder.loads_keep_a_bank)
+    return transpose(builder, panel, frame, for_matmul=for_matmul)
 
 
 def _load_hull(builder: Builder, op: Load, dtype: DType, box: Box, lanes: Lanes) -> Panel:
@@ -69,7 +69,7 @@ def _forwards(builder: Builder, panel: Panel, tile_size: int) -> Panel:
         origin = panel.start(panel.box | {axis: box[axis] for axis in panel.lanes}) - panel.offset
         for frame in builder.frames(box, panel.lanes, result):
             dst = result.access(frame)
-            picks = whole(builder.buffer("picks", DType.U32, frame.partitions, dst.count))
+            picks = whole(builder.buffer("picks", DType.U32, dst.count), frame.partitions)
             steps = tuple(coalesce(panel.dims(frame))) or ((1, 1),)
             builder.emit(Iota(Engine.GPSIMD, picks, panel.start(frame.box) - origin, steps, 0))
             src = Access(panel.buffer, panel.dtype, origin, ((1, tile_size),), frame.partitions)

@@ -6,20 +6,18 @@ from ranvier.kernel.ir import Axis
 from ranvier.machine.ir import Access, Engine, Memory, Transpose
 from ranvier.schedule.builder import Builder
 from ranvier.schedule.routes import transposes_on_tensor
-from ranvier.schedule.tiles import Frame, Panel, Span, dense_strides, sizes_of, volume
+from ranvier.schedule.tiles import Frame, Panel, Span, volume
 from ranvier.target import PSUM_BANK_BYTES, VECTOR_TRANSPOSE_MAX
 
 
-def transpose(
-    builder: Builder, source: Panel, frame: Frame, *, for_matmul: bool = False, unroll: int = 1, own_bank: bool = False
-) -> Panel:
+def transpose(builder: Builder, source: Panel, frame: Frame, *, for_matmul: bool = False, unroll: int = 1) -> Panel:
     """The values of `source` over `frame.box`, across `frame.lanes`, which share no axis with its own."""
     box, old, new = frame.box, source.lanes, frame.lanes
     result = builder.panel(
         "turned", source.dtype, frame._replace(free=(*(a for a in old if a not in frame.free), *frame.free))
     )
     on_tensor = transposes_on_tensor(source.dtype, builder.target, for_matmul=for_matmul)
-    landing_type = DType.F32 if on_tensor and builder.target.generation < 3 else source.dtype
+    landing_type = DType.F32 if on_tensor and not builder.target.exact_tensor_transpose else source.dtype
 
     # Several tiles land side by side, since leaving PSUM has a cost for each instruction.
     tile = {axis: (old | new).get(axis, 1) for axis in sorted(box, key=lambda axis: -result.strides.get(axis, 0))}
@@ -30,12 +28,8 @@ def transpose(
         group[axis] *= count
         room //= count
     for part in builder.cover(box, group, units=tile, unroll=unroll):
-        if own_bank and on_tensor:
-            strides, _ = dense_strides(sizes_of(part), new, tuple(old))
-            landing = Panel(builder.banks("arrivals", landing_type, 1), landing_type, part, new, strides)
-        else:
-            memory = Memory.PSUM if on_tensor else Memory.SBUF
-            landing = builder.panel("landing", landing_type, Frame(part, new, tuple(old)), memory)
+        memory = Memory.PSUM if on_tensor else Memory.SBUF
+        landing = builder.panel("landing", landing_type, Frame(part, new, tuple(old)), memory)
         for one in builder.cover(part, tile):
             src = _in_one_line(builder, source, Frame(one, old, tuple(new)))
             dst = landing.access(Frame(one, new, tuple(old)))
