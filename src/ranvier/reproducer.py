@@ -1,8 +1,10 @@
 """The file that a compiler bug leaves behind: the model's graph without its weights, which `ranvier compile` reads."""
 
 import json
+import secrets
 import shlex
 import tempfile
+from pathlib import Path, PurePath
 
 import numpy as np
 
@@ -14,40 +16,41 @@ from ranvier.graph.ir import Graph, Model, Node, rewrite
 from ranvier.options import Options
 
 SUFFIX = ".repro.json"
-_INDEX_TABLE_MAX = 4096
 
 
 def leave(model: Model, options: Options) -> str:
     """Writes the file, and returns the words that tell the user of it."""
+    graph = serialize.to_data(_without_values(model.graph))
+    graph["sources"] = [[name, module, PurePath(file).name, line] for name, module, file, line in graph["sources"]]
     data = {
         "compiler": __version__,
         "name": model.name,
         "aliases": list(model.aliases.items()),
         "state": sorted(model.state),
-        "graph": serialize.to_data(_without_values(model.graph)),
+        "graph": graph,
     }
     try:
-        with tempfile.NamedTemporaryFile("w", prefix="ranvier-", suffix=SUFFIX, delete=False) as stream:
-            json.dump(data, stream, separators=(",", ":"))
-    except OSError as error:
-        return f"This is a bug in Ranvier. Please report it. No reproducer could be written: {error.strerror}."
-    command = shlex.join(["ranvier", "compile", stream.name, *_flags(options)])
+        with files.writing("a temporary file"):
+            path = Path(tempfile.gettempdir(), f"ranvier-{secrets.token_hex(6)}{SUFFIX}")
+        with files.replacing(path, private=True) as stream:
+            stream.write(json.dumps(data, separators=(",", ":")).encode())
+    except InputError as error:
+        return f"This is a bug in Ranvier. Please report it. No reproducer could be written: {error.message}"
+    command = shlex.join(["ranvier", "compile", str(path), *_flags(options)])
     return (
         f"This is a bug in Ranvier. Please report it with this file, which holds no weights. To replay:\n    {command}"
     )
 
 
 def _without_values(graph: Graph) -> Graph:
-    """Frameworks often embed weights as constants. Only scalars and small tables of indices keep their values."""
+    """Frameworks embed weights as constants, of any type and size. Only one that is a single number keeps its value."""
     names: dict[ops.Op, str] = {}
 
     def hide(node: Node) -> Node | None:
         if not isinstance(node.op, ops.Constant) or node.size <= 1 or build.splat_value(node) is not None:
             return None
-        if node.dtype.is_float or (node.dtype.is_integer and node.dtype.bits < 32) or node.size > _INDEX_TABLE_MAX:
-            name = names.setdefault(node.op, f"constant {len(names)}")
-            return build.weight(f"{name} {node.type}", node.shape, node.dtype)
-        return None
+        name = names.setdefault(node.op, f"constant {len(names)}")
+        return build.weight(f"{name} {node.type}", node.shape, node.dtype)
 
     return rewrite(graph, hide)
 

@@ -1,13 +1,14 @@
+import base64
 import errno
 import json
 import os
 import warnings
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 
 import fsspec
 import numpy as np
 import pytest
-from fsspec.implementations.local import LocalFileSystem
 
 import ranvier
 from ranvier import api, compiler
@@ -74,7 +75,11 @@ def test_a_failure_is_never_stored(tmp_path):
 
 @pytest.mark.parametrize(
     "damage",
-    [lambda data: b"", lambda data: data[: len(data) // 2], lambda data: data.replace(b"nisa", b"nasa", 1)],
+    [
+        lambda data: b"",
+        lambda data: data[: len(data) // 2],
+        lambda data: data[:99] + bytes([data[99] ^ 1]) + data[100:],
+    ],
     ids=["empty", "cut", "changed"],
 )
 def test_a_damaged_entry_costs_one_compilation(tmp_path, compilations, damage):
@@ -94,15 +99,45 @@ def test_an_entry_under_anothers_name_is_a_miss(tmp_path):
 
 @pytest.mark.parametrize("number", [errno.ENOSPC, errno.EROFS])
 def test_a_full_or_read_only_disk_only_warns(tmp_path, monkeypatch, number):
-    def fail(system, path, data):
-        with open(path, "wb") as stream:
-            stream.write(data[:10])
+    def fail(descriptor):
         raise OSError(number, os.strerror(number))
 
-    monkeypatch.setattr(LocalFileSystem, "pipe_file", fail)
+    monkeypatch.setattr(os, "fsync", fail)
     with pytest.warns(ranvier.Notice, match=os.strerror(number)):
         assert compiled(tmp_path).to_bytes() == compiled(False).to_bytes()
     assert not list(tmp_path.iterdir())
+
+
+def test_an_entry_gives_away_nothing_of_the_model(tmp_path, compilations):
+    x = build.parameter(0, (64,), DType.F32, "private_name")
+    values = np.random.default_rng(0).normal(size=64).astype(np.float32)
+    secret = Model(Graph((x,), (build.multiply(x, build.constant(values)),)))
+    assert compiled(tmp_path, secret).to_bytes() == compiled(tmp_path, secret).to_bytes()
+    assert len(compilations) == 1
+    data = next(tmp_path.iterdir()).read_bytes()
+    assert not any(part in data for part in (values.tobytes(), base64.b64encode(values.tobytes()), b"private_name"))
+    assert len(zlib.compress(data)) >= len(data)
+
+
+@pytest.mark.parametrize("exists", [False, True])
+def test_the_default_cache_is_private_under_any_umask(tmp_path, monkeypatch, exists):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    before = os.umask(0)
+    try:
+        if exists:
+            (tmp_path / "ranvier").mkdir()
+        api.build(model(), Settings())
+    finally:
+        os.umask(before)
+    assert [path.stat().st_mode & 0o777 for path in sorted(tmp_path.rglob("*"))] == [0o700, 0o600]
+
+
+def test_an_entry_that_others_could_have_written_is_a_miss(tmp_path, compilations):
+    compiled(tmp_path)
+    (entry,) = tmp_path.iterdir()
+    entry.chmod(0o666)
+    compiled(tmp_path)
+    assert len(compilations) == 2 and entry.stat().st_mode & 0o777 == 0o600
 
 
 def test_an_unknown_kind_of_url_only_warns():
@@ -136,11 +171,11 @@ def test_prune_removes_the_oldest_and_only_what_is_ours(tmp_path):
     def entries(*words):
         return json.loads(command("cache", *words, "--cache_dir", tmp_path, "--json").out)["entries"]
 
-    paths = [tmp_path / f"ranvier-{days:064x}.zip" for days in range(4)]
+    paths = [tmp_path / f"ranvier-{days:064x}.entry" for days in range(4)]
     for days, path in enumerate(paths):
         path.write_bytes(bytes(1024))
         os.utime(path, (0, path.stat().st_mtime - days * 86400))
-    (tmp_path / f"{paths[0].name}.{0:016x}.partial").touch()
+    (tmp_path / f".{paths[0].name}.0.partial").touch()
     (tmp_path / "model.neff").touch()
     assert "4 entries, 4 KiB" in command("cache", "--cache_dir", tmp_path).out
     assert [entries("prune", "--older-than", 2.5), entries("prune", "--max-size", "2K")] == [3, 2]

@@ -8,7 +8,7 @@ from datetime import UTC, datetime, timedelta
 from pathlib import PurePath
 
 from ranvier import flags
-from ranvier.api import cache
+from ranvier.base import store
 from ranvier.base.units import counted, size
 from ranvier.cli.common import add_json, print_json, print_table
 from ranvier.errors import UsageError
@@ -41,12 +41,12 @@ def run(args: argparse.Namespace) -> int:
     limited = args.older_than is not None or args.max_size is not None
     if limited and args.action != "prune":
         raise UsageError("bad-option", "--older-than and --max-size belong to `ranvier cache prune`.")
-    url = cache.location(args.cache_dir or (flags.parse(None).cache if "NEURON_CC_FLAGS" in os.environ else True))
-    stored = cache.contents(url)
+    url = store.location(args.cache_dir or (flags.parse(None).cache if "NEURON_CC_FLAGS" in os.environ else True))
+    stored = store.contents(url)
     kept = [entry for entry in stored if not entry.partial]
     if args.action == "prune":
         kept = _within(kept, args.older_than, args.max_size) if limited else []
-        cache.remove(url, sorted(set(stored) - set(kept), key=lambda entry: entry.path))
+        store.remove(url, sorted(set(stored) - set(kept), key=lambda entry: entry.path))
     removed = len(stored) - len(kept) if args.action == "prune" else 0
     total = sum(entry.bytes for entry in kept)
     if args.json:
@@ -61,7 +61,7 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _within(newest_first: list[cache.Stored], days: float | None, most: int | None) -> list[cache.Stored]:
+def _within(newest_first: list[store.Stored], days: float | None, most: int | None) -> list[store.Stored]:
     now = datetime.now(UTC)
     totals = itertools.accumulate(entry.bytes for entry in newest_first)
     return [
