@@ -17,6 +17,7 @@ import ranvier
 from ranvier import device, sim
 from ranvier.base.dtypes import DType
 from ranvier.runtime import adapters
+from ranvier.runtime.adapters import libnrt, machine
 from ranvier.runtime.program import Rename, While
 from tests.support.handmade import call, counter, package, port, ramp
 
@@ -63,8 +64,7 @@ class TorchChip(Chip):
         stack.enter_context(Uploads())
         if lazy:
             patch.setitem(sys.modules, "torch_xla", types.SimpleNamespace(device=lambda: name, sync=self.sync))
-        else:
-            patch.setenv("RANVIER_ADAPTER", "torch")
+        patch.setenv("RANVIER_ADAPTER", "torch_xla" if lazy else "torch")
 
     def launch(self, kernel, tensors):
         results = kernel(*(tensor.value.numpy() for tensor in tensors))
@@ -93,9 +93,9 @@ class JaxChip(Chip):
         self.jax = jax = pytest.importorskip("jax")
         put, jit = jax.device_put, jax.jit
 
-        def counted_put(array, **more):
+        def counted_put(array, device, **more):
             self.uploads += 1
-            return put(array, **more)
+            return put(array, device, **more)
 
         def counted_jit(function, **more):
             return jit(lambda *tensors: (function(*tensors), self.sync())[0], **more)
@@ -181,15 +181,15 @@ def undecided(monkeypatch):
 
 
 def test_the_default_says_once_that_it_simulates(undecided, monkeypatch):
-    monkeypatch.setattr(device, "has_chip", lambda: False)
+    monkeypatch.setattr(machine, "has_chip", lambda: False)
     with pytest.warns(ranvier.Notice, match="simulator") as notices:
         assert [device.choose(), device.choose()] == ["sim", "sim"]
     assert len(notices) == 1
 
 
 def test_the_default_is_the_chip_where_there_is_one(undecided, monkeypatch):
-    monkeypatch.setattr(device, "has_chip", lambda: True)
-    monkeypatch.setitem(sys.modules, "nki", types.ModuleType("nki"))
+    monkeypatch.setattr(machine, "has_chip", lambda: True)
+    monkeypatch.setattr(libnrt, "is_installed", lambda: True)
     assert [device.choose(), device.choose("sim")] == ["neuron", "sim"]
     with pytest.raises(ranvier.InputError, match="must be sim or neuron"):
         device.choose("cuda")

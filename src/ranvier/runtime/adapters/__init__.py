@@ -1,18 +1,36 @@
 """The ways onto a device. This folder is shipped in every package, so it imports nothing of Ranvier."""
 
-from .base import Adapter, ArgumentError, Buffer, Launch, Neff, dtype_named, select_chip
+import sys
+
+from . import toolchain
+from .base import Adapter, ArgumentError, Buffer, DeviceError, Launch, Neff, dtype_named
 from .frameworks import Jax, NumPy, Torch, TorchXla
+from .machine import has_chip, select_chip
+from .neuron import Neuron
 
 __all__ = [
     "Adapter",
     "ArgumentError",
     "Buffer",
+    "DeviceError",
     "Jax",
     "Launch",
     "Neff",
+    "Neuron",
     "NumPy",
     "Torch",
     "TorchXla",
+    "default_adapter",
     "dtype_named",
     "select_chip",
+    "toolchain",
 ]
+
+
+def default_adapter(core: int | None = None) -> Adapter:
+    """Without a chip, the kernels go to whatever `nki` is, which under `ranvier exec` is the simulator."""
+    return Neuron(core) if has_chip() and not _is_simulated() else NumPy(core)
+
+
+def _is_simulated() -> bool:
+    return getattr(sys.modules.get("nki"), "__name__", "nki") != "nki"

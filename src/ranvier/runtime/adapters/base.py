@@ -1,6 +1,5 @@
 """What the runner asks of a device."""
 
-import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -17,6 +16,18 @@ Buffer = Any
 
 class ArgumentError(ValueError):
     """The caller's arrays do not fit the model."""
+
+
+class DeviceError(RuntimeError):
+    """The machine, or the vendor's software on it, cannot do what was asked. `code` is a short name for the cause."""
+
+    def __init__(self, code: str, message: str) -> None:
+        super().__init__(code, message)
+        self.code = code
+        self.message = message
+
+    def __str__(self) -> str:
+        return self.message
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,12 +98,10 @@ class Adapter(ABC):
     def wait(self) -> None:  # noqa: B027
         """Returns once every queued launch has run, and raises if one failed."""
 
+    def core_count(self) -> int:
+        """How many logical cores adapters of this kind can use."""
+        return 1
+
 
 def dtype_named(name: str) -> np.dtype[Any]:
     return np.dtype(getattr(ml_dtypes, name, name))
-
-
-def select_chip(target: str, lnc: int) -> None:
-    """Tells `nki` and the runtime what the kernels were written for."""
-    os.environ["NEURON_PLATFORM_TARGET_OVERRIDE"] = target.replace("trn1n", "trn1")
-    os.environ["NEURON_LOGICAL_NC_CONFIG"] = str(lnc)
