@@ -22,12 +22,15 @@ def add_device(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--device",
         choices=DEVICES,
-        help="where to run (default: RANVIER_DEVICE, else neuron if this machine has a chip and the vendor's nki)",
+        help="where to run (default: RANVIER_DEVICE, else neuron if this machine has a chip and its runtime)",
     )
 
 
 def add_strict(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--strict", action="store_true", default=None, help="turn the simulator's warnings into errors")
+    parser.add_argument(
+        "--perturb", action="store_true", default=None, help="give simulated activations the error that chips show"
+    )
 
 
 def add_json(parser: argparse.ArgumentParser) -> None:

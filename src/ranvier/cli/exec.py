@@ -15,17 +15,16 @@ from ranvier.base import files, progress
 from ranvier.cli import profile, show_warning
 from ranvier.cli.common import add_device, add_strict
 from ranvier.errors import InputError, UsageError
-from ranvier.hooks import aliases as torch_aliases
+from ranvier.hooks import aliases
 from ranvier.hooks import torch_xla as xla
+from ranvier.runtime.adapters import libnrt
 from ranvier.target import TARGETS
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add_device(parser)
     add_strict(parser)
-    parser.add_argument(
-        "--target", choices=TARGETS, help="the chip to simulate (default: NEURON_PLATFORM_TARGET_OVERRIDE, else trn2)"
-    )
+    parser.add_argument("--target", choices=TARGETS, help="the chip to compile for and simulate (default: as compile)")
     parser.add_argument("--profile", action="store_true", help="afterwards, model the time of the script's launches")
     profile.add_report(parser)
     parser.add_argument("-m", dest="is_module", action="store_true", help="run a module, as `python -m` does")
@@ -42,18 +41,20 @@ def run(args: argparse.Namespace) -> int:
     profiling = args.profile or args.json or profile.wants_timeline(args)
     if profiling and device == "neuron":
         raise UsageError("bad-option", "--profile models what the simulator traces. Add --device sim.")
+    if device == "neuron" and not libnrt.is_installed():
+        devices.require_vendor_nki()
     # Through the environment, the choices hold for each package that the script runs, too.
     os.environ["RANVIER_DEVICE"] = device
     if args.strict:
         os.environ["RANVIER_STRICT"] = "1"
     if args.target:
         os.environ["NEURON_PLATFORM_TARGET_OVERRIDE"] = args.target
-    torch_aliases.install()
+    if args.perturb:
+        os.environ["RANVIER_PERTURB"] = "1"
+    aliases.install(on_device=device == "neuron")
     launches: list[sim.Trace] = []
     with ExitStack() as stack:
-        if device == "neuron":
-            devices.require_vendor_nki()
-        else:
+        if device == "sim":
             xla.install()
             on_launch = launches.append if profiling else None
             stack.enter_context(sim.simulating(strict=devices.is_strict(), on_launch=on_launch, progress=progress.bar))

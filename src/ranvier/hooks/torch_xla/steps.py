@@ -2,7 +2,6 @@
 
 import atexit
 import gc
-import warnings
 from collections.abc import Callable, Sequence
 from itertools import compress
 from typing import Any
@@ -15,7 +14,7 @@ from torch_xla.debug import metrics
 
 from ranvier import api, flags
 from ranvier.base.torch_tensors import to_array, to_tensor
-from ranvier.errors import Notice
+from ranvier.errors import notify
 from ranvier.frontends import hlo
 from ranvier.runtime.package import Package
 
@@ -91,7 +90,7 @@ class Steps:
         for message in messages:
             if message not in self._announced:
                 self._announced.add(message)
-                warnings.warn(message, Notice, stacklevel=2)
+                notify(message)
 
 
 def take_over() -> None:
