@@ -5,6 +5,7 @@ import logging
 import os
 import re
 import shlex
+from collections import deque
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
@@ -22,8 +23,8 @@ _MODEL_TYPES = ("generic", "transformer", "transformer-inference", "unet-inferen
 _DOWNCAST_MODES = ("default", "all", "none")
 _DOWNCAST_OPS = ("dot", "scatter", "all_reduce", "reduce_scatter", "pow")
 
-# The vendor's back end has an open-ended family of undocumented flags, each with its value after an equals sign.
-_INTERNAL = re.compile(r"--(internal-[\w-]+|tensorizer-options|hlo2penguin-options)(=.*)?", re.DOTALL)
+# The vendor's back end has an open-ended family of undocumented flags.
+_INTERNAL = re.compile(r"--(((en|dis)able-)?internal-[\w-]+|(tensorizer|hlo2penguin)-options)(=.*)?", re.DOTALL)
 # People also write a flag and its value, or several flags, as one item of a list.
 _SEVERAL = re.compile(r"\s*-[\w-]+(\s|=[^-\s]\S*\s+-)")
 
@@ -59,6 +60,11 @@ _NO_EFFECT: dict[str, tuple[Callable[[str], object] | None, str]] = {
     "--enable-fast-loading-neuron-binaries": (None, "a package is never compressed"),
     "--execute-repetition": (int, "a package runs once for each call"),
     "--retry_failed_compilation": (None, "failures are never cached"),
+    "--hbm-scratchpad-page-size": (int, "a launch's scratch memory has the runtime's default pages"),
+    "--disable-dge": (None, "each transfer's descriptors are chosen with its kernel"),
+    "--compile_workdir": (str, "use --dump-ir to keep each stage"),
+    "--temp-dir": (str, "TMPDIR says where temporary files go"),
+    "--dump": (str, "use --dump-ir to keep each stage"),
 }
 _INF1_ONLY: dict[str, str] = {
     "--io-config": "inputs and outputs are those of the model",
@@ -134,14 +140,41 @@ def add_arguments(parser: argparse.ArgumentParser, *, target: str | None = None)
 
 
 def parse_with(parser: argparse.ArgumentParser, words: Sequence[str]) -> argparse.Namespace:
-    """Parses NEURON_CC_FLAGS and then `words`, so that the right-most of competing flags wins."""
-    words = [*_split(os.environ.get("NEURON_CC_FLAGS", "")), *words]
-    end = words.index("--") if "--" in words else len(words)
-    internal = [word for word in words[:end] if _INTERNAL.fullmatch(word)]
-    args = parser.parse_args([word for word in words[:end] if word not in internal] + words[end:])
-    reason = "it is for the vendor's own passes"
-    args.no_effect = args.no_effect | {word.partition("=")[0]: reason for word in internal}
+    """Parses NEURON_CC_FLAGS and then `words`, so that the right-most of competing flags wins.
+
+    The variable is shared with the vendor's compiler, so a flag in it that Ranvier does not know is only noted.
+    """
+    shared = _Parser(prog="NEURON_CC_FLAGS", add_help=False, allow_abbrev=False)
+    add_arguments(shared, target=parser.get_default("target"))
+    inherited, internal = _without_internal(_split(os.environ.get("NEURON_CC_FLAGS", "")))
+    args, unknown = shared.parse_known_args(inherited)
+    words, more_internal = _without_internal(words)
+    args, left = parser.parse_known_args(words, args)
+    if mistakes := [word for word in left if word not in unknown]:  # The frameworks repeat the variable here.
+        parser.error(f"unrecognized arguments: {' '.join(mistakes)}")
+    reasons = dict.fromkeys(internal + more_internal, "it is for the vendor's own passes")
+    strangers = [word for word in unknown if word.startswith("-")] or unknown
+    reasons |= dict.fromkeys(strangers, "it is in NEURON_CC_FLAGS, and Ranvier does not know it")
+    args.no_effect = args.no_effect | {word.partition("=")[0]: reason for word, reason in reasons.items()}
     return args
+
+
+def _without_internal(words: Sequence[str]) -> tuple[list[str], list[str]]:
+    """The other words, and the internal flags. Such a flag takes the next word, unless that is a flag or a file."""
+    kept: list[str] = []
+    internal: list[str] = []
+    remaining = deque(words)
+    while remaining and remaining[0] != "--":
+        word = remaining.popleft()
+        if not _INTERNAL.fullmatch(word):
+            kept.append(word)
+            continue
+        internal.append(word)
+        if remaining and "=" not in word:
+            stands_alone = remaining[0].startswith("-") or os.path.exists(remaining[0])
+            if word.endswith("-options") or not stands_alone:
+                remaining.popleft()
+    return [*kept, *remaining], internal
 
 
 def settings_from(args: argparse.Namespace) -> Settings:
@@ -178,7 +211,8 @@ def require_framework(framework: str) -> None:
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        raise UsageError("bad-option", f"{message}. `ranvier compile --help` lists the compiler's flags.")
+        origin = f" (in {self.prog})" if self.prog == "NEURON_CC_FLAGS" else ""
+        raise UsageError("bad-option", f"{message}{origin}. `ranvier compile --help` lists the compiler's flags.")
 
 
 def parse(compiler_args: str | Sequence[str] | None, *, target: str | None = None) -> Settings:

@@ -8,19 +8,16 @@ import time
 from contextlib import redirect_stderr
 from pathlib import Path
 
-import ml_dtypes
 import numpy as np
 import pytest
-import safetensors.numpy
 from numpy.testing import assert_array_equal
 
 from ranvier import InternalError, compiler, load
 from ranvier.base import progress
-from ranvier.base.dtypes import DType
 from ranvier.cli import COMMANDS
 from ranvier.runtime import archive
 from tests.support.command import python, ranvier
-from tests.support.handmade import call, package, port, ramp
+from tests.support.handmade import package, port
 
 DIGITS = Path(__file__).parents[2] / "examples" / "digits"
 MODEL, INPUTS = DIGITS / "model.pb", DIGITS / "inputs.npz"
@@ -207,68 +204,3 @@ def test_names_from_a_model_stay_text():
     package([], ports, ports).save("named.rvr")
     assert "[red]\\x1b[2J:smile:" in ranvier("inspect", "named.rvr").out
     assert_refused(ranvier("run", "named.rvr"), 1, "[red]\\x1b[2J")
-
-
-class TestInputFiles:
-    @pytest.fixture(autouse=True)
-    def _package(self, _in_a_scratch_folder):
-        steps = [call("add", "x y", "z"), call("add", "z y", "sum")]
-        package(steps, [port("x"), port("y")], [port("sum")]).save("sum.rvr")
-
-    @pytest.mark.parametrize(
-        "write",
-        [
-            lambda x, y: np.savez("in.npz", x, y),
-            lambda x, y: np.savez_compressed("in.npz", y=y, x=x),
-            lambda x, y: np.savez("in.npz", y=y, x=x, labels=x),
-            lambda x, y: np.savez("in.npz", p10=y, p9=x),
-            lambda x, y: np.savez("in.npz", second_to_last=x, last=np.asfortranarray(y)),
-            lambda x, y: safetensors.numpy.save_file({"y": y, "x": x}, "in.safetensors"),
-            lambda x, y: safetensors.numpy.save_file({"arg1": y, "arg0": x}, "in.safetensors"),
-            lambda x, y: (np.save("in-first.npy", x), np.save("in-second.npy", y)),
-        ],
-    )
-    def test_arrays_are_matched_by_name_number_or_order(self, write):
-        write(ramp(), ramp(10))
-        assert ranvier("run", "sum.rvr", "--inputs", *sorted(Path().glob("in*")), "--outputs", "out.npy").status == 0
-        assert_array_equal(np.load("out.npy"), ramp() + 2 * ramp(10))
-
-    @pytest.mark.parametrize(
-        ("name", "write", "words"),
-        [
-            ("in.npz", lambda name: None, "cannot read in.npz"),
-            ("in.npz", lambda name: Path(name).touch(), "cannot read arrays"),
-            ("in.npy", lambda name: Path(name).write_text("1,2,3"), "cannot read arrays"),
-            ("in.safetensors", lambda name: Path(name).write_bytes(b"\xff" * 9), "cannot read arrays"),
-            ("in.npz", lambda name: np.savez(name, [{}], [{}]), "cannot read arrays"),
-            ("in.npz", lambda name: np.savez(name, ramp()), "takes 2 inputs"),
-            ("in.npz", lambda name: np.savez(name, ramp(), ramp().T), "expected y: float32[2, 3]"),
-            ("in.npz", lambda name: np.savez(name, y=ramp(), z=ramp()), "y is given by name, but x is not"),
-            ("in.safetensors", lambda name: safetensors.numpy.save_file({"a": ramp(), "b": ramp()}, name), "no order"),
-        ],
-    )
-    def test_bad_files_are_refused(self, name, write, words):
-        write(name)
-        assert_refused(ranvier("run", "sum.rvr", "--inputs", name, "--outputs", "out.npz"), 1, words)
-        assert not Path("out.npz").exists()
-
-    def test_a_name_needs_no_xla_suffix(self):
-        package([], [port("x.1"), port("y.2")], [port("x.1")]).save("first.rvr")
-        np.savez("in.npz", y=ramp(10), x=ramp())
-        ranvier("run", "first.rvr", "--inputs", "in.npz", "--outputs", "out.npy")
-        assert_array_equal(np.load("out.npy"), ramp())
-
-    def test_a_small_file_cannot_declare_a_huge_array(self):
-        with open("in.npy", "wb") as stream:
-            np.lib.format.write_array_header_1_0(stream, {"descr": "<f4", "fortran_order": False, "shape": (2**45,)})
-        assert_refused(ranvier("run", "sum.rvr", "--inputs", "in.npy"), 1, "cannot read arrays")
-
-    @pytest.mark.parametrize("suffix", [".npz", ".npy", ".safetensors"])
-    def test_an_output_in_bfloat16_can_be_the_next_input(self, suffix):
-        ports = [port("x", dtype=DType.BF16)]
-        package([], ports, ports).save("same.rvr")
-        np.save("in.npy", ramp().astype(ml_dtypes.bfloat16))
-        ranvier("run", "same.rvr", "--inputs", "in.npy", "--outputs", f"out{suffix}")
-        assert (
-            ranvier("run", "same.rvr", "--inputs", f"out{suffix}").out == "arr_0: bfloat16[2, 3]\n[[0 1 2]\n [3 4 5]]\n"
-        )

@@ -54,6 +54,13 @@ def test_spellings_that_set_an_option(given, changes):
         "--retry_failed_compilation",
         "--internal-hlo2penguin-options='--expand-batch-norm-training --other'",
         ["--tensorizer-options=--enable-ccop-compute-overlap --other"],
+        "--internal-enable-dge-levels vector_dynamic_offsets",
+        "--internal-backend-options '--enable-verifier=false'",
+        "--enable-internal-neff-wrapper",
+        "--hbm-scratchpad-page-size=2048",
+        "--temp-dir=scratch",
+        "--disable-dge",
+        "--compile_workdir scratch",
         "--neuroncore-pipeline-cores 4",
         "--fast-math fp32-cast-matmult no-fast-relayout",
     ],
@@ -78,6 +85,16 @@ def test_the_environment_comes_first(monkeypatch):
     assert flags.parse("--lnc 2").options.lnc == 2
     monkeypatch.setenv("NEURON_PLATFORM_TARGET_OVERRIDE", "trn1")
     assert [flags.parse(given).options.target for given in ("", "--target inf2")] == ["trn1", "inf2"]
+
+
+def test_a_stranger_in_the_environment_is_only_noted(monkeypatch):
+    monkeypatch.setenv("NEURON_CC_FLAGS", "--new-pass value -O1 --other=3 --keep-fp32 a")
+    with pytest.warns(ranvier.Notice, match="NEURON_CC_FLAGS") as notices:
+        assert flags.parse("--keep-fp32 b --other=3").options == Options(lnc=2, optlevel=1, keep_fp32=("a", "b"))
+    assert [str(notice.message).split()[0] for notice in notices] == ["--new-pass", "--other"]
+    monkeypatch.setenv("NEURON_CC_FLAGS", "--auto-cast matmul")
+    with pytest.raises(UsageError, match=r"invalid choice.*in NEURON_CC_FLAGS"):
+        flags.parse(None)
 
 
 @pytest.mark.parametrize(

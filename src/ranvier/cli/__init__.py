@@ -10,7 +10,9 @@ from importlib import import_module
 from types import FrameType
 
 from ranvier import __version__
-from ranvier.errors import Error, InternalError, Notice, UsageError, printable
+from ranvier.base import files
+from ranvier.cli import overwriting
+from ranvier.errors import Error, InputError, InternalError, Notice, UsageError, printable
 
 __all__ = ["main"]
 
@@ -74,7 +76,9 @@ def _report_errors(command: str, words: list[str], own: type[Exception]) -> int:
         module = import_module(f"{__name__}.{command.replace('-', '_')}")
         parser = argparse.ArgumentParser(prog=f"ranvier {command}", description=COMMANDS[command], allow_abbrev=False)
         module.configure(parser)
-        status: int = module.run(_parse(parser, words))
+        args = _parse(parser, words)
+        overwriting.refuse(args)
+        status: int = module.run(args)
         sys.stdout.flush()
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
@@ -98,7 +102,9 @@ def _parse(parser: argparse.ArgumentParser, words: list[str]) -> argparse.Namesp
 def _report(error: Exception) -> int:
     if os.environ.get("RANVIER_TRACEBACK"):
         raise error
-    if isinstance(error, MemoryError):
+    if full := _full_disk_behind(error):
+        error = files.unwritable(full.filename or "a file", full)
+    elif isinstance(error, MemoryError):
         error = Error("host-memory", "this machine ran out of memory. Use a smaller batch, or a larger machine.")
     elif not isinstance(error, Error):
         advice = "This is a bug in Ranvier. Please report it; RANVIER_TRACEBACK=1 shows where it arose."
@@ -106,6 +112,15 @@ def _report(error: Exception) -> int:
     bug = isinstance(error, InternalError)
     print(f"{'internal error' if bug else 'error'} {printable(str(error))}", file=sys.stderr)
     return EXIT_BUG if bug else EXIT_USAGE if isinstance(error, UsageError) else EXIT_INPUT
+
+
+def _full_disk_behind(error: BaseException | None) -> OSError | None:
+    """A disk can fill up under any write, a library's too, and that is nobody's bug."""
+    while error is not None and not isinstance(error, InputError):
+        if isinstance(error, OSError) and files.is_out_of_space(error):
+            return error
+        error = error.__cause__ or error.__context__
+    return None
 
 
 def show_warning(message: Warning | str, *_: object, **__: object) -> None:

@@ -6,8 +6,9 @@ from pathlib import Path
 from ranvier import flags
 from ranvier.base import files
 from ranvier.base.units import counted, size
+from ranvier.cli import overwriting
 from ranvier.cli.common import add_model
-from ranvier.errors import UsageError, notify, printable
+from ranvier.errors import notify, printable
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -20,9 +21,7 @@ def run(args: argparse.Namespace) -> int:
     settings = flags.settings_from(args)
     output = args.output or Path(f"{args.model.resolve().name.split('.')[0] or 'model'}.rvr")
     files.require_folder(output)
-    for flag, path in {"--output": output, "--logfile": settings.logfile}.items():
-        if path and path.resolve() == args.model.resolve():
-            raise UsageError("bad-option", f"{flag} would overwrite the model, {path}. Choose another file.")
+    overwriting.refuse(argparse.Namespace(**vars(args) | {"output": output}))
     from ranvier import api
 
     package = api.build(args.model, settings)

@@ -97,7 +97,7 @@ def _contents(source: ModelSource) -> tuple[str, bytes]:
         return "the model", source
     if isinstance(source, str) and (not source or (re.search(r"[\n{\0]", source) and not os.path.exists(source))):
         return "the model", source.encode(errors="replace")
-    path = _model_in(Path(source)) if os.path.isdir(source) else source
+    path = model_in(Path(source)) if os.path.isdir(source) else source
     with files.reading(path) as stream:
         _require_size(str(path), os.fstat(stream.fileno()).st_size)
         return str(path), stream.read() if os.path.isfile(path) else stream.read(limits.FILE_BYTES + 1)
@@ -109,7 +109,7 @@ def _require_size(label: str, size: int) -> None:
         raise limits.exceeded(f"{label} holds {size:,} bytes", limits.FILE_BYTES, advice)
 
 
-def _model_in(folder: Path) -> Path:
+def model_in(folder: Path) -> Path:
     for suffix in _SUFFIXES:
         # torch_neuronx leaves a `metaneff.pb`, which describes the inputs, beside the graph.
         found = sorted(path for path in folder.glob(f"[!.]*{suffix}") if path.is_file() and "metaneff" not in path.name)

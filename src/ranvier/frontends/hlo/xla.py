@@ -1,4 +1,8 @@
-"""XLA's parsers for HLO text and StableHLO. They can abort on bad input, so they run in a process of their own."""
+"""XLA's parsers for HLO text and StableHLO. They can abort on bad input, so they run in a process of their own.
+
+It is kept between requests, since starting it takes far longer than most parses. A `multiprocessing` pool would import
+the user's main script again.
+"""
 
 import atexit
 import os
@@ -40,7 +44,7 @@ class _Parser:
 
     @property
     def is_ready(self) -> bool:
-        return self.owner == os.getpid() and self.process.poll() is None
+        return self.process.poll() is None
 
     def stop(self) -> None:
         if self.owner == os.getpid():
@@ -48,14 +52,14 @@ class _Parser:
             self.process.wait()
             self.connection.close()
 
-    def parse(self, dialect: Dialect, data: bytes) -> bytes | str:
+    def parse(self, dialect: Dialect, data: bytes) -> bytes | str | ImportError:
         """The serialised module, or why there is none."""
         try:
             self.connection.send((dialect, data))
             if not self.connection.poll(limits.PARSER_SECONDS):
                 self.stop()
                 return f"XLA's parser did not finish within {limits.PARSER_SECONDS} seconds"
-            answer: bytes | str = self.connection.recv()
+            answer: bytes | str | ImportError = self.connection.recv()
         except (EOFError, OSError):
             status = self.process.wait()
             return f"XLA's parser crashed ({signal.strsignal(-status) if status < 0 else f'exit status {status}'})"
@@ -69,6 +73,15 @@ _lock = threading.Lock()
 _parser: _Parser | None = None
 
 
+def _forget_the_parent() -> None:
+    """A forked child starts its own parser, and has none of the threads that may hold the lock."""
+    global _lock, _parser
+    _lock, _parser = threading.Lock(), None
+
+
+os.register_at_fork(after_in_child=_forget_the_parent)
+
+
 def to_proto(dialect: Dialect, data: bytes, label: str) -> bytes:
     """The `HloModuleProto` for UTF-8 text or MLIR bytecode."""
     global _parser
@@ -77,6 +90,9 @@ def to_proto(dialect: Dialect, data: bytes, label: str) -> bytes:
         if _parser is None or not _parser.is_ready:
             _parser = _Parser()
         answer = _parser.parse(dialect, data)
+    if isinstance(answer, ImportError):
+        problem = f"reading {_NAMES[dialect]} needs XLA's parser, which the installed jaxlib does not give ({answer})"
+        raise InputError("missing-extra", f"{problem}. Install jax and jaxlib 0.10, or give the model as an HLO proto.")
     if isinstance(answer, str):
         raise InputError(
             "invalid-model",

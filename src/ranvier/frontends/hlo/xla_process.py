@@ -1,10 +1,9 @@
 """The program that `xla.py` starts. It imports nothing of Ranvier, so that it starts quickly."""
 
+import importlib
 import resource
 import sys
 from multiprocessing.connection import Connection
-
-from jaxlib import _hlo, _jax  # type: ignore[attr-defined]
 
 _BASE_MEMORY = 4 << 30
 _MEMORY_PER_BYTE = 64
@@ -15,9 +14,12 @@ def _parse(dialect: str, data: bytes) -> bytes:
     _, hard = resource.getrlimit(resource.RLIMIT_DATA)
     wanted = _BASE_MEMORY + _MEMORY_PER_BYTE * len(data)
     resource.setrlimit(resource.RLIMIT_DATA, (wanted if hard == resource.RLIM_INFINITY else min(wanted, hard), hard))
+    core = importlib.import_module("jaxlib._jax")
     if dialect == "hlo":
-        return bytes(_hlo.hlo_module_from_text(data.decode()).as_serialized_hlo_module_proto())
-    return bytes(_jax.mlir.mlir_module_to_xla_computation(data).as_serialized_hlo_module_proto())
+        # Between jaxlib 0.10.0 and 0.10.2, HLO moved to a module of its own.
+        hlo = core if hasattr(core, "hlo_module_from_text") else importlib.import_module("jaxlib._hlo")
+        return bytes(hlo.hlo_module_from_text(data.decode()).as_serialized_hlo_module_proto())
+    return bytes(core.mlir.mlir_module_to_xla_computation(data).as_serialized_hlo_module_proto())
 
 
 def _serve(connection: Connection) -> None:
@@ -26,6 +28,8 @@ def _serve(connection: Connection) -> None:
         request = connection.recv()
         try:
             connection.send(_parse(*request))
+        except (ImportError, AttributeError) as error:
+            connection.send(ImportError(str(error)))
         except MemoryError:
             connection.send("it declares a constant that is too large to hold")
         except (RuntimeError, ValueError) as error:
