@@ -4,7 +4,7 @@ import pytest
 
 from ranvier import sim, timing
 from ranvier.errors import InputError
-from ranvier.target import TARGETS
+from ranvier.target import TARGETS, cycles
 
 with sim.simulating():
     import nki
@@ -13,20 +13,26 @@ with sim.simulating():
     import nki.language as nl
 
 TRN2 = TARGETS["trn2"]
+COSTS = TRN2.costs
 LOAD_2K = 8 * 2048 / 23
+ISSUE = COSTS.software_issue_ns
+FIRST_BYTE = ISSUE + TRN2.dma_latency_ns - TRN2.dma_issue_ns
+EXP_512 = (512 + COSTS.scalar_start_cycles) / TRN2.scalar_ghz
+SCALAR_LATENCY = COSTS.latency_cycles / TRN2.scalar_ghz
 
 
-def work(body, target="trn2", lnc=1, shape=(128, 8192), dtype="float32"):
-    return profile_of(body, target, lnc, shape, dtype).work
+def work(body, *args, **options):
+    return profile_of(body, *args, **options).work
 
 
-def profile_of(body, target="trn2", lnc=1, shape=(128, 8192), dtype="float32"):
+def profile_of(body, target="trn2", lnc=1, shape=(128, 8192), dtype="float32", reorder=False):
     def kernel(x):
         body(x)
         return x
 
     with sim.simulating(target):
-        return timing.profile_traces([sim.trace_kernel(nki.jit(kernel)[lnc], sim.Spec(shape, dtype))], timeline=True)
+        trace = sim.trace_kernel(nki.jit(kernel)[lnc], sim.Spec(shape, dtype))
+    return timing.profile_traces([trace], timeline=True, reorder=reorder)
 
 
 def tile(columns, dtype=nl.float32, rows=128, address=None):
@@ -41,11 +47,6 @@ def half(columns):
     return tile(columns, nl.bfloat16)
 
 
-def matmul(dtype, columns, dst=None, **options):
-    dst = bank(columns) if dst is None else dst
-    nisa.nc_matmul(dst=dst, stationary=tile(128, dtype), moving=tile(columns, dtype), accumulate=False, **options)
-
-
 def add(dst, left, right):
     nisa.tensor_tensor(dst=dst, data1=left, data2=right, op=nl.add)
 
@@ -58,117 +59,127 @@ def copy(dst, src):
     nisa.tensor_copy(dst=dst, src=src, engine=nisa.engine.vector)
 
 
-def summing_exp():
-    nisa.activation(
-        dst=tile(512),
-        op=nl.exp,
-        data=tile(512),
-        reduce_op=nl.add,
-        reduce_res=tile(1),
-        reduce_cmd=nisa.reduce_cmd.reset_reduce,
-    )
+def square(dst, data):
+    """An activation that needs no table."""
+    nisa.activation(dst=dst, op=nl.square, data=data)
 
 
+def load(dst, src, engine=None):
+    options = {} if engine is None else {"dge_mode": nisa.dge_mode.hwdge, "engine": engine}
+    nisa.dma_copy(dst=dst, src=src, **options)
+
+
+# Cycles for the elements, on trn1 and on trn2, by the vendor's formulas. Each instruction also has a fixed cost.
 CYCLES = {
-    "bf16 matmul": ("tensor", 512, 512, lambda: matmul(nl.bfloat16, 512)),
-    "fp32 matmul": ("tensor", 2048, 2048, lambda: matmul(nl.float32, 512)),
-    "matmul with ones": ("tensor", 1024, 1024, lambda: matmul(nl.float32, 512, is_stationary_onezero=True)),
-    "narrow matmul": ("tensor", 64, 64, lambda: matmul(nl.bfloat16, 8)),
-    "fp32 transpose": ("tensor", 512, 256, lambda: nisa.nc_transpose(dst=bank(128), data=tile(128))),
-    "fp32 copy": ("vector", 1024, 1024, lambda: copy(tile(1024), tile(1024))),
-    "bf16 copy": ("vector", 1024, 256, lambda: copy(half(1024), half(1024))),
-    "strided bf16 copy": ("vector", 1024, 512, lambda: copy(half(1024), half(2048)[:, ::2])),
-    "widely strided copy": ("vector", 512, 512, lambda: copy(tile(256), tile(2048)[:, ::8])),
-    "casting copy": ("vector", 1024, 1024, lambda: copy(half(1024), tile(1024))),
-    "fp32 add": ("vector", 1024, 1024, lambda: add(tile(512), tile(512), tile(512))),
-    "add from PSUM": ("vector", 512, 512, lambda: add(tile(512), tile(512), bank())),
-    "bf16 add": ("vector", 512, 256, lambda: add(half(512), half(512), half(512))),
-    "reduce": ("vector", 512, 512, lambda: nisa.tensor_reduce(dst=tile(1), op=nl.add, data=tile(512), axis=1)),
-    "bf16 reduce": ("vector", 256, 256, lambda: nisa.tensor_reduce(dst=half(1), op=nl.add, data=half(512), axis=1)),
-    "reciprocal": ("vector", 4096, 4096, lambda: nisa.reciprocal(dst=tile(512), data=tile(512))),
-    "bf16 zeros": ("vector", 256, 256, lambda: nisa.memset(dst=half(512), value=0.0, engine=nisa.engine.vector)),
-    "activation": ("scalar", 512, 512, lambda: exp(tile(512), tile(512))),
-    "one partition": ("scalar", 512, 512, lambda: exp(tile(512, rows=1), tile(512, rows=1))),
-    "activation with a sum": ("scalar", 576, 576, summing_exp),
-    "iota": ("gpsimd", 662, 662, lambda: nisa.iota(dst=tile(512, nl.int32), pattern=[[1, 512]])),
+    "fp32 copy": (1024, 1024, lambda n: copy(tile(n), tile(n))),
+    "bf16 copy": (1024, 256, lambda n: copy(half(n), half(n))),
+    "strided bf16 copy": (1024, 512, lambda n: copy(half(n), half(2 * n)[:, ::2])),
+    "widely strided copy": (2048, 2048, lambda n: copy(tile(n), tile(8 * n)[:, ::8])),
+    "fp32 add": (2048, 2048, lambda n: add(tile(n), tile(n), tile(n))),
+    "add from PSUM": (1024, 1024, lambda n: add(tile(n), tile(n), bank(n))),
+    "bf16 add": (1024, 512, lambda n: add(half(n), half(n), half(n))),
+    "reduce": (1024, 1024, lambda n: nisa.tensor_reduce(dst=tile(1), op=nl.add, data=tile(n), axis=1)),
+    "bf16 reduce": (512, 512, lambda n: nisa.tensor_reduce(dst=half(1), op=nl.add, data=half(n), axis=1)),
+    "bf16 zeros": (512, 512, lambda n: nisa.memset(dst=half(n), value=0.0, engine=nisa.engine.vector)),
+    "activation": (1024, 1024, lambda n: square(tile(n), tile(n))),
+    "one partition": (1024, 1024, lambda n: square(tile(n, rows=1), tile(n, rows=1))),
+    "iota": (1024, 1024, lambda n: nisa.iota(dst=tile(n, nl.int32), pattern=[[1, n]])),
 }
 
 
 @pytest.mark.parametrize("target", ["trn1", "trn2"])
 @pytest.mark.parametrize("name", CYCLES)
 def test_published_cycles(name, target):
-    engine, on_v2, on_v3, issue = CYCLES[name]
-    ghz = getattr(TARGETS[target], f"{engine}_ghz")
-    result = work(lambda x: issue(), target)
-    assert result.engine_busy_ns[engine] * ghz == pytest.approx(on_v2 if target == "trn1" else on_v3)
-    assert result.limiting_engine == engine
+    on_v2, on_v3, issue = CYCLES[name]
+    short, long = (work(lambda x, n=n: issue(n), target) for n in (1024, 2048))
+    ghz = getattr(TARGETS[target], f"{long.limiting_engine}_ghz")
+    assert (long.time_ns - short.time_ns) * ghz == pytest.approx(on_v2 if target == "trn1" else on_v3)
 
 
 def test_a_chain_of_one_element_instructions_takes_the_measured_189_ns_each():
     def body(x):
         value = tile(1)
         for _ in range(100):
-            exp(value, value)
+            square(value, value)
 
     assert work(body, "trn1").time_ns == pytest.approx(100 * 189, rel=0.01)
 
 
-def test_independent_work_hides_the_wait_between_dependent_instructions():
-    def chains(count):
-        def body(x):
-            for _ in range(count):
-                value = tile(512)
-                for _ in range(20):
-                    exp(value, value)
+@pytest.mark.parametrize(("interleaved", "reorder", "waits"), [(False, False, 38), (True, False, 0), (False, True, 0)])
+def test_only_interleaving_or_reordering_hides_the_wait_between_dependent_instructions(interleaved, reorder, waits):
+    def body(x):
+        first, second = tile(512), tile(512)
+        for value in [first, second] * 20 if interleaved else [first] * 20 + [second] * 20:
+            square(value, value)
 
-        return work(body).time_ns * TRN2.scalar_ghz / (20 * count)
-
-    assert chains(1) == pytest.approx(512 + 100 * 19 / 20)
-    assert chains(2) == pytest.approx(512, rel=0.01)
+    assert work(body, reorder=reorder).time_ns == pytest.approx(40 * EXP_512 + waits * SCALAR_LATENCY)
 
 
 def test_four_partitions_use_one_dma_engine_as_measured():
-    def body(x):
-        nisa.dma_copy(dst=tile(4096, nl.bfloat16, rows=4), src=x)
-
-    result = work(body, shape=(4, 4096), dtype="bfloat16")
+    result = work(
+        lambda x: load(tile(4096, nl.bfloat16, rows=4), x, nisa.engine.sync), shape=(4, 4096), dtype="bfloat16"
+    )
     assert result.engine_busy_ns["dma"] == pytest.approx(1416, rel=0.01)
     assert result.time_ns == pytest.approx(1300 + result.engine_busy_ns["dma"])
     assert result.hbm_bytes == 32768
 
 
-@pytest.mark.parametrize(("second", "expected"), [(0, 2), (64, 1)])
+@pytest.mark.parametrize(("second", "expected"), [(0, 32 * LOAD_2K), (64, ISSUE + 16 * LOAD_2K)])
 def test_transfers_queue_only_on_the_same_engines(second, expected):
     def body(x):
-        nisa.dma_copy(dst=tile(8192)[0:64, :], src=x[0:64, :])
-        nisa.dma_copy(dst=tile(8192)[second : second + 64, :], src=x[0:64, :])
+        load(tile(8192)[0:64, :], x[0:64, :])
+        load(tile(8192)[second : second + 64, :], x[0:64, :])
 
-    assert work(body).engine_busy_ns["dma"] == pytest.approx(expected * 16 * LOAD_2K)
-
-
-def test_short_runs_cost_as_much_as_longer_ones():
-    def load(step):
-        return work(lambda x: nisa.dma_copy(dst=tile(512), src=x[:, : 512 * step : step])).engine_busy_ns["dma"]
-
-    assert load(1) == pytest.approx(LOAD_2K)
-    assert load(2) == pytest.approx(8 * 512 * 30)
+    assert work(body).time_ns == pytest.approx(FIRST_BYTE + expected)
 
 
-def test_small_transfers_are_limited_by_their_issue():
+@pytest.mark.parametrize(("engine", "loads_first"), [(None, 16 + 1), ("sync", 2)])
+def test_a_queue_is_served_in_order_and_queues_share_the_engines(engine, loads_first):
+    def body(x):
+        load(tile(8192), x)
+        small = tile(512)
+        load(small, x[:, 0:512], engine and nisa.engine.sync)
+        for _ in range(100):
+            square(tile(512), small)
+
+    computing_from = work(body).time_ns - 100 * EXP_512
+    assert computing_from == pytest.approx(FIRST_BYTE + loads_first * LOAD_2K, abs=150)
+
+
+def test_short_runs_cost_more_than_their_bytes():
+    def busy(step):
+        return work(lambda x: load(tile(512), x[:, : 512 * step : step])).engine_busy_ns["dma"]
+
+    assert busy(1) == pytest.approx(LOAD_2K)
+    assert busy(2) >= 8 * 512 * COSTS.dma_run_ns
+
+
+@pytest.mark.parametrize(("engine", "each"), [("gpsimd", ISSUE), ("sync", 600)])
+def test_small_transfers_are_limited_by_their_issue(engine, each):
     def body(x):
         for column in range(50):
-            nisa.dma_copy(dst=tile(64), src=x[:, 64 * column : 64 * column + 64])
+            load(tile(64), x[:, 64 * column : 64 * column + 64], nisa.engine.sync if engine == "sync" else None)
 
     result = work(body)
-    assert result.limiting_engine == "sync"
-    assert result.time_ns == pytest.approx(49 * 600 + 1300 + 8 * 30)
+    assert (result.limiting_engine, result.bound) == (engine, "issuing transfers")
+    assert result.time_ns == pytest.approx(50 * each + 700, rel=0.01)
+
+
+@pytest.mark.parametrize(("engine", "delayed"), [(None, True), ("sync", False)])
+def test_a_plain_transfer_waits_behind_gpsimds_other_work(engine, delayed):
+    def body(x):
+        nisa.iota(dst=tile(16384, nl.int32), pattern=[[1, 16384]])
+        load(tile(8192), x, engine and nisa.engine.sync)
+
+    result = work(body)
+    assert (result.time_ns > result.engine_busy_ns["gpsimd"] + 16 * LOAD_2K) == delayed
 
 
 def stream(x, buffer):
     for column in range(0, 8192, 512):
         values = buffer()
-        nisa.dma_copy(dst=values, src=x[:, column : column + 512])
-        exp(values, values)
+        load(values, x[:, column : column + 512])
+        square(values, values)
 
 
 def test_fresh_tiles_overlap_and_a_reused_tile_serialises():
@@ -176,10 +187,51 @@ def test_fresh_tiles_overlap_and_a_reused_tile_serialises():
         only = tile(512)
         stream(x, lambda: only)
 
-    compute = (512 + 100) / TRN2.scalar_ghz
-    assert work(lambda x: stream(x, lambda: tile(512))).time_ns == pytest.approx(1300 + 16 * LOAD_2K + compute)
-    assert work(reusing).time_ns == pytest.approx(16 * (1300 + LOAD_2K + compute))
-    assert work(lambda x: stream(x, lambda: tile(512, address=(0, 0)))).time_ns == work(reusing).time_ns
+    assert work(lambda x: stream(x, lambda: tile(512))).time_ns == pytest.approx(FIRST_BYTE + 16 * LOAD_2K + EXP_512)
+    serial = work(reusing)
+    assert serial.time_ns == pytest.approx(16 * (FIRST_BYTE + LOAD_2K + EXP_512) + 15 * SCALAR_LATENCY)
+    assert (serial.bound, serial.limiting_engine, serial.waited_for) == ("waiting", "dma", "scalar")
+    assert work(lambda x: stream(x, lambda: tile(512, address=(0, 0)))).time_ns == serial.time_ns
+
+
+@pytest.mark.parametrize(("reorder", "overlaps"), [(False, False), (True, True)])
+def test_slices_of_one_tile_depend_on_each_other_unless_the_back_end_reorders(reorder, overlaps):
+    def body(x):
+        ring, slots = tile(8192), iter(range(0, 8192, 512))
+        stream(x, lambda: ring[:, nl.ds(next(slots), 512)])
+
+    assert (work(body, reorder=reorder).time_ns < 16 * (FIRST_BYTE + LOAD_2K)) == overlaps
+
+
+@pytest.mark.parametrize(("loads_on", "overlaps"), [(None, False), ("sync", True)])
+def test_a_store_that_waits_holds_up_later_loads_of_its_engine(loads_on, overlaps):
+    def body(x):
+        result = nl.ndarray(x.shape, x.dtype, buffer=nl.shared_hbm)
+        for column in range(0, 8192, 512):
+            values = tile(512)
+            load(values, x[:, column : column + 512], loads_on and nisa.engine.sync)
+            square(values, values)
+            nisa.dma_copy(dst=result[:, column : column + 512], src=values)
+
+    assert (work(body).time_ns < 16 * (FIRST_BYTE + LOAD_2K + EXP_512)) == overlaps
+
+
+@pytest.mark.parametrize(
+    ("functions", "loads"),
+    [
+        (["exp", "silu"] * 4, 8),
+        (["exp"] * 4 + ["silu"] * 4, 2),
+        (["exp", "log", "square", "exp"], 1),
+        (["tanh", "silu", "tanh", "sin"], 1),
+        (["relu", "copy"], 0),
+    ],
+)
+def test_changing_the_table_set_costs_a_load(functions, loads):
+    def body(x):
+        for function in functions:
+            nisa.activation(dst=tile(512), op=getattr(nl, function), data=tile(512))
+
+    assert work(body).time_ns == pytest.approx(len(functions) * EXP_512 + loads * 1283)
 
 
 def test_a_fresh_tile_waits_for_room():
@@ -190,7 +242,7 @@ def test_a_fresh_tile_waits_for_room():
         copy(ballast[:, 1:2], ballast[:, 0:1])
 
     result = work(body)
-    assert result.time_ns > 16 * (1300 + LOAD_2K)
+    assert result.time_ns > 16 * (FIRST_BYTE + LOAD_2K)
     assert result.spilled_bytes == 0
 
 
@@ -208,13 +260,29 @@ def test_tiles_that_do_not_fit_are_spilled():
     assert "spilling" in profile.notes[0]
 
 
-@pytest.mark.parametrize(("column", "waits"), [(0, True), (511, True), (512, False)])
-def test_a_load_waits_only_for_a_store_to_the_same_columns(column, waits):
+@pytest.mark.parametrize(
+    ("column", "reorder", "waits"), [(512, False, True), (0, True, True), (511, True, True), (512, True, False)]
+)
+def test_a_load_waits_for_a_store_to_its_tensor_or_with_reordering_to_its_bytes(column, reorder, waits):
     def body(x):
         nisa.dma_copy(dst=x[:, 0:512], src=tile(512))
         nisa.dma_copy(dst=tile(512), src=x[:, column : column + 512])
 
-    assert work(body).time_ns == pytest.approx(1300 + 2 * LOAD_2K + 1300 * waits)
+    assert work(body, reorder=reorder).time_ns == pytest.approx(FIRST_BYTE * (1 + waits) + 2 * LOAD_2K)
+
+
+def test_stores_to_one_tensor_overlap_but_loads_into_one_tile_do_not():
+    def moving(storing):
+        def body(x):
+            values = tile(8192)
+            for column in range(0, 8192, 512):
+                sides = x[:, column : column + 512], values[:, column : column + 512]
+                nisa.dma_copy(*(sides if storing else sides[::-1]))
+
+        return work(body).time_ns
+
+    assert moving(storing=True) == pytest.approx(FIRST_BYTE + 16 * LOAD_2K)
+    assert moving(storing=False) == pytest.approx(16 * (FIRST_BYTE + LOAD_2K))
 
 
 @pytest.mark.parametrize(("target", "overlaps"), [("trn1", False), ("trn2", True)])
@@ -223,7 +291,7 @@ def test_engines_share_ports_on_v2(rival, target, overlaps):
     def body(x):
         if rival == "psum":
             copy(tile(512), bank())
-            exp(tile(512), bank())
+            square(tile(512), bank())
         else:
             copy(tile(512), tile(512))
             nisa.iota(dst=tile(512, nl.int32), pattern=[[1, 512]])
@@ -236,43 +304,64 @@ def test_vector_and_scalar_take_turns_at_one_psum_bank():
     def body(x):
         shared = bank()
         copy(tile(512), shared)
-        exp(tile(512), shared)
+        square(tile(512), shared)
 
     result = work(body)
-    assert result.time_ns >= sum(result.engine_busy_ns.values())
+    assert result.time_ns == pytest.approx(sum(result.engine_busy_ns.values()))
 
 
-@pytest.mark.parametrize(("second_row", "cycles"), [(0, 1024), (64, 768)])
-def test_matmuls_on_different_parts_of_the_array_overlap(second_row, cycles):
-    def body(x):
-        for row in 0, second_row:
-            stationary, moving = half(128)[row : row + 64, :], half(512)[row : row + 64, :]
-            place = {"tile_position": (row, 0), "tile_size": (64, 128)}
-            nisa.nc_matmul(dst=bank(), stationary=stationary, moving=moving, accumulate=False, **place)
+def test_matmuls_on_different_parts_of_the_array_overlap():
+    def time_ns(second_row):
+        def body(x):
+            for row in (0, second_row) * 200:
+                stationary, moving = half(128)[row : row + 64, :], half(512)[row : row + 64, :]
+                place = {"tile_position": (row, 0), "tile_size": (64, 128)}
+                nisa.nc_matmul(dst=bank(), stationary=stationary, moving=moving, accumulate=False, **place)
 
-    assert work(body).time_ns * TRN2.tensor_ghz == pytest.approx(cycles)
+        return work(body).time_ns
+
+    assert time_ns(64) == pytest.approx(time_ns(0) / 2, rel=0.1)
 
 
-def test_each_trip_of_a_device_loop_drains():
+def test_tensor_runs_at_half_rate_after_a_long_pause():
+    def time_ns(pause_elements):
+        def body(x):
+            moving = half(8192)
+            for _ in range(10):
+                square(moving[:, 0:pause_elements], moving[:, 0:pause_elements])
+                for _ in range(64):
+                    nisa.nc_matmul(dst=bank(), stationary=half(128), moving=moving[:, 0:512], accumulate=False)
+
+        return work(body).time_ns - 10 * pause_elements / TRN2.scalar_ghz
+
+    assert time_ns(8192) - time_ns(512) == pytest.approx(9 * COSTS.tensor_warming_ns / 2, rel=0.01)
+
+
+def test_each_trip_of_a_device_loop_drains_and_costs_its_own_time():
     def body(x):
         def trip(i):
             values = tile(512)
-            nisa.dma_copy(dst=values, src=x[:, 0:512])
-            exp(values, values)
+            load(values, x[:, 0:512])
+            square(values, values)
 
         nl.fori_loop(0, 1000, trip)
-        exp(tile(512), tile(512))
+        square(tile(512), tile(512))
 
-    compute = (512 + 100) / TRN2.scalar_ghz
+    trip_ns = FIRST_BYTE + LOAD_2K + EXP_512 + SCALAR_LATENCY + COSTS.loop_trip_ns
     result = work(body)
-    assert result.time_ns == pytest.approx(1000 * (1300 + LOAD_2K + compute) + compute)
-    assert result.hbm_bytes == 1000 * 128 * 2048
-    assert result.instructions == 2001
+    assert result.time_ns == pytest.approx(COSTS.loop_entry_ns + 1000 * trip_ns + EXP_512)
+    assert (result.hbm_bytes, result.instructions) == (1000 * 128 * 2048, 2001)
+    assert result.waited_for == "a device loop"
+    assert sum(result.waited_for_ns.values()) == pytest.approx(result.time_ns - max(result.engine_busy_ns.values()))
 
 
-def test_two_cores_share_the_bandwidth_of_a_stack():
-    result = work(lambda x: nisa.dma_copy(dst=tile(8192), src=x), lnc=2)
-    assert result.hbm_bytes / result.engine_busy_ns["dma"] == pytest.approx(716)
+def test_two_cores_share_the_bandwidth_of_a_stack_only_while_both_use_it():
+    def rate(cores):
+        result = work(lambda x: load(tile(8192), x) if nl.program_id(0) in cores else None, lnc=2)
+        return result.hbm_bytes / (result.time_ns - FIRST_BYTE)
+
+    assert rate([0]) == pytest.approx(16 * 23)
+    assert rate([0, 1]) == pytest.approx(657, rel=0.03)
 
 
 def test_a_barrier_waits_for_the_other_core():
@@ -283,19 +372,34 @@ def test_a_barrier_waits_for_the_other_core():
         if nl.program_id(0) == 0:
             nisa.dma_copy(dst=tile(512), src=x[:, 0:512])
 
-    assert work(body, lnc=2).time_ns == pytest.approx(2 * (1300 + 128 * 2048 / 358))
+    result = work(body, lnc=2)
+    assert result.time_ns == pytest.approx(2 * (FIRST_BYTE + LOAD_2K) + COSTS.core_barrier_ns)
+    assert result.waited_for == "the other core"
 
 
-def test_collectives_are_reported_as_not_modelled():
+def test_a_collective_takes_its_measured_time_and_its_launch_pays_the_barrier_once():
     def body(x):
-        total = nl.ndarray(x.shape, x.dtype, buffer=nl.shared_hbm)
-        ncc.all_reduce(srcs=[x], dsts=[total], replica_group=ncc.ReplicaGroup([[0, 1]]), op=nl.add)
+        for _ in range(3):
+            part, total = (nl.ndarray((128, 32), x.dtype, buffer=nl.private_hbm) for _ in range(2))
+            ncc.all_reduce(srcs=[part], dsts=[total], replica_group=ncc.ReplicaGroup([[0, 1, 2, 3]]), op=nl.add)
 
-    assert any("all_reduce is not modelled" in note for note in profile_of(body).notes)
+    profile = profile_of(body)
+    assert profile.work.time_ns == profile.work.collective_ns == pytest.approx(3 * 11_300, rel=0.02)
+    assert profile.launch_overhead_ns == TRN2.launch_ns + 1e6
+
+
+def test_a_very_long_sum_into_one_psum_tile_slows_down():
+    def body(x):
+        total, stationary, moving = bank(1), half(128), half(1)
+        for step in range(cycles.PSUM_SUMS_MAX + 100):
+            nisa.nc_matmul(dst=total, stationary=stationary, moving=moving, accumulate=step > 0)
+
+    each = cycles.product_ns(cycles.Product(128, 128, 1), TRN2)
+    assert work(body).engine_busy_ns["tensor"] == pytest.approx(8292 * each + 100 * cycles.DEEP_SUM_NS)
 
 
 def test_an_empty_launch_costs_the_constant():
-    assert profile_of(lambda x: None).latency_ns == 20_000
+    assert profile_of(lambda x: None).latency_ns == TRN2.launch_ns
 
 
 def test_cores_that_wait_for_each_other_get_no_time():

@@ -38,7 +38,7 @@ def test_one_launch(once):
     assert (once.launch_count, once.hbm_bytes) == (1, 3 * 24)
     (kernel,) = once.kernels
     assert (kernel.name, [source.name for source in kernel.sources]) == ("combine", ["add.1"])
-    assert once.latency_ns == pytest.approx(20_000 + kernel.work.time_ns)
+    assert once.latency_ns == pytest.approx(once.target.launch_ns + kernel.work.time_ns)
 
 
 @pytest.mark.parametrize(
@@ -62,7 +62,7 @@ def test_json(saved):
     assert report["modelled"] and report["launch_count"] == 4
     assert list(report["engine_busy_ns"]) == ["tensor", "vector", "scalar", "gpsimd", "sync", "dma"]
     slowest = report["kernels"][0]
-    assert (slowest["source_ops"], slowest["calls"], slowest["limiting_engine"]) == ([HOSTILE, "add.1"], 4, "sync")
+    assert (slowest["source_ops"], slowest["calls"], slowest["limiting_engine"]) == ([HOSTILE, "add.1"], 4, "gpsimd")
     assert report["layer_ns"][HOSTILE] == pytest.approx(3 * report["layer_ns"]["layer.0"], rel=0.01)
     in_kernels = sum(kernel["time_ns"] for kernel in report["kernels"])
     assert report["latency_ns"] == pytest.approx(in_kernels + report["launch_overhead_ns"])
@@ -78,13 +78,13 @@ def test_the_trace_has_a_track_for_each_engine_and_slices_do_not_overlap(saved, 
     report = json.loads(ranvier("profile", saved, "--json", "--trace", tmp_path / "out.json").out)
     events = json.loads((tmp_path / "out.json").read_text())["traceEvents"]
     names = {event["tid"]: event["args"]["name"] for event in events if event["name"] == "thread_name"}
-    assert set(report["engine_busy_ns"]) <= set(names.values())
+    assert {"vector", "gpsimd", "dma from gpsimd"} <= set(names.values())
     ends = defaultdict(float)
     for event in (event for event in events if event["ph"] == "X"):
         assert event["ts"] >= ends[names[event["tid"]]] - 1e-6
         ends[names[event["tid"]]] = event["ts"] + event["dur"]
     assert 1e3 * ends["launches"] == pytest.approx(report["latency_ns"], abs=1)
-    assert ends["vector"] < ends["dma"] == pytest.approx(ends["launches"], abs=2e-3)
+    assert ends["vector"] < ends["dma from gpsimd"] == pytest.approx(ends["launches"], abs=2e-3)
 
 
 def test_the_page_is_self_contained_and_names_stay_text(saved, tmp_path):

@@ -55,9 +55,8 @@ def print_profile(profile: timing.Profile) -> None:
     def time(ns: float) -> list[str]:
         return [f"{duration(ns):>9}", f"{share(ns, profile.latency_ns):>5}"]
 
-    launches = f"{duration(profile.launch_overhead_ns)} at an assumed {duration(profile.target.launch_ns)} each"
     print(f"Modelled latency: {duration(profile.latency_ns)} on {profile.chip} (not measured on a device)")
-    print(f"Launches: {profile.launch_count:,}, which take {launches}")
+    print(f"Launches: {profile.launch_count:,}, which take {duration(profile.launch_overhead_ns)}")
     print(f"HBM traffic: {size(profile.hbm_bytes)}; instructions: {profile.work.instructions:,}\n")
     print_table(["engine", "busy", "share"], [[name, *time(busy)] for name, busy in profile.engine_busy_ns.items()])
     print()

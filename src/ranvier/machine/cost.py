@@ -1,77 +1,130 @@
-"""What instructions cost by the vendor's published formulas, summed over rolled loops. Overlap is not modelled."""
+"""What instructions cost by the formulas of `target.cycles`, summed over rolled loops. Waiting is not modelled."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 
 from ranvier.base.affine import coalesce
 from ranvier.base.dtypes import DType
 from ranvier.machine import ir
 from ranvier.machine.ir import Access, Engine, Memory, Piece
-from ranvier.target import DMA_ENGINES, PARTITIONS, Target
+from ranvier.target import Target, cycles
 
-ISSUE_CYCLES = 64
-SHORT_PENALTY_CYCLES = 100
-GPSIMD_START_CYCLES = 150
+_OPS = {
+    ir.Copy: "tensor_copy",
+    ir.Transpose: "nc_transpose",
+    ir.CopyWhere: "tensor_copy_predicated",
+    ir.Pick: "nc_n_gather",
+    ir.Memset: "memset",
+    ir.Iota: "iota",
+    ir.TensorTensor: "tensor_tensor",
+    ir.TensorScalar: "tensor_scalar",
+    ir.ScalarTensorTensor: "scalar_tensor_tensor",
+    ir.Activation: "activation",
+    ir.Reciprocal: "reciprocal",
+    ir.Reduce: "tensor_reduce",
+}
 
 
-def dma_ns(partitions: int, runs: int, run_bytes: int, target: Target) -> float:
-    """`runs` are those of one partition. Each engine serves its own few partitions in turn."""
-    served = min(partitions, PARTITIONS // DMA_ENGINES)
-    return served * runs * max(run_bytes, target.dma_min_run_bytes) / target.dma_engine_bytes_per_ns
-
-
-def _narrow(*accesses: Access) -> bool:
-    return all(access.dtype in (DType.BF16, DType.F16) for access in accesses)
-
-
-def _vector_passes(instruction: ir.Instruction, target: Target) -> float:
-    """Cycles for each element."""
-    dst, fast = instruction.dst, target.generation >= 3
-    if isinstance(instruction, ir.Copy | ir.TensorScalar) and fast and _narrow(dst, instruction.src):
-        in_sbuf = instruction.src.buffer.memory is Memory.SBUF
-        return 0.25 if in_sbuf and dst.dims[-1][0] == instruction.src.dims[-1][0] == 1 else 0.5
-    if isinstance(instruction, ir.TensorTensor):
-        if Memory.PSUM in (instruction.left.buffer.memory, instruction.right.buffer.memory):
-            return 1
-        return (0.5 if fast else 1) if _narrow(dst, instruction.left, instruction.right) else 2
-    if isinstance(instruction, ir.ScalarTensorTensor | ir.CopyWhere):
-        return 2
-    return 8 if isinstance(instruction, ir.Reciprocal) else 1
+def dma_ns(partitions: int, runs: int, run_bytes: int, target: Target, cores: int = 1) -> float:
+    """A load of `runs` for each partition, while `cores` do the like."""
+    return cycles.transfer_occupancy(cycles.Transfer(partitions, runs, run_bytes), target).ns(cores)
 
 
 def instruction_ns(instruction: ir.Instruction, target: Target) -> float:
-    engine = instruction.engine
-    if engine is Engine.DMA and not any(access.partitions for access in ir.accesses(instruction)):
-        return instruction.dst.count * instruction.dst.dtype.bytes / (DMA_ENGINES * target.dma_engine_bytes_per_ns)
+    """The time for which it holds its engine. For a transfer that is the DMA engines, and `issue` gives the rest."""
     if isinstance(instruction, ir.Dma):
-        far, near = sorted(
-            (instruction.dst, instruction.src), key=lambda access: access.buffer.memory is not Memory.HBM
-        )
-        stride, count = (coalesce(far.dims) or [(1, 1)])[-1]
-        run = min(count, near.count) if stride == 1 else 1
-        return max(target.dma_issue_ns, dma_ns(near.partitions, near.count // run, run * far.dtype.bytes, target))
-    elements = instruction.src.count if isinstance(instruction, ir.Reduce) else instruction.dst.count
-    if engine is Engine.TENSOR:
-        data = ir.accesses(instruction)[1]
-        passes = 4 if data.dtype is DType.F32 and not data.buffer.tfloat else 1
-        if isinstance(instruction, ir.Transpose) and target.generation >= 3:
-            passes = min(passes, 2)
-        return max(ISSUE_CYCLES, elements) * passes / target.tensor_ghz
-    if engine is Engine.GPSIMD:
-        return (GPSIMD_START_CYCLES + elements) / target.gpsimd_ghz
-    penalty = SHORT_PENALTY_CYCLES * max(0, 1 - elements / PARTITIONS)
-    if engine is Engine.SCALAR:
-        return (max(ISSUE_CYCLES, elements) + penalty) / target.scalar_ghz
-    return (max(ISSUE_CYCLES, elements * _vector_passes(instruction, target)) + penalty) / target.vector_ghz
+        return occupancy(instruction, target).ns()
+    if isinstance(instruction, ir.LoadRegister):
+        return cycles.sequencer_ns(target)
+    if isinstance(instruction, ir.Exchange | ir.Barrier):
+        return 0.0
+    if instruction.engine is Engine.TENSOR:
+        return cycles.product_ns(_product(instruction), target)
+    return cycles.stream_ns(_stream(instruction), target)
 
 
-def busy_ns(pieces: Iterable[Piece], target: Target) -> Counter[Engine]:
-    busy: Counter[Engine] = Counter()
+def occupancy(dma: ir.Dma, target: Target) -> cycles.Occupancy:
+    sides = dma.dst, dma.src
+    partitions = max(side.partitions for side in sides)
+    elements = min(side.count for side in sides)
+    run = min(_run(side) for side in sides)
+    run_bytes = run * max(side.dtype.bytes for side in sides)
+    writes_hbm, reads_hbm = (side.buffer.memory is Memory.HBM for side in sides)
+    return cycles.transfer_occupancy(
+        cycles.Transfer(partitions, elements / run, run_bytes, reads_hbm, writes_hbm), target
+    )
+
+
+def issue(dma: ir.Dma, target: Target) -> tuple[Engine, float]:
+    """The engine that issues a transfer, and its time for that."""
+    shifted = [side for side in (dma.dst, dma.src) if side.shift]
+    rows = max(dma.dst.partitions, dma.src.partitions) if any(side.pitch for side in shifted) else 0
+    engine = cycles.issuer()
+    return Engine(engine), cycles.issue_ns(engine, target, dynamic=bool(shifted), indexed_rows=rows)
+
+
+def busy_ns(pieces: Iterable[Piece], target: Target, cores: int = 1) -> Counter[Engine]:
+    """For one of `cores` that each run these pieces. Loads of activation tables are left out."""
+    busy: dict[Engine, float] = defaultdict(float)
+    hbm_ns = 0.0
     for piece in pieces:
         for instruction, times in ir.instructions(piece.statements()):
-            busy[instruction.engine] += round(times * instruction_ns(instruction, target))
-    return busy
+            if isinstance(instruction, ir.Dma):
+                held, (engine, issue_ns) = occupancy(instruction, target), issue(instruction, target)
+                busy[engine] += times * issue_ns
+                busy[Engine.DMA] += times * held.engine_ns
+                hbm_ns += times * held.hbm_ns
+            else:
+                busy[instruction.engine] += times * instruction_ns(instruction, target)
+    busy[Engine.DMA] = max(busy[Engine.DMA], cores * hbm_ns)
+    return Counter({engine: round(ns) for engine, ns in busy.items()})
 
 
 def busiest_ns(pieces: Iterable[Piece], target: Target) -> float:
     return max(busy_ns(pieces, target).values(), default=0)
+
+
+def _run(access: Access) -> int:
+    stride, count = (coalesce(access.dims) or [(1, 1)])[-1]
+    return count if stride == 1 else 1
+
+
+def _product(instruction: ir.Instruction) -> cycles.Product:
+    data = ir.accesses(instruction)[1]
+    fp32 = data.dtype is DType.F32 and not data.buffer.tfloat
+    transpose = isinstance(instruction, ir.Transpose)
+    return cycles.Product(data.partitions, data.count, instruction.dst.count, fp32, transpose)
+
+
+def _stream(instruction: ir.Instruction) -> cycles.Stream:
+    op, reads_out = _OPS[type(instruction)], False
+    inputs: list[ir.Scalar] = []
+    operators: tuple[str, ...] = ()
+    match instruction:
+        case ir.Copy(src=src) | ir.Transpose(src=src) | ir.Reciprocal(src=src):
+            inputs = [src]
+        case ir.CopyWhere(src=src, predicate=predicate):
+            inputs = [src, predicate]
+        case ir.Memset(value=0):
+            operators = ("zero",)
+        case ir.TensorTensor(fn=fn, left=left, right=right):
+            inputs, operators = [left, right], (fn,)
+        case ir.TensorScalar(src=src, stages=stages, maximum=maximum):
+            inputs, operators = [src], tuple(stage.fn for stage in stages)
+            if maximum:
+                op, reads_out = "tensor_scalar_reduce", True
+        case ir.ScalarTensorTensor(src=src, stages=(first, second)):
+            inputs, operators = [src, second.operand], (first.fn, second.fn)
+        case ir.Activation(src=src, total=total):
+            inputs, reads_out = [src], total is not None
+        case ir.Reduce(fn=fn, src=src):
+            inputs, operators = [src], (fn,)
+    accesses = [instruction.dst, *(each for each in inputs if isinstance(each, Access))]
+    elements, tiles = max(access.count for access in accesses), tuple(map(_tile, accesses))
+    return cycles.Stream(op, instruction.engine, elements, tiles, operators, reads_out, instruction.dst.partitions)
+
+
+def _tile(access: Access) -> cycles.Tile:
+    stride = next((stride for stride, count in reversed(access.dims) if count > 1), 1)
+    in_psum = access.buffer.memory is Memory.PSUM
+    return cycles.Tile(access.dtype.value, in_psum, cycles.stride_bytes(stride, access.dtype.bytes))

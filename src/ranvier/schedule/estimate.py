@@ -10,8 +10,9 @@ from ranvier.schedule.halo import halo_sizes
 from ranvier.schedule.plan import Machine
 from ranvier.schedule.routes import Cost, packed, route
 from ranvier.schedule.tiles import Lanes, Sizes, tile_count
+from ranvier.target import cycles
 
-INSTRUCTION_CYCLES = 100
+INSTRUCTION_CYCLES = cycles.SHORT_CYCLES
 OVERLAP = 6
 PANEL_ELEMENTS_MAX = 65535
 """With no more than this in a panel, every count and stride fits its field of an access pattern."""

@@ -1,17 +1,12 @@
-"""Every hardware number, once: `chips` has sizes and capabilities, `cycles` costs, and `ranges` the activations."""
+"""Every hardware number, once.
+
+`chips` has sizes, capabilities and constants; `cycles` and `overheads` the formulas of time; `ranges` the activations.
+"""
 
 from ranvier.target.chips import (
     DMA_ENGINES,
-    DMA_TRANSPOSE_COLUMNS,
-    DMA_TRANSPOSE_SHARE_HBM,
-    DMA_TRANSPOSE_SHARE_SBUF,
-    DYNAMIC_COPY_CYCLES,
-    FP32_MATMUL_FACTOR,
     GPSIMD_CORE_PARTITIONS,
-    GPSIMD_START_CYCLES,
-    ISSUE_CYCLES,
     MATMUL_MOVING_MAX,
-    OVERHEAD_CYCLES,
     PARTITIONS,
     PARTITIONS_PER_DMA_ENGINE,
     PATTERN_COUNT_MAX,
@@ -20,7 +15,6 @@ from ranvier.target.chips import (
     PSUM_BANK_BYTES,
     PSUM_BANKS,
     PSUM_ELEMENTS_MAX,
-    SHORT_ELEMENTS,
     TARGETS,
     VECTOR_TRANSPOSE_MAX,
     Target,
@@ -28,16 +22,8 @@ from ranvier.target.chips import (
 
 __all__ = [
     "DMA_ENGINES",
-    "DMA_TRANSPOSE_COLUMNS",
-    "DMA_TRANSPOSE_SHARE_HBM",
-    "DMA_TRANSPOSE_SHARE_SBUF",
-    "DYNAMIC_COPY_CYCLES",
-    "FP32_MATMUL_FACTOR",
     "GPSIMD_CORE_PARTITIONS",
-    "GPSIMD_START_CYCLES",
-    "ISSUE_CYCLES",
     "MATMUL_MOVING_MAX",
-    "OVERHEAD_CYCLES",
     "PARTITIONS",
     "PARTITIONS_PER_DMA_ENGINE",
     "PATTERN_COUNT_MAX",
@@ -46,7 +32,6 @@ __all__ = [
     "PSUM_BANKS",
     "PSUM_BANK_BYTES",
     "PSUM_ELEMENTS_MAX",
-    "SHORT_ELEMENTS",
     "TARGETS",
     "VECTOR_TRANSPOSE_MAX",
     "Target",

@@ -1,5 +1,6 @@
 """The sizes, speeds and capabilities of each chip. Figures are per physical NeuronCore."""
 
+import math
 from dataclasses import dataclass, replace
 
 PARTITIONS = 128
@@ -15,23 +16,57 @@ GPSIMD_CORE_PARTITIONS = 16
 DMA_ENGINES = 16
 PARTITIONS_PER_DMA_ENGINE = PARTITIONS // DMA_ENGINES
 
-# Cycles of the engine concerned, from the vendor's architecture guide and instruction reference.
-ISSUE_CYCLES = 64
-"""The least time between the starts of two instructions on one engine."""
-OVERHEAD_CYCLES = 100
-"""What a Vector or Scalar instruction pays for being short, and again for waiting on another."""
-SHORT_ELEMENTS = 128
-"""An instruction with fewer elements in a partition is short."""
-GPSIMD_START_CYCLES = 150
-DYNAMIC_COPY_CYCLES = 600
-"""The least that an on-chip access with a run-time offset takes."""
-FP32_MATMUL_FACTOR = 4
 
-DMA_TRANSPOSE_SHARE_HBM = 0.9
-DMA_TRANSPOSE_SHARE_SBUF = 0.5
-"""Throughput of a transposing transfer, as a share of a copy's, by where it reads."""
-DMA_TRANSPOSE_COLUMNS = 16
-"""A transposing transfer writes this many elements of each partition at a time."""
+@dataclass(frozen=True, slots=True)
+class Costs:
+    """What the formulas of `cycles` and `overheads` need. docs/timing.md gives the source of each figure."""
+
+    matmul_start_cycles: float
+    matmul_column_cycles: float
+    sparse_array_slowdown: float
+    """How much longer a matmul of narrow floats takes if it leaves the whole array empty."""
+    tensor_idle_ns: float
+    tensor_warming_ns: float
+    """After a pause longer than `tensor_idle_ns`, Tensor runs at half its rate for this long."""
+    vector_start_cycles: float
+    vector_psum_start_cycles: float
+    scalar_start_cycles: float
+    vector_readout_ns: float
+    scalar_readout_ns: float
+    """Reading out a running sum or maximum."""
+    reciprocal_cycles: float
+    hbm_read_gap_bytes: float
+    """Each contiguous run that is read from HBM holds it as long as this many more bytes would."""
+    software_issue_ns: float
+    """What GpSimd spends on issuing a transfer."""
+    loop_entry_ns: float
+    loop_trip_ns: float
+    to_device_bytes_per_ns: float
+    to_host_bytes_per_ns: float
+    collective_ns: tuple[tuple[int, float], ...]
+    """By the number of ranks, as are the next two: a small all-reduce."""
+    all_reduce_bytes_per_ns: tuple[tuple[int, float], ...]
+    ranks_barrier_ns: tuple[tuple[int, float], ...]
+    """The runtime's barrier before a launch that holds a collective."""
+
+    tensor_latency_ns: float = 100
+    """From the end of a matmul until another engine can use its result."""
+    latency_cycles: float = 100
+    """The same for Vector, Scalar and GpSimd, whose own next instruction must wait too if it needs the result."""
+    table_load_ns: float = 1283
+    dma_run_ns: float = 11
+    """The least that a DMA engine spends on a contiguous run."""
+    dma_transpose_share_hbm: float = 0.9
+    dma_transpose_share_sbuf: float = 0.68
+    """The throughput of a transposing transfer, as a share of a copy's, by where it reads."""
+    dynamic_issue_ns: float = 1000
+    indexed_row_ns: float = 5
+    """GpSimd's time for a transfer with a run-time offset, and for each row that it gathers or scatters."""
+    gpsimd_exchange_ns: float = 600
+    gpsimd_dma_bytes_per_ns: float = 153
+    core_barrier_ns: float = 2000
+    host_copy_ns: float = 7000
+    """The fixed time of a copy between host and device."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,11 +85,12 @@ class Target:
     gpsimd_ghz: float
     dma_engine_bytes_per_ns: float
     hbm_bytes_per_ns: float
-    """The bandwidth of one HBM stack, which the cores of a logical core share."""
+    """The bandwidth that one HBM stack reaches, which the cores of a logical core share."""
     dma_issue_ns: float
-    """The least time between the starts of two transfers. Documented for trn2; fitted for trn1."""
-    dma_min_run_bytes: int
-    """A shorter contiguous run occupies its DMA engine as long as one of this size. Fitted: 30 ns."""
+    """The least time between the starts of two transfers that Sync or Scalar issues."""
+    launch_ns: float
+    """The device's fixed time for each launch."""
+    costs: Costs
 
     exact_tensor_transpose: bool
     """A Tensor transpose moves bits, and lands in its input's type.
@@ -88,8 +124,11 @@ class Target:
     matmul_moving_max: int = MATMUL_MOVING_MAX
     dma_latency_ns: float = 1300
     """From a transfer's issue to its first byte. It includes `dma_issue_ns`."""
-    launch_ns: float = 20_000
-    """Assumed: the vendor publishes no figure."""
+
+    @property
+    def dma_min_run_bytes(self) -> int:
+        """Reading a shorter run from HBM spends more on the run than on its bytes."""
+        return round(max(self.costs.hbm_read_gap_bytes, self.costs.dma_run_ns * self.dma_engine_bytes_per_ns))
 
 
 _RUNTIME_BYTES = 96_000_000
@@ -105,8 +144,30 @@ _TRN1 = Target(
     gpsimd_ghz=1.4,
     dma_engine_bytes_per_ns=17,
     hbm_bytes_per_ns=410,
-    dma_issue_ns=950,
-    dma_min_run_bytes=510,
+    dma_issue_ns=730,
+    launch_ns=11_500,
+    costs=Costs(
+        matmul_start_cycles=0,
+        matmul_column_cycles=1.17,
+        sparse_array_slowdown=0.8,
+        tensor_idle_ns=math.inf,
+        tensor_warming_ns=0,
+        vector_start_cycles=45,
+        vector_psum_start_cycles=45,
+        scalar_start_cycles=21,
+        vector_readout_ns=57,
+        scalar_readout_ns=70,
+        reciprocal_cycles=8,
+        hbm_read_gap_bytes=290,
+        software_issue_ns=730,
+        loop_entry_ns=25_000,
+        loop_trip_ns=1400,
+        to_device_bytes_per_ns=13.7,
+        to_host_bytes_per_ns=1.5,
+        collective_ns=((2, 8500), (32, 23_000)),
+        all_reduce_bytes_per_ns=((2, 54), (32, 14.8)),
+        ranks_barrier_ns=((2, 0.26e6), (8, 2.5e6), (16, 3.8e6), (32, 5.1e6)),
+    ),
     exact_tensor_transpose=False,
     scalar_copies=False,
     constant_activation_bias=False,
@@ -133,9 +194,31 @@ _TRN2 = Target(
     scalar_ghz=1.2,
     gpsimd_ghz=1.2,
     dma_engine_bytes_per_ns=23,
-    hbm_bytes_per_ns=716,
+    hbm_bytes_per_ns=680,
     dma_issue_ns=600,
-    dma_min_run_bytes=690,
+    launch_ns=20_000,
+    costs=Costs(
+        matmul_start_cycles=14,
+        matmul_column_cycles=1,
+        sparse_array_slowdown=0,
+        tensor_idle_ns=3000,
+        tensor_warming_ns=6820,
+        vector_start_cycles=60,
+        vector_psum_start_cycles=140,
+        scalar_start_cycles=204,
+        vector_readout_ns=84,
+        scalar_readout_ns=280,
+        reciprocal_cycles=6.25,
+        hbm_read_gap_bytes=650,
+        software_issue_ns=650,
+        loop_entry_ns=10_000,
+        loop_trip_ns=5000,
+        to_device_bytes_per_ns=10,
+        to_host_bytes_per_ns=10,
+        collective_ns=((2, 9800), (4, 11_300), (8, 13_400)),
+        all_reduce_bytes_per_ns=((2, 48), (4, 125), (8, 62)),
+        ranks_barrier_ns=((2, 0.15e6), (4, 1e6), (8, 1.5e6), (16, 2e6), (32, 2.5e6), (64, 3e6)),
+    ),
     exact_tensor_transpose=True,
     scalar_copies=True,
     constant_activation_bias=True,

@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ranvier.base.units import duration, share
-from ranvier.target import DMA_ENGINES, FP32_MATMUL_FACTOR, PARTITIONS
+from ranvier.target import DMA_ENGINES, PARTITIONS
+from ranvier.target.cycles import FP32_MATMUL_PASSES
 from ranvier.timing.launch import LaunchTime
 from ranvier.timing.summary import Profile
 from ranvier.timing.timeline import Repeated, Timeline, Track
@@ -50,7 +51,7 @@ def roofline(profile: Profile) -> str:
     for tick in (10.0**power for power in range(bottom, floor(top) + 1)):
         parts += [_line(_LEFT, y(tick), _WIDTH - _RIGHT, y(tick)), _text(_LEFT - 8, y(tick) + 4, f"{tick:g}", "end")]
     corners = (_LEFT, y(bandwidth * 10**left)), (x(peak / bandwidth), y(peak)), (_WIDTH - _RIGHT, y(peak))
-    wide_peak = peak / FP32_MATMUL_FACTOR
+    wide_peak = peak / FP32_MATMUL_PASSES
     wide = (x(wide_peak / bandwidth), y(wide_peak)), (_WIDTH - _RIGHT, y(wide_peak))
     parts += [
         f'<polyline class="roof" stroke-dasharray="4" points="{_points(wide)}"/>',
@@ -76,9 +77,7 @@ def timeline(launch: LaunchTime, sbuf_bytes: int) -> str:
     parts = [_text(_LEFT - 8, 16, "kernels", "end"), *_kernel_row(launch)]
     top = _ROW
     for track in detail.tracks:
-        if not track.labels:
-            continue
-        core, engine, _ = track.resource
+        core, engine = track.core, track.engine
         busy = np.diff(_busy_until(track, detail.loops[core], edges))
         name = track.name if len(detail.loops) == 1 else f"core {core} {track.name}"
         parts += [_text(_LEFT - 8, top + 16, name, "end"), _area(engine, busy / edges[1], top, _ROW - 4)]
@@ -100,7 +99,7 @@ def _kernel_row(launch: LaunchTime) -> Iterable[str]:
     for call, work in launch.calls.items():
         width = _PLOT_WIDTH * work.time_ns / launch.work.time_ns
         if width >= 0.5:
-            tip = escape(f"{call.function}: {duration(work.time_ns)} (modelled), limited by {work.limiting_engine}")
+            tip = escape(f"{call.function}: {duration(work.time_ns)} (modelled), bound by {work.bound}")
             place = f'x="{left:.1f}" y="0" width="{width:.1f}" height="{_ROW - 4}"'
             yield f'<rect class="call {work.limiting_engine}" {place}><title>{tip}</title></rect>'
         left += width

@@ -1,25 +1,22 @@
-"""Turns one instruction into tasks on the engines and ports of its core."""
+"""Turns one instruction into tasks on the engines of its core."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass
 from itertools import product
+from math import ceil
 
 from ranvier.sim.trace import Access, Call, Instruction, Storage
-from ranvier.target import (
-    DMA_ENGINES,
-    ISSUE_CYCLES,
-    OVERHEAD_CYCLES,
-    PARTITIONS,
-    PARTITIONS_PER_DMA_ENGINE,
-    PSUM_BANK_BYTES,
-    Target,
-)
-from ranvier.timing.compute import gpsimd_cycles, streaming_cycles, tensor_cycles, vector_speedup
-from ranvier.timing.tasks import Hold, Resource, Tasks
-from ranvier.timing.transfers import Transfer, transfers
+from ranvier.target import DMA_ENGINES, PARTITIONS, PARTITIONS_PER_DMA_ENGINE, Target, cycles
+from ranvier.target.ranges import Tables
+from ranvier.timing import describe
+from ranvier.timing.tasks import NO_ENGINE, Account, Flow, Tasks
 
 ENGINES = ("tensor", "vector", "scalar", "gpsimd", "sync", "dma")
+ISSUING, TABLES = "issuing transfers", "loading tables"
+OTHER_CORE, DEVICE_LOOP, COLLECTIVE = "the other core", "a device loop", "a collective"
 
+TRANSFERS = frozenset({"dma_copy", "dma_transpose", "dma_compute", "sendrecv"})
+_ISSUERS = ("gpsimd", "sync", "scalar")
 _WHOLE_ARRAY = (PARTITIONS, PARTITIONS)
 _ARRAY_CELL = 32
 """The side of the smallest part of the systolic array that can run a matmul of its own."""
@@ -44,108 +41,139 @@ class Engines:
 
     span: Span
 
-    def __init__(
-        self, tasks: Tasks, target: Target, core: int, instructions: list[Instruction], hbm_sharers: int
-    ) -> None:
+    def __init__(self, tasks: Tasks, target: Target, core: int) -> None:
+        self.tables = Tables()
+        self.numbers = {engine: tasks.new_engine() for engine in (*ENGINES[:-1], "scalar's generator")}
+        tasks.tensor_engines.add(self.numbers["tensor"])
         self._tasks, self._target, self._core = tasks, target, core
-        self._unit = {engine: tasks.resource_number(Resource(core, engine)) for engine in ENGINES}
-        self._hbm_rate = min(target.dma_engine_bytes_per_ns, target.hbm_bytes_per_ns / hbm_sharers / DMA_ENGINES)
-        self._transfers = transfers(instructions, target)
-        # Two transfers share a DMA engine only if they share the first engine of one of them, so only those matter.
-        firsts = {work.engines.start for work in self._transfers.values()}
-        self._dma_units = {first: tasks.resource_number(Resource(core, "dma", first)) for first in sorted({0} | firsts)}
-        self._tiles_array = any(each.options.get("tile_size", _WHOLE_ARRAY) != _WHOLE_ARRAY for each in instructions)
-        self._uses_gpsimd = any(each.engine == "gpsimd" for each in instructions)
+        self._own = {engine: self.account(engine) for engine in ENGINES}
+        self._issuing = {engine: self.account(engine, ISSUING) for engine in _ISSUERS}
+        self._queues = {engine: self.account("dma", f"from {engine}") for engine in _ISSUERS}
+        self._latency = {engine: cycles.latency_ns(engine, target) for engine in ENGINES}
+        self._products: dict[Hashable, tuple[float, int]] = {}
+        self._streams: dict[Hashable, tuple[float, bool]] = {}
+        self._moves: dict[Hashable, describe.Move] = {}
+        self._array: dict[tuple[int, int], int] = {}
+        """For each cell of the array, the last matmul there that used only a part of the array."""
+        self._ports: dict[tuple[Hashable, str], int] = {}
+        """The last task of each engine at each port that two engines share."""
+        self._generating: list[int] = []
 
-    def issue(self, instruction: Instruction, after: list[int]) -> int:
-        """Adds the instruction's tasks and returns the one that completes it."""
-        engine = instruction.engine
-        if engine == "tensor":
-            return self._matmul(instruction, after)
-        if work := self._transfers.get(instruction):
-            return self._transfer(work, self._descriptor_generator(instruction, work), instruction.op, after)
-        tensors = [operand for operand in instruction.outputs + instruction.inputs if isinstance(operand, Access)]
-        if engine == "sync" or not tensors:
-            return self._tasks.add(self._unit["sync"], self._sequencer_ns(tensors), 0.0, instruction.op, after)
-        if engine == "gpsimd":
-            duration = gpsimd_cycles(instruction, tensors) / self._target.gpsimd_ghz
-            task = self._tasks.add(self._unit[engine], duration, 0.0, instruction.op, after)
-            self._tasks.holds[task] = Hold(((self._core, "sbuf"),), duration)
-            return task
-        return self._streaming(instruction, tensors, after)
+    def account(self, engine: str, activity: str = "") -> int:
+        return self._tasks.account_number(Account(self._core, engine, activity))
 
-    def move(self, tile: Storage, label: str, after: list[int]) -> int:
+    def matmul(self, instruction: Instruction, after: list[int], sums: int) -> int:
+        """`sums` matmuls have gone into the same tile since it was last read."""
+        options, inputs = instruction.options, instruction.inputs
+        key = inputs[0].shape, inputs[0].dtype, inputs[-1].shape, inputs[-1].dtype, instruction.op, *options.values()
+        known = self._products.get(key)
+        if known is None:
+            work = describe.product(instruction)
+            flops = 0 if work.transpose else 2 * inputs[0].size * work.columns
+            known = self._products[key] = cycles.product_ns(work, self._target), flops
+        duration, flops = known
+        self.span.flops += flops
+        if sums >= cycles.PSUM_SUMS_MAX:
+            duration += cycles.DEEP_SUM_NS
+        engine, account = self.numbers["tensor"], self._own["tensor"]
+        rows, columns = size = options.get("tile_size", _WHOLE_ARRAY)
+        if size == _WHOLE_ARRAY:
+            if self._array:
+                after += self._array.values()
+                self._array.clear()
+            return self._tasks.add(engine, account, duration, self._latency["tensor"], instruction.op, after)
+
+        # The engine goes on to the next matmul early, but this one's cells are taken until its result is ready.
+        row, column = options["tile_position"]
+        cells = list(product(range(row, row + rows, _ARRAY_CELL), range(column, column + columns, _ARRAY_CELL)))
+        after += {self._array[cell] for cell in cells if cell in self._array}
+        held = duration * rows * columns / PARTITIONS**2
+        task = self._tasks.add(engine, account, held, duration - held, instruction.op, after)
+        self._array.update(dict.fromkeys(cells, task))
+        return task
+
+    def stream(self, instruction: Instruction, after: list[int]) -> int:
+        engine, op = instruction.engine, instruction.op
+        key: list[Hashable] = [op, engine, *map(instruction.options.get, ("op", "op0", "op1"))]
+        in_psum = []
+        for operand in instruction.outputs + instruction.inputs:
+            if isinstance(operand, Access):
+                key += operand.shape, operand.strides, operand.dtype, operand.storage.memory, not operand.shift
+                if operand.storage.memory == "psum":
+                    in_psum.append(operand.storage)
+            else:
+                key.append(operand == 0)
+        duration = self._streams.get(geometry := tuple(key))
+        if duration is None:
+            duration = self._streams[geometry] = cycles.stream_ns(describe.stream(instruction), self._target)
+        if op == "activation" and self.tables.must_load(instruction.options["op"]):
+            after.append(~self.occupy("scalar", TABLES, self._target.costs.table_load_ns, "table load", []))
+
+        # Each is a port, and the other engine that uses it.
+        ports: list[tuple[Hashable, str]] = []
+        if not self._target.separate_ports:
+            in_psum = ["psum"] if in_psum else []
+            if engine != "scalar":
+                ports.append(("sbuf", "vector" if engine == "gpsimd" else "gpsimd"))
+        ports += [(tile, "vector" if engine == "scalar" else "scalar") for tile in in_psum]
+        after += [~self._ports[port] for port in ports if port in self._ports]
+        task = self._tasks.add(self.numbers[engine], self._own[engine], duration, self._latency[engine], op, after)
+        for port, _ in ports:
+            self._ports[port, engine] = task
+        return task
+
+    def on_registers(self, instruction: Instruction, after: list[int]) -> int:
+        """Assumed: it takes one issue interval, or a transfer's latency if it goes to HBM."""
+        in_hbm = any(not tensor.storage.on_chip for tensor in instruction.reads + instruction.writes)
+        duration = self._target.dma_latency_ns if in_hbm else cycles.sequencer_ns(self._target)
+        return self.occupy("sync", "", duration, instruction.op, after)
+
+    def occupy(self, engine: str, activity: str, duration: float, label: str, after: list[int]) -> int:
+        return self._tasks.add(self.numbers[engine], self.account(engine, activity), duration, 0.0, label, after)
+
+    def wait(self, reason: str, duration: float, label: str, after: list[int]) -> int:
+        """Time in which no engine of this core works."""
+        return self._tasks.add(NO_ENGINE, self.account("", reason), duration, 0.0, label, after)
+
+    def describe_move(self, instruction: Instruction) -> describe.Move:
+        options = instruction.options
+        key: list[Hashable] = [instruction.op, options.get("dge_mode"), options.get("engine")]
+        for tensor in instruction.outputs + instruction.inputs:
+            partition = describe.first_partition(tensor) if tensor.storage.row_bytes else None
+            key += tensor.shape, tensor.strides, tensor.dtype, partition, tensor.shift and tensor.shift.per_row
+        move = self._moves.get(geometry := tuple(key))
+        if move is None:
+            move = self._moves[geometry] = describe.move(instruction, self._target)
+        return move
+
+    def transfer(self, move: describe.Move, label: str, after: list[int]) -> int:
+        """The issuing engine waits for all that the transfer needs, but not for the data to arrive."""
+        tasks, issuer = self._tasks, move.issuer
+        self.span.hbm_bytes += move.hbm_bytes
+        engine, account = self.numbers[issuer], self._issuing[issuer]
+        if issuer == "scalar":
+            trigger = tasks.add(
+                engine, account, cycles.sequencer_ns(self._target), 0.0, label, after + self._generating
+            )
+            engine, account, after = self.numbers["scalar's generator"], self.account("", ISSUING), [trigger]
+        delay = self._target.dma_latency_ns - self._target.dma_issue_ns
+        issued = tasks.add(engine, account, move.issue_ns, delay, label, after)
+        if issuer == "scalar":
+            self._generating = [~issued]
+        queue = self._queues[issuer]
+        task = tasks.add(NO_ENGINE, queue, move.occupancy.ns(), 0.0, label, [issued])
+        tasks.flows[task] = Flow(queue, move.engines << DMA_ENGINES * self._core, *move.occupancy)
+        return task
+
+    def spill(self, tile: Storage, label: str, after: list[int]) -> int:
         """Spills or reloads a whole tile: between PSUM and SBUF with Vector, or between SBUF and HBM."""
+        target, partitions = self._target, tile.shape[0]
         self.span.spilled_bytes += tile.nbytes
         if tile.memory == "psum":
-            cycles = max(ISSUE_CYCLES, tile.row_bytes / 4)
-            return self._tasks.add(self._unit["vector"], cycles / self._target.vector_ghz, 0.0, label, after)
-        partitions = tile.shape[0]
-        busy_bytes = min(partitions, PARTITIONS_PER_DMA_ENGINE) * max(tile.row_bytes, self._target.dma_min_run_bytes)
-        engines = range(-(-partitions // PARTITIONS_PER_DMA_ENGINE))
-        return self._transfer(Transfer(engines, busy_bytes, tile.nbytes), self._unit["sync"], label, after)
-
-    def _sequencer_ns(self, tensors: list[Access]) -> float:
-        """Assumed: a register instruction takes one issue interval, or a transfer's latency if it goes to HBM."""
-        if any(not tensor.storage.on_chip for tensor in tensors):
-            return self._target.dma_latency_ns
-        return ISSUE_CYCLES / self._target.scalar_ghz
-
-    def _descriptor_generator(self, instruction: Instruction, work: Transfer) -> int:
-        mode = instruction.options.get("dge_mode")
-        if mode == "swdge" or work.indexed:
-            return self._unit["gpsimd"]
-        if mode == "hwdge" and instruction.options.get("engine") == "scalar":
-            return self._tasks.resource_number(Resource(self._core, "sync", 1))
-        return self._unit["sync"]
-
-    def _transfer(self, work: Transfer, generator: int, label: str, after: list[int]) -> int:
-        tasks, target = self._tasks, self._target
-        self.span.hbm_bytes += work.hbm_bytes
-        issued = [tasks.add(generator, target.dma_issue_ns, 0.0, label, after)]
-        duration = work.busy_bytes / (self._hbm_rate if work.hbm_bytes else target.dma_engine_bytes_per_ns)
-        delay = target.dma_latency_ns - target.dma_issue_ns
-        units = [unit for engine, unit in self._dma_units.items() if engine in work.engines]
-        parts = [tasks.add(unit, duration, delay, label, issued) for unit in units]
-        return parts[0] if len(parts) == 1 else tasks.join(parts)
-
-    def _matmul(self, instruction: Instruction, after: list[int]) -> int:
-        cycles, flops = tensor_cycles(instruction, self._target.generation)
-        self.span.flops += flops
-        duration = cycles / self._target.tensor_ghz
-        if not self._tiles_array:
-            return self._tasks.add(self._unit["tensor"], duration, 0.0, instruction.op, after)
-        rows, columns = instruction.options.get("tile_size", _WHOLE_ARRAY)
-        row, column = instruction.options.get("tile_position") or (0, 0)
-        cells = product([self._core], range(row, row + rows, _ARRAY_CELL), range(column, column + columns, _ARRAY_CELL))
-        share = rows * columns / PARTITIONS**2
-        task = self._tasks.add(self._unit["tensor"], duration * share, 0.0, instruction.op, after)
-        self._tasks.holds[task] = Hold(tuple(cells), duration)
-        return task
-
-    def _streaming(self, instruction: Instruction, tensors: list[Access], after: list[int]) -> int:
-        target, is_vector = self._target, instruction.engine == "vector"
-        is_v2 = target.generation == 2
-        ghz = target.vector_ghz if is_vector else target.scalar_ghz
-        speedup = vector_speedup(instruction, tensors) if is_vector and not is_v2 else 1
-        duration = streaming_cycles(instruction, tensors, speedup) / ghz
-        task = self._tasks.add(self._unit[instruction.engine], duration, OVERHEAD_CYCLES / ghz, instruction.op, after)
-
-        ports: list[Hashable] = []
-        if is_vector and self._uses_gpsimd and (is_v2 or speedup > 1):
-            ports.append((self._core, "sbuf"))
-        for tensor in tensors:
-            if tensor.storage.memory == "psum":
-                ports += [(self._core, "psum")] if is_v2 else self._banks(tensor)
-        if ports:
-            self._tasks.holds[task] = Hold(tuple(ports), duration)
-        return task
-
-    def _banks(self, tensor: Access) -> list[Hashable]:
-        storage = tensor.storage
-        if storage.address is None and storage.row_bytes <= PSUM_BANK_BYTES:
-            return [storage]
-        _, _, low, high = tensor.bounds()
-        base = storage.address[1] if storage.address else 0
-        banks = range((base + low) // PSUM_BANK_BYTES, (base + high - 1) // PSUM_BANK_BYTES + 1)
-        return [(self._core if storage.address else storage, bank) for bank in banks]
+            tiles = cycles.Tile("float32"), cycles.Tile("float32", in_psum=True)
+            duration = cycles.stream_ns(cycles.Stream("tensor_copy", "vector", tile.row_bytes // 4, tiles), target)
+            return self.occupy("vector", "", duration, label, after)
+        copy = cycles.Transfer(partitions, 1, tile.row_bytes, reads_hbm=label == "reload", writes_hbm=label == "spill")
+        engines = describe.engine_bits(0, ceil(partitions / PARTITIONS_PER_DMA_ENGINE))
+        move = describe.Move("sync", target.dma_issue_ns, engines, cycles.transfer_occupancy(copy, target), tile.nbytes)
+        return self.transfer(move, label, after)

@@ -16,6 +16,8 @@ from ranvier.sim.trace import Access, Instruction, Loop, Storage, walk
 from ranvier.timing.regions import Space
 from ranvier.timing.tasks import Tasks
 
+_LONGEST_LIST = 4
+
 Move = Callable[[Storage, str, list[int]], int]
 """Adds the tasks that copy a tile out or back in after the given tasks, and returns the last."""
 Uses = Callable[[], dict[Space, list[int]]]
@@ -83,15 +85,16 @@ class Pool:
         size = -(-storage.row_bytes // self._granule) * self._granule
         while self._free_bytes < size and self._spill(position):
             pass
-        after = self._tasks.shortened(self._take(size))
-        self._present[tile] = size, len(self._tasks.resource)
+        after = self._shortened(self._take(size))
+        self._present[tile] = size, len(self._tasks)
+        writers = {}
         if tile in self._saved:
             self._saved[tile] = self._move(storage, "reload", [*after, self._saved[tile]])
-            after = [self._saved[tile]]
+            writers, after = {~self._saved[tile]: self._saved[tile]}, []
         else:
             heappush(self._deaths, (storage.last, storage.serial, tile))
         for cell in tile.cells.values():
-            cell.writers, cell.readers = after.copy(), []
+            cell.writers, cell.readers = writers.copy(), {~task: task for task in after}
         tile.present = True
 
     def release(self, position: int) -> None:
@@ -121,15 +124,13 @@ class Pool:
         self.stays.append(Stay(size, first, users))
 
     def _last_users(self, tile: Space) -> list[int]:
-        if len(tile.cells) == 1:
-            (cell,) = tile.cells.values()
-            return self._tasks.shortened(cell.readers or cell.writers)
         users: set[int] = set()
         for cell in tile.cells.values():
-            users.update(cell.readers)
-            if cell.written or not cell.readers:
-                users.update(cell.writers)
-        return self._tasks.shortened(list(users))
+            users.update(cell.readers.values(), cell.writers.values())
+        return self._shortened(list(users))
+
+    def _shortened(self, tasks: list[int]) -> list[int]:
+        return tasks if len(tasks) <= _LONGEST_LIST else [self._tasks.join(tasks)]
 
     def _spill(self, position: int) -> bool:
         uses = self._uses()
@@ -143,7 +144,7 @@ class Pool:
         if victim is None or next_use(victim) == position:
             return False
         users = self._last_users(victim)
-        writers = {writer for cell in victim.cells.values() for writer in cell.writers}
+        writers = {writer for cell in victim.cells.values() for writer in cell.writers.values()}
         if writers != {self._saved.get(victim)}:
             self._saved[victim] = self._move(victim.storage, "spill", list(writers))
             users = [*users, self._saved[victim]]

@@ -81,7 +81,7 @@ def _headline(profile: Profile) -> str:
         "Modelled latency": duration(profile.latency_ns),
         "Busiest engine": profile.work.limiting_engine,
         "HBM traffic": size(profile.hbm_bytes),
-        f"Launches, at an assumed {duration(profile.target.launch_ns)}": f"{profile.launch_count:,}",
+        "Launches": f"{profile.launch_count:,}",
         "Instructions": f"{profile.work.instructions:,}",
     }
     return "<dl>" + "".join(f"<div><dt>{name}</dt><dd>{value}</dd></div>" for name, value in figures.items()) + "</dl>"

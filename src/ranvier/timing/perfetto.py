@@ -6,7 +6,6 @@ The repeats of a launch are drawn side by side, and only the first run of each d
 from collections.abc import Iterator
 from typing import Any
 
-from ranvier.timing.engines import ENGINES
 from ranvier.timing.launch import LaunchTime
 from ranvier.timing.summary import Profile
 from ranvier.timing.timeline import Track
@@ -23,7 +22,7 @@ def trace_events(profile: Profile) -> dict[str, Any]:
     drawn: set[int] = set()
     now = 0.0
     for launch, times, _ in profile.runs:
-        each = profile.target.launch_ns + launch.work.time_ns
+        each = launch.time_ns
         events.append(tracks.slice(0, "launches", launch.name, now, each))
         if times > 1:
             events.append(
@@ -31,7 +30,7 @@ def trace_events(profile: Profile) -> dict[str, Any]:
             )
         if id(launch) not in drawn:
             drawn.add(id(launch))
-            events += _launch_events(launch, tracks, now + profile.target.launch_ns)
+            events += _launch_events(launch, tracks, now + launch.overhead_ns)
         now += times * each
     note = f"Modelled times for {profile.target.name}. Nothing here was measured on a device."
     return {"traceEvents": tracks.metadata() + events, "displayTimeUnit": "ns", "otherData": {"note": note}}
@@ -40,7 +39,7 @@ def trace_events(profile: Profile) -> dict[str, Any]:
 class _Tracks:
     def __init__(self, cores: int) -> None:
         self._cores = cores
-        names = [(0, name) for name in _OVERVIEW] + [(core, engine) for core in range(cores) for engine in ENGINES]
+        names = [(0, name) for name in _OVERVIEW]
         self._numbers = {name: number for number, name in enumerate(names, 1)}
 
     def slice(self, core: int, track: str, name: str, start_ns: float, duration_ns: float) -> Event:
@@ -74,7 +73,7 @@ def _launch_events(launch: LaunchTime, tracks: _Tracks, begin: float) -> Iterato
             )
     for track in timeline.tracks:
         for label, start, end, count in _back_to_back(track):
-            event = tracks.slice(track.resource.core, track.name, label, begin + start, end - start)
+            event = tracks.slice(track.core, track.name, label, begin + start, end - start)
             yield event | {"args": {"instructions": count}}
 
 

@@ -48,18 +48,19 @@ class Cell:
         self.written = False
         self.overlaps: Sequence[Cell] = ()
         """For a cell that is written, the others that share a byte with it."""
-        self.writers: list[int] = []
-        self.readers: list[int] = []
+        self.writers: dict[int, int] = {}
+        self.readers: dict[int, int] = {}
 
 
 class Space:
     """Bytes that only its own cells touch: a tensor, or all the tiles of one memory that have explicit addresses."""
 
-    __slots__ = ("cells", "present", "storage")
+    __slots__ = ("cells", "present", "storage", "sums")
 
     def __init__(self, storage: Storage) -> None:
         self.storage = storage
         self.cells: dict[RegionKey, Cell] = {}
+        self.sums = 0
         self.present = not storage.row_bytes or storage.address is not None
         """False for a tile that has yet to be given room."""
 
@@ -78,7 +79,8 @@ class Space:
 class Spaces:
     """The spaces of one core."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, by_bytes: bool) -> None:
+        self._by_bytes = by_bytes
         self._of: dict[Storage, Space] = {}
         self._in_hbm: list[Storage] = []
         self._addressed: dict[str, Space] = {}
@@ -89,8 +91,19 @@ class Spaces:
         space = self._of.get(storage)
         if space is None:
             space = self._of[storage] = self._space_for(storage)
-        shift = access.shift and _shift_key(access)
-        key = access.offset, access.shape, access.strides, access.dtype, storage.row_bytes, storage.address, shift
+        if self._by_bytes:
+            shift = access.shift and _shift_key(access)
+            key = access.offset, access.shape, access.strides, access.dtype, storage.row_bytes, storage.address, shift
+        else:
+            key = (
+                0,
+                (storage.shape[0], storage.row_bytes),
+                (storage.row_bytes, 1),
+                "uint8",
+                storage.row_bytes,
+                storage.address,
+                None,
+            )
         cell = space.cells.get(key)
         if cell is None:
             cell = space.cells[key] = Cell(space)

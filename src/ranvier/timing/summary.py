@@ -14,7 +14,8 @@ from ranvier.options import Options
 from ranvier.runtime import program
 from ranvier.sim.trace import Trace
 from ranvier.target import TARGETS, Target
-from ranvier.timing.launch import NO_WORK, LaunchTime, Work, time_launch
+from ranvier.timing.launch import LaunchTime, time_launch
+from ranvier.timing.work import Work
 
 _SOURCES_SHOWN = 3
 
@@ -86,7 +87,7 @@ class Profile:
 
     @property
     def launch_overhead_ns(self) -> float:
-        return self.launch_count * self.target.launch_ns
+        return sum(run.times * run.launch.overhead_ns for run in self.runs)
 
     @property
     def latency_ns(self) -> float:
@@ -128,6 +129,10 @@ class Profile:
 def _work_json(work: Work) -> dict[str, Any]:
     return {
         "limiting_engine": work.limiting_engine,
+        "bound": work.bound,
+        "waited_for_ns": work.waited_for_ns,
+        "advice": work.advice,
+        "collective_ns": work.collective_ns,
         "engine_busy_ns": dict(work.engine_busy_ns),
         "instructions": work.instructions,
         "flops": work.flops,
@@ -140,9 +145,8 @@ def profile(model: Model, *, timeline: bool = False, advance: Callable[[], objec
     """Models one run of a package from its NKI text. `advance` is called as each distinct launch is done."""
     target, lnc = TARGETS[model.options.target], model.options.lnc
     launches = {}
-    with sim.simulating(target, lnc=lnc):
-        module: dict[str, Any] = {"__name__": "kernels"}
-        exec(compile(model.source, "kernels.py", "exec"), module)
+    module = vars(sim.load_module(model.source, "kernels.py"))
+    with sim.configured(target, lnc=lnc, device_rules=False):
         for launch in model.program.launches:
             arguments = [sim.Spec((size,), dtype.value) for size, dtype in launch.parameters]
             # A kernel holds on to its trace, so it is dropped from the module.
@@ -155,7 +159,7 @@ def profile(model: Model, *, timeline: bool = False, advance: Callable[[], objec
     notes: dict[str, None] = {}
 
     def cost(runs: list[Run]) -> float:
-        return sum(run.times * (run.launch.work.time_ns + target.launch_ns) for run in runs)
+        return sum(run.times * run.launch.time_ns for run in runs)
 
     def flatten(steps: Sequence[program.Step], times: int) -> Iterator[Run]:
         for step in steps:
@@ -176,14 +180,16 @@ def profile(model: Model, *, timeline: bool = False, advance: Callable[[], objec
     return _summarise(target, lnc, runs, list(notes))
 
 
-def profile_traces(traces: Sequence[Trace], *, timeline: bool = False) -> Profile:
+def profile_traces(traces: Sequence[Trace], *, timeline: bool = False, reorder: bool = False) -> Profile:
     """Models a sequence of launches, such as `on_launch` collects from a script. There must be at least one."""
-    runs = [Run(time_launch(trace, timeline=timeline), times) for trace, times in Counter(traces).items()]
+    runs = [
+        Run(time_launch(trace, timeline=timeline, reorder=reorder), times) for trace, times in Counter(traces).items()
+    ]
     return _summarise(traces[0].target, max(len(trace.cores) for trace in traces), runs, [])
 
 
 def _summarise(target: Target, lnc: int, runs: list[Run], notes: list[str]) -> Profile:
-    total = NO_WORK
+    total = Work()
     works: dict[str, Work] = {}
     calls: Counter[str] = Counter()
     sources: dict[str, dict[Source, None]] = defaultdict(dict)
@@ -192,7 +198,7 @@ def _summarise(target: Target, lnc: int, runs: list[Run], notes: list[str]) -> P
         total = total.plus(run.launch.work, run.times)
         notes += run.launch.notes
         for name, ops, work in _kernels_of(run):
-            works[name] = works.get(name, NO_WORK).plus(work, run.times)
+            works[name] = works.get(name, Work()).plus(work, run.times)
             calls[name] += run.times
             sources[name].update(dict.fromkeys(ops))
             modules = dict.fromkeys(source.module for source in ops if source.module) or {"": None}
@@ -209,14 +215,8 @@ def _kernels_of(run: Run) -> Iterator[tuple[str, tuple[Source, ...], Work]]:
     if not run.kernels:
         yield run.launch.name, (), run.launch.work
         return
-    waiting: dict[str, list[program.KernelCall]] = {}
-    for kernel in reversed(run.kernels):
-        waiting.setdefault(kernel.function, []).append(kernel)
-    barriers = NO_WORK  # They stand in the launch's own function, and are charged to its first kernel.
-    for call, work in sorted(run.launch.calls.items(), key=lambda item: item[0].serial):
-        if call.function == run.launch.name and len(run.launch.calls) > 1:
-            barriers = work
-            continue
-        named = waiting.get(call.function)
-        yield call.function, named.pop().sources if named else (), work.plus(barriers)
-        barriers = NO_WORK
+    named: dict[str, list[program.KernelCall]] = defaultdict(list)
+    for kernel in run.kernels:
+        named[kernel.function].append(kernel)
+    for (function, number), work in run.launch.calls.items():
+        yield function, named[function][number].sources if 0 <= number < len(named[function]) else (), work

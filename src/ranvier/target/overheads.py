@@ -1,0 +1,34 @@
+"""The time of what crosses a core's border: collectives between ranks, and copies to and from the host."""
+
+from math import log2
+
+import numpy as np
+
+from ranvier.target.chips import Target
+
+ByRanks = tuple[tuple[int, float], ...]
+
+
+def collective_ns(op: str, nbytes: int, ranks: int, target: Target) -> float:
+    """`nbytes` is the larger of a rank's input and result. An all-reduce has two phases, and the others one."""
+    costs = target.costs
+    moved = 0 if ranks == 1 else nbytes if op == "all_reduce" else nbytes / 2
+    return _between(costs.collective_ns, ranks) + moved / _between(costs.all_reduce_bytes_per_ns, ranks)
+
+
+def ranks_barrier_ns(ranks: int, target: Target) -> float:
+    """What a launch pays for holding collectives, however many, between `ranks` ranks."""
+    return _between(target.costs.ranks_barrier_ns, ranks) if ranks > 1 else 0.0
+
+
+def to_device_ns(nbytes: int, target: Target) -> float:
+    return target.costs.host_copy_ns + nbytes / target.costs.to_device_bytes_per_ns
+
+
+def to_host_ns(nbytes: int, target: Target) -> float:
+    return target.costs.host_copy_ns + nbytes / target.costs.to_host_bytes_per_ns
+
+
+def _between(measured: ByRanks, ranks: int) -> float:
+    """Interpolates by the logarithm of the ranks. Beyond what was measured, the nearest figure holds."""
+    return float(np.interp(log2(ranks), [log2(count) for count, _ in measured], [value for _, value in measured]))
