@@ -78,3 +78,47 @@ class Reader(nn.Module):
 
 def by_length(inputs: list[torch.Tensor]):
     return inputs, torch.tensor(int(inputs[0].shape[0] > 2))
+
+
+class Cached(nn.Module):
+    def __init__(self, length=4):
+        super().__init__()
+        self.cache = nn.Parameter(torch.zeros(length), requires_grad=False)
+
+    def forward(self, x):
+        updated = self.cache + x
+        return updated.sum(), updated
+
+
+class Total(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(5, 3)
+        self.register_buffer("total", torch.zeros(3))
+
+    def forward(self, x):
+        self.total += self.layer(x).sum(0)
+        return self.total * 2
+
+
+def carried(x, state, written):
+    """`state` is aliased to the last output."""
+    written.mul_(2)
+    return torch.complex(x, state), state + x
+
+
+def pad_to_bucket(inputs: list[torch.Tensor]):
+    index = int(len(inputs[0]) > 2)
+    return [nn.functional.pad(inputs[0], [0, [2, 4][index] - len(inputs[0])])], torch.tensor(index)
+
+
+def cut_state(shapes: list[list[list[int]]], states: list[torch.Tensor], index: torch.Tensor):
+    return [states[0][: shapes[int(index)][0][0]]]
+
+
+def lookup():
+    return filled(nn.Sequential(nn.Embedding(9, 4), nn.Linear(4, 2), nn.Tanh()))
+
+
+def recurrent():
+    return filled(nn.GRU(3, 4, batch_first=True))
