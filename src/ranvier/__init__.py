@@ -3,17 +3,34 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from ranvier.errors import Error, InputError, InternalError, Notice, UnsupportedError
+from ranvier.errors import Error, InputError, InternalError, Notice, UnsupportedError, UsageError
 
 if TYPE_CHECKING:
     from ranvier.api import compile
+    from ranvier.runtime.memory import DeviceArray
     from ranvier.runtime.package import Package, load
 
 __version__ = "0.1.0"
-__all__ = ["Error", "InputError", "InternalError", "Notice", "Package", "UnsupportedError", "compile", "load"]
+__all__ = [
+    "DeviceArray",
+    "Error",
+    "InputError",
+    "InternalError",
+    "Notice",
+    "Package",
+    "UnsupportedError",
+    "UsageError",
+    "compile",
+    "load",
+]
 
 # Imported on first use, so that the command line starts without NumPy.
-_HOMES = {"compile": "ranvier.api", "Package": "ranvier.runtime.package", "load": "ranvier.runtime.package"}
+_HOMES = {
+    "DeviceArray": "ranvier.runtime.memory",
+    "compile": "ranvier.api",
+    "Package": "ranvier.runtime.package",
+    "load": "ranvier.runtime.package",
+}
 
 
 def __getattr__(name: str) -> object:

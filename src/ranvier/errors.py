@@ -2,6 +2,9 @@
 
 import inspect
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from importlib.util import find_spec
 
 __all__ = ["Error", "InputError", "InternalError", "Notice", "UnsupportedError", "UsageError"]
@@ -39,8 +42,24 @@ class Notice(UserWarning):
     """Something that changes values or where they are computed, such as narrowing float64."""
 
 
+_collected: ContextVar[list[str] | None] = ContextVar("notices", default=None)
+
+
+@contextmanager
+def collecting_notices() -> Iterator[list[str]]:
+    """Lists the notices that this thread gives inside the block. They are still given."""
+    notices: list[str] = []
+    token = _collected.set(notices)
+    try:
+        yield notices
+    finally:
+        _collected.reset(token)
+
+
 def notify(message: str | Warning) -> None:
     """Gives a `Notice` at the user's own line: the nearest caller outside Ranvier."""
+    if (notices := _collected.get()) is not None:
+        notices.append(str(message))
     frame, level = inspect.currentframe(), 1
     while frame and frame.f_globals.get("__name__", "").partition(".")[0] in ("ranvier", "contextlib"):
         frame, level = frame.f_back, level + 1

@@ -2,22 +2,21 @@
 
 import logging
 import os
-import threading
 import time
-import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from types import MappingProxyType
 
 from ranvier import compiler, reproducer
 from ranvier.api import cache as caches
 from ranvier.api.journal import Journal, journal_for
+from ranvier.api.weights import Weights, bind
 from ranvier.base import progress
 from ranvier.base.dtypes import Array
 from ranvier.base.files import StrPath
 from ranvier.base.gc import collector_paused
-from ranvier.errors import InputError, InternalError, Notice, notify, require_extra
+from ranvier.device.chip import default_chip
+from ranvier.errors import InputError, InternalError, collecting_notices, notify, require_extra
 from ranvier.graph import text
 from ranvier.graph.ir import Model
 from ranvier.options import Options, Settings
@@ -28,18 +27,19 @@ __all__ = ["build", "compile", "read_model"]
 
 PT2_SUFFIX = ".pt2"
 _DEFAULTS = Options()
-_recording = threading.Lock()  # `catch_warnings` swaps state that all threads share.
 
 
 def compile(
     model: StrPath | bytes,
-    target: str = _DEFAULTS.target,
-    lnc: int = _DEFAULTS.lnc,
+    target: str | None = None,
+    lnc: int | None = None,
     auto_cast: str = _DEFAULTS.auto_cast,
     auto_cast_type: str = _DEFAULTS.auto_cast_type,
     *,
+    weights: Weights | None = None,
     keep_fp32: Iterable[str] = (),
     native_int64: bool = _DEFAULTS.native_int64,
+    narrow_float64: bool = _DEFAULTS.narrow_float64,
     optlevel: int = _DEFAULTS.optlevel,
     max_instructions: int = _DEFAULTS.max_instructions,
     cache: bool | StrPath = True,
@@ -48,8 +48,10 @@ def compile(
 ) -> Package:
     """Compiles HLO or StableHLO, given as a path, bytes or text, or the path of a `.pt2` file.
 
+    `weights` gives values to parameters, by name or position. They are packed, and `run` takes only the others.
     `cache` is a folder or URL, `True` for the default cache, or `False` for none.
     """
+    target, lnc = default_chip(target, lnc)
     options = Options(
         target=target,
         lnc=lnc,
@@ -57,6 +59,7 @@ def compile(
         auto_cast_type=auto_cast_type,
         keep_fp32=(keep_fp32,) if isinstance(keep_fp32, str) else tuple(keep_fp32),
         native_int64=native_int64,
+        narrow_float64=narrow_float64,
         optlevel=optlevel,
         max_instructions=max_instructions,
     )
@@ -66,7 +69,7 @@ def compile(
         dump_ir=None if dump_ir is None else Path(dump_ir),
         verbose=logging.INFO if verbose else logging.WARNING,
     )
-    return build(model, settings)
+    return build(model, settings, weights=weights)
 
 
 def read_model(source: StrPath | bytes) -> Model:
@@ -95,12 +98,17 @@ def path_ending(source: StrPath | bytes, suffix: str) -> Path | None:
 
 
 def build(
-    model: Model | StrPath | bytes, settings: Settings, state: Mapping[str, Array] = MappingProxyType({})
+    model: Model | StrPath | bytes,
+    settings: Settings,
+    state: Mapping[str, Array | None] = MappingProxyType({}),
+    *,
+    weights: Weights | None = None,
 ) -> Package:
-    """`state` gives the first values of the model's state, by parameter name."""
+    """`state` gives the first values of the model's state, by parameter name. `None` leaves one without a value."""
     with journal_for(settings) as journal, progress.bar("compiling", None):
         start = time.perf_counter()
         read = model if isinstance(model, Model) else read_model(model)
+        read = read if weights is None else bind(read, weights)
         journal.describe(read)
         journal.stage("read", time.perf_counter() - start, lambda: text.dump(read.graph))
         try:
@@ -135,21 +143,7 @@ def _cached_code(model: Model, settings: Settings, journal: Journal) -> Code:
         for notice in entry.notices:
             notify(notice)
         return entry.code
-    with _recording_notices() as notices:
+    with collecting_notices() as notices:
         code = compile_afresh()
     slot.store(caches.Entry(code, notices, stages))
     return code
-
-
-@contextmanager
-def _recording_notices() -> Iterator[list[str]]:
-    """Gives the block's warnings once it ends, and lists the notices among them, for a cache hit to repeat."""
-    notices: list[str] = []
-    caught: list[warnings.WarningMessage] = []
-    try:
-        with _recording, warnings.catch_warnings(record=True, action="always", category=Notice) as caught:
-            yield notices
-    finally:
-        for warning in caught:
-            notify(warning.message)
-    notices += [str(warning.message) for warning in caught if issubclass(warning.category, Notice)]

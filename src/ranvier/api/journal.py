@@ -4,7 +4,7 @@ import logging
 import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TextIO
 
@@ -24,7 +24,8 @@ class Journal:
 
     def note(self, line: str) -> None:
         for stream in self._streams:
-            print(printable(line), file=stream, flush=True)
+            with files.writing(getattr(stream, "name", "the log")):
+                print(printable(line), file=stream, flush=True)
 
     def describe(self, model: Model) -> None:
         self.note(f"model {model.name}: {len(model.graph.parameters)} inputs, {len(model.graph.outputs)} outputs")
@@ -55,7 +56,8 @@ def journal_for(settings: Settings) -> Iterator[Journal]:
         logs: list[TextIO] = []
         if settings.logfile:
             with files.writing(settings.logfile):
-                logs.append(stack.enter_context(settings.logfile.open("w", encoding="utf-8")))
+                logs.append(settings.logfile.open("w", encoding="utf-8"))
+            stack.callback(_close, logs[0])
         if settings.dump_ir:
             with files.writing(settings.dump_ir):
                 settings.dump_ir.mkdir(parents=True, exist_ok=True)
@@ -64,5 +66,11 @@ def journal_for(settings: Settings) -> Iterator[Journal]:
             yield Journal(streams, settings.dump_ir, debug=settings.verbose <= logging.DEBUG)
         except Error as error:
             for log in logs:
-                print(printable(f"error {error}"), file=log)
+                with suppress(OSError):
+                    print(printable(f"error {error}"), file=log)
             raise
+
+
+def _close(log: TextIO) -> None:
+    with suppress(OSError):  # Each line was flushed, so a failure has been reported already.
+        log.close()

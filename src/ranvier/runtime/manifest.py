@@ -1,18 +1,17 @@
 """`manifest.json`: a compiled program as the plain data that the runner reads, and back."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
-from typing import Any, assert_never
+from pathlib import PureWindowsPath
+from typing import TYPE_CHECKING, Any, assert_never
 
 from ranvier import __version__
 from ranvier.base.dtypes import DType
 from ranvier.base.location import Source
-from ranvier.compiler import Compiled
 from ranvier.errors import InputError
-from ranvier.graph import ops
-from ranvier.graph.ir import Model
 from ranvier.options import Options
+from ranvier.runtime.boundary import Json
 from ranvier.runtime.program import (
     Call,
     Encoding,
@@ -27,13 +26,17 @@ from ranvier.runtime.program import (
     Step,
     While,
 )
-from ranvier.runtime.runner import Json
 
-FORMAT = 1
+if TYPE_CHECKING:
+    from ranvier.compiler import Compiled
+    from ranvier.graph.ir import Check, Model
+
+FORMAT = 2
 """Rises whenever an older Ranvier could misread a package."""
 
 
-def describe(model: Model, compiled: Compiled) -> Json:
+def describe(model: "Model", compiled: "Compiled", originals: Mapping[str, tuple[Sequence[int], str]]) -> Json:
+    """`originals` gives the shape and type of each of the model's weights that is packed."""
     program = compiled.program
     inputs = [write_port(*pair) for pair in zip(compiled.inputs, program.inputs, strict=True)]
     outputs = [write_port(*pair) for pair in zip(compiled.outputs, program.outputs, strict=True)]
@@ -42,12 +45,22 @@ def describe(model: Model, compiled: Compiled) -> Json:
     for output, index in model.aliases.items():
         if index in model.state:
             outputs[output]["state"] = inputs[index]["name"]
+    if model.seed is not None:
+        inputs[model.seed]["role"] = "seed"
+    if model.checks:
+        outputs[-1]["role"] = "status"
     sources: dict[Source, int] = {}
     steps = _write_steps(program.steps, sources)
+    checks = [_write_check(check, sources) for check in model.checks]
+    limits = [
+        _write_check(limit.check, sources)
+        | {"input": limit.parameter, "low": limit.low, "high": limit.high, "ignored": limit.ignored}
+        | {"offset": limit.offset, "shape": list(limit.shape), "strides": list(limit.strides)}
+        for limit in model.limits
+    ]
     files = {file: index for index, file in enumerate(dict.fromkeys(source.file for source in sources))}
     options = asdict(compiled.options) | {"keep_fp32": list(compiled.options.keep_fp32)}
     weights = zip(program.weights, compiled.preparation.outputs, strict=True)
-    originals = {node.op.name: node for node in compiled.preparation.nodes if isinstance(node.op, ops.Weight)}
     return {
         "format": FORMAT,
         "compiler": f"ranvier {__version__}",
@@ -62,14 +75,25 @@ def describe(model: Model, compiled: Compiled) -> Json:
         "outputs": outputs,
         "weights": [{"tensor": name, "size": node.size, "dtype": node.dtype.value} for name, node in weights],
         "model_weights": [
-            {"name": name, "shape": list(node.shape), "dtype": node.dtype.value} for name, node in originals.items()
+            {"name": name, "shape": list(shape), "dtype": dtype} for name, (shape, dtype) in originals.items()
         ],
         "launches": [_write_launch(launch) for launch in program.launches],
         "steps": steps,
+        "limits": limits,
+        "checks": checks,
         "files": list(files),
         "sources": [[source.name, source.module, files[source.file], source.line] for source in sources],
-        "metadata": {},
+        "simulator_only": False,
     }
+
+
+def _write_check(check: "Check", sources: dict[Source, int]) -> Json:
+    return {"kind": check.kind, "message": check.message, "source": sources.setdefault(check.source, len(sources))}
+
+
+def without_folders(manifest: Json) -> Json:
+    """A file that is shipped names the model's source files, but not where they were."""
+    return manifest | {"files": [PureWindowsPath(file).name for file in manifest["files"]]}
 
 
 def dumps(manifest: Json) -> bytes:
@@ -91,7 +115,13 @@ def loads(data: bytes, origin: str) -> Json:
             f"{origin} is in package format {manifest['format']}, which is newer than the format {FORMAT} that this "
             "Ranvier reads. Upgrade Ranvier, or compile the model again.",
         )
-    return manifest
+    return _from_format_1(manifest) if manifest["format"] == 1 else manifest
+
+
+def _from_format_1(manifest: Json) -> Json:
+    """Its kernels hold forms that the simulator runs, and real chips get wrong."""
+    kept = {key: value for key, value in manifest.items() if key != "metadata"}
+    return kept | {"limits": [], "checks": [], "simulator_only": True}
 
 
 def read_options(manifest: Json) -> Options:

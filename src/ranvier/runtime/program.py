@@ -6,31 +6,11 @@ A device tensor is one-dimensional and never empty. No launch is given the same 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from enum import StrEnum, auto
 
 from ranvier.base.dtypes import DType
 from ranvier.base.location import Source
-
-
-class Encoding(StrEnum):
-    """How the host converts a value at the boundary."""
-
-    PLAIN = auto()
-    """The same bytes; `bool` travels as `uint8`."""
-    NARROWED = auto()
-    """`float64` as `float32`; a 64-bit integer as the 32-bit one of its signedness, checked on the way in."""
-    PAIR = auto()
-    """A 64-bit integer as two `uint32`, the low word first."""
-
-
-@dataclass(frozen=True, slots=True)
-class Port:
-    """An input or output of the model, in the model's own terms."""
-
-    name: str
-    shape: tuple[int, ...]
-    dtype: DType
-    encoding: Encoding = Encoding.PLAIN
+from ranvier.base.ports import Encoding as Encoding
+from ranvier.base.ports import Port as Port
 
 
 @dataclass(frozen=True, slots=True)

@@ -14,7 +14,7 @@ from ranvier.graph.legalize.lowering import lower
 from ranvier.graph.legalize.values import U32
 from ranvier.graph.ranges import LIMITS
 from ranvier.options import Options
-from ranvier.runtime.program import Encoding, Port
+from ranvier.base.ports import Encoding, Port
 
 
 def legalize(

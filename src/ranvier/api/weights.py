@@ -1,0 +1,93 @@
+"""Makes weights of a model's parameters, so that they are packed and uploaded once."""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from ranvier.base.dtypes import Array
+from ranvier.base.files import StrPath
+from ranvier.errors import InputError
+from ranvier.graph import build, ops
+from ranvier.graph.ir import Graph, Model, Node, located, substituted
+from ranvier.runtime import boundary, storage
+from ranvier.runtime.failures import reporting
+
+Weights = Mapping[Any, Any] | StrPath
+"""Arrays by name or by position, or a safetensors file, or a folder of such files."""
+
+
+def bind(model: Model, weights: Weights) -> Model:
+    """A key may name one of the model's own weights or state, as in a `.pt2` file, or else a parameter."""
+    if isinstance(weights, str | os.PathLike):
+        weights = storage.read_safetensors(weights)
+    if not isinstance(weights, Mapping):
+        problem = f"weights is a {type(weights).__name__}"
+        raise InputError("wrong-weights", f"{problem}. Give a dict by name or position, or a safetensors file.")
+    parameters = model.graph.parameters
+    own = {node.op.name: node for node in model.graph.nodes if isinstance(node.op, ops.Weight)}
+    own |= {_name(parameters[index]): parameters[index] for index in model.state}
+    if own:  # A checkpoint may hold tensors that this program does not read.
+        if missing := [name for name in own if name not in weights and name not in model.weights]:
+            raise InputError("wrong-weights", f"no value was given for {missing[0]}. Give all the model's weights.")
+        if weights and own.keys().isdisjoint(weights):
+            raise InputError("wrong-weights", f"no name is that of one of the model's weights, such as {min(own)}.")
+        values = {name: _checked(weights[name], name, node) for name, node in own.items() if name in weights}
+        return replace(model, weights={**model.weights, **values})
+    places, chosen = _places(model), {}
+    for key, value in weights.items():
+        if (index := places.get(key)) is None:
+            listed = ", ".join(map(_name, parameters[:4])) + (", ..." if len(parameters) > 4 else "")
+            problem = f"the model has no parameter {key!r}. It has {len(parameters)}: {listed}"
+            raise InputError("wrong-weights", f"{problem}. Give each weight by its name, or its position from 0.")
+        if index in chosen:
+            raise InputError("wrong-weights", f"{_name(parameters[index])} is given twice.")
+        chosen[index] = _checked(value, _name(parameters[index]), parameters[index])
+    return _with_weights(model, chosen)
+
+
+def _name(parameter: Node) -> str:
+    assert isinstance(parameter.op, ops.Parameter)
+    return parameter.op.name or str(parameter.op.index)
+
+
+def _places(model: Model) -> dict[int | str, int]:
+    """XLA calls the parameter `x` `x.1`, and either will do. In a file, a position is written as text."""
+    names = {index: _name(node) for index, node in enumerate(model.graph.parameters) if index != model.seed}
+    stems = {index: re.sub(r"\.\d+$", "", name) for index, name in names.items()}
+    counts = Counter(stems.values())
+    places: dict[int | str, int] = {stem: index for index, stem in stems.items() if counts[stem] == 1}
+    places |= {key: index for index in names for key in (index, str(index))}
+    return places | {name: index for index, name in names.items()}
+
+
+def _checked(value: object, name: str, node: Node) -> Array:
+    with reporting("wrong-weights"):
+        return boundary.checked(value, {"name": name, "shape": list(node.shape), "dtype": node.dtype.value})
+
+
+def _with_weights(model: Model, values: Mapping[int, Array]) -> Model:
+    old = model.graph.parameters
+    names = [_name(node) for node in old]
+    if len(set(names)) < len(names):
+        names = list(map(str, range(len(old))))
+    numbers = {index: number for number, index in enumerate(i for i in range(len(old)) if i not in values)}
+    new = {}
+    for index, node in enumerate(old):
+        with located(node.source):
+            if index in values:
+                new[node] = build.weight(names[index], node.shape, node.dtype)
+            else:
+                new[node] = build.parameter(numbers[index], node.shape, node.dtype, _name(node))
+    if indices := [names[limit.parameter] for limit in model.limits if limit.parameter in values]:
+        raise InputError("wrong-weights", f"{indices[0]} is checked as an index on each run, so it must stay an input.")
+    return replace(
+        model,
+        graph=Graph(tuple(new[old[index]] for index in numbers), tuple(substituted(model.graph.outputs, new))),
+        weights={names[index]: value for index, value in values.items()},
+        aliases={output: numbers[index] for output, index in model.aliases.items() if index in numbers},
+        limits=tuple(replace(limit, parameter=numbers[limit.parameter]) for limit in model.limits),
+        seed=None if model.seed is None else numbers[model.seed],
+    )
