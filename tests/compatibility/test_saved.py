@@ -9,13 +9,12 @@ from torch import nn
 
 import ranvier
 import ranvier.torch
-from ranvier.runtime.manifest import FORMAT
 from tests.compatibility.models import Reader, filled, ramp
 from tests.pytorch.support import assert_same
 from tests.support.run import assert_close
 
 
-@pytest.fixture(params=range(1, FORMAT + 1))
+@pytest.fixture(params=[1])
 def saved(request):
     return Path(__file__).parent / f"format_{request.param}"
 

@@ -5,7 +5,7 @@ import hashlib
 import io
 import json
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, astuple, dataclass, replace
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -46,10 +46,13 @@ class Slot:
     def __init__(self, url: str, model: Model, options: Options) -> None:
         graph = serialize.to_data(model.graph)
         # The kernels name a source file without its folder, so a moved project finds its entries.
+        checks = [*model.checks, *(limit.check for limit in model.limits)]
+        graph["sources"] += [astuple(check.source) for check in checks]
         self._files = list(dict.fromkeys(file for _, _, file, _ in graph["sources"]))
         names = {file: [number, PurePath(file).name] for number, file in enumerate(self._files)}
         graph["sources"] = [[name, module, names[file], line] for name, module, file, line in graph["sources"]]
-        signature = [model.name, model.macs, sorted(model.aliases.items()), sorted(model.state)]
+        signature = [model.name, model.macs, sorted(model.aliases.items()), sorted(model.state), model.seed]
+        signature += [[(check.kind, check.message) for check in checks], [astuple(x)[1:] for x in model.limits]]
         key = json.dumps([_compiler_digest(), asdict(options), signature, graph])
         self._place = store.Place(url, key.encode())
         self.name = self._place.name

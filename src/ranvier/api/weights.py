@@ -2,11 +2,16 @@
 
 import os
 import re
+import zipfile
+import zlib
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
+from ranvier.base import files
 from ranvier.base.dtypes import Array
 from ranvier.base.files import StrPath
 from ranvier.errors import InputError
@@ -16,13 +21,13 @@ from ranvier.runtime import boundary, storage
 from ranvier.runtime.failures import reporting
 
 Weights = Mapping[Any, Any] | StrPath
-"""Arrays by name or by position, or a safetensors file, or a folder of such files."""
+"""Arrays by name or by position, or a `.npz` file, a safetensors file, or a folder of safetensors files."""
 
 
 def bind(model: Model, weights: Weights) -> Model:
     """A key may name one of the model's own weights or state, as in a `.pt2` file, or else a parameter."""
     if isinstance(weights, str | os.PathLike):
-        weights = storage.read_safetensors(weights)
+        weights = _read_npz(weights) if os.fspath(weights).endswith(".npz") else storage.read_safetensors(weights)
     if not isinstance(weights, Mapping):
         problem = f"weights is a {type(weights).__name__}"
         raise InputError("wrong-weights", f"{problem}. Give a dict by name or position, or a safetensors file.")
@@ -46,6 +51,14 @@ def bind(model: Model, weights: Weights) -> Model:
             raise InputError("wrong-weights", f"{_name(parameters[index])} is given twice.")
         chosen[index] = _checked(value, _name(parameters[index]), parameters[index])
     return _with_weights(model, chosen)
+
+
+def _read_npz(path: StrPath) -> dict[str, Array]:
+    with files.reading(path) as stream:
+        try:
+            return dict(np.lib.npyio.NpzFile(stream))
+        except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+            raise InputError("wrong-weights", f"cannot read arrays from {path}: {error}.") from None
 
 
 def _name(parameter: Node) -> str:

@@ -44,7 +44,7 @@ def run(args: argparse.Namespace) -> int:
     package = api.build(model, settings)
     given = arrays.read(args.inputs, package.inputs) if args.inputs else None
     oracle, inputs, expected = _reference(args.model, package.inputs, given, args.seed)
-    actual = package.run(*inputs, device=args.device, strict=args.strict)
+    actual = package.run(*inputs, device=args.device, strict=args.strict, perturb=args.perturb)
 
     own = compare.tolerance_for(node.dtype for node in model.graph.nodes)
     tolerance = own if args.tolerance is None else args.tolerance

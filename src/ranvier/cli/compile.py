@@ -14,6 +14,12 @@ from ranvier.errors import notify, printable
 def configure(parser: argparse.ArgumentParser) -> None:
     add_model(parser)
     parser.add_argument("--output", "-o", type=Path, metavar="FILE", help="the package (default: MODEL's name, .rvr)")
+    parser.add_argument(
+        "--weights",
+        type=Path,
+        metavar="FILE",
+        help="a safetensors file or folder, or a .npz file, with the parameters to pack, by name or position",
+    )
     flags.add_arguments(parser)
 
 
@@ -24,7 +30,7 @@ def run(args: argparse.Namespace) -> int:
     overwriting.refuse(argparse.Namespace(**vars(args) | {"output": output}))
     from ranvier import api
 
-    package = api.build(args.model, settings)
+    package = api.build(args.model, settings, weights=args.weights)
     package.save(output)
     if output.suffix == ".neff":
         message = f"{output} is a Ranvier package, not a NEFF: the vendor's runtime cannot load it. Use `ranvier run`."

@@ -23,7 +23,7 @@ def run(args: argparse.Namespace) -> int:
     inputs = arrays.read(args.inputs or [], package.inputs)
     if args.outputs:
         arrays.require_writable(args.outputs, len(package.outputs))
-    outputs = package.run(*inputs, device=args.device, strict=args.strict)
+    outputs = package.run(*inputs, device=args.device, strict=args.strict, perturb=args.perturb)
     if args.outputs:
         arrays.write(args.outputs, outputs)
     for index, output in enumerate(outputs):

@@ -71,14 +71,8 @@ def nki_for(
     else:
         from ranvier import sim
 
-        before = {name: os.environ.get(name) for name in (machine.TARGET_VARIABLE, machine.LNC_VARIABLE)}
-        try:
-            with sim.simulating(target, lnc=lnc, strict=is_strict(strict), perturb=perturb):
-                yield
-        finally:  # The runner sets these, and a simulated run must not change the next compilation's defaults.
-            for name in before:
-                os.environ.pop(name, None)
-            os.environ.update({name: value for name, value in before.items() if value is not None})
+        with sim.simulating(target, lnc=lnc, strict=is_strict(strict), perturb=perturb):
+            yield
 
 
 def adapter_name(device: str) -> str:

@@ -2,6 +2,7 @@
 
 import os
 import weakref
+from collections.abc import Container
 
 from ranvier import device as devices
 from ranvier.runtime.memory import Core, Lock
@@ -10,15 +11,16 @@ _cores: weakref.WeakValueDictionary[object, Core] = weakref.WeakValueDictionary(
 _opening = Lock()
 
 
-def core(device: str, target: str, lnc: int, index: int, *, built: bool) -> Core:
-    """It stays open as long as something is on it."""
+def core(device: str, target: str, lnc: int, index: int, *, built: bool, in_use: Container[Core]) -> Core:
+    """It stays open as long as something is on it. `in_use` are the cores known to suit this code."""
     key = device, devices.adapter_name(device), target, lnc, index
-    if (found := _cores.get(key)) is not None:
+    found = _cores.get(key)
+    if found is not None and found in in_use:
         return found
     with _opening:
-        found = _cores.get(key) or Core(devices.make_adapter(device, target=target, lnc=lnc, core=index, built=built))
-        _cores[key] = found
-    return found
+        # Making an adapter checks the chip and the toolchain, even if the core is open already.
+        adapter = devices.make_adapter(device, target=target, lnc=lnc, core=index, built=built)
+        return _cores.setdefault(key, Core(adapter))
 
 
 def forget() -> None:

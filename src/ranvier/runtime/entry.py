@@ -30,12 +30,12 @@ class Entry:
 
     def __post_init__(self) -> None:
         self._lock = Lock()
-        self._resident: dict[Core, dict[str, DeviceArray]] = {}
+        self.resident: dict[Core, dict[str, DeviceArray]] = {}
         self._launches: dict[str, dict[str, Launch]] = {}
 
     def set_weights(self, weights: Mapping[str, Weight] | None) -> None:
         with self._lock:
-            self.weights, self._resident = weights, {}
+            self.weights, self.resident = weights, {}
 
     def set_neffs(self, neffs: Mapping[str, Neff]) -> None:
         with self._lock:
@@ -52,15 +52,15 @@ class Entry:
     def weights_on(self, core: Core) -> dict[str, DeviceArray]:
         with self._lock:
             assert self.weights is not None
-            if core.adapter.shares_memory or core not in self._resident:
+            if core.adapter.shares_memory or core not in self.resident:
                 storage.require_unchanged(self.stored())
-            if core not in self._resident:
+            if core not in self.resident:
                 resident = {}
                 for name, weight in self.weights.items():
                     resident[name] = weight.on(core, self.traffic)
                     storage.let_go([weight.data])
-                self._resident[core] = resident
-            return self._resident[core]
+                self.resident[core] = resident
+            return self.resident[core]
 
     def launches(self, device: str) -> dict[str, Launch]:
         with self._lock:

@@ -29,6 +29,8 @@ from ranvier.runtime.program import Call, If, Port, Program, Repeat, Step, While
 Weights = Mapping[str, Array] | files.StrPath
 """Arrays by name, or a safetensors file, or a folder of such files."""
 
+_FACTS = ("name", "format", "compiler", "target", "lnc", "options", "macs", "kernels", "hbm_peak_bytes")
+
 
 @dataclass(eq=False)
 class _Contents:
@@ -167,7 +169,9 @@ class Package:
             launches = entry.launches(device)
             built = len(entry.neffs) == len(launches)
             index = self._next_core(arrays) if core is None else core
-            chosen = cores.core(device, self.options.target, self.options.lnc, index, built=built)
+            chosen = cores.core(
+                device, self.options.target, self.options.lnc, index, built=built, in_use=entry.resident
+            )
             weights = entry.weights_on(chosen)
             yield runner.Model(
                 self._manifest, chosen, launches, weights, entry.state, self.traffic, lambda name: advance(cost[name])
@@ -236,27 +240,16 @@ class Package:
 
     def describe(self) -> Json:
         """The facts of this entry point, as `ranvier inspect --json` prints them."""
-        kept = [
-            "name",
-            "format",
-            "compiler",
-            "target",
-            "lnc",
-            "options",
-            "macs",
-            "kernels",
-            "hbm_peak_bytes",
-            "simulator_only",
-        ]
         entries = self._contents.entries
         stored = {weight for entry in entries.values() for weight in (entry.weights or {}).values()}
 
         def ports(chosen: Iterable[Json]) -> list[Json]:
             return [{key: port[key] for key in ("name", "shape", "dtype", "encoding")} for port in chosen]
 
-        return {key: self._manifest[key] for key in kept} | {
+        return {key: self._manifest[key] for key in _FACTS} | {
             "entry_point": self.entry_point,
             "entry_points": list(entries),
+            "simulator_only": self._manifest["simulator_only"],
             "has_weights": self._entry.weights is not None,
             "weight_bytes": sum(_sizes(self._entry)),
             "stored_weight_bytes": sum(weight.data.nbytes for weight in stored),

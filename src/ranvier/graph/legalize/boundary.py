@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from types import MappingProxyType
 
 from ranvier.base.dtypes import DType
+from ranvier.base.ports import Encoding, Port
 from ranvier.errors import Notice
 from ranvier.graph import build, ops
 from ranvier.graph.ir import Graph, Node, located, nested_graphs
@@ -14,7 +15,6 @@ from ranvier.graph.legalize.lowering import lower
 from ranvier.graph.legalize.values import U32
 from ranvier.graph.ranges import LIMITS
 from ranvier.options import Options
-from ranvier.base.ports import Encoding, Port
 
 
 def legalize(
