@@ -1,12 +1,11 @@
 """Chooses how each input and output travels between the host and the chip, and legalises the graph in between."""
 
-import warnings
 from collections.abc import Mapping
 from types import MappingProxyType
 
 from ranvier.base.dtypes import DType
 from ranvier.base.ports import Encoding, Port
-from ranvier.errors import Notice
+from ranvier.errors import notify
 from ranvier.graph import build, ops
 from ranvier.graph.ir import Graph, Node, located, nested_graphs
 from ranvier.graph.legalize import demands, storage
@@ -26,7 +25,7 @@ def legalize(
     """
     if float64 := _first_float64(graph):
         place = f", first at {float64.source}" if str(float64.source) else ""
-        warnings.warn(f"float64 is computed as float32, since the chip has no float64{place}", Notice, stacklevel=2)
+        notify(f"float64 is computed as float32, since the chip has no float64{place}")
     paired = _paired_inputs(graph, options)
     aliases = {out: i for out, i in aliases.items() if graph.outputs[out].dtype is graph.parameters[i].dtype}
     while True:
