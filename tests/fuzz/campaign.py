@@ -22,11 +22,12 @@ from tests.fuzz.judge import Find, Unjudgeable, draw, judge, reference
 
 def options_for(seed):
     chooser = random.Random(-1 - seed)
-    target, lnc = chooser.choice((("trn1", 1), ("inf2", 1), ("trn2", 1), ("trn2", 1), ("trn2", 2), ("trn2", 2)))
+    target, lnc = chooser.choice((("trn1", 1), ("inf2", 1), ("trn2", 1), ("trn1", 1), ("trn2", 2), ("trn2", 2)))
     return Options(
         target=target,
         lnc=lnc,
         native_int64=target == "trn2" and chooser.random() < 0.4,
+        narrow_float64=True,
         optlevel=chooser.choice((1, 2, 2, 2, 3)),
         max_instructions=chooser.choice((1000, 1000, 2000, 100_000)),
     )
@@ -101,4 +102,4 @@ def stored(text, options):
 def replayed(path):
     """The text and options of a stored find."""
     header, text = path.read_text().split("\n", 1)
-    return text, Options(**json.loads(header.removeprefix("//")))
+    return text, Options(**{"narrow_float64": True, **json.loads(header.removeprefix("//"))})

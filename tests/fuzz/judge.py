@@ -155,7 +155,8 @@ def _run(model, arguments, options, stage, coverage):
     if stage != "package":
         graph = model.graph if stage == "read" else fold_weights(optimize(model.graph, options))
         if stage == "legalize":
-            return interpreted(graph, *arguments, weights=model.weights, native_int64=options.native_int64)
+            types = {"native_int64": options.native_int64, "narrow_float64": options.narrow_float64}
+            return interpreted(graph, *arguments, weights=model.weights, **types)
         return evaluate(graph, arguments, model.weights)
 
     def observe(name, seconds, show):

@@ -67,7 +67,7 @@ def test_only_lossless_conversions_are_skipped(middle, final, steps):
 
 def test_a_reciprocal_is_taken_once_unless_the_quotient_must_be_exact():
     x, divisor = np.arange(1, 201, dtype=np.float32).reshape(100, 2) * 41, np.float32([41, 47])
-    graph = optimized(b.divide, x, divisor)
+    graph = optimized(lambda x, y: b.apply(Fn.TANH, b.divide(x, y)), x, divisor)
     assert [node.size for node in graph.nodes if node.op == ops.Elementwise(Fn.DIVIDE)] == [2]
     assert work(optimized(lambda x, y: b.apply(Fn.FLOOR, b.divide(x, y)), x, divisor)) == {"divide": 1, "floor": 1}
 

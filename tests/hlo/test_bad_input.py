@@ -36,7 +36,7 @@ def refusal(source):
         (module([], "c = f32[20] constant({...})"), "the constant at the model:3 was printed without its values"),
         (module([], "p = f32[<=8] parameter(0)"), "[dynamic-shape]"),
         ("func.func @main(%x: tensor<?xf32>) -> tensor<?xf32> { return %x : tensor<?xf32> }", "[dynamic-shape]"),
-        (module([], "p = c64[8] parameter(0)"), "complex type c64, at p in the model:3"),
+        (module([], "p = c64[8] parameter(0)\nt = c64[8] tanh(p)"), "tanh of complex numbers, at t in the model:4"),
         (module([], "p = f32[1099511627776,1099511627776] parameter(0)"), "[limit-exceeded]"),
     ],
 )
@@ -45,13 +45,13 @@ def test_the_error_names_the_cause(source, expected):
 
 
 def test_everything_unsupported_is_listed_at_once():
-    body = """f = c64[2,2] fft(p0), fft_type=RFFT, fft_length={3}, metadata={source_file="audio.py" source_line=7}
+    body = """f = s8[2,3] stochastic-convert(p0, p0), metadata={source_file="audio.py" source_line=7}
         a = f32[2,3] custom-call(p0), custom_call_target="Mine\\033[2J"
         b = f32[2,3] custom-call(a), custom_call_target="Mine\\033[2J"
         n = s4[2,3] convert(p0)
-        r = (c64[2,2], f32[2,3], s4[2,3]) tuple(f, b, n)"""
+        r = (s8[2,3], f32[2,3], s4[2,3]) tuple(f, b, n)"""
     message = refusal(module([X], body))
-    assert "operator fft, at f (audio.py:7) in the model:4" in message
+    assert "operator stochastic-convert, at f (audio.py:7) in the model:4" in message
     assert "custom call Mine\\x1b[2J, at a in the model:5 and 1 more" in message
     assert "element type s4" in message
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from ranvier.errors import InputError, Notice
+from ranvier.errors import InputError
 from ranvier.frontends import hlo
 from ranvier.graph import ops
 from tests.support.ranks import torchrun
@@ -37,10 +37,17 @@ def test_groups_are_counted_in_ranks(monkeypatch, attributes, header, groups):
     )
 
 
-def test_assuming_one_rank_is_announced(monkeypatch):
+def test_the_number_of_ranks_to_sum_over_is_never_guessed(monkeypatch):
     monkeypatch.delenv("WORLD_SIZE", raising=False)
-    with pytest.warns(Notice, match="compiled for 1. Set WORLD_SIZE"):
-        np.testing.assert_array_equal(interpreted(all_reduce("replica_groups={}"), X)[0], X)
+    with pytest.raises(InputError, match="Set WORLD_SIZE"):
+        hlo.read(all_reduce("replica_groups={}"))
+    np.testing.assert_array_equal(interpreted(all_reduce("replica_groups={{0}}"), X)[0], X)
+
+
+def test_a_scalar_that_only_orders_collectives_passes_through():
+    gather = "r = (f32[8], f32[]) all-gather(p0, p1), replica_groups={{0,1}}, dimensions={0}"
+    graph = hlo.read(module([np.zeros(4, np.float32), np.zeros((), np.float32)], gather)).graph
+    assert graph.outputs[1] is graph.parameters[1]
 
 
 @pytest.mark.parametrize(("groups", "problem"), [("{{0,1},{1,2}}", "each of 4 ranks once"), ("{{0},{1,2}}", "sizes")])

@@ -11,7 +11,7 @@ from ranvier.errors import InputError
 from ranvier.frontends import hlo
 from ranvier.frontends.hlo import schema
 from ranvier.frontends.hlo.loading import load
-from ranvier.frontends.hlo.operators import custom_call_table, operator_table
+from ranvier.frontends.hlo.rules import CUSTOM_CALLS, RULES
 from ranvier.graph import ops
 from tests.support.xla import assert_matches_xla, interpreted, module, numbers, scalar_computation
 
@@ -174,6 +174,16 @@ def test_a_chain_of_many_ops_reads_without_recursion():
 
 def test_operators_are_spelled_as_in_xla_builder():
     assert {"Add", "BroadcastInDim", "ConvGeneralDilated", "DotGeneral", "While"} <= set(hlo.operators())
+
+
+def operator_table():
+    rows = [f"| `{opcode}` | {', '.join(rule.builder_names)} | {rule.note} |" for opcode, rule in sorted(RULES.items())]
+    return "\n".join(["| HLO | XlaBuilder | Notes |", "|---|---|---|", *rows])
+
+
+def custom_call_table():
+    rows = [f"| `{target}` | {rule.note} |" for target, rule in sorted(CUSTOM_CALLS.items())]
+    return "\n".join(["| Target | Meaning |", "|---|---|", *rows])
 
 
 @pytest.mark.parametrize("table", [operator_table, custom_call_table])

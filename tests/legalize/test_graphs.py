@@ -8,14 +8,12 @@ import numpy as np
 import pytest
 
 from ranvier.base.dtypes import DType
-from ranvier.errors import Notice
 from ranvier.graph import build, ops
 from ranvier.graph.interpret import evaluate
 from ranvier.graph.ir import Graph, Node
 from ranvier.graph.legalize import legalize
 from ranvier.graph.ops import Fn
 from ranvier.options import Options
-from ranvier.runtime.program import Encoding
 from tests.support.legal import graph_of, instructions, interpreted
 
 F32, BF16, S32, S64 = DType.F32, DType.BF16, DType.S32, DType.S64
@@ -68,18 +66,6 @@ def test_ports_keep_names_shapes_and_types():
         ("output0", (2, 0), DType.PRED),
     ]
     assert [x.type for x in (*legal.parameters, *legal.outputs)] == ["u8[2,0]", "u32[3,2]", "u8[2,0]"]
-
-
-def test_float64_is_announced_once():
-    def function(x):
-        body = build.function([x], lambda y: [build.convert(build.multiply(build.convert(y, DType.F64), 3), F32)])
-        return build.repeat(2, body, [x])
-
-    with pytest.warns(Notice, match="float64") as notices:
-        legalize(graph_of(function, ROWS), Options())
-        _, (port,), _ = legalize(graph_of(lambda x: build.add(x, x), np.zeros(3)), Options())
-    assert len(notices) == 2
-    assert port.encoding is Encoding.NARROWED
 
 
 def test_weights_change_representation_at_compile_time():
@@ -175,7 +161,10 @@ def flat_index(x):
         (causal_mask, ["less_equal", "select"]),
         (flat_index, ["add"]),
         (lambda x: build.softmax(x, 1, zero_masked_rows=True), ["subtract", "exp", "multiply"]),
-        (lambda x: build.divide(x, build.reduce(Fn.ADD, x, (1,), keep_axes=True)), ["multiply"]),
+        (
+            lambda x: build.apply(Fn.TANH, build.divide(x, build.reduce(Fn.ADD, x, (1,), keep_axes=True))),
+            ["multiply", "tanh"],
+        ),
         (lambda x: build.apply(Fn.POWER, x, 3), ["multiply", "multiply"]),
         (lambda x: build.apply(Fn.LOG, build.clamp(x, 1e-3, 10)), ["maximum", "minimum", "log"]),
         (lambda x: build.multiply(x, build.convert(build.greater(x, 0), x.dtype)), ["greater", "multiply"]),
@@ -211,6 +200,11 @@ def test_quotients_stay_exact_across_control_flow(run):
     assert_same(run, function, 3 * divisors, divisors)
 
 
+def as_an_inner_value(fn, *operands):
+    result = build.apply(fn, *operands)
+    return build.dot_general(result, result, ([0], [0])) if result.dtype.is_float else result
+
+
 def test_the_documented_costs_are_current():
     page = (Path(__file__).parents[2] / "docs" / "numerics.md").read_text()
     rows = re.findall(r"^\| `(\w+)` \| (\d+) \| ?(\d*) \| ?(\d*) \|$", page, re.MULTILINE)
@@ -219,5 +213,6 @@ def test_the_documented_costs_are_current():
         for dtype, count in zip(("float32", "int32", "int64"), counts, strict=True):
             if count:
                 operands = [np.zeros(2, dtype)] * (2 if counts[1] else 1)
-                graph = graph_of(partial(build.apply, Fn(name)), *operands)
+                # An output would be corrected, so the result goes on into a product.
+                graph = graph_of(partial(as_an_inner_value, Fn(name)), *operands)
                 assert len(instructions(graph, 1, native_int64=True)) == int(count), (name, dtype)

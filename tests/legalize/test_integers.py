@@ -1,5 +1,7 @@
 """Integer results equal those of HLO's own arithmetic, bit for bit."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -115,6 +117,7 @@ def test_floats_truncate_and_saturate(run, dtype):
 def test_bits_of_float64(run):
     x = edge_floats()
     x = x[~np.isnan(x)].astype(np.float64)
+    run = partial(run, narrow_float64=True)
     assert_exact(run, lambda x: build.bitcast(x, DType.S64), x)
     assert_exact(run, lambda x: build.bitcast(x, DType.F64), x[(abs(x) > 1e-37) | (x == 0)].view(np.uint64))
 

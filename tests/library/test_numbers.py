@@ -5,7 +5,6 @@ import itertools
 import numpy as np
 import pytest
 
-from ranvier.errors import Notice
 from tests.support.xla import interpreted, module, numbers, typed
 
 
@@ -25,11 +24,11 @@ def test_random_bits_are_xlas(check, algorithm, words, dtype, shape):
     ("dtype", "distribution", "mean", "deviation"),
     [("f32", "uniform", 1, 8 / 12**0.5), ("s32", "uniform", 0.5, (63 / 12) ** 0.5), ("f32", "normal", -3, 5)],
 )
-def test_rng_has_the_right_moments_and_says_that_it_repeats(dtype, distribution, mean, deviation):
+def test_rng_has_the_right_moments(dtype, distribution, mean, deviation):
     each = f"{dtype}[20000] rng(low, high), distribution=rng_{distribution}"
     body = f"low = {dtype}[] constant(-3)\nhigh = {dtype}[] constant(5)\nx = {each}\ny = {each}\n"
-    with pytest.warns(Notice, match="same numbers"):
-        x, y = interpreted(module([], body + f"r = ({dtype}[20000], {dtype}[20000]) tuple(x, y)"))
+    seed = np.uint32([[1, 2], [3, 4]])
+    x, y = interpreted(module([], body + f"r = ({dtype}[20000], {dtype}[20000]) tuple(x, y)"), seed)
     assert (x.mean(), x.std()) == pytest.approx((mean, deviation), abs=0.04 * deviation)
     assert abs(np.corrcoef(x, y)[0, 1]) < 0.03
     assert distribution == "normal" or -3 <= x.min() <= x.max() < 5

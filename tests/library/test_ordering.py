@@ -4,9 +4,11 @@ import numpy as np
 import pytest
 
 from ranvier.frontends import hlo
+from ranvier.graph import build, library, ops
 from ranvier.graph import build as b
-from ranvier.graph import library, ops
 from ranvier.graph.interpret import evaluate
+from ranvier.graph.library import reductions
+from tests.support.legal import graph_of
 from tests.support.xla import interpreted, module, numbers, scalar_computation, typed
 
 SPECIAL = [np.nan, -np.nan, np.inf, -np.inf, 0.0, -0.0]
@@ -79,3 +81,17 @@ def test_only_a_true_arg_max_becomes_two_plain_reductions(check, direction, tie,
     text = arg_reduction(x, direction, tie)
     check(text, x)
     assert sum(isinstance(node.op, ops.Reduce) for node in hlo.read(text).graph.nodes) == 2 * is_arg_max
+
+
+@pytest.mark.parametrize("extent", [17, 64, 99])
+def test_a_large_scan_keeps_its_order_with_linear_work(monkeypatch, extent):
+    def then(scale, shift, next_scale, next_shift):
+        return [build.multiply(scale, next_scale), build.add(build.multiply(shift, next_scale), next_shift)]
+
+    scales, shifts = numbers((2, extent, 1), "u32") | 1, numbers((2, extent, 1), "u32", seed=1)
+    monkeypatch.setattr(reductions, "_LARGEST_DOUBLED", 0)
+    expected = shifts.copy()
+    for step in range(1, extent):
+        expected[:, step] += expected[:, step - 1] * scales[:, step]
+    graph = graph_of(lambda *maps: library.scan(maps, 1, then), scales, shifts)
+    np.testing.assert_array_equal(evaluate(graph, [scales, shifts])[1], expected)

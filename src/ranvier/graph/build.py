@@ -63,6 +63,11 @@ def splat_value(node: Node) -> float | None:
     return None
 
 
+def is_positive_zero(node: Node) -> bool:
+    value = splat_value(node)
+    return value == 0 and math.copysign(1, value) > 0
+
+
 def identity(fn: Fn, dtype: DType) -> float:
     """The value that the reducer `fn` ignores."""
     if dtype.is_float:

@@ -144,6 +144,9 @@ class Model:
     """
     seed: int | None = None
     """A parameter, uint32 of `SEED_SHAPE`, that the caller never sees. The host draws fresh bits for each run."""
+    complex_inputs: frozenset[int] = frozenset()
+    complex_outputs: frozenset[int] = frozenset()
+    """Those that are complex to the caller. The graph has their real and imaginary parts along a last axis."""
 
 
 def nested_graphs(op: ops.Op) -> tuple[Graph, ...]:
@@ -160,15 +163,35 @@ def beneath_views(node: Node) -> Node:
     return node
 
 
-def substituted(outputs: Sequence[Node], given: Mapping[Node, Node]) -> list[Node]:
-    """`outputs`, computed from the values of `given` in place of its keys. What depends on no key is not copied."""
-    new = dict(given)
-    for node in ordered(outputs, lambda node: () if node in given else node.args):
-        if node not in new:
-            args = tuple([new[arg] for arg in node.args])
-            with located(node.source):
-                new[node] = node if args == node.args else Node(node.op, args, node.shape, node.dtype)
+def replaced(
+    outputs: Sequence[Node],
+    choose: Callable[[Node, Mapping[Node, Node]], Node | None],
+    needs: Callable[[Node], Sequence[Node]] = _deepest_first,
+) -> list[Node]:
+    """The one walk that rebuilds a graph, operands first. What depends on no change is not copied.
+
+    `choose` is given each node and what the earlier ones became. `None` keeps the node, on its new operands.
+    """
+    new: dict[Node, Node] = {}
+    token = _source.set(_UNKNOWN)
+    try:
+        for node in ordered(outputs, needs):
+            _source.set(node.source)
+            new[node] = choose(node, new) or rebuilt(node, node.op, new)
+    finally:
+        _source.reset(token)
     return [new[output] for output in outputs]
+
+
+def rebuilt(node: Node, op: ops.Op, new: Mapping[Node, Node]) -> Node:
+    """`node` with `op`, on what its operands became."""
+    args = tuple([new[arg] for arg in node.args])
+    return node if op is node.op and args == node.args else Node(op, args, node.shape, node.dtype)
+
+
+def substituted(outputs: Sequence[Node], given: Mapping[Node, Node]) -> list[Node]:
+    """`outputs`, computed from the values of `given` in place of its keys."""
+    return replaced(outputs, lambda node, _: given.get(node), lambda node: () if node in given else node.args)
 
 
 def map_nested(op: ops.Op, change: Callable[[Graph], Graph]) -> ops.Op:
@@ -184,17 +207,12 @@ def map_nested(op: ops.Op, change: Callable[[Graph], Graph]) -> ops.Op:
 
 def rewrite(graph: Graph, rule: Callable[[Node], Node | None]) -> Graph:
     """Offers `rule` each node, nested ones too, with its operands already rewritten. `None` keeps the node."""
-    new: dict[Node, Node] = {parameter: parameter for parameter in graph.parameters}
-    token = _source.set(_UNKNOWN)
-    try:
-        for node in graph.nodes:
-            if node in new:
-                continue
-            _source.set(node.source)
-            op = map_nested(node.op, lambda nested: rewrite(nested, rule))
-            args = tuple([new[arg] for arg in node.args])
-            current = node if op is node.op and args == node.args else Node(op, args, node.shape, node.dtype)
-            new[node] = rule(current) or current
-    finally:
-        _source.reset(token)
-    return Graph(graph.parameters, tuple(new[output] for output in graph.outputs))
+    parameters = set(graph.parameters)
+
+    def choose(node: Node, new: Mapping[Node, Node]) -> Node:
+        if node in parameters:
+            return node
+        current = rebuilt(node, map_nested(node.op, lambda nested: rewrite(nested, rule)), new)
+        return rule(current) or current
+
+    return Graph(graph.parameters, tuple(replaced(graph.outputs, choose)))

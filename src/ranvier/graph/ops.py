@@ -127,6 +127,9 @@ class Chip(StrEnum):
     """`ABS` onwards are Scalar-engine activations, some of them valid only within a range."""
 
 
+CHIP_COMPARISONS = frozenset(map(Chip, COMPARISONS))
+
+
 @dataclass(frozen=True, slots=True)
 class Op:
     pass
@@ -156,6 +159,11 @@ class Prepared(Op):
     """The value of `recipe`, which depends on weights and constants alone and is computed at compile time."""
 
     recipe: Node
+
+
+@dataclass(frozen=True, slots=True)
+class FitsFloat32(Op):
+    """Its float64 operand, which is refused unless float32 holds every element. It occurs only in recipes."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -289,6 +297,9 @@ class ReduceWindow(Op):
 class Dot(Op):
     """[batch, m, k] by [batch, k, n]. Operands share a type; floats accumulate in at least float32."""
 
+    precise: bool = False
+    """Whether the model asked for its operands' full precision, which neither auto-cast nor tf32 may then lower."""
+
 
 @dataclass(frozen=True, slots=True)
 class Conv(Op):
@@ -296,6 +307,7 @@ class Conv(Op):
 
     windows: tuple[Window, ...]
     groups: int = 1
+    precise: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -311,6 +323,7 @@ class Attend(Op):
     """`Dot(Softmax(scores), values)`, with the probabilities rounded to the type of `values`."""
 
     zero_masked_rows: bool = False
+    precise: bool = False
 
 
 @dataclass(frozen=True, slots=True)

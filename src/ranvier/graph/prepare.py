@@ -1,11 +1,13 @@
 """Moves work on weights and constants from the device to compile time."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
 
+from ranvier.base.dtypes import DType
 from ranvier.graph import build, ops
 from ranvier.graph.interpret import evaluate
-from ranvier.graph.ir import Graph, Node, located, map_nested
+from ranvier.graph.ir import Graph, Node, map_nested, rebuilt, replaced
 
 _SMALL_BYTES = 1 << 18
 """Loading this much costs less than a kernel that computes it."""
@@ -37,25 +39,13 @@ def fold_weights(graph: Graph) -> Graph:
     @cache
     def fold(inner: Graph) -> Graph:
         static = _static_values(inner)
-        on_device = set(inner.outputs)
-        for node in reversed(inner.nodes):
-            if node in on_device and not (node in static and static[node].folds):
-                on_device.update(node.args)
-        new = {parameter: parameter for parameter in inner.parameters}
-        for node in inner.nodes:
-            if node not in on_device or node in new:
-                continue
-            if node in static and static[node].folds:
-                with located(node.source):
-                    new[node] = _leaf(node, static[node])
-                continue
-            op, args = map_nested(node.op, fold), tuple([new[arg] for arg in node.args])
-            if op is node.op and args == node.args:
-                new[node] = node
-            else:
-                with located(node.source):
-                    new[node] = Node(op, args, node.shape, node.dtype)
-        return Graph(inner.parameters, tuple(new[output] for output in inner.outputs))
+        folded = {node for node, value in static.items() if value.folds}
+
+        def choose(node: Node, new: Mapping[Node, Node]) -> Node:
+            return _leaf(node, static[node]) if node in folded else rebuilt(node, map_nested(node.op, fold), new)
+
+        outputs = replaced(inner.outputs, choose, lambda node: () if node in folded else node.args)
+        return Graph(inner.parameters, tuple(outputs))
 
     return fold(graph)
 
@@ -65,6 +55,11 @@ def _leaf(node: Node, static: _Static) -> Node:
         # Legalisation picks cheap integer arithmetic by the range of a constant's values.
         return build.constant(evaluate(Graph((), (node,)), [])[0])
     return Node(ops.Prepared(node), (), node.shape, node.dtype)
+
+
+def _in_float64(node: Node) -> bool:
+    """Only the host can do that."""
+    return any(x.dtype is DType.F64 for x in node.args)
 
 
 def _static_values(graph: Graph) -> dict[Node, _Static]:
@@ -85,7 +80,7 @@ def _static_values(graph: Graph) -> dict[Node, _Static]:
             continue
         elif isinstance(node.op, ops.View | ops.Iota):
             static[node] = _Static(largest, min(size, footprint), folds=False)
-        elif isinstance(node.op, _FUSING) and size > max(_SMALL_BYTES, footprint):
+        elif isinstance(node.op, _FUSING) and size > max(_SMALL_BYTES, footprint) and not _in_float64(node):
             static[node] = _Static(largest, footprint, folds=False)
         else:
             static[node] = _Static(largest, size, folds=True)

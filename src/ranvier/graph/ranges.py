@@ -182,6 +182,7 @@ def _equal(a: Range, b: Range) -> Range:
 
 
 _ACTIVATION_ERROR = 2.0**-10
+_EXP_FLUSHES_BELOW = -87
 
 
 def _rising(function: Callable[[float], float]) -> Callable[[Range], Range]:
@@ -200,7 +201,11 @@ def _exp(x: float) -> float:
     return math.exp(x) if x < 100 else INF
 
 
-exp = _rising(_exp)
+def exp(a: Range) -> Range:
+    known = _rising(_exp)(a)
+    return known._replace(low=0) if a.low < _EXP_FLUSHES_BELOW else known
+
+
 log = _rising(lambda x: math.log(x) if x > 0 else -INF)
 sqrt = _rising(lambda x: math.sqrt(max(x, 0)))
 

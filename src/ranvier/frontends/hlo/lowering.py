@@ -4,42 +4,103 @@ import itertools
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 
+from ranvier.base.dtypes import DType
 from ranvier.errors import UnsupportedError
+from ranvier.frontends.hlo.generator import Generator
 from ranvier.frontends.hlo.loading import Module
 from ranvier.frontends.hlo.ranks import Grid, infer_grid
 from ranvier.frontends.hlo.rules import Instruction
 from ranvier.frontends.hlo.survey import Computation, Step, Survey, census, invalid
-from ranvier.frontends.hlo.values import Refusal, Value, array_types, describe, has_type, leaves, nested
+from ranvier.frontends.hlo.values import (
+    ArrayType,
+    ComplexType,
+    Refusal,
+    Type,
+    Value,
+    array_types,
+    describe,
+    has_type,
+    leaves,
+)
 from ranvier.graph import build as b
-from ranvier.graph.ir import Graph, Model, Node, located
+from ranvier.graph.ir import SEED_SHAPE, Graph, Model, Node, located
+from ranvier.graph.library.complex_numbers import Complex, from_pairs, to_pairs
 
 
 def lower(module: Module) -> Model:
     survey = Survey(module)
     numbers = itertools.count()
-    arguments = [_parameter(module, step, numbers) for step in survey.entry.parameters]
-    result = _Lowering(module, survey).run(survey.entry, arguments)
-    graph = Graph(tuple(leaves(arguments)), tuple(leaves(result)))
+    types: list[Type] = [step.type for step in survey.entry.parameters]
+    given = [_parameter(module, step, numbers) for step in survey.entry.parameters]
+    parameters = leaves(given)
+    seed = b.parameter(len(parameters), SEED_SHAPE, DType.U32, "random seed") if survey.entry.draws else None
+    arguments = [_unpacked(*each) for each in zip(given, types, strict=True)]
+    result_type = next(x.type for x in (*survey.entry.steps, *survey.entry.parameters) if x.id == survey.entry.root)
+    result = _packed(_Lowering(module, survey, Generator(seed)).run(survey.entry, arguments), result_type)
+    graph = Graph((*parameters, seed) if seed else tuple(parameters), tuple(leaves(result)))
     histogram, macs = census(module.proto)
-    aliases = _aliases(module, graph, arguments, result)
-    return Model(graph, module.proto.name or "model", aliases=aliases, macs=macs, histogram=histogram)
+    return Model(
+        graph,
+        module.proto.name or "model",
+        aliases=_aliases(module, graph, given, result),
+        macs=macs,
+        histogram=histogram,
+        seed=len(parameters) if seed else None,
+        complex_inputs=_complex_positions(types),
+        complex_outputs=_complex_positions(result_type),
+    )
+
+
+def _arrays(declared: Type) -> list[ArrayType | ComplexType]:
+    """What the caller passes or gets."""
+    if isinstance(declared, ArrayType | ComplexType):
+        return [declared]
+    return [array for element in declared for array in _arrays(element)]
+
+
+def _complex_positions(declared: Type) -> frozenset[int]:
+    return frozenset(index for index, array in enumerate(_arrays(declared)) if isinstance(array, ComplexType))
 
 
 def _parameter(module: Module, step: Step, numbers: Iterator[int]) -> Value:
-    name, is_tuple = step.proto.name, isinstance(step.type, list)
+    """A complex array enters with its two parts along a last axis."""
+    places = itertools.count()
+
+    def made(declared: Type) -> Value:
+        if not isinstance(declared, ArrayType | ComplexType):
+            return list(map(made, declared))
+        shape, dtype = array_types(declared)[0]
+        name = step.proto.name if declared is step.type else f"{step.proto.name}.{next(places)}"
+        return b.parameter(next(numbers), (*shape, 2) if isinstance(declared, ComplexType) else shape, dtype, name)
+
     with located(module.source(step.proto)):
-        flat = [
-            b.parameter(next(numbers), shape, dtype, f"{name}.{index}" if is_tuple else name)
-            for index, (shape, dtype) in enumerate(array_types(step.type))
-        ]
-    return nested(step.type, iter(flat))
+        return made(step.type)
+
+
+def _unpacked(value: Value, declared: Type) -> Value:
+    if isinstance(value, list):
+        assert isinstance(declared, list)
+        return list(map(_unpacked, value, declared))
+    if not isinstance(declared, ComplexType):
+        return value
+    with located(value.source):
+        z = from_pairs(value)
+    return [z.real, z.imag]
+
+
+def _packed(value: Value, declared: Type) -> Value:
+    if isinstance(declared, ComplexType):
+        real, imag = leaves(value)
+        with located(real.source):
+            return to_pairs(Complex(real, imag))
+    return list(map(_packed, value, declared)) if isinstance(value, list) and isinstance(declared, list) else value
 
 
 class _Lowering:
-    def __init__(self, module: Module, survey: Survey) -> None:
+    def __init__(self, module: Module, survey: Survey, generator: Generator) -> None:
         self._module = module
         self._computations = survey.computations
-        self._serials = itertools.count()
+        self.generator = generator
         self._placed: UnsupportedError | None = None
 
     @cached_property
@@ -54,8 +115,8 @@ class _Lowering:
             raise b.TypeMismatch(f"its computation takes {describe(declared)}, not {describe(list(arguments))}")
         return self.run(called, arguments)
 
-    def serial(self) -> int:
-        return next(self._serials)
+    def draws(self, computation: int) -> bool:
+        return self._computations[computation].draws
 
     def run(self, computation: Computation, arguments: Sequence[Value]) -> Value:
         values = {step.id: argument for step, argument in zip(computation.parameters, arguments, strict=True)}

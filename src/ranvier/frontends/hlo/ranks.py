@@ -2,14 +2,13 @@
 
 import math
 import os
-import warnings
 from collections.abc import Iterable
 from enum import Enum, auto
 from typing import NamedTuple
 
 import numpy as np
 
-from ranvier.errors import Notice
+from ranvier.errors import InputError, notify
 from ranvier.frontends.hlo import limits
 from ranvier.frontends.hlo.schema import Proto
 from ranvier.frontends.hlo.values import Refusal
@@ -71,19 +70,24 @@ def _inferred(instructions: list[Proto]) -> Grid:
     replicas = counts.get(_Scope.REPLICAS) or counts.get(_Scope.REPLICAS_WITH_THEIR_PARTITIONS, 0)
     partitions = counts.get(_Scope.PARTITIONS, 0)
     shown = max(replicas, 1) * max(partitions, 1)
-    ranks = counts.get(_Scope.RANKS) or (shown if shown > 1 else _launched_ranks(instructions))
+    ranks = counts.get(_Scope.RANKS) or (shown if shown > 1 else _launched_ranks(instructions, listed=bool(counts)))
     is_partitioned = any(each.opcode == "partition-id" or _scope(each) is _Scope.PARTITIONS for each in instructions)
     replicas = replicas or (ranks // partitions if partitions else 1 if is_partitioned else ranks)
     return Grid(replicas, partitions or ranks // replicas)
 
 
-def _launched_ranks(instructions: list[Proto]) -> int:
+def _launched_ranks(instructions: list[Proto], listed: bool) -> int:
     if (launched := os.environ.get("WORLD_SIZE", "")).isdecimal():
         return int(launched)
     ends = [max(pair.source, pair.target) for each in instructions for pair in each.source_target_pairs]
     ranks = max(ends, default=0) + 1
-    message = f"the model does not say how many ranks it runs on, so it is compiled for {ranks}. Set WORLD_SIZE."
-    warnings.warn(message, Notice, stacklevel=1)
+    if listed:
+        return ranks
+    if any(each.opcode in _GROUPED for each in instructions):
+        # A wrong guess would sum over too few ranks, in silence.
+        problem = "the model has a collective over all ranks, and does not say how many there are."
+        raise InputError("unknown-ranks", f"{problem} Set WORLD_SIZE, or list the replica groups.")
+    notify(f"the model does not say how many ranks it runs on, so it is compiled for {ranks}. Set WORLD_SIZE.")
     return ranks
 
 

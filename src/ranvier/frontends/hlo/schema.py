@@ -14,7 +14,7 @@ _MESSAGES = {
     "is_dynamic_dimension:6:*bool",
     "Literal": "shape:1:Shape preds:2:*bool u8s:3:bytes s32s:4:*int32 s64s:5:*int64 u32s:6:*uint32 u64s:7:*uint64 "
     "f32s:8:*fixed32 f64s:9:*fixed64 tuple_literals:10:*Literal f16s:11:bytes bf16s:13:bytes s8s:15:bytes "
-    "u16s:16:bytes s16s:17:bytes f8e5m2s:19:bytes f8e4m3s:28:bytes",
+    "c64s:12:*fixed32 c128s:18:*fixed64 u16s:16:bytes s16s:17:bytes f8e5m2s:19:bytes f8e4m3s:28:bytes",
     "Metadata": "op_name:2:string source_file:3:string source_line:4:int32 stack_frame_id:15:int32",
     "WindowDimension": "size:1:int64 stride:2:int64 padding_low:3:int64 padding_high:4:int64 window_dilation:5:int64 "
     "base_dilation:6:int64 window_reversal:7:bool",
@@ -32,6 +32,9 @@ _MESSAGES = {
     "SliceDimension": "start:1:int64 limit:2:int64 stride:3:int64",
     "PaddingDimension": "edge_padding_low:1:int64 edge_padding_high:2:int64 interior_padding:3:int64",
     "Padding": "dimensions:1:*PaddingDimension",
+    "Precision": "operand_precision:1:*int32 algorithm:2:int32",
+    "Attribute": "key:1:string value:2:string",
+    "FrontendAttributes": "map:1:*Attribute",
     "SolveOptions": "left_side:1:bool lower:2:bool unit_diagonal:3:bool transpose_a:4:int32",
     "CholeskyOptions": "lower:1:bool",
     "Group": "replica_ids:1:*int64",
@@ -48,7 +51,8 @@ _MESSAGES = {
     "called_computation_ids:38:*int64 backend_config:43:bytes scatter_dimension_numbers:48:ScatterAxes "
     "feature_group_count:50:int64 batch_group_count:58:int64 triangular_solve_options:59:SolveOptions "
     "cholesky_options:62:CholeskyOptions comparison_direction:63:string custom_call_has_side_effect:65:bool "
-    "control_predecessor_ids:37:*int64 "
+    "control_predecessor_ids:37:*int64 precision_config:51:Precision "
+    "fft_type:31:int32 fft_length:32:*int64 frontend_attributes:68:FrontendAttributes "
     "channel_id:26:int64 replica_groups:49:*Group source_target_pairs:52:*Pair use_global_device_ids:71:bool "
     "collective_device_list:87:DeviceList iota_collective_device_list:92:IotaGroups "
     "mesh_axes_replica_group_list:93:bytes "

@@ -10,10 +10,11 @@ from ranvier.frontends.hlo import limits
 from ranvier.frontends.hlo.loading import Module
 from ranvier.frontends.hlo.rules import Rule, rule_for
 from ranvier.frontends.hlo.schema import Proto, local_id
-from ranvier.frontends.hlo.values import Refusal, Type, type_of
+from ranvier.frontends.hlo.values import PART_TYPES, Refusal, Type, type_of
 from ranvier.graph.build import TypeMismatch
 
 _SIDE_EFFECTS = frozenset({"infeed", "outfeed", "send", "send-done", "recv", "recv-done"})
+_WHOLE_TENSOR_CALLS = frozenset({"call", "fusion", "while", "conditional"})
 _MOST_LISTED = 40
 
 
@@ -33,6 +34,8 @@ class Computation:
     root: int
     inlined_size: int
     depth: int
+    draws: bool
+    """Whether it uses `rng`, itself or through a call."""
 
 
 def invalid(place: str, problem: str) -> InputError:
@@ -75,7 +78,8 @@ class Survey:
         root = local_id(computation.root_id)
         parameters: list[Step] = []
         steps: list[Step] = []
-        needed, size, depth = {root}, 0, 0
+        needed, size, depth, draws = {root}, 0, 0, False
+        complex_ones = {local_id(x.id) for x in computation.instructions if x.shape.element_type in PART_TYPES}
         for proto in reversed(computation.instructions):
             identifier, opcode = local_id(proto.id), proto.opcode
             is_kept = opcode == "parameter" or opcode in _SIDE_EFFECTS or proto.custom_call_has_side_effect
@@ -85,10 +89,17 @@ class Survey:
             needed.discard(identifier)
             needed.update(operands if opcode != "parameter" else ())
             size += 1
-            for called in map(self._visit, proto.called_computation_ids):
+            calls = list(map(self._visit, proto.called_computation_ids))
+            for called in calls:
                 size, depth = size + called.inlined_size, max(depth, called.depth)
+            calls_draw = any(called.draws for called in calls)
+            draws = draws or calls_draw or opcode == "rng"
             try:
-                rule = rule_for(opcode, proto)
+                if calls_draw and opcode not in _WHOLE_TENSOR_CALLS:
+                    raise Refusal(
+                        "unsupported-op", "rng in a computation on scalars", "Draw a whole tensor outside it."
+                    )
+                rule = rule_for(opcode, proto, not complex_ones.isdisjoint([identifier, *operands]))
                 step = Step(proto, identifier, operands, type_of(proto.shape), rule)
                 (parameters if opcode == "parameter" else steps).append(step)
             except Refusal as refusal:
@@ -101,7 +112,7 @@ class Survey:
         parameters.sort(key=lambda step: step.proto.parameter_number)
         if not self._refused and [step.proto.parameter_number for step in parameters] != list(range(len(parameters))):
             raise invalid(where, "its parameters are not numbered 0, 1, 2 and so on")
-        return Computation(parameters, steps[::-1], root, size, depth + 1)
+        return Computation(parameters, steps[::-1], root, size, depth + 1, draws)
 
     def _refusal(self) -> UnsupportedError:
         lines = []

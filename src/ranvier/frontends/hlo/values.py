@@ -21,6 +21,11 @@ class ArrayType(NamedTuple):
 Type: TypeAlias = "ArrayType | list[Type]"
 Value: TypeAlias = "Node | list[Value]"
 
+
+class ComplexType(list[Type]):
+    """The types of the real and the imaginary part."""
+
+
 _NAMES = (
     "invalid pred s8 s16 s32 s64 u8 u16 u32 u64 f16 f32 f64 tuple opaque c64 bf16 token c128 f8e5m2 f8e4m3fn s4 u4 "
     "f8e4m3b11fnuz f8e5m2fnuz f8e4m3fnuz s2 u2 f8e4m3 f8e3m4 s1 u1 f4e2m1fn f8e8m0fnu"
@@ -28,6 +33,8 @@ _NAMES = (
 _TYPE_NAMES = dict(enumerate(_NAMES.split()))
 """XLA's `PrimitiveType`."""
 DTYPES = {code: DType[name.upper()] for code, name in _TYPE_NAMES.items() if name.upper() in DType.__members__}
+PART_TYPES = {code: DType[f"F{int(name[1:]) // 2}"] for code, name in _TYPE_NAMES.items() if name in ("c64", "c128")}
+"""For each complex type, that of its parts."""
 
 
 class Refusal(Exception):
@@ -35,14 +42,12 @@ class Refusal(Exception):
 
 
 def type_of(shape: Proto) -> Type:
-    dtype = DTYPES.get(shape.element_type)
+    dtype = DTYPES.get(shape.element_type) or PART_TYPES.get(shape.element_type)
     if dtype is None:
         name = _TYPE_NAMES.get(shape.element_type, f"number {shape.element_type}")
         if name in ("tuple", "token"):
             return [type_of(element) for element in shape.tuple_shapes]
         b.require(name != "invalid", "it has no type")
-        if name in ("c64", "c128"):
-            raise Refusal("unsupported-type", f"complex type {name}", "Keep the real and imaginary parts apart.")
         raise Refusal("unsupported-type", f"element type {name}", "Convert it to a wider type, such as bf16 or s8.")
     if True in shape.is_dynamic_dimension:
         raise Refusal("dynamic-shape", "dynamic shape", "Export with fixed shapes: pad to the largest size, and mask.")
@@ -53,7 +58,8 @@ def type_of(shape: Proto) -> Type:
         raise b.TypeMismatch(f"it has a negative extent: {list(extents)}")
     if math.prod(filter(None, extents)) > limits.ELEMENTS:
         raise Refusal("limit-exceeded", f"tensor with more than {limits.ELEMENTS:,} elements", "Make it smaller.")
-    return ArrayType(extents, dtype)
+    array = ArrayType(extents, dtype)
+    return ComplexType([array, array]) if shape.element_type in PART_TYPES else array
 
 
 def describe(value: "Type | Value") -> str:
@@ -95,16 +101,20 @@ def inverse(order: Sequence[int]) -> list[int]:
 def literal_value(literal: Proto) -> Value:
     """A literal's elements are stored in the order of its layout."""
     declared = type_of(literal.shape)
-    if isinstance(declared, list):
+    is_complex = isinstance(declared, ComplexType)
+    if isinstance(declared, list) and not is_complex:
         return [literal_value(element) for element in literal.tuple_literals]
-    shape, dtype = declared
-    stored = getattr(literal, f"{dtype}s")
+    shape, dtype = array_types(declared)[0]
+    stored = getattr(literal, f"c{2 * dtype.bits}s" if is_complex else f"{dtype}s")
     # The schema reads floats as their bits, which keeps NaN payloads.
     data = stored if isinstance(stored, bytes) else np.fromiter(stored, _storage(dtype), len(stored)).tobytes()
-    b.require(len(data) == math.prod(shape) * dtype.bytes, f"its {len(data)} bytes do not fill a {describe(declared)}")
+    parts = 2 if is_complex else 1
+    fills = len(data) == math.prod(shape) * parts * dtype.bytes
+    b.require(fills, f"its {len(data)} bytes do not fill a {describe(declared)}")
     order = memory_order(literal.shape)
-    elements = np.frombuffer(data, dtype.numpy).reshape([shape[axis] for axis in order])
-    return b.constant(elements.transpose(inverse(order)))
+    elements = np.frombuffer(data, dtype.numpy).reshape([*(shape[axis] for axis in order), parts])
+    nodes = [b.constant(elements[..., part].transpose(inverse(order))) for part in range(parts)]
+    return list(nodes) if is_complex else nodes[0]
 
 
 def _storage(dtype: DType) -> str:

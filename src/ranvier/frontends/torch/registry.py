@@ -17,7 +17,11 @@ from torch._ops import OpOverloadPacket
 from ranvier.base.dtypes import DType
 from ranvier.base.torch_tensors import element_type
 from ranvier.graph import build
+from ranvier.graph.checks import Checks
 from ranvier.graph.ir import Node, Shape
+from ranvier.graph.library.common import wide as wide
+from ranvier.graph.library.common import widened as widened
+from ranvier.graph.library.complex_numbers import Complex as Complex
 
 if TYPE_CHECKING:
     from ranvier.frontends.torch.lower import Lowering
@@ -34,14 +38,6 @@ ASSERTIONS: set[Any] = set()
 """Ops that are lowered although nothing uses their result."""
 TAKES_COMPUTED_NUMBERS: set[Any] = set()
 """Ops whose rule accepts a scalar node in place of a Python number, as `.item()` makes."""
-
-
-@dataclass(frozen=True, slots=True)
-class Complex:
-    """A complex tensor. The graph has no complex type."""
-
-    real: Node
-    imag: Node
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,6 +62,10 @@ class Call:
     @property
     def dtype(self) -> DType:
         return element_type(self.example.dtype)
+
+    @property
+    def checks(self) -> Checks:
+        return self.lowering.checks
 
     @property
     def operands(self) -> Sequence[Any]:
@@ -106,13 +106,13 @@ def decomposition(*targets: Any) -> Callable[[Function], Function]:
     return _registrar(DECOMPOSITIONS, targets)
 
 
-def wide(dtype: DType) -> DType:
-    """The type in which PyTorch computes on `dtype`."""
-    return DType.F32 if dtype.is_float and dtype.bytes < 4 else dtype
+def require(condition: torch.Tensor, message: str) -> None:
+    """For a decomposition: eager PyTorch raises an error unless all of `condition` is true."""
+    torch._assert_async(condition.all(), message)
 
 
-def widened(x: Node) -> Node:
-    return build.convert(x, wide(x.dtype))
+def at_least_float32(x: torch.Tensor) -> torch.Tensor:
+    return x if x.dtype is torch.float64 else x.float()
 
 
 def as_node(x: Node | float, dtype: DType) -> Node:

@@ -41,9 +41,9 @@ class Checks:
         message += "" if ignored is None or low <= ignored <= high else f", or {ignored}"
         self._add(_Within(Check("index", message, current_source()), index, low, high, ignored))
 
-    def divisor(self, divisor: Node) -> None:
+    def divisor(self, divisor: Node, what: str = "an integer") -> None:
         if divisor.dtype.is_integer:
-            check = Check("division", "an integer is divided by zero", current_source())
+            check = Check("division", f"{what} is divided by zero", current_source())
             self._add(_Within(check, build.not_equal(divisor, 0), 1, 1))
 
     def holds(self, condition: Node, message: str) -> None:

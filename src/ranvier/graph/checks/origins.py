@@ -49,7 +49,7 @@ def origins(index: Node, inputs: Collection[Node]) -> tuple[list[Elements], list
         if leaf in inputs and (places := _places_read(cone, leaf)).size:
             if (walk := progression(places)) is None:
                 return None
-            shape, strides = tuple(count for count, _ in walk), tuple(stride for _, stride in walk)
+            shape, strides = tuple(count for _, count in walk), tuple(stride for stride, _ in walk)
             parts.append(Elements(leaf, int(places[0]), shape, strides))
     return parts, others
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from ranvier.graph import build, ops
-from ranvier.graph.ir import Graph, Node, located, ordered, substituted
+from ranvier.graph.ir import Graph, Node, located, ordered, replaced
 
 
 def kept_on_failure(graph: Graph, state: Mapping[int, int]) -> Graph:
@@ -12,25 +12,26 @@ def kept_on_failure(graph: Graph, state: Mapping[int, int]) -> Graph:
     before_status = set(ordered([status]))
     with located(status.source):
         passed = build.equal(status, 0)
-    outputs, dropping = list(graph.outputs), {}
+    outputs = list(graph.outputs)
+    dropping: set[Node] = set()
     for output, parameter in state.items():
         new, old = outputs[output], graph.parameters[parameter]
         writes = _scatters_into(old, new)
         if writes is not None and before_status.isdisjoint(writes):
-            dropping |= dict.fromkeys(writes)
+            # Dropping a scatter's rows costs nothing, where a select would copy all of a cache on every run.
+            dropping.update(writes)
         else:
             with located(new.source):
                 outputs[output] = build.select(passed, new, old)
-    # Dropping the rows of a scatter costs nothing, where a select would copy all of a cache on every run.
-    guarded: dict[Node, Node] = {}
-    for write in ordered(outputs):
-        if write in dropping:
-            assert isinstance(write.op, ops.Scatter)
-            table, index, rows = substituted(write.args, guarded)
-            with located(write.source):
-                index = build.select(passed, index, table.size // write.op.pitch)
-                guarded[write] = build.scatter(table, index, rows, write.op.pitch)
-    return Graph(graph.parameters, tuple(substituted(outputs, guarded)))
+
+    def guarded(write: Node, new: Mapping[Node, Node]) -> Node | None:
+        if write not in dropping:
+            return None
+        assert isinstance(write.op, ops.Scatter)
+        table, index, rows = (new[arg] for arg in write.args)
+        return build.scatter(table, build.select(passed, index, table.size // write.op.pitch), rows, write.op.pitch)
+
+    return Graph(graph.parameters, tuple(replaced(outputs, guarded)))
 
 
 def _scatters_into(old: Node, new: Node) -> list[Node] | None:

@@ -8,10 +8,11 @@ from types import MappingProxyType
 import numpy as np
 
 from ranvier.base.dtypes import Array
+from ranvier.errors import UnsupportedError
 from ranvier.graph import build, ops
 from ranvier.graph.interpret import arithmetic, chip, movement, reductions
 from ranvier.graph.interpret.chip import ContractViolation
-from ranvier.graph.ir import Graph, Node
+from ranvier.graph.ir import Graph, Node, ordered
 
 __all__ = ["ContractViolation", "Watcher", "evaluate", "evaluate_node"]
 
@@ -48,6 +49,14 @@ def _given(node: Node, value: Array) -> Array:
     if value.shape != node.shape or value.dtype != node.dtype.numpy:
         raise ContractViolation(node, f"the value given is {value.dtype}{list(value.shape)}")
     return value
+
+
+def _fitting_float32(node: Node, value: Array) -> Array:
+    if arithmetic.narrows_exactly(value):
+        return value
+    weights = [x.op.name for x in ordered([node]) if isinstance(x.op, ops.Weight)]
+    problem = f"the model computes in float64 with {', '.join(weights) or node.source}, which float32 would change."
+    raise UnsupportedError("float64", f"{problem} {arithmetic.NARROWING_ADVICE}")
 
 
 @dataclass(frozen=True)
@@ -107,6 +116,8 @@ class _Interpreter:
                 return _given(node, self.weights[name])
             case ops.Prepared(recipe):
                 return _Interpreter(self.weights, legalized=False).run(Graph((), (recipe,)), [])[0]
+            case ops.FitsFloat32():
+                return _fitting_float32(node, operands[0])
             case ops.Iota(axis):
                 return movement.view(ops.Broadcast((axis,)), np.arange(node.shape[axis]), node.shape)
             case ops.Convert():

@@ -174,3 +174,11 @@ FLOAT_FUNCTIONS: dict[Fn, Callable[..., Array]] = {
     Fn.GELU_TANH: _gelu_tanh,
     Fn.GELU_GRADIENT: _gelu_gradient,
 }
+
+
+NARROWING_ADVICE = "Use float32 there, or accept its precision with --narrow-float64 (narrow_float64=True)."
+
+
+def narrows_exactly(x: Array) -> bool:
+    with np.errstate(over="ignore"):
+        return np.array_equal(x.astype(np.float32), x, equal_nan=True)

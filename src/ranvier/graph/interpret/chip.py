@@ -1,6 +1,5 @@
 """Element-wise functions as the chip computes them. What the chip leaves undefined raises."""
 
-import math
 from collections.abc import Callable
 
 import numpy as np
@@ -10,6 +9,7 @@ from ranvier.errors import InternalError
 from ranvier.graph.interpret import arithmetic
 from ranvier.graph.ir import Node
 from ranvier.graph.ops import Chip, Fn
+from ranvier.target.ranges import VALID_INPUTS
 
 
 class ContractViolation(InternalError):
@@ -19,14 +19,6 @@ class ContractViolation(InternalError):
         place = f", from {node.source}" if str(node.source) else ""
         super().__init__("op-contract", f"{problem} in {node.op} of type {node.type}{place}")
 
-
-_VALID_INPUTS = {
-    Chip.LOG: (2.0**-64, 2.0**64),
-    Chip.SQRT: (2.0**-116, 2.0**118),
-    Chip.RSQRT: (2.0**-87, 2.0**97),
-    Chip.SIN: (-math.pi, math.pi),
-    Chip.ARCTAN: (-math.pi / 2, math.pi / 2),
-}
 
 _BITWISE: dict[Chip, Callable[..., Array]] = {
     Chip.BITWISE_AND: np.bitwise_and,
@@ -58,8 +50,8 @@ def apply(fn: Chip, node: Node, *operands: Array) -> Array:
     if fn in _BITWISE:
         return _BITWISE[fn](*operands)
     floats = [x.astype(np.float32, copy=False) for x in operands]
-    if fn in _VALID_INPUTS:
-        low, high = _VALID_INPUTS[fn]
+    if fn in VALID_INPUTS and fn is not Chip.RECIPROCAL:  # Ours is the Vector engine's.
+        low, high = VALID_INPUTS[fn]
         outside = floats[0][(floats[0] < np.float32(low)) | (floats[0] > np.float32(high))]
         if outside.size:
             raise ContractViolation(node, f"the input {outside[0]} is outside [{low:g}, {high:g}]")

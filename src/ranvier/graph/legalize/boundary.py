@@ -5,10 +5,9 @@ from types import MappingProxyType
 
 from ranvier.base.dtypes import DType
 from ranvier.base.ports import Encoding, Port
-from ranvier.errors import notify
-from ranvier.graph import build, ops
-from ranvier.graph.ir import Graph, Node, located, nested_graphs
-from ranvier.graph.legalize import demands, storage
+from ranvier.graph import build, demands, ops
+from ranvier.graph.ir import Graph, Node, located
+from ranvier.graph.legalize import float64, storage
 from ranvier.graph.legalize.integers import STORAGE, Lowered, Wide
 from ranvier.graph.legalize.lowering import lower
 from ranvier.graph.legalize.values import U32
@@ -23,10 +22,10 @@ def legalize(
 
     `aliases` maps an output's index to that of a parameter which must have the same encoding.
     """
-    if float64 := _first_float64(graph):
-        place = f", first at {float64.source}" if str(float64.source) else ""
-        notify(f"float64 is computed as float32, since the chip has no float64{place}")
     paired = _paired_inputs(graph, options)
+    if not options.narrow_float64 and float64.has_float64(graph):
+        known = lower(graph, [_input(x, index in paired)[1] for index, x in enumerate(graph.parameters)])
+        graph = float64.narrowed_safely(graph, known)
     aliases = {out: i for out, i in aliases.items() if graph.outputs[out].dtype is graph.parameters[i].dtype}
     while True:
         inputs = [_input(x, index in paired) for index, x in enumerate(graph.parameters)]
@@ -44,16 +43,6 @@ def legalize(
         output_ports.append(_port(f"output{index}", old, pair))
     input_ports = [_port(_name(index, x), x, index in paired) for index, x in enumerate(graph.parameters)]
     return Graph(tuple(node for node, _ in inputs), tuple(outputs)), tuple(input_ports), tuple(output_ports)
-
-
-def _first_float64(graph: Graph) -> Node | None:
-    graphs = [graph]
-    for current in graphs:
-        for node in current.nodes:
-            if node.dtype is DType.F64:
-                return node
-            graphs += nested_graphs(node.op)
-    return None
 
 
 def _paired_inputs(graph: Graph, options: Options) -> set[int]:

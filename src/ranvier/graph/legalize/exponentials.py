@@ -11,12 +11,9 @@ from ranvier.graph.legalize.rounding import copy_sign, nearest, nearest_small, p
 from ranvier.graph.legalize.values import F32, Value, clamp, constant, maximum, minimum, native, select
 from ranvier.graph.ops import Chip
 from ranvier.graph.ranges import INF, Range
+from ranvier.target.ranges import VALID_INPUTS
 
-_VALID = {
-    Chip.LOG: Range(2.0**-64, 2.0**64),
-    Chip.SQRT: Range(2.0**-116, 2.0**118),
-    Chip.RSQRT: Range(2.0**-87, 2.0**97),
-}
+_VALID = {fn: Range(*VALID_INPUTS[fn]) for fn in (Chip.LOG, Chip.SQRT, Chip.RSQRT)}
 _SMALLEST = 2.0**-149
 _LONGEST_PRODUCT = 64
 """Whole constant exponents up to this become multiplications."""
@@ -109,18 +106,25 @@ def _exp2(x: Value) -> Value:
     x = clamp(x, -160, 160)
     whole = nearest_small(select(x.equals(x), x, 0) if x.range.nan else x)
     first = clamp(whole, -100, 100)
-    result = exp((x - whole) * math.log(2)) * power_of_two(first) * power_of_two(whole - first)
+    fraction = x - whole
+    result = (
+        select(fraction.equals(0), 1, exp(fraction * math.log(2))) * power_of_two(first) * power_of_two(whole - first)
+    )
     return result.within(Range(0, INF, x.range.nan))
 
 
-def power(x: Value, y: Value, *, precise: bool) -> Value:
-    """C's `pow`. With `precise`, a whole power of a whole number is whole."""
+def is_binary_base(x: Value) -> bool:
+    return x.number is not None and math.frexp(x.number)[0] == 0.5 and x.number != 1
+
+
+def power(x: Value, y: Value) -> Value:
+    """C's `pow`."""
     if y.number is not None and y.range.whole and abs(y.number) <= _LONGEST_PRODUCT:
         product = _whole_power(x, abs(int(y.number)))
         return product if y.number >= 0 else reciprocal(product)
     if y.number in (0.5, -0.5):
         return sqrt(x) if y.number == 0.5 else rsqrt(x)
-    if x.number is not None and math.frexp(x.number)[0] == 0.5 and x.number != 1:
+    if x.number is not None and is_binary_base(x):
         return _exp2(y * math.log2(x.number))
     magnitude = abs(x)
     # Neither factor may be infinite or NaN where the other is zero, since the power is then 1.
@@ -128,8 +132,6 @@ def power(x: Value, y: Value, *, precise: bool) -> Value:
     exponent = select(x.equals(1), 0, exponent) if y.range.nan else exponent
     result = exp(select(y.equals(0), 0, log(magnitude)) * exponent)
     whole = nearest(y).equals(y)
-    if precise:
-        result = select(whole & (y >= 0) & nearest(x).equals(x), nearest(result), result)
     if x.low >= 0:
         return result
     half = y * 0.5

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 
 from ranvier.base.dtypes import DType
 from ranvier.graph import ranges
-from ranvier.graph.legalize import exponentials, quotients, rounding, trigonometry
-from ranvier.graph.legalize.values import Value, cast, native
+from ranvier.graph.legalize import exactness, exponentials, quotients, rounding, trigonometry
+from ranvier.graph.legalize.values import F32, Value, cast, native
 from ranvier.graph.ops import COMPARISONS, Chip, Fn
 
 _DIRECT = {
@@ -17,15 +17,22 @@ _DIRECT = {
     )
 } | {Fn.GELU_TANH: Chip.GELU_APPRX_TANH, Fn.GELU_GRADIENT: Chip.GELU_DX}
 
+
+def _magnitude(x: Value) -> Value:
+    """A range does not say whether a zero is negative."""
+    return native(Chip.ABS, F32, x) if x.low == 0 and x.dtype.is_float else abs(x)
+
+
 _EXPANDED: dict[Fn, Callable[..., Value]] = {
     Fn.NEGATE: operator.neg,
-    Fn.ABS: operator.abs,
+    Fn.ABS: _magnitude,
     Fn.DIVIDE: quotients.divide,
     Fn.REMAINDER: quotients.remainder,
     Fn.FLOOR: rounding.floor,
     Fn.CEIL: rounding.ceil,
     Fn.ROUND_HALF_EVEN: rounding.nearest,
     Fn.ROUND_HALF_AWAY: rounding.nearest_away,
+    Fn.POWER: exponentials.power,
     Fn.EXPM1: exponentials.expm1,
     Fn.LOG: exponentials.log,
     Fn.LOG1P: exponentials.log1p,
@@ -39,14 +46,12 @@ _EXPANDED: dict[Fn, Callable[..., Value]] = {
 }
 
 
-def apply(fn: Fn, dtype: DType, args: Sequence[Value], *, precise: bool) -> Value:
-    """`dtype` is that of the result. `precise` asks for its last bit, because something discontinuous reads it."""
-    if fn in _DIRECT:
+def apply(fn: Fn, dtype: DType, args: Sequence[Value], *, exact: bool) -> Value:
+    """`dtype` is that of the result. `exact` asks for the true result wherever float32 holds it."""
+    if exact and fn in exactness.FUNCTIONS:
+        result = exactness.FUNCTIONS[fn](*args)
+    elif fn in _DIRECT:
         return native(_DIRECT[fn], dtype, *args)
-    if fn is Fn.POWER:
-        result = exponentials.power(*args, precise=precise)
-    elif fn is Fn.DIVIDE and precise:
-        result = quotients.divide_precisely(*args)
     else:
         result = _EXPANDED[fn](*args)
     return result if ranges.holds(dtype, result.dtype, result.range) else cast(result, dtype)

@@ -6,13 +6,12 @@ from collections.abc import Sequence
 from functools import partial
 
 from ranvier.base.dtypes import DType
-from ranvier.graph import build, ops, ranges
+from ranvier.graph import build, demands, ops, ranges
 from ranvier.graph.ir import Graph, Node, beneath_views, located
 from ranvier.graph.legalize import (
     collectives,
     control,
     conversions,
-    demands,
     floats,
     integers,
     leaves,
@@ -64,6 +63,7 @@ class _Lowering:
         self.values: dict[Node, Lowered] = dict(zip(graph.parameters, arguments, strict=True))
         self.results: dict[Node, list[Lowered]] = {}
         self.precise = demands.last_bit_matters(graph, in_outputs=precise_outputs)
+        self.exact = demands.exact_results(graph, self.precise)
         self.narrowed = demands.only_read_narrowed(graph)
         self.rounded = self.precise | demands.narrowed_for_the_rounding(graph, self.narrowed)
 
@@ -146,7 +146,7 @@ class _Lowering:
             a, b = _narrow(args[1:])
             return values.select(predicate, a, b, floats.common_type((a, b), STORAGE[dtype]))
         if dtype.is_float:
-            return floats.apply(fn, STORAGE[node.dtype], _narrow(args), precise=node in self.precise)
+            return floats.apply(fn, STORAGE[node.dtype], _narrow(args), exact=node in self.exact)
         return integers.apply_to_predicates(fn, args) if dtype is DType.PRED else integers.apply(fn, dtype, args)
 
 

@@ -235,6 +235,8 @@ def _unchanged(fn: Chip, a: Value, b: Value) -> Value | None:
     if fn is Chip.MULTIPLY:
         return a if b.number == 1 else b if a.number == 1 else None
     if fn is Chip.ADD or fn is Chip.SUBTRACT:
+        if fn is Chip.SUBTRACT and b.number == 0 and math.copysign(1, b.number) < 0:
+            return None  # That is how a program that wants -0 to become 0 is written.
         return a if b.number == 0 else b if a.number == 0 and fn is Chip.ADD else None
     if fn is Chip.MAXIMUM or fn is Chip.MINIMUM:
         for kept, other in ((a, b), (b, a)):

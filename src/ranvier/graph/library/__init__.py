@@ -10,7 +10,13 @@ from ranvier.graph.library.norms import batch_norm_gradient, batch_norm_inferenc
 from ranvier.graph.library.pooling import pool, reduce_window, select_and_scatter, window_argmax
 from ranvier.graph.library.random import normal, philox_bits, threefry_bits, uniform
 from ranvier.graph.library.reductions import arg_extreme, cumulative, reduce, scan
-from ranvier.graph.library.resize import resize_linear, resize_linear_gradient, resize_nearest, resize_nearest_gradient
+from ranvier.graph.library.resize import (
+    resample,
+    resize_linear,
+    resize_linear_gradient,
+    resize_nearest,
+    resize_nearest_gradient,
+)
 from ranvier.graph.library.scatters import ScatterAxes, dynamic_update_slice, put_along, put_points, scatter
 from ranvier.graph.library.sorting import sort, sort_with_indices, top_k
 
@@ -38,6 +44,7 @@ __all__ = [
     "reduce",
     "reduce_precision",
     "reduce_window",
+    "resample",
     "resize_linear",
     "resize_linear_gradient",
     "resize_nearest",

@@ -7,11 +7,12 @@
 import math
 from collections.abc import Sequence
 
+from ranvier.base.affine import ceil_div
 from ranvier.base.dtypes import DType
 from ranvier.graph import build as b
 from ranvier.graph.ir import Node
 from ranvier.graph.library.combiners import Combiner, combined, reducer
-from ranvier.graph.library.common import ceil_div, is_nan, pad_axis, ramp, widened
+from ranvier.graph.library.common import is_nan, pad_axis, ramp, widened
 from ranvier.graph.library.gathers import take, take_along
 from ranvier.graph.library.reductions import scan
 from ranvier.graph.library.rows import read_rows, write_rows

@@ -1,6 +1,5 @@
 """Small pieces that several decompositions share."""
 
-import math
 from collections.abc import Sequence
 
 from ranvier.base.dtypes import DType
@@ -8,14 +7,6 @@ from ranvier.graph import build as b
 from ranvier.graph import ops
 from ranvier.graph.ir import Node
 from ranvier.graph.ops import Fn
-
-
-def ceil_div(count: int, size: int) -> int:
-    return -(-count // size)
-
-
-def row_major_strides(shape: Sequence[int]) -> list[int]:
-    return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
 
 
 def with_extent(shape: Sequence[int], axis: int, *extents: int) -> list[int]:
@@ -72,9 +63,14 @@ def stack(parts: Sequence[Node], axis: int) -> Node:
     return result
 
 
+def wide(dtype: DType) -> DType:
+    """The type in which frameworks compute on `dtype`."""
+    return DType.F32 if dtype.is_float and dtype.bits < 32 else dtype
+
+
 def widened(x: Node) -> Node:
     """`x` as f32 if it is a narrower float, so that a chain of ops on it rounds once."""
-    return b.convert(x, DType.F32) if x.dtype.is_float and x.dtype.bits < 32 else x
+    return b.convert(x, wide(x.dtype))
 
 
 def not_(x: Node) -> Node:

@@ -4,11 +4,12 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from ranvier.base.affine import ceil_div, row_major
 from ranvier.base.dtypes import DType
 from ranvier.errors import UnsupportedError
 from ranvier.graph import build as b
 from ranvier.graph.ir import Node
-from ranvier.graph.library.common import ceil_div, element, row_major_strides, stack
+from ranvier.graph.library.common import element, stack
 from ranvier.graph.ops import Window
 
 MAX_INPUT_DILATION = 4096
@@ -145,7 +146,7 @@ def _by_phase(
     if not fits or math.prod(len(axis.runs) for axis in axes) > _MAX_PARTS:
         message = f"an input dilation of {list(spacings)} has more than {_MAX_PARTS} phases. Upsample in several steps."
         raise UnsupportedError("limit-exceeded", message)
-    feature_step, channel_step, *steps = row_major_strides(filters.shape)
+    feature_step, channel_step, *steps = row_major(filters.shape)
 
     def part(runs: Sequence[_Run]) -> Node:
         """[batch, features, *phases, *cells] for these runs of the first axes, and all the runs of the others."""

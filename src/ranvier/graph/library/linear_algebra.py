@@ -2,10 +2,11 @@
 
 import math
 
+from ranvier.base.affine import ceil_div
 from ranvier.base.dtypes import DType
 from ranvier.graph import build as b
 from ranvier.graph.ir import Node
-from ranvier.graph.library.common import ceil_div, not_, pad_axis, ramp, widened
+from ranvier.graph.library.common import not_, pad_axis, ramp, widened
 from ranvier.graph.library.gathers import take
 from ranvier.graph.library.scatters import dynamic_update_slice
 from ranvier.graph.ops import Fn

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Sequence
 
+from ranvier.base.affine import ceil_div
 from ranvier.base.dtypes import DType
 from ranvier.graph import build as b
 from ranvier.graph import ops
 from ranvier.graph.ir import Graph, Node
-from ranvier.graph.library.common import ceil_div
 from ranvier.graph.library.rows import clamped
 from ranvier.graph.ops import Fn
 

@@ -3,11 +3,12 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from ranvier.base.affine import ceil_div, row_major
 from ranvier.base.dtypes import DType
 from ranvier.graph import build as b
 from ranvier.graph.ir import Node
 from ranvier.graph.library.combiners import Combiner, reducer, skipping, with_initial
-from ranvier.graph.library.common import ceil_div, is_nan, not_, ramp, row_major_strides, scaled, total
+from ranvier.graph.library.common import is_nan, not_, ramp, scaled, total
 from ranvier.graph.library.reductions import cumulative, fold, reduce, reduce_where, scan
 from ranvier.graph.ops import Fn, Window
 
@@ -75,7 +76,7 @@ def select_and_scatter(
         return b.broadcast_to(initial, x.shape)
     rank, windows = x.rank, _trimmed(windows, extents)
     depths = [ceil_div(w.span, w.stride) for w in windows]
-    places = row_major_strides([depth * w.stride for depth, w in zip(depths, windows, strict=True)])
+    places = row_major([depth * w.stride for depth, w in zip(depths, windows, strict=True)])
     offsets = [
         scaled(ramp(rank, axis, w.size), w.dilation * places[axis]) for axis, w in enumerate(windows) if w.size > 1
     ]
@@ -105,7 +106,7 @@ def window_argmax(x: Node, windows: Sequence[Window], axes: Sequence[int] | None
     _require_windows(x, windows)
     axes = [axis for axis, window in enumerate(windows) if window != Window()] if axes is None else axes
     windows, terms = _trimmed(windows, x.shape), []
-    for axis, place in zip(axes, row_major_strides([x.shape[axis] for axis in axes]), strict=True):
+    for axis, place in zip(axes, row_major([x.shape[axis] for axis in axes]), strict=True):
         w = windows[axis]
         start = b.subtract(scaled(ramp(2 * x.rank, axis, w.positions(x.shape[axis])), w.stride), w.low)
         terms.append(scaled(b.add(start, scaled(ramp(2 * x.rank, x.rank + axis, w.size), w.dilation)), place))
@@ -142,7 +143,7 @@ def _taps(x: Node, windows: Sequence[Window], fill: float, gaps: Sequence[int] |
     shape = [*positions, *(w.size for w in windows)]
     if all(w.size == 1 for w in windows):
         return b.reshape(b.slice_(x, [0] * x.rank, x.shape, [w.stride for w in windows]), shape)
-    steps = list(zip(windows, row_major_strides(x.shape), strict=True))
+    steps = list(zip(windows, row_major(x.shape), strict=True))
     return b.strided(x, shape, [w.stride * step for w, step in steps] + [w.dilation * step for w, step in steps])
 
 

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 
 import ml_dtypes
 
+from ranvier.base.affine import ceil_div
 from ranvier.base.dtypes import DType
 from ranvier.graph import build as b
 from ranvier.graph.ir import Node
 from ranvier.graph.library.bits import join_words, shift_left, shift_right, split_words
-from ranvier.graph.library.common import ceil_div, element, stack, unsigned, with_extent
+from ranvier.graph.library.common import element, stack, unsigned, with_extent
 from ranvier.graph.ops import Fn
 
 _THREEFRY_ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))

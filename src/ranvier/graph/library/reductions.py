@@ -5,16 +5,19 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ranvier.base.affine import ceil_div
 from ranvier.base.dtypes import DType
 from ranvier.graph import build as b
 from ranvier.graph.ir import Node
 from ranvier.graph.library.combiners import Combiner, combined, reducer, skipping, with_initial
-from ranvier.graph.library.common import ceil_div, element, is_nan, other_axes, pad_axis, ramp, widened, with_extent
+from ranvier.graph.library.common import element, is_nan, other_axes, pad_axis, ramp, stack, widened, with_extent
 from ranvier.graph.ops import Fn, Window
 
 _IN_ORDER = 9
 """So few elements are combined strictly from left to right. It covers a 3x3 window."""
 _SCAN_BLOCK = 16
+_LARGEST_DOUBLED = 1 << 22
+"""Up to this many elements, fewer steps matter more than less work."""
 
 
 def reduce(operands: Sequence[Node], initials: Sequence[Node], axes: Sequence[int], combine: Combiner) -> list[Node]:
@@ -84,6 +87,8 @@ def arg_extreme(fn: Fn, x: Node, axis: int, *, among: Node | None = None) -> tup
 def scan(operands: Sequence[Node], axis: int, combine: Combiner, *, reverse: bool = False) -> list[Node]:
     """Inclusive running results, in one step for each doubling of the length. The lower position is on the left."""
     values, extent, reach = list(operands), operands[0].shape[axis], 1
+    if extent > _SCAN_BLOCK and not reverse and max(x.size for x in operands) > _LARGEST_DOUBLED:
+        return _scan_by_pairs(values, axis, combine)
 
     def completed(x: Node, part: Node) -> Node:
         if reverse:
@@ -97,6 +102,24 @@ def scan(operands: Sequence[Node], axis: int, combine: Combiner, *, reverse: boo
         values = [x if new is old else completed(x, new) for x, old, new in changes]
         reach *= 2
     return values
+
+
+def _scan_by_pairs(operands: Sequence[Node], axis: int, combine: Combiner) -> list[Node]:
+    """Scans the totals of neighbours, and fills in between. That takes twice the steps, but linear work and memory."""
+    extent = operands[0].shape[axis]
+    pairs = extent // 2
+    evens, odds = ([b.slice_axis(x, axis, start, 2 * pairs, 2) for x in operands] for start in (0, 1))
+    at_odds = scan(combined(combine, evens, odds), axis, combine)
+    later = [b.slice_axis(x, axis, 2, extent, 2) for x in operands]
+    at_evens = combined(combine, [b.slice_axis(x, axis, 0, (extent - 1) // 2) for x in at_odds], later)
+
+    def interleaved(x: Node, odd: Node, even: Node) -> Node:
+        both = b.reshape(
+            stack([odd, pad_axis(even, axis, pairs, 0)], axis + 1), with_extent(odd.shape, axis, 2 * pairs)
+        )
+        return b.concatenate([b.slice_axis(x, axis, 0, 1), b.slice_axis(both, axis, 0, extent - 1)], axis)
+
+    return list(map(interleaved, operands, at_odds, at_evens))
 
 
 def cumulative(fn: Fn, x: Node, axis: int, *, reverse: bool = False) -> Node:

@@ -3,7 +3,9 @@
 import math
 from typing import Literal
 
-from ranvier.base.dtypes import DType
+import numpy as np
+
+from ranvier.base.dtypes import Array, DType
 from ranvier.graph import build as b
 from ranvier.graph.ir import Node
 from ranvier.graph.library.common import element, ramp, stack, widened, with_extent
@@ -56,6 +58,30 @@ def resize_linear_gradient(gradient: Node, axis: int, extent: int, *, mode: Mode
     return b.convert(put_points(zeros, [neighbours], [axis], shares, Fn.ADD), gradient.dtype)
 
 
+def resample(x: Node, axis: int, taps: Array, weights: Array, used: Array | None = None) -> Node:
+    """Result `i` is the sum over `j` of `weights[i, j]` times the element at `taps[i, j]`, clamped to the axis.
+
+    A tap that is not `used` cannot just have no weight, since zero times infinity is NaN. It takes a share of the
+    heaviest one.
+    """
+    if used is not None:
+        weights = np.where(used, weights, 0)
+        heaviest = np.abs(weights).argmax(1)[:, None]
+        sharing = ~used | (np.arange(taps.shape[1]) == heaviest)
+        taps = np.where(sharing, np.take_along_axis(taps, heaviest, 1), taps)
+        # Shares are powers of two, so that they add up exactly: some are one size, and the rest are twice that.
+        count = sharing.sum(1, keepdims=True)
+        parts = 2 ** np.ceil(np.log2(count))
+        shares = np.where(sharing.cumsum(1) <= parts - count, 2, 1) / parts
+        weights = np.where(sharing, np.take_along_axis(weights, heaviest, 1) * shares, weights)
+    taken = take(x, b.constant(taps.clip(0, x.shape[axis] - 1).astype(np.int32)), axis)
+    factors = b.broadcast(b.constant(weights.astype(x.dtype.numpy)), taken.shape, (axis, axis + 1))
+    result = b.reduce(Fn.ADD, b.multiply(taken, factors), [axis + 1])
+    if used is None or used.any(1).all():
+        return result
+    return b.select(b.broadcast(b.constant(used.any(1)), result.shape, [axis]), result, 0)
+
+
 def _repeats(extent: int, size: int, scale: float | None, mode: Mode) -> int:
     """How often nearest resampling repeats each element, or 0 if it does more than that."""
     if extent == 0 or size == 0 or size % extent or (mode == "align_corners" and extent not in (1, size)):
@@ -79,8 +105,9 @@ def _nearest(extent: int, size: int, scale: float | None, mode: Mode) -> Node:
 def _neighbours(extent: int, size: int, scale: float | None, mode: Mode) -> tuple[Node, Node]:
     """The two inputs of each result and their weights, each as [2, size]."""
     at = _coordinates(extent, size, scale, mode)
-    at = b.clamp(b.subtract(at, 0.5) if mode == "half_pixel" else at, 0, extent - 1)
-    lower = b.apply(Fn.FLOOR, at)
-    beyond = b.subtract(at, lower)
+    at = b.maximum(b.subtract(at, 0.5) if mode == "half_pixel" else at, 0)
+    lower = b.minimum(b.apply(Fn.FLOOR, at), extent - 1)
+    # Past the last element both neighbours are that one. Each keeps its weight, so that an infinity stays one.
+    beyond = b.minimum(b.subtract(at, lower), 1)
     both = stack([lower, b.minimum(b.add(lower, 1), extent - 1)], 0)
     return b.convert(both, DType.S32), stack([b.subtract(1, beyond), beyond], 0)

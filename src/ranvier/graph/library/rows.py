@@ -4,12 +4,13 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from ranvier.base.affine import row_major
 from ranvier.base.dtypes import DType
 from ranvier.errors import UnsupportedError
 from ranvier.graph import build as b
 from ranvier.graph import ops
 from ranvier.graph.ir import Node, Shape
-from ranvier.graph.library.common import element, other_axes, ramp, row_major_strides, scaled, total
+from ranvier.graph.library.common import element, other_axes, ramp, scaled, total
 
 _PARTITIONS = 128
 _SHORTEST_WORTHWHILE_ROW = 512
@@ -40,7 +41,7 @@ class Rows:
             raise UnsupportedError(
                 "limit-exceeded", f"an indexed tensor of shape {list(self.shape)} has 2**31 rows or more. Split it."
             )
-        steps = [stride // self.pitch for stride in row_major_strides(self.shape)]
+        steps = [stride // self.pitch for stride in row_major(self.shape)]
         moved = [scaled(start, steps[self.order.index(axis)]) for axis, start in starts.items()]
         terms = [b.reshape(term, [*term.shape, *[1] * self.outer]) for term in moved]
         for axis, size in enumerate(self.sizes[: self.outer]):

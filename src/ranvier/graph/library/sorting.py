@@ -3,10 +3,11 @@
 import math
 from collections.abc import Callable, Sequence
 
+from ranvier.base.affine import ceil_div
 from ranvier.base.dtypes import DType
 from ranvier.graph import build as b
 from ranvier.graph.ir import Node
-from ranvier.graph.library.common import ceil_div, is_nan, not_, pad_axis, ramp, stack, with_extent
+from ranvier.graph.library.common import is_nan, not_, pad_axis, ramp, stack, with_extent
 from ranvier.graph.library.gathers import take_along
 from ranvier.graph.library.reductions import arg_extreme
 from ranvier.graph.ops import Fn

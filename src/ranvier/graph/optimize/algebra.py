@@ -1,4 +1,4 @@
-"""Arithmetic identities. All keep infinities and NaNs; as in XLA, `x + 0` is `x` even for -0."""
+"""Arithmetic identities. All keep infinities and NaNs; as in XLA, `x + 0` is `x` even for -0, but `x - -0` is kept."""
 
 import math
 
@@ -8,6 +8,7 @@ import numpy as np
 from ranvier.base.dtypes import DType
 from ranvier.graph import build, ops
 from ranvier.graph.ir import Node
+from ranvier.graph.library.common import widened
 from ranvier.graph.ops import Fn
 from ranvier.graph.optimize.rewriter import Facts, fn_of, rule
 
@@ -30,7 +31,7 @@ def drop_identity(node: Node, facts: Facts) -> Node | None:
     if left is right and fn in (Fn.MAXIMUM, Fn.MINIMUM, Fn.AND, Fn.OR):
         return left
     value = build.splat_value(right) if right in facts.static else None
-    if value is None:
+    if value is None or (fn is Fn.SUBTRACT and not build.is_positive_zero(right)):
         return None
     if value == (_RIGHT_IDENTITY[fn] if fn in _RIGHT_IDENTITY else build.identity(fn, node.dtype)):
         return left
@@ -40,6 +41,11 @@ def drop_identity(node: Node, facts: Facts) -> Node | None:
 
 def _is_power_of_two(value: float) -> bool:
     return abs(math.frexp(value)[0]) == 0.5
+
+
+def is_moderate(scale: float) -> bool:
+    """A scale that is not may be there to overflow or underflow, so it is applied just where it stands."""
+    return 2.0**-10 < abs(scale) < 2.0**10
 
 
 def _holds_exactly(value: float, dtype: DType) -> bool:
@@ -57,9 +63,10 @@ def scale_by_powers_of_two(node: Node, facts: Facts) -> Node | None:
         exact = _is_power_of_two(factor) and _holds_exactly(1 / factor, node.dtype)
         return build.multiply(x, 1 / factor) if exact else None
     inner = build.splat_value(x.args[1]) if fn_of(x) is Fn.MULTIPLY else None
-    if inner and (_is_power_of_two(inner) or _is_power_of_two(factor)) and _holds_exactly(inner * factor, node.dtype):
-        return build.multiply(x.args[0], inner * factor)
-    return None
+    if not inner or not is_moderate(inner):
+        return None
+    exact = (_is_power_of_two(inner) or _is_power_of_two(factor)) and _holds_exactly(inner * factor, node.dtype)
+    return build.multiply(x.args[0], inner * factor) if exact else None
 
 
 @rule(Fn.POWER)
@@ -128,10 +135,6 @@ def skip_lossless_step(node: Node, facts: Facts) -> Node | None:
     return None
 
 
-def _widened(x: Node) -> Node:
-    return build.convert(x, DType.F32) if x.dtype.is_float and x.dtype.bits < 32 else x
-
-
 @rule(Fn.DIVIDE)
 def multiply_by_reciprocal(node: Node, facts: Facts) -> Node | None:
     """The chip cannot divide, and a reciprocal is slow: take it once for each distinct divisor."""
@@ -140,14 +143,14 @@ def multiply_by_reciprocal(node: Node, facts: Facts) -> Node | None:
         return None
     distinct = divisor.args[0] if isinstance(divisor.op, ops.Broadcast) else divisor
     if fn_of(distinct) is Fn.SQRT:
-        inverse = build.apply(Fn.RSQRT, _widened(distinct.args[0]))
+        inverse = build.apply(Fn.RSQRT, widened(distinct.args[0]))
     elif distinct is not divisor:
-        inverse = build.divide(1, _widened(distinct))
+        inverse = build.divide(1, widened(distinct))
     else:
         return None
     if isinstance(divisor.op, ops.Broadcast):
         inverse = build.broadcast(inverse, node.shape, divisor.op.axes)
-    return build.convert(build.multiply(_widened(x), inverse), node.dtype)
+    return build.convert(build.multiply(widened(x), inverse), node.dtype)
 
 
 @rule(ops.Dot)
@@ -167,4 +170,7 @@ def stack_batches_that_share_an_operand(node: Node, facts: Facts) -> Node | None
     if node.shape[0] == 1 or not isinstance(right.op, ops.Broadcast) or 0 in right.op.axes:
         return None
     stacked = build.reshape(left, (1, left.size // left.shape[2], left.shape[2]))
-    return build.reshape(build.dot(stacked, build.slice_axis(right, 0, 0, 1), node.dtype), node.shape)
+    product = Node(
+        node.op, (stacked, build.slice_axis(right, 0, 0, 1)), (*stacked.shape[:2], node.shape[2]), node.dtype
+    )
+    return build.reshape(product, node.shape)

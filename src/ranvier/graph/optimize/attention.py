@@ -82,22 +82,25 @@ def _scores(probabilities: Node, facts: Facts) -> tuple[Node, bool] | None:
         moved, scores = (Node(view.op, (x,), view.shape, x.dtype) for x in (moved, scores))
     pattern, length = placement(moved), node.shape[-1]
     axes = pattern.by_axis(moved.shape)
-    if pattern.base is not node or axes is None or axes[2] != [(length, 1)]:
+    if pattern.base is not node or axes is None or axes[2] != [(1, length)]:
         return None
-    steps = [pattern.offset, *(stride for axis in axes[:2] for _, stride in axis)]
+    steps = [pattern.offset, *(stride for axis in axes[:2] for stride, _ in axis)]
     return None if any(step % length for step in steps) else (scores, node.op.zero_masked_rows)
 
 
 @rule(ops.Dot)
 def recognise_attention(node: Node, facts: Facts) -> Node | None:
+    assert isinstance(node.op, ops.Dot)
     left, right = node.args
     if not node.dtype.is_float:
         return None
     if found := _scores(left, facts):
-        return Node(ops.Attend(found[1]), (found[0], right), node.shape, node.dtype)
+        return Node(ops.Attend(found[1], node.op.precise), (found[0], right), node.shape, node.dtype)
     if facts.private(right) and (found := _scores(_swapped(right), facts)):
         batch, rows, columns = node.shape
-        return _swapped(Node(ops.Attend(found[1]), (found[0], _swapped(left)), (batch, columns, rows), node.dtype))
+        return _swapped(
+            Node(ops.Attend(found[1], node.op.precise), (found[0], _swapped(left)), (batch, columns, rows), node.dtype)
+        )
     return None
 
 

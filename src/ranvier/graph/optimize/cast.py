@@ -87,6 +87,9 @@ class _Caster:
                     self.new[node] = self._cast(node, [self.new[arg] for arg in node.args])
         return Graph(self.graph.parameters, tuple(self._as(self.new[x], x.dtype) for x in self.graph.outputs))
 
+    def _is_exempt(self, node: Node) -> bool:
+        return self.kept(node.source) or (isinstance(node.op, _PRODUCTS) and node.op.precise)
+
     def _worth_narrowing(self) -> set[Node]:
         """The computed tensors that something other than a statistic needs, and that nothing delicate depends on."""
         varying = set(self.graph.parameters)
@@ -98,7 +101,7 @@ class _Caster:
         whole: set[Node] = set()
         outputs = set(self.graph.outputs)
         for node in reversed(self.graph.nodes):
-            if isinstance(node.op, _PRODUCTS) and self.kept(node.source):
+            if isinstance(node.op, _PRODUCTS) and self._is_exempt(node):
                 whole.update(map(beneath_views, node.args))
                 needed.update(node.args)
             elif isinstance(node.op, _PRODUCTS):
@@ -112,11 +115,11 @@ class _Caster:
                 elif node in outputs:
                     outputs.update(node.args)
         narrowed = (needed & varying) - delicate - outputs - whole
-        return {node for node in narrowed if node.dtype is DType.F32 and not self.kept(node.source)}
+        return {node for node in narrowed if node.dtype is DType.F32 and not self._is_exempt(node)}
 
     def _cast(self, node: Node, args: list[Node]) -> Node:
         dtype = self.stored_type if node in self.narrowed else node.dtype
-        if isinstance(node.op, _PRODUCTS) and node.args[1].dtype is DType.F32 and not self.kept(node.source):
+        if isinstance(node.op, _PRODUCTS) and node.args[1].dtype is DType.F32 and not self._is_exempt(node):
             first = self._as(args[0], node.args[0].dtype) if isinstance(node.op, ops.Attend) else self._operand(args[0])
             return remade(node, (first, self._operand(args[1])), dtype=dtype)
         if isinstance(node.op, ops.View):

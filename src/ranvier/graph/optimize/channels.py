@@ -2,13 +2,17 @@
 
 import math
 
+from ranvier.base.affine import coalesce
 from ranvier.graph import build, ops
 from ranvier.graph.ir import Node, Shape
 from ranvier.graph.ops import Fn
-from ranvier.graph.optimize.placement import as_plain_view, merged, placement
+from ranvier.graph.optimize.algebra import is_moderate
+from ranvier.graph.optimize.placement import as_plain_view, placement
 from ranvier.graph.optimize.rewriter import Facts, fn_of, remade, rule
 
 _LONGEST_PATH = 8
+_MOST_SHIFTS = 2
+"""A bias and a mean."""
 _FEW = 64
 """A vector is cheap to compute on if it is repeated this many times."""
 _AFFINE = (Fn.ADD, Fn.SUBTRACT, Fn.MULTIPLY)
@@ -39,25 +43,33 @@ def _may_reassociate(node: Node, facts: Facts) -> bool:
     return node.dtype.is_float and node.dtype.bits >= 32 and node not in facts.exact
 
 
+def _along_one_axis(first: Node, second: Node) -> bool:
+    """Whether both vectors vary by the same channel. One number for all channels does not count."""
+    return first.op == second.op and first.args[0].size > 1
+
+
 @rule(*_AFFINE)
 def merge_scales_and_shifts(node: Node, facts: Facts) -> Node | None:
-    """Any run of them becomes `x * scale + shift`."""
+    """A layer's bias and the normalisation after it become `x * scale + shift`.
+
+    Only a scale by channel lets two shifts meet. Without one, as in `(x + c) - c`, their rounding may be the point.
+    """
     outer = _split(node, facts) if _may_reassociate(node, facts) else None
     if outer is None or not _follows_a_layer(outer[0], facts):
         return None
-    (middle, second), fn = outer, fn_of(node)
-    if fn is Fn.SUBTRACT:
-        return build.add(middle, build.apply(Fn.NEGATE, second))
-    inner = _split(middle, facts) if facts.private(middle) else None
-    if inner is None:
+    (middle, last), fn = outer, fn_of(node)
+    inner = _split(middle, facts) if facts.private(middle) and fn_of(middle) is Fn.MULTIPLY else None
+    if inner is None or not _along_one_axis(inner[1], last):
         return None
-    x, first = inner
-    assert fn and isinstance(first.op, ops.Broadcast) and isinstance(second.op, ops.Broadcast)
-    if len({*first.op.axes, *second.op.axes}) > 1:
-        return None
-    if fn_of(middle) is fn:
-        return build.apply(fn, x, build.apply(fn, first, second))
-    return build.add(build.multiply(x, second), build.multiply(first, second)) if fn_of(middle) is Fn.ADD else None
+    (x, scale), shift = inner, build.apply(Fn.NEGATE, last) if fn is Fn.SUBTRACT else last
+    if fn is Fn.MULTIPLY:
+        return build.multiply(x, build.multiply(scale, last))
+    for _ in range(_MOST_SHIFTS):
+        parts = _split(x, facts) if fn_of(x) in (Fn.ADD, Fn.SUBTRACT) and facts.private(x) else None
+        if parts is None or x in facts.exact or not _along_one_axis(scale, parts[1]):
+            break
+        x, shift = parts[0], Node(x.op, (shift, build.multiply(parts[1], scale)), node.shape, node.dtype)
+    return None if x is inner[0] else build.add(build.multiply(x, scale), shift)
 
 
 @rule(Fn.MULTIPLY)
@@ -75,12 +87,14 @@ def scale_the_weights(node: Node, facts: Facts) -> Node | None:
         return None
     output_axis, weight_axis = (1, 0) if isinstance(layer.op, ops.Conv) else (2, 2)
     vector = scale.args[0]
+    if (number := build.splat_value(vector)) is not None and not is_moderate(number):
+        return None
     if vector.size > 1:
         if vector.size != layer.shape[output_axis]:
             return None
-        along_features = merged((extent, int(axis == output_axis)) for axis, extent in enumerate(layer.shape))
+        along_features = coalesce((int(axis == output_axis), extent) for axis, extent in enumerate(layer.shape))
         probe = Node(scale.op, (build.parameter(0, vector.shape, vector.dtype),), scale.shape, scale.dtype)
-        if placement(probe).digits != along_features:
+        if list(placement(probe).dims) != along_features:
             return None
     factors = build.broadcast(vector, weights.shape, [weight_axis] * vector.rank)
     return build.reshape(remade(layer, (image, build.multiply(weights, factors))), node.shape)

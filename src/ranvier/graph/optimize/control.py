@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 from ranvier.graph import build, ops
-from ranvier.graph.ir import Graph, Node, beneath_views, located, ordered
+from ranvier.graph.ir import Graph, Node, beneath_views, located, substituted
 from ranvier.graph.optimize.rewriter import CONTROL
 
 _LEAVES = (ops.Constant, ops.Weight, ops.Iota)
@@ -92,23 +92,14 @@ def _is_literal(node: Node) -> bool:
     return isinstance(beneath_views(node).op, _LEAVES)
 
 
-def _copied(outputs: Sequence[Node], given: Mapping[Node, Node]) -> list[Node]:
-    new = dict(given)
-    for node in ordered(outputs):
-        if node not in new:
-            with located(node.source):
-                new[node] = Node(node.op, [new[arg] for arg in node.args], node.shape, node.dtype)
-    return [new[output] for output in outputs]
-
-
 def _inlined(graph: Graph, operands: Mapping[int, Node], outputs: Iterable[int]) -> list[Node]:
     given = {graph.parameters[index]: operand for index, operand in operands.items()}
-    return _copied([graph.outputs[index] for index in outputs], given)
+    return substituted([graph.outputs[index] for index in outputs], given)
 
 
 def _narrowed(graph: Graph, operands: Mapping[int, Node], kept: Sequence[int], outputs: Sequence[int]) -> Graph:
     """`graph` with only the `kept` parameters; the other operands are literals, and are copied in."""
-    literals = {index: _copied([operand], {})[0] for index, operand in operands.items() if index not in kept}
+    literals = {index: operand for index, operand in operands.items() if index not in kept}
 
     def body(*parameters: Node) -> list[Node]:
         return _inlined(graph, literals | dict(zip(kept, parameters, strict=True)), outputs)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cache
 
 from ranvier.base.dtypes import DType
-from ranvier.graph import build, ops
+from ranvier.graph import build, demands, ops
 from ranvier.graph.ir import Graph, Node, Shape, located, map_nested
 from ranvier.graph.ops import Fn
 
@@ -155,6 +155,6 @@ def decides(node: Node) -> bool:
 def _exact_values(graph: Graph, outermost: bool) -> set[Node]:
     exact = set() if outermost else set(graph.outputs)
     for node in reversed(graph.nodes):
-        if decides(node) or (node in exact and not isinstance(node.op, _BLURRING)):
+        if decides(node) or demands.undoes_a_sum(node) or (node in exact and not isinstance(node.op, _BLURRING)):
             exact.update(node.args)
-    return exact
+    return exact | demands.exact_results(graph, set())

@@ -4,11 +4,12 @@ That saves starting a kernel for each. It pays only while the input has few rows
 """
 
 from collections import defaultdict
+from collections.abc import Mapping
 
 from ranvier.graph import build, ops
-from ranvier.graph.ir import Graph, Node, located
+from ranvier.graph.ir import Graph, Node, located, replaced
 from ranvier.graph.ops import Fn
-from ranvier.graph.optimize.rewriter import fn_of, remade
+from ranvier.graph.optimize.rewriter import fn_of
 from ranvier.target import PARTITIONS
 
 _LONGEST_PROJECTION = 8
@@ -22,15 +23,16 @@ def merge_projections(graph: Graph) -> Graph:
     groups = [group for group in _sibling_projections(graph) if len(group) > 1]
     if not groups:
         return graph
-    group_of = {projection[-1]: group for group in groups for projection in group}
-    new = {parameter: parameter for parameter in graph.parameters}
-    for node in graph.nodes:
-        if node in group_of and node not in new:
-            with located(node.source):
-                new |= _merged(group_of[node], new[group_of[node][0][0].args[0]])
-        elif node not in new:
-            new[node] = remade(node, [new[arg] for arg in node.args])
-    return Graph(graph.parameters, tuple(new[output] for output in graph.outputs))
+    waiting = {projection[-1]: group for group in groups for projection in group}
+    parts: dict[Node, Node] = {}
+
+    def merge(old: Node, new: Mapping[Node, Node]) -> Node | None:
+        if old in waiting and old not in parts:
+            first_product = waiting[old][0][0]
+            parts.update(_merged(waiting[old], new[first_product.args[0]]))
+        return parts.get(old)
+
+    return Graph(graph.parameters, tuple(replaced(graph.outputs, merge)))
 
 
 def _sibling_projections(graph: Graph) -> list[list[Projection]]:
@@ -70,7 +72,8 @@ def _merged(group: list[Projection], x: Node) -> dict[Node, Node]:
     """What stands for the end of each projection."""
     products, *later = zip(*group, strict=True)
     with located(products[0].source):
-        whole = build.dot(x, build.concatenate([product.args[1] for product in products], 2), products[0].dtype)
+        weights = build.concatenate([product.args[1] for product in products], 2)
+        whole = Node(products[0].op, (x, weights), (*x.shape[:2], weights.shape[2]), products[0].dtype)
     for steps in later:
         if fn_of(steps[0]) is Fn.ADD:
             whole = build.add(whole, build.concatenate([step.args[1].args[0] for step in steps], 0))

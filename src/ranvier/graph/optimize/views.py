@@ -5,15 +5,16 @@ from dataclasses import replace
 
 import numpy as np
 
+from ranvier.base.affine import coalesce
 from ranvier.graph import build, ops
 from ranvier.graph.ir import Node
 from ranvier.graph.ops import Fn
 from ranvier.graph.optimize.constants import known_value
-from ranvier.graph.optimize.placement import Placement, as_plain_view, as_view, merged, placement, progression
+from ranvier.graph.optimize.placement import Placement, as_plain_view, as_view, placement, progression
 from ranvier.graph.optimize.rewriter import Facts, rule
 
 _INDEX_WORK = 1 << 27
-_MOST_DIGITS = 6
+_MOST_DIMS = 6
 
 
 def _chain_length(view: Node, base: Node) -> int:
@@ -31,7 +32,7 @@ def merge_views(node: Node, facts: Facts) -> Node | None:
     if isinstance(node.op, ops.Reshape) and isinstance(inner.op, ops.Reshape):
         return build.reshape(inner, node.shape)
     pattern = placement(node)
-    repeats = any(stride == 0 for _, stride in pattern.digits)
+    repeats = any(stride == 0 for stride, _ in pattern.dims)
     if pattern.views < 2 or (pattern.views == 2 and not repeats and _differ(node, inner, pattern)):
         return None
     view = as_plain_view(pattern, node.shape)
@@ -43,7 +44,7 @@ def merge_views(node: Node, facts: Facts) -> Node | None:
 
 def _differ(outer: Node, inner: Node, pattern: Placement) -> bool:
     """Whether two views plainly do two jobs, which saves the time of trying to make them one."""
-    return type(outer.op) is not type(inner.op) and pattern.digits != ((pattern.base.size, 1),)
+    return type(outer.op) is not type(inner.op) and pattern.dims != ((1, pattern.base.size),)
 
 
 @rule(ops.Elementwise, ops.Convert, ops.Bitcast)
@@ -91,10 +92,10 @@ def view_regular_gather(node: Node, facts: Facts) -> Node | None:
     if rows is None:
         return None
     starts, length = rows.astype(np.int64) * node.op.pitch, node.shape[1]
-    digits = progression(starts)
-    if digits is None or len(digits) > _MOST_DIGITS or starts.min() < 0 or starts.max() + length > table.size:
+    dims = progression(starts)
+    if dims is None or len(dims) > _MOST_DIMS or starts.min() < 0 or starts.max() + length > table.size:
         return None
-    return as_view(Placement(table, int(starts[0]), merged([*digits, (length, 1)])), node.shape)
+    return as_view(Placement(table, int(starts[0]), tuple(coalesce([*dims, (1, length)]))), node.shape)
 
 
 @rule(ops.Concatenate)
@@ -105,14 +106,14 @@ def view_regular_concatenation(node: Node, facts: Facts) -> Node | None:
     offsets = []
     for part in node.args:
         pattern = placement(part)
-        if pattern.base is not first.base or pattern.digits != first.digits:
+        if pattern.base is not first.base or pattern.dims != first.dims:
             return None
         offsets.append(pattern.offset)
     axes, steps = first.by_axis(node.args[0].shape), progression(np.array(offsets))
-    if axes is None or steps is None or len(steps) > _MOST_DIGITS:
+    if axes is None or steps is None or len(steps) > _MOST_DIMS:
         return None
     axes[axis] = steps + axes[axis]
-    return as_view(replace(first, digits=merged(digit for digits in axes for digit in digits)), node.shape)
+    return as_view(replace(first, dims=tuple(coalesce(dim for dims in axes for dim in dims))), node.shape)
 
 
 @rule(ops.Concatenate)

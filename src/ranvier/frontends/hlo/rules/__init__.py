@@ -1,6 +1,14 @@
 """One rule for each HLO opcode and custom call. Importing the modules registers their rules."""
 
-from ranvier.frontends.hlo.rules import arithmetic, collectives, control, custom_calls, elementwise, movement
+from ranvier.frontends.hlo.rules import (
+    arithmetic,
+    collectives,
+    complex_numbers,
+    control,
+    custom_calls,
+    elementwise,
+    movement,
+)
 from ranvier.frontends.hlo.rules.registry import CUSTOM_CALLS, RULES, Instruction, Rule, rule_for
 
 __all__ = [
@@ -10,6 +18,7 @@ __all__ = [
     "Rule",
     "arithmetic",
     "collectives",
+    "complex_numbers",
     "control",
     "custom_calls",
     "elementwise",

@@ -1,11 +1,8 @@
 """Opcodes that combine many elements: contractions, reductions, windows, sorts, linear algebra and random numbers."""
 
-import warnings
-
-import numpy as np
+from dataclasses import replace
 
 from ranvier.base.dtypes import DType
-from ranvier.errors import Notice
 from ranvier.frontends.hlo.rules.computations import (
     arg_extreme_kind,
     combiner,
@@ -18,13 +15,15 @@ from ranvier.frontends.hlo.rules.registry import Instruction, rule
 from ranvier.frontends.hlo.values import Refusal, Value
 from ranvier.graph import build as b
 from ranvier.graph import library, ops
-from ranvier.graph.ir import Node
+from ranvier.graph.ir import Node, ordered, substituted
 from ranvier.graph.library.common import element, unsigned, untranspose
 from ranvier.graph.ops import Fn, Window
 
 _NO_TRANSPOSE, _TRANSPOSE, _ADJOINT = 1, 2, 3
 _DEFAULT, _THREE_FRY, _PHILOX = 0, 1, 2
 _UNIFORM, _NORMAL = 1, 2
+_STATED_TYPES = {3: DType.F16, 4: DType.F16, 5: DType.BF16, 6: DType.BF16, 12: DType.F64}
+"""The operands' type in those of XLA's dot algorithms that name one other than float32, and make a single pass."""
 
 
 def _factors(instruction: Instruction) -> tuple[Node, Node, DType]:
@@ -35,16 +34,34 @@ def _factors(instruction: Instruction) -> tuple[Node, Node, DType]:
     if result.is_integer and not floats:
         return b.convert(left, result), b.convert(right, result), result
     common = left.dtype if left.dtype is right.dtype and floats else DType.F64 if DType.F64 in floats else DType.F32
-    return b.convert(left, common), b.convert(right, common), result if result.is_float else common
+    if floats:
+        common = _STATED_TYPES.get(instruction.proto.precision_config.algorithm, common)
+    sums = DType.F64 if common is DType.F64 else result if result.is_float else common
+    return b.convert(left, common), b.convert(right, common), sums
 
 
-@rule("dot", "Dot DotGeneral", "Integers are exact")
+def _as_precise_as_stated(instruction: Instruction, result: Node) -> Node:
+    """Marks the products that `result` is put together from, if the instruction asks for more than the default."""
+    stated = instruction.proto.precision_config
+    if not stated.algorithm and not any(stated.operand_precision):
+        return result
+    made = ordered([result], lambda node: () if isinstance(node.op, ops.Dot | ops.Conv) else node.args)
+    products = {
+        node: Node(replace(node.op, precise=True), node.args, node.shape, node.dtype)
+        for node in made
+        if isinstance(node.op, ops.Dot | ops.Conv)
+    }
+    return substituted([result], products)[0]
+
+
+@rule("dot", "Dot DotGeneral", "Integers are exact. A stated precision or algorithm outranks auto-cast")
 def _dot(instruction: Instruction) -> Value:
     left, right, dtype = _factors(instruction)
     axes = instruction.proto.dot_dimension_numbers
     contracting = list(axes.lhs_contracting_dimensions), list(axes.rhs_contracting_dimensions)
     batch = list(axes.lhs_batch_dimensions), list(axes.rhs_batch_dimensions)
-    return b.convert(b.dot_general(left, right, contracting, batch, dtype), instruction.result.dtype)
+    product = b.dot_general(left, right, contracting, batch, dtype)
+    return b.convert(_as_precise_as_stated(instruction, product), instruction.result.dtype)
 
 
 def _windows(instruction: Instruction) -> tuple[list[Window], list[int]]:
@@ -75,7 +92,7 @@ def _convolution(instruction: Instruction) -> Value:
         image, filters, windows, input_dilations=dilations, groups=groups, batch_groups=batch_groups, dtype=dtype
     )
     order = [axes.output_batch_dimension, axes.output_feature_dimension, *axes.output_spatial_dimensions]
-    return b.convert(untranspose(result, order), instruction.result.dtype)
+    return b.convert(untranspose(_as_precise_as_stated(instruction, result), order), instruction.result.dtype)
 
 
 def _reduced(instruction: Instruction) -> tuple[list[Node], list[Node]]:
@@ -192,28 +209,23 @@ def _rng_bit_generator(instruction: Instruction) -> Value:
     return list(generators[instruction.proto.rng_algorithm](instruction.operand, *instruction.element(1)))
 
 
-@rule("rng", "RngNormal RngUniform", "It takes no seed, so each instruction always draws the same numbers")
+@rule("rng", "RngNormal RngUniform", "Fresh numbers in every run and loop step, from a seed that the host draws")
 def _rng(instruction: Instruction) -> Value:
     (first, second), (shape, dtype) = instruction.arrays(2), instruction.result
     b.require(first.type == second.type == f"{dtype}[]", f"its two parameters must be {dtype} scalars", first, second)
     if dtype is DType.PRED:
         raise Refusal("unsupported-op", "drawing predicates", "Draw integers, and compare them with zero.")
-    warnings.warn(
-        "the model uses `rng`, which takes no seed: it draws the same numbers in every run and loop step. "
-        "Use `rng-bit-generator`, with its state as an input, for fresh ones.",
-        Notice,
-        stacklevel=1,
-    )
-    state = b.constant(np.array([instruction.context.serial(), 0], np.uint64))
+    generator = instruction.context.generator
     if {_UNIFORM: False, _NORMAL: True}[instruction.proto.distribution]:
         b.require(dtype.is_float, "a normal distribution needs floats", first)
-        _, bits = library.philox_bits(state, [2, *shape], DType.U32)
+        bits = generator.bits([2, *shape], DType.U32)
         return b.add(first, b.multiply(second, library.normal(element(bits, 0, 0), element(bits, 0, 1), dtype)))
     width = b.subtract(second, first)
     if dtype.is_float:
-        unit = library.uniform(library.philox_bits(state, shape, DType.U32)[1], dtype)
+        unit = library.uniform(generator.bits(shape, DType.U32), dtype)
         drawn = b.add(first, b.multiply(width, unit))
         return b.select(b.less(drawn, second), drawn, first)
-    _, bits = library.philox_bits(state, shape, unsigned(max(dtype.bits, 32)))
+    # With 64 bits, no value is measurably likelier than another.
+    bits = generator.bits(shape, DType.U64)
     span = b.convert(b.bitcast(width, unsigned(dtype.bits)), bits.dtype)
     return b.add(first, b.convert(b.apply(Fn.REMAINDER, bits, span), dtype))

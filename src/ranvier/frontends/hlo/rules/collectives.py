@@ -19,6 +19,11 @@ def _for_each(instruction: Instruction, exchange: Callable[[Node], Node]) -> Val
     return [exchange(operand) if isinstance(operand, Node) else operand for operand in instruction.operands]
 
 
+def _along_an_axis(instruction: Instruction, exchange: Callable[[Node], Node]) -> Value:
+    """The token may also be a scalar, which has no axis to gather or scatter."""
+    return _for_each(instruction, lambda x: x if x.rank == 0 and len(instruction.operands) > 1 else exchange(x))
+
+
 def _combiner(instruction: Instruction, x: Node) -> Combiner:
     return combiner(combining_graph(instruction, 0, [x]))
 
@@ -36,13 +41,13 @@ def _all_reduce(instruction: Instruction) -> Value:
 @rule("reduce-scatter", "ReduceScatter", "Any computation")
 def _reduce_scatter(instruction: Instruction) -> Value:
     groups, (axis,) = _groups(instruction), instruction.proto.dimensions
-    return _for_each(instruction, lambda x: collectives.reduce_scatter(x, axis, groups, _combiner(instruction, x)))
+    return _along_an_axis(instruction, lambda x: collectives.reduce_scatter(x, axis, groups, _combiner(instruction, x)))
 
 
 @rule("all-gather", "AllGather")
 def _all_gather(instruction: Instruction) -> Value:
     groups, (axis,) = _groups(instruction), instruction.proto.dimensions
-    return _for_each(instruction, lambda x: collectives.all_gather(x, axis, groups))
+    return _along_an_axis(instruction, lambda x: collectives.all_gather(x, axis, groups))
 
 
 @rule("all-to-all", "AllToAll AllToAllTuple")

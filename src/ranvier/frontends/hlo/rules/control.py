@@ -22,15 +22,43 @@ def _flat_result(value: Value, declared: Type) -> list[Node]:
     return leaves(value)
 
 
+def _random_state(instruction: Instruction) -> list[Node]:
+    """What to pass to the instruction's computations after their own operands."""
+    context = instruction.context
+    return context.generator.state if any(map(context.draws, instruction.proto.called_computation_ids)) else []
+
+
+def _results(instruction: Instruction, flat: list[Node], random_state: list[Node]) -> Value:
+    if random_state:
+        instruction.context.generator.state = flat[-1:]
+    return nested(instruction.type, iter(flat))
+
+
 @rule("while", "While", "A counted loop repeats its launches; any other reads one predicate on the host for each step")
 def _while(instruction: Instruction) -> Value:
     (state,) = instruction.operands
     initial = _flat_result(state, instruction.type)
-    body = b.function(
-        initial, lambda *flat: _flat_result(instruction.call(0, nested(state, iter(flat))), instruction.type)
-    )
-    condition = b.function(initial, lambda *flat: leaves(instruction.call(1, nested(state, iter(flat)))))
-    return nested(state, iter(library.while_loop(condition, body, initial)))
+    generator, random_state = instruction.context.generator, _random_state(instruction)
+
+    def skip_condition(value: Value) -> None:
+        """A condition cannot hand its generator on, so this moves past the numbers that it drew."""
+        if instruction.context.draws(instruction.proto.called_computation_ids[1]):
+            instruction.call(1, value)
+
+    def body(*flat: Node) -> list[Node]:
+        with generator.inside(flat[len(initial) :]):
+            skip_condition(nested(state, iter(flat)))
+            return [*_flat_result(instruction.call(0, nested(state, iter(flat))), instruction.type), *generator.state]
+
+    def condition(*flat: Node) -> list[Node]:
+        with generator.inside(flat[len(initial) :]):
+            return leaves(instruction.call(1, nested(state, iter(flat))))
+
+    carried = [*initial, *random_state]
+    final = library.while_loop(b.function(carried, condition), b.function(carried, body), carried)
+    result = _results(instruction, final, random_state)
+    skip_condition(result)
+    return result
 
 
 @rule("conditional", "Conditional", "By predicate or by index. The host reads the choice")
@@ -39,15 +67,18 @@ def _conditional(instruction: Instruction) -> Value:
     count = len(instruction.proto.called_computation_ids)
     if not isinstance(choice, Node) or choice.type not in ("pred[]", "s32[]") or not 0 < count == len(operands):
         raise b.TypeMismatch(f"it takes a scalar and one operand for each branch, not {describe(instruction.operands)}")
-    passed = list(dict.fromkeys(leaves(operands)))
+    generator, random_state = instruction.context.generator, _random_state(instruction)
+    own = list(dict.fromkeys(leaves(operands)))
+    passed = [*own, *random_state]
 
     def arm(which: int, *flat: Node) -> list[Node]:
-        inside = dict(zip(passed, flat, strict=True))
+        inside = dict(zip(own, flat, strict=False))
         operand = nested(operands[which], (inside[leaf] for leaf in leaves(operands[which])))
-        return _flat_result(instruction.call(which, operand), instruction.type)
+        with generator.inside(flat[len(own) :]):
+            return [*_flat_result(instruction.call(which, operand), instruction.type), *generator.state]
 
     arms = [partial(arm, which) for which in range(count)]
     if choice.dtype is DType.PRED:
         then, otherwise = (b.function(passed, each) for each in arms)
-        return nested(instruction.type, iter(b.if_(choice, then, otherwise, passed)))
-    return nested(instruction.type, iter(library.switch(choice, arms, passed)))
+        return _results(instruction, b.if_(choice, then, otherwise, passed), random_state)
+    return _results(instruction, library.switch(choice, arms, passed), random_state)

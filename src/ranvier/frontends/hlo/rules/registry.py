@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+from ranvier.frontends.hlo.generator import Generator
 from ranvier.frontends.hlo.ranks import Grid
 from ranvier.frontends.hlo.schema import Proto
 from ranvier.frontends.hlo.values import ArrayType, Refusal, Type, Value, describe
@@ -19,8 +20,12 @@ class Context(Protocol):
     def call(self, computation: int, arguments: Sequence[Value]) -> Value:
         """Inlines one of the module's computations."""
 
-    def serial(self) -> int:
-        """A number that no earlier call gave."""
+    @property
+    def generator(self) -> Generator:
+        """What `rng` draws from."""
+
+    def draws(self, computation: int) -> bool:
+        """Whether one of the module's computations uses `rng`."""
 
 
 @dataclass(slots=True)
@@ -74,12 +79,12 @@ class Rule:
 
 RULES: dict[str, Rule] = {}
 CUSTOM_CALLS: dict[str, Rule] = {}
+COMPLEX_RULES: dict[str, Rule] = {}
+"""For instructions with a complex operand or result."""
 
 _FIXED_SHAPES = "Export with fixed shapes: pad to the largest size, and mask."
 _THROUGH_ARGUMENTS = "Pass data in as parameters and out as results."
 _ADVICE = {
-    "fft": "Multiply by the real and imaginary DFT matrices, or do it before the model.",
-    "complex": "Keep the real and imaginary parts apart.",
     "dynamic-reshape": _FIXED_SHAPES,
     "set-dimension-size": _FIXED_SHAPES,
     "ragged-dot": "Use one dot for each group, or a batched dot on padded groups.",
@@ -105,7 +110,7 @@ def custom_call(targets: str, note: str) -> Callable[[Lower], Lower]:
     return register
 
 
-def rule_for(opcode: str, proto: Proto) -> Rule:
+def rule_for(opcode: str, proto: Proto, is_complex: bool) -> Rule:
     if opcode not in RULES:
         code = "dynamic-shape" if _ADVICE.get(opcode) == _FIXED_SHAPES else "unsupported-op"
         raise Refusal(code, f"operator {opcode or 'with no name'}", _ADVICE.get(opcode, _REWRITE))
@@ -113,4 +118,6 @@ def rule_for(opcode: str, proto: Proto) -> Rule:
         is_cpu_library = proto.custom_call_target.startswith(("lapack_", "blas_"))
         advice = "It is a CPU library. Lower the model for the `tpu` platform." if is_cpu_library else _REWRITE
         raise Refusal("unsupported-op", f"custom call {proto.custom_call_target}", advice)
-    return RULES[opcode]
+    if is_complex and opcode not in COMPLEX_RULES:
+        raise Refusal("unsupported-type", f"{opcode} of complex numbers", "Keep the real and imaginary parts apart.")
+    return COMPLEX_RULES[opcode] if is_complex else RULES[opcode]

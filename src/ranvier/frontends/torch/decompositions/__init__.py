@@ -1,6 +1,8 @@
 """Decompositions that PyTorch lacks, or whose own suit the chip badly. Importing a module registers them."""
 
 from ranvier.frontends.torch.decompositions import (  # noqa: F401
+    bags,
+    checked,
     elementary,
     experts,
     gradients,

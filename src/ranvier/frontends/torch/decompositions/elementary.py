@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ranvier.frontends.torch.registry import aten, decomposition
+from ranvier.frontends.torch.registry import at_least_float32, aten, decomposition
 
 Formula = Callable[..., Tensor]
 
@@ -17,14 +17,14 @@ _STIRLING_START = 6
 
 
 def real_function(*targets: Any) -> Callable[[Formula], Formula]:
-    """Registers a formula that is computed in float32. The lowering converts its result to the op's type."""
+    """Registers a formula that is computed in float32 or wider. The lowering converts its result to the op's type."""
 
     def register(formula: Formula) -> Formula:
         @wraps(formula)
         def promoted(*arguments: Any, **keywords: Any) -> Any:
             if any(isinstance(x, Tensor) and x.is_complex() for x in arguments):
                 return NotImplemented
-            return formula(*(x.float() if isinstance(x, Tensor) else x for x in arguments), **keywords)
+            return formula(*(at_least_float32(x) if isinstance(x, Tensor) else x for x in arguments), **keywords)
 
         decomposition(*targets)(promoted)
         return formula
@@ -45,13 +45,14 @@ def log2(x: Tensor) -> Tensor:
     # Powers of two must give whole numbers, because the result is often floored.
     estimate = x.log() / math.log(2)
     whole = estimate.round()
-    power = ((whole.clamp(-126, 127).nan_to_num().int() + 127) << 23).view(torch.float32)
-    return torch.where(x == power, whole, estimate)
+    return torch.where(x == 2.0**whole, whole, estimate)
 
 
 @real_function(aten.log10)
 def log10(x: Tensor) -> Tensor:
-    return x.log() / math.log(10)
+    estimate = x.log() / math.log(10)
+    whole = estimate.round()
+    return torch.where(x == 10.0**whole, whole, estimate)
 
 
 @real_function(aten.exp2)
@@ -75,7 +76,7 @@ def atan(x: Tensor) -> Tensor:
 def hypot(x: Tensor, y: Tensor) -> Tensor:
     large, small = torch.maximum(x.abs(), y.abs()), torch.minimum(x.abs(), y.abs())
     ratio = torch.where(large.isinf(), 0, small) / torch.where(large == 0, 1, large)
-    return large * (1 + ratio * ratio).sqrt()
+    return torch.where(x.isinf() | y.isinf(), math.inf, large * (1 + ratio * ratio).sqrt())
 
 
 @real_function(aten.angle)
@@ -181,14 +182,19 @@ def i1e(x: Tensor) -> Tensor:
     return _scaled_bessel(x, 1) * x.sign()
 
 
+def _unscaled(scaled: Formula, x: Tensor) -> Tensor:
+    x = x.clamp(-1e3, 1e3)  # Further out the scaled function is zero, and the product would be NaN.
+    return scaled(x) * x.abs().exp()
+
+
 @real_function(aten.i0, aten.special_modified_bessel_i0)
 def i0(x: Tensor) -> Tensor:
-    return i0e(x) * x.abs().exp()
+    return _unscaled(i0e, x)
 
 
 @real_function(aten.special_i1, aten.special_modified_bessel_i1)
 def i1(x: Tensor) -> Tensor:
-    return i1e(x) * x.abs().exp()
+    return _unscaled(i1e, x)
 
 
 @decomposition(aten.fmax)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ranvier.frontends.torch.registry import aten, decomposition
+from ranvier.frontends.torch.registry import aten, decomposition, require
 
 
 def _ranks(mask: Tensor) -> Tensor:
@@ -18,25 +18,51 @@ def _ranks(mask: Tensor) -> Tensor:
 @decomposition(aten.masked_scatter)
 def masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     x, mask = torch.broadcast_tensors(x, mask)
-    return torch.where(mask, source.flatten()[_ranks(mask)], x) if source.numel() else x.clone()
+    require(mask.sum() <= source.numel(), "the source has fewer elements than the mask selects")
+    if not source.numel():
+        return x.clone()
+    return torch.where(mask, source.flatten()[_ranks(mask).clamp(max=source.numel() - 1)], x)
+
+
+def _assign_under_mask_and_indices(
+    x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool
+) -> Any:
+    """One number, written where a mask holds and at one position of other axes. Those are masks as well."""
+    given = [index for index in indices if index is not None]
+    masks = [index for index in given if index.dtype in (torch.bool, torch.uint8)]
+    if values.numel() != 1 or len(masks) != 1 or any(index.numel() != 1 for index in given if index is not masks[0]):
+        return NotImplemented
+    chosen, axis = torch.ones((), dtype=torch.bool), 0
+    for index in indices:
+        if index is None:
+            axis += 1
+            continue
+        if index is not masks[0]:
+            index = torch.zeros(x.shape[axis], dtype=torch.bool).index_put([index.flatten()], torch.tensor(True))
+        axis += index.ndim
+        chosen = chosen & index.bool().view(index.shape + (1,) * (x.ndim - axis))
+    return torch.where(chosen, x + values.view(()) if accumulate else values.view(()), x)
 
 
 @decomposition(aten.index_put.default, aten._unsafe_index_put)
 def assign_under_mask(x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool) -> Any:
     given = [(axis, index) for axis, index in enumerate(indices) if index is not None]
     if len(given) != 1:
-        return NotImplemented
+        return _assign_under_mask_and_indices(x, indices, values, accumulate)
     axis, mask = given[0][0], given[0][1].bool()
     after = x.ndim - axis - mask.ndim
     # `values` broadcasts to [*axes before the mask, number of true elements, *axes after it].
     rank = axis + 1 + after
     values = values.reshape((1,) * (rank - values.ndim) + values.shape[max(values.ndim - rank, 0) :])
+    if values.shape[axis] != 1:
+        require(mask.sum() == values.shape[axis], f"the mask does not select {values.shape[axis]} elements")
     if values.shape[axis] == 0:
         return x.clone()
     if values.shape[axis] == 1:
         spread = values.unflatten(axis, (1,) * mask.ndim) if mask.ndim else values.squeeze(axis)
     else:
-        spread = values.index_select(axis, _ranks(mask).flatten()).unflatten(axis, mask.shape)
+        spread = values.index_select(axis, _ranks(mask).flatten().clamp(max=values.shape[axis] - 1))
+        spread = spread.unflatten(axis, mask.shape)
     return torch.where(mask.view(mask.shape + (1,) * after), x + spread if accumulate else spread, x)
 
 
@@ -88,6 +114,9 @@ def index_reduce(x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str
 def repeat_positions(counts: Tensor, *, output_size: int | None) -> Any:
     if output_size is None:
         return NotImplemented
+    require(
+        (counts >= 0) & (counts.sum() == output_size), "the repeats must not be negative, and add up to output_size"
+    )
     return torch.searchsorted(counts.cumsum(0), torch.arange(output_size), right=True)
 
 
@@ -133,27 +162,3 @@ def nonzero_static(x: Tensor, *, size: int, fill_value: int) -> Any:
     flat = torch.searchsorted((x != 0).flatten().cumsum(0), torch.arange(size), right=True)
     coordinates = [flat // math.prod(x.shape[axis + 1 :]) % extent for axis, extent in enumerate(x.shape)]
     return torch.where(flat[:, None] < x.numel(), torch.stack(coordinates, 1), fill_value)
-
-
-@decomposition(aten.embedding_bag)
-def embedding_bag(
-    table: Tensor,
-    indices: Tensor,
-    offsets: Tensor,
-    scale_gradient: bool,
-    mode: int,
-    sparse: bool,
-    weights: Tensor | None,
-    include_last_offset: bool,
-    padding: int | None = None,
-) -> tuple[Tensor | None, ...]:
-    """The last three results serve only PyTorch's own backward pass."""
-    count = len(offsets) - include_last_offset
-    bags = torch.searchsorted(offsets, torch.arange(len(indices), dtype=offsets.dtype), right=True) - 1
-    if padding is not None:
-        bags = torch.where(indices == padding % len(table), count, bags)
-    rows = table[indices] if weights is None else table[indices] * weights[:, None]
-    pooled = table.new_zeros(count + 1, table.shape[1])  # The extra bag collects what belongs to none.
-    reduction = ("sum", "mean", "amax")[mode]
-    pooled = pooled.scatter_reduce(0, bags[:, None].expand(rows.shape), rows, reduction, include_self=mode == 0)
-    return pooled[:count], None, None, None

@@ -1,4 +1,4 @@
-"""Products, solves, inverses and determinants. A singular matrix gives infinities or NaNs, and raises no error."""
+"""Products, solves, inverses and determinants."""
 
 import torch
 from torch import Tensor
@@ -26,12 +26,14 @@ def solve(a: Tensor, b: Tensor, *, left: bool, check_errors: bool) -> tuple[Tens
     batch, size = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-1]
     factors = torch.linalg.lu_factor_ex(torch.cat([x.expand(*batch, size, -1) for x in (matrix, b)], -1)).LU
     x = torch.linalg.solve_triangular(factors[..., :size], factors[..., size:], upper=True)
-    return x if left else x.mT, *torch.linalg.lu_factor_ex(a)
+    return x if left else x.mT, *torch.linalg.lu_factor_ex(a, check_errors=check_errors)
 
 
 @decomposition(aten.linalg_inv_ex)
 def inverse(a: Tensor, *, check_errors: bool) -> tuple[Tensor, Tensor]:
-    x, _, _, info = solve(a, torch.eye(a.shape[-1], dtype=a.dtype).expand(a.shape), left=True, check_errors=False)
+    x, _, _, info = solve(
+        a, torch.eye(a.shape[-1], dtype=a.dtype).expand(a.shape), left=True, check_errors=check_errors
+    )
     return x, info
 
 
@@ -56,7 +58,7 @@ def sign_and_log_determinant(a: Tensor) -> tuple[Tensor, ...]:
 
 @decomposition(aten.cholesky)
 def cholesky(a: Tensor, upper: bool) -> Tensor:
-    factor: Tensor = torch.linalg.cholesky_ex(a, upper=upper).L
+    factor: Tensor = torch.linalg.cholesky_ex(a, upper=upper, check_errors=True).L
     return factor
 
 

@@ -9,21 +9,30 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ranvier.frontends.torch.registry import aten, decomposition
+from ranvier.frontends.torch.registry import at_least_float32, aten, decomposition
 
 _LINEAR, _NEAREST = 0, 1
 _ZEROS, _REFLECTION = 0, 2
 
 
-def _pixel_coordinate(position: Tensor, extent: int, padding: int, align_corners: bool) -> Tensor:
+def _pixel_coordinate(position: Tensor, extent: int, padding: int, align_corners: bool, undefined: float) -> Tensor:
+    """Within the image, unless it is padded with zeros. `undefined` stands for a coordinate that is not a number."""
     half = (extent - 1) / 2
     at = position * (half if align_corners else extent / 2) + half
     if padding == _ZEROS:
-        return at.clamp(-2, extent + 1)
+        return torch.where(at.isfinite(), at.clamp(-2, extent + 1), undefined)
     if padding == _REFLECTION and extent > 1:
         edge, span = (0.0, extent - 1) if align_corners else (-0.5, extent)
-        at = edge + span - ((at - edge).abs().fmod(2 * span) - span).abs()
-    return at.clamp(0, extent - 1)
+        folded = ((torch.where(at.isfinite(), at, 0) - edge).abs().fmod(2 * span) - span).abs()
+        return torch.where(at.isfinite(), edge + span - folded, undefined).clamp(0, extent - 1)
+    return torch.where(at.isnan(), undefined, at).clamp(0, extent - 1)
+
+
+def _undefined_coordinate(axes: int, extent: int, mode: int, padding: int) -> float:
+    """What PyTorch's kernels make of NaN. Those for images and for volumes differ."""
+    if padding == _ZEROS:
+        return math.nan if axes == 2 and mode == _LINEAR else -2
+    return 0 if axes == 2 else extent - 1
 
 
 @decomposition(aten.grid_sampler, aten.grid_sampler_2d, aten.grid_sampler_3d)
@@ -31,10 +40,11 @@ def grid_sample(image: Tensor, grid: Tensor, mode: int, padding: int, align_corn
     if mode not in (_LINEAR, _NEAREST):
         return NotImplemented
     batch, channels, *space = image.shape
-    pixels = image.movedim(1, -1).reshape(-1, channels).float()
+    pixels = at_least_float32(image.movedim(1, -1).reshape(-1, channels))
     neighbours = []
     for axis, extent in enumerate(space):
-        at = _pixel_coordinate(grid[..., -1 - axis].float(), extent, padding, align_corners)
+        undefined = _undefined_coordinate(len(space), extent, mode, padding)
+        at = _pixel_coordinate(at_least_float32(grid[..., -1 - axis]), extent, padding, align_corners, undefined)
         below = at.floor()
         linear = [(below, 1 - (at - below)), (below + 1, at - below)]
         neighbours.append(linear if mode == _LINEAR else [(at.round(), torch.ones_like(at))])
@@ -43,7 +53,7 @@ def grid_sample(image: Tensor, grid: Tensor, mode: int, padding: int, align_corn
         row = torch.arange(batch).view(-1, *[1] * len(space))
         inside = torch.ones((), dtype=torch.bool)
         for (at, _), extent in zip(corner, space, strict=True):
-            row = row * extent + at.clamp(0, extent - 1).long()
+            row = row * extent + at.clamp(0, extent - 1).long().clamp(0, extent - 1)  # The second spares a check.
             inside = inside & (at >= 0) & (at < extent)
         weight: Any = math.prod(weight for _, weight in corner)
         term = torch.where(inside[..., None], functional.embedding(row, pixels), 0) * weight[..., None]

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ranvier.frontends.torch.registry import aten, decomposition, prims
+from ranvier.frontends.torch.registry import aten, decomposition, prims, require
 
 
 def _at_rank(x: Tensor, dim: int, rank: Tensor) -> tuple[Tensor, Tensor]:
@@ -58,6 +58,7 @@ def histogram(x: Tensor, bins: int, low: Any, high: Any) -> Tensor:
     x = x.flatten()
     if low == high and x.numel():
         low, high = x.min(), x.max()
+        require(low.isfinite() & high.isfinite(), "the range of the histogram is not finite")
         low, high = torch.where(low == high, low - 1, low), torch.where(low == high, high + 1, high)
     inside = (x >= low) & (x <= high)
     chosen = torch.where(inside, (x - low) * bins / (high - low), -1).floor().clamp(max=bins - 1)
@@ -79,7 +80,10 @@ def distances_between_rows(x: Tensor, p: float) -> Tensor:
 
 @decomposition(aten.bernoulli)
 def bernoulli(x: Tensor, p: Tensor | float | None = None) -> Tensor:
-    return torch.rand(x.shape) < (x if p is None else p)
+    p = x if p is None else p
+    if isinstance(p, Tensor):
+        require((p >= 0) & (p <= 1), "a probability is not from 0 to 1")
+    return torch.rand(x.shape) < p
 
 
 @decomposition(aten.rrelu_with_noise_functional)
@@ -118,6 +122,8 @@ def permutation(length: int, **_: Any) -> Tensor:
 @decomposition(aten.multinomial)
 def multinomial(weights: Tensor, count: int, replacement: bool) -> Tensor:
     """Each category races at the rate of its weight, and the first to arrive are drawn."""
+    usable = ((weights >= 0) & (weights < torch.inf)).all(-1) & (weights > 0).any(-1)
+    require(usable, "the probabilities hold an infinity, a NaN or a negative number, or are all zero")
     if replacement:
         weights = weights.unsqueeze(-2).expand(*weights.shape[:-1], count, weights.shape[-1])
     speeds = weights.float() / -torch.rand(weights.shape).clamp(min=torch.finfo(torch.float32).tiny).log()

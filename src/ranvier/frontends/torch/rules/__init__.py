@@ -1,6 +1,7 @@
 """Rules that build graph nodes for ATen ops. Importing a module registers its rules."""
 
 from ranvier.frontends.torch.rules import (  # noqa: F401
+    assertions,
     collectives,
     complex_numbers,
     contractions,
@@ -12,6 +13,7 @@ from ranvier.frontends.torch.rules import (  # noqa: F401
     linear_algebra,
     losses,
     norms,
+    numbers,
     pointwise,
     pooling,
     recurrent,

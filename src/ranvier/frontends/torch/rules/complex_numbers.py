@@ -1,26 +1,23 @@
 """Complex tensors as pairs of real ones: enough for rotary embeddings, spectrograms and Fourier layers."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-import numpy as np
 from torch.utils import _pytree as pytree
 
 from ranvier.base.dtypes import DType
-from ranvier.errors import UnsupportedError
 from ranvier.frontends.torch.registry import RULES, Call, Complex, as_node, aten, complex_rule, prims, wide
 from ranvier.frontends.torch.rules import contractions, creation, indexing, reductions, views  # noqa: F401
 from ranvier.graph import build
 from ranvier.graph.ir import Node
+from ranvier.graph.library import complex_numbers, fourier
+from ranvier.graph.library.complex_numbers import from_pairs as from_pairs
+from ranvier.graph.library.complex_numbers import to_pairs as to_pairs
 from ranvier.graph.ops import Fn
 
 Operand = Complex | Node | complex
-
-_LONGEST_TRANSFORM = 8192
-"""A transform is a matmul by a square matrix of this side."""
 
 _EACH_PART = (
     *views.RESHAPES,
@@ -31,15 +28,6 @@ _EACH_PART = (
     *(aten.cat, aten.roll, aten.slice_scatter, aten.select_scatter, aten.copy.default, aten.constant_pad_nd),
     *(prims.broadcast_in_dim, prims.transpose, prims.cat, prims.sum),
 )
-
-
-def from_pairs(x: Node) -> Complex:
-    real, imag = (build.reshape(build.slice_axis(x, x.rank - 1, at, at + 1), x.shape[:-1]) for at in (0, 1))
-    return Complex(real, imag)
-
-
-def to_pairs(z: Complex) -> Node:
-    return build.concatenate([build.reshape(part, (*part.shape, 1)) for part in (z.real, z.imag)], z.real.rank)
 
 
 def _parts(z: Operand, dtype: DType) -> tuple[Node, Node]:
@@ -84,38 +72,33 @@ def join(call: Call, real: Node, imag: Node) -> Complex:
     return Complex(build.broadcast_to(real, call.shape), build.broadcast_to(imag, call.shape))
 
 
+def _as_complex(z: Operand, dtype: DType) -> Complex:
+    return Complex(*_parts(z, dtype))
+
+
+def function(formula: Callable[..., Complex | Node], call: Call, *operands: Operand) -> Complex | Node:
+    widest = [call.dtype, *(z.real.dtype for z in operands if isinstance(z, Complex))]
+    return formula(*(_as_complex(z, wide(max(widest, key=lambda dtype: dtype.bits))) for z in operands))
+
+
+for _formula, *_targets in (
+    (complex_numbers.conjugate, aten._conj, aten.conj_physical, aten._conj_physical, prims.conj, prims.conj_physical),
+    (complex_numbers.magnitude, aten.abs),
+    (complex_numbers.angle, aten.angle),
+    (complex_numbers.sign, aten.sgn),
+    (complex_numbers.exp, aten.exp),
+    (complex_numbers.log, aten.log),
+    (complex_numbers.sqrt, aten.sqrt),
+    (complex_numbers.sin, aten.sin),
+    (complex_numbers.cos, aten.cos),
+    (complex_numbers.power, aten.pow),
+):
+    complex_rule(*_targets)(partial(function, _formula))
+
+
 @complex_rule(aten.polar)
 def polar(call: Call, magnitude: Node, angle: Node) -> Complex:
-    return Complex(*(build.multiply(magnitude, build.apply(fn, angle)) for fn in (Fn.COS, Fn.SIN)))
-
-
-@complex_rule(aten.exp)
-def exponential(call: Call, z: Complex) -> Complex:
-    return polar(call, build.apply(Fn.EXP, z.real), z.imag)
-
-
-@complex_rule(aten._conj, aten.conj_physical, aten._conj_physical, prims.conj, prims.conj_physical)
-def conjugate(call: Call, z: Complex) -> Complex:
-    return replace(z, imag=build.apply(Fn.NEGATE, z.imag))
-
-
-def _squared_magnitude(real: Node, imag: Node) -> Node:
-    return build.add(build.multiply(real, real), build.multiply(imag, imag))
-
-
-@complex_rule(aten.abs)
-def magnitude(call: Call, z: Complex) -> Node:
-    return build.apply(Fn.SQRT, _squared_magnitude(z.real, z.imag))
-
-
-@complex_rule(aten.angle)
-def angle(call: Call, z: Complex) -> Node:
-    return build.apply(Fn.ATAN2, z.imag, z.real)
-
-
-def _bilinear(product: Any, left: tuple[Node, Node], right: tuple[Node, Node]) -> Complex:
-    (a, b), (c, d) = left, right
-    return Complex(build.subtract(product(a, c), product(b, d)), build.add(product(a, d), product(b, c)))
+    return complex_numbers.polar(magnitude, angle)
 
 
 @complex_rule(aten.mul)
@@ -124,7 +107,7 @@ def multiply(call: Call, left: Operand, right: Operand) -> Complex:
     for z, factor in (left, right), (right, left):
         if isinstance(factor, Node | int | float):
             return Complex(*(build.multiply(part, as_node(factor, dtype)) for part in _parts(z, dtype)))
-    return _bilinear(build.multiply, _parts(left, dtype), _parts(right, dtype))
+    return complex_numbers.multiply(_as_complex(left, dtype), _as_complex(right, dtype))
 
 
 @complex_rule(aten.neg)
@@ -134,9 +117,10 @@ def negate(call: Call, z: Complex) -> Complex:
 
 @complex_rule(aten.div.Tensor, aten.div.Scalar)
 def divide(call: Call, left: Operand, right: Operand) -> Complex:
-    real, imag = _parts(right, wide(call.dtype))
-    norm = _squared_magnitude(real, imag)
-    return multiply(call, left, Complex(build.divide(real, norm), build.divide(build.apply(Fn.NEGATE, imag), norm)))
+    dtype = wide(call.dtype)
+    if isinstance(right, Node | int | float):
+        return Complex(*(build.divide(part, as_node(right, dtype)) for part in _parts(left, dtype)))
+    return complex_numbers.divide(_as_complex(left, dtype), _as_complex(right, dtype))
 
 
 def combine(fn: Fn, call: Call, left: Operand, right: Operand, alpha: complex = 1) -> Complex:
@@ -157,58 +141,26 @@ def where(call: Call, condition: Node, on_true: Operand, on_false: Operand) -> C
 
 @complex_rule(aten.matmul, aten.mm, aten.bmm, aten.mv, aten.dot)
 def matmul(call: Call, left: Complex, right: Complex) -> Complex:
-    return _bilinear(partial(contractions.matmul, call), _parts(left, call.dtype), _parts(right, call.dtype))
+    return complex_numbers.bilinear(partial(contractions.matmul, call), left, right)
 
 
-def _transform(
-    z: Complex | Node, axis: int, length: int, outputs: int, sign: int, weights: Any, dtype: DType
-) -> Complex:
-    """The first `outputs` terms of a discrete Fourier transform of `length` points, each input times its weight."""
-    if length > _LONGEST_TRANSFORM:
-        raise UnsupportedError(
-            "unsupported-op",
-            f"it transforms {length} points, and the limit is {_LONGEST_TRANSFORM}. Use shorter frames.",
-        )
-    real, imag = _parts(z, dtype)
-    turns = np.outer(np.arange(real.shape[axis]), np.arange(outputs)) % length / length
-    cosines, sines = (
-        build.constant((wave(sign * 2 * np.pi * turns) * np.reshape(weights, (-1, 1))).astype(dtype.numpy))
-        for wave in (np.cos, np.sin)
-    )
-
-    def product(x: Node, matrix: Node) -> Node:
-        return build.move_axis(build.dot_general(x, matrix, ([axis], [0])), x.rank - 1, axis)
-
-    if isinstance(z, Node):
-        return Complex(product(real, cosines), product(real, sines))
-    return _bilinear(product, (real, imag), (cosines, sines))
-
-
-def _scale(length: int, normalization: int) -> float:
-    return (1, 1 / math.sqrt(length), 1 / length)[normalization]
+def _scale(lengths: Sequence[int], normalization: int) -> float:
+    points = math.prod(lengths)
+    return (1, 1 / math.sqrt(points), 1 / points)[normalization]
 
 
 @complex_rule(aten._fft_c2c)
 def complex_transform(call: Call, z: Complex, axes: Sequence[int], normalization: int, forward: bool) -> Complex:
-    for axis in axes:
-        length = z.real.shape[axis]
-        z = _transform(z, axis, length, length, -1 if forward else 1, _scale(length, normalization), wide(call.dtype))
-    return z
+    scale = _scale([call.shape[axis] for axis in axes], normalization)
+    return fourier.transform(z, axes, inverse=not forward, scale=scale)
 
 
 @complex_rule(aten._fft_r2c)
 def real_transform(call: Call, x: Node, axes: Sequence[int], normalization: int, onesided: bool) -> Complex:
-    *others, last = axes
-    length = x.shape[last]
-    z = _transform(x, last, length, call.shape[last], -1, _scale(length, normalization), wide(call.dtype))
-    return complex_transform(call, z, others, normalization, forward=True)
+    scale = _scale([x.shape[axis] for axis in axes], normalization)
+    return fourier.real_transform(x, axes, call.shape[axes[-1]], scale)
 
 
 @complex_rule(aten._fft_c2r)
 def inverse_real_transform(call: Call, z: Complex, axes: Sequence[int], normalization: int, length: int) -> Node:
-    *others, last = axes
-    z = complex_transform(call, z, others, normalization, forward=False)
-    terms = np.arange(z.real.shape[last])
-    # Each term stands for its mirror image too, except the constant one and the one at half the length.
-    counts = np.where((terms == 0) | (2 * terms == length), 1, 2) * (2 * terms <= length)
-    return _transform(z, last, length, length, 1, counts * _scale(length, normalization), wide(call.dtype)).real
+    return fourier.inverse_real_transform(z, axes, length, _scale([call.shape[axis] for axis in axes], normalization))

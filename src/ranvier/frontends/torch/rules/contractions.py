@@ -44,7 +44,10 @@ def linear(call: Call, x: Node, weight: Node, bias: Node | None) -> Node:
 @rule(aten.addmm.default, aten.baddbmm.default, aten.addmv)
 def add_matmul(call: Call, bias: Node, left: Node, right: Node, *, beta: float, alpha: float) -> Node:
     y = build.reshape(matmul(call, left, right), call.shape)
-    y = y if alpha == 1 else build.multiply(y, alpha)
+    if alpha == 0:  # As in BLAS, the product is skipped, and any NaN in it.
+        y = build.full(y.shape, 0, y.dtype)
+    elif alpha != 1:
+        y = build.multiply(y, alpha)
     if beta == 0:
         return y
     bias = build.convert(bias, y.dtype)
@@ -107,7 +110,8 @@ def attention_scores(query: Node, key: Node, mask: Node | None, is_causal: bool,
     scores = scores if scale == 1 else build.multiply(scores, scale)
     if is_causal:
         square = scores.shape[-2:]
-        scores = _masked(scores, build.greater_equal(build.iota(square, 0), build.iota(square, 1)))
+        # Adding -inf would let a NaN in a later key through.
+        scores = build.select(build.greater_equal(build.iota(square, 0), build.iota(square, 1)), scores, -math.inf)
     return scores if mask is None else _masked(scores, mask)
 
 

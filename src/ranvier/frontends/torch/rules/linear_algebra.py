@@ -27,7 +27,10 @@ def _first_on_diagonal(failed: Node) -> Node:
 @rule(aten.linalg_cholesky_ex)
 def cholesky(call: Call, a: Node, *, upper: bool, check_errors: bool) -> tuple[Node, Node]:
     factor = library.cholesky(a, lower=not upper)
-    return factor, _first_on_diagonal(build.apply(Fn.NOT, build.greater(factor, 0)))
+    info = _first_on_diagonal(build.apply(Fn.NOT, build.greater(factor, 0)))
+    if check_errors:
+        call.checks.holds(build.equal(info, 0), "the matrix is not positive definite")
+    return factor, info
 
 
 def _eliminate(matrix: Node, pivots: Node, step: Node) -> list[Node]:
@@ -61,4 +64,7 @@ def lu_factor(call: Call, a: Node, *, pivot: bool, check_errors: bool) -> Any:
     steps = min(a.shape[-2:]) if a.size else 0
     state = [widened(a), build.full((*a.shape[:-2], steps), 0, DType.S32), build.scalar(0, DType.S32)]
     factors, pivots, _ = build.repeat(steps, build.function(state, _eliminate), state) if steps else state
-    return factors, pivots, _first_on_diagonal(build.equal(factors, 0))
+    info = _first_on_diagonal(build.equal(factors, 0))
+    if check_errors:
+        call.checks.holds(build.equal(info, 0), "the matrix is singular")
+    return factors, pivots, info

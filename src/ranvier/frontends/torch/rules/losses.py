@@ -29,6 +29,7 @@ def likelihood_loss(
     call: Call, x: Node, target: Node, weight: Node | None, reduction: int, ignored: int
 ) -> tuple[Node, Node]:
     x, axis = widened(x), _axes(x)[0]
+    call.checks.index(target, 0, x.shape[axis] - 1, ignored=ignored, what="a class label")
     losses = build.apply(Fn.NEGATE, build.reduce(Fn.ADD, _at_target(x, target, weight, ignored), [axis]))
     if weight is None:
         shares = build.convert(build.not_equal(target, ignored), x.dtype)

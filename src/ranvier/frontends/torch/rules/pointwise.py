@@ -1,7 +1,5 @@
 """Element-wise ops, with PyTorch's type promotion."""
 
-import math
-import operator
 from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any
@@ -48,23 +46,15 @@ _FUNCTIONS = {
     Fn.SIGMOID: (aten.sigmoid,),
     Fn.SILU: (aten.silu,),
 }
-_COMPARISONS = {
-    Fn.EQUAL: (aten.eq, operator.eq),
-    Fn.NOT_EQUAL: (aten.ne, operator.ne),
-    Fn.LESS: (aten.lt, operator.lt),
-    Fn.LESS_EQUAL: (aten.le, operator.le),
-    Fn.GREATER: (aten.gt, operator.gt),
-    Fn.GREATER_EQUAL: (aten.ge, operator.ge),
+COMPARISON_OPS = {
+    Fn.EQUAL: "eq",
+    Fn.NOT_EQUAL: "ne",
+    Fn.LESS: "lt",
+    Fn.LESS_EQUAL: "le",
+    Fn.GREATER: "gt",
+    Fn.GREATER_EQUAL: "ge",
 }
-_NUMBER_ARITHMETIC = {
-    Fn.ADD: operator.add,
-    Fn.SUBTRACT: operator.sub,
-    Fn.MULTIPLY: operator.mul,
-    Fn.DIVIDE: operator.truediv,
-    Fn.NEGATE: operator.neg,
-    Fn.MAXIMUM: torch.sym_max,
-    Fn.MINIMUM: torch.sym_min,
-}
+"""The name of each comparison, in ATen and in Python's `operator`."""
 _ON_BOOLEANS = {Fn.ADD: Fn.OR, Fn.MAXIMUM: Fn.OR, Fn.MULTIPLY: Fn.AND, Fn.MINIMUM: Fn.AND}
 _ROUNDINGS = (Fn.FLOOR, Fn.CEIL, Fn.ROUND_HALF_EVEN)
 _LARGEST_MULTIPLIED_POWER = 8
@@ -72,41 +62,36 @@ _LARGEST_MULTIPLIED_POWER = 8
 pointwise = partial(rule, computed_numbers=True)
 
 
-def promoted(dtype: DType, *operands: Operand) -> list[Node]:
-    """The operands in one type. A 16-bit result is computed in float32 if its own type would round an operand."""
-
-    def fits(x: Operand) -> bool:
-        if isinstance(x, Node):
-            return x.dtype in (dtype, DType.PRED)
-        return build.splat_value(build.scalar(x, dtype)) == x
-
-    common = dtype if wide(dtype) is dtype or all(map(fits, operands)) else wide(dtype)
-    return [as_node(x, common) for x in operands]
+def promoted(fn: Fn, dtype: DType, *operands: Operand) -> list[Node]:
+    """The operands in one type. PyTorch rounds them to `dtype`, all but a number that it multiplies or divides by."""
+    last = operands[-1]
+    if isinstance(last, Node):
+        would_round = last.rank == 0 and last.dtype not in (dtype, DType.PRED)
+    else:
+        would_round = build.splat_value(build.scalar(last, dtype)) != last
+    if fn in (Fn.MULTIPLY, Fn.DIVIDE) and would_round:
+        return [widened(as_node(operands[0], dtype)), as_node(last, wide(dtype))]
+    return [as_node(x, dtype) for x in operands]
 
 
 def function(fn: Fn, call: Call, *operands: Operand) -> Node:
-    nodes = promoted(call.dtype, *operands)
+    nodes = promoted(fn, call.dtype, *operands)
     if fn in _ROUNDINGS and not call.dtype.is_float:
         return nodes[0]
+    if fn in (Fn.DIVIDE, Fn.REMAINDER):
+        call.checks.divisor(_divisor_of(call, nodes[1]))
     return build.apply(_ON_BOOLEANS.get(fn, fn) if call.dtype is DType.PRED else fn, *nodes)
 
 
-def _number_type(example: Any) -> DType:
-    return DType.F32 if isinstance(example, float | torch.SymFloat) else DType.S64
+def _divisor_of(call: Call, divisor: Node) -> Node:
+    """An empty result divides by nothing."""
+    return build.broadcast_to(divisor, call.shape) if 0 in call.shape else divisor
 
 
 def compare(fn: Fn, call: Call, left: Operand, right: Operand) -> Node:
-    examples = call.operands[:2]
-    if any(isinstance(x, torch.Tensor) for x in examples):
-        numbers = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}
-        dtype = element_type(torch.result_type(*(numbers.get(type(x), x) for x in examples)))
-    else:
-        dtype = DType.F32 if DType.F32 in map(_number_type, examples) else DType.S64
+    numbers = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}
+    dtype = element_type(torch.result_type(*(numbers.get(type(x), x) for x in call.operands[:2])))
     return build.apply(fn, as_node(left, dtype), as_node(right, dtype))
-
-
-def number_arithmetic(fn: Fn, call: Call, *operands: Operand) -> Node:
-    return build.apply(fn, *(as_node(x, _number_type(call.node.meta["val"])) for x in operands))
 
 
 def composite(formula: Callable[[Node], Node], call: Call, x: Node) -> Node:
@@ -117,30 +102,31 @@ for _name in "asin", "acos", "sinh", "cosh", "asinh", "acosh", "atanh":
     rule(getattr(aten, _name))(partial(composite, getattr(functions, _name)))
 for _fn, _targets in _FUNCTIONS.items():
     pointwise(*_targets)(partial(function, _fn))
-for _fn, _targets in _COMPARISONS.items():
-    pointwise(*_targets)(partial(compare, _fn))
-for _fn, _target in _NUMBER_ARITHMETIC.items():
-    pointwise(_target)(partial(number_arithmetic, _fn))
+for _fn, _name in COMPARISON_OPS.items():
+    pointwise(getattr(aten, _name))(partial(compare, _fn))
 
 
-@pointwise(aten._local_scalar_dense, aten.item, torch.sym_float)
-def item(call: Call, x: Node) -> Node:
-    number = build.reshape(x, ())
-    return number if x.dtype is DType.PRED else build.convert(number, _number_type(call.node.meta["val"]))
-
-
-def _scaled(call: Call, x: Operand, alpha: Operand) -> Operand:
-    return x if alpha == 1 else function(Fn.MULTIPLY, call, x, alpha)
+def _terms(call: Call, x: Operand, y: Operand, alpha: Operand) -> list[Node]:
+    """`x` and `alpha * y`. The product is not rounded to a 16-bit type."""
+    if alpha == 1:
+        return promoted(Fn.ADD, call.dtype, x, y)
+    first, second, factor = (widened(as_node(each, call.dtype)) for each in (x, y, alpha))
+    return [first, build.apply(Fn.AND if call.dtype is DType.PRED else Fn.MULTIPLY, second, factor)]
 
 
 @pointwise(aten.add, prims.add)
 def add(call: Call, x: Operand, y: Operand, alpha: Operand = 1) -> Node:
-    return function(Fn.ADD, call, x, _scaled(call, y, alpha))
+    terms = _terms(call, x, y, alpha)
+    for zero, other in terms, terms[::-1]:
+        if call.dtype.is_float and build.is_positive_zero(zero):
+            # Adding zero turns -0 into 0. The graph drops that addition, as XLA does, but keeps this form of it.
+            return build.subtract(other, build.full(zero.shape, -0.0, zero.dtype))
+    return build.apply(Fn.OR if call.dtype is DType.PRED else Fn.ADD, *terms)
 
 
 @pointwise(aten.sub, prims.sub)
 def subtract(call: Call, x: Operand, y: Operand, alpha: Operand = 1) -> Node:
-    return function(Fn.SUBTRACT, call, x, _scaled(call, y, alpha))
+    return build.subtract(*_terms(call, x, y, alpha))
 
 
 @pointwise(aten.rsub)
@@ -169,32 +155,51 @@ def divide_primitive(call: Call, x: Operand, y: Operand) -> Node:
     return function(Fn.DIVIDE, call, x, y)
 
 
-@pointwise(aten.floor_divide)
-def floor_divide(call: Call, dividend: Operand, divisor: Operand) -> Node:
-    x, y = (as_node(operand, wide(call.dtype)) for operand in (dividend, divisor))
+def floored_quotient(x: Node, y: Node) -> Node:
     remainder, quotient = build.apply(Fn.REMAINDER, x, y), build.divide(x, y)
     excess = build.convert(_remainder_has_wrong_sign(remainder, y), x.dtype)
-    if not call.dtype.is_float:
+    if not x.dtype.is_float:
         return build.subtract(quotient, excess)
     # Flooring the rounded quotient would be one too high where it rounded up to a whole number, as in 1 // 0.1.
-    whole = build.apply(Fn.ROUND_HALF_EVEN, build.divide(build.subtract(x, remainder), y))
-    return build.select(build.equal(y, 0), quotient, build.subtract(whole, excess))
+    whole = build.subtract(build.apply(Fn.ROUND_HALF_EVEN, build.divide(build.subtract(x, remainder), y)), excess)
+    signed_zero = build.multiply(build.clamp(quotient, -1, 1), 0)
+    return build.select(build.equal(y, 0), quotient, build.select(build.equal(whole, 0), signed_zero, whole))
 
 
-@pointwise(aten.remainder)
-def remainder(call: Call, dividend: Operand, divisor: Operand) -> Node:
-    x, y = promoted(call.dtype, dividend, divisor)
+def floored_remainder(x: Node, y: Node) -> Node:
     truncated = build.apply(Fn.REMAINDER, x, y)
     return build.select(_remainder_has_wrong_sign(truncated, y), build.add(truncated, y), truncated)
 
 
+@pointwise(aten.floor_divide)
+def floor_divide(call: Call, dividend: Operand, divisor: Operand) -> Node:
+    x, y = map(widened, promoted(Fn.DIVIDE, call.dtype, dividend, divisor))
+    call.checks.divisor(_divisor_of(call, y))
+    quotient = floored_quotient(x, y)
+    if call.dtype.is_integer and (by := call.checks.bounds.of(y)).low > 0:
+        of = call.checks.bounds.of(x)
+        corners = [int(a // b) for a in of[:2] for b in by[:2]]
+        call.checks.bounds.assume(quotient, min(corners), max(corners))
+    return quotient
+
+
+@pointwise(aten.remainder)
+def remainder(call: Call, dividend: Operand, divisor: Operand) -> Node:
+    x, y = promoted(Fn.REMAINDER, call.dtype, dividend, divisor)
+    call.checks.divisor(_divisor_of(call, y))
+    result = floored_remainder(x, y)
+    if call.dtype.is_integer and (by := call.checks.bounds.of(y)).low > 0:
+        call.checks.bounds.assume(result, 0, int(by.high) - 1)
+    return result
+
+
 @pointwise(aten.pow)
 def power(call: Call, base: Operand, exponent: Operand) -> Node:
-    x = as_node(base, wide(call.dtype))
+    x = widened(as_node(base, call.dtype))
     if isinstance(exponent, Node):
-        if isinstance(base, Node) or not call.dtype.is_float or base <= 0 or base == 1:
-            return function(Fn.POWER, call, x, exponent)
-        return build.apply(Fn.EXP, build.multiply(build.convert(exponent, x.dtype), math.log(base)))
+        return build.apply(Fn.POWER, x, widened(as_node(exponent, call.dtype)))
+    if call.dtype.is_float:
+        exponent = build.splat_value(build.scalar(exponent, call.dtype)) or 0
     if exponent == 0:
         return build.full(x.shape, 1, x.dtype)
     if abs(exponent) == 0.5:

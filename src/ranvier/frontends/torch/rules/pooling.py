@@ -9,7 +9,7 @@ import numpy as np
 
 from ranvier.base.dtypes import Array, DType
 from ranvier.frontends.torch.registry import Call, along, aten, per_axis, rule, widened
-from ranvier.frontends.torch.rules.reductions import mean_over
+from ranvier.frontends.torch.rules.reductions import exact_mean
 from ranvier.graph import build, library
 from ranvier.graph.ir import Node
 from ranvier.graph.ops import Fn, Window
@@ -52,22 +52,22 @@ def average_pool(
         return NotImplemented
     windows = pool_windows(x.shape, call.shape, count, kernel, stride, padding)
     sums = library.pool(Fn.ADD, widened(x), windows)
-    return build.multiply(sums, average_shares(x.shape[-count:], windows[-count:], count_padding, divisor, sums.dtype))
+    return build.divide(sums, window_sizes(x.shape[-count:], windows[-count:], count_padding, divisor, sums.dtype))
 
 
-def average_shares(
+def window_sizes(
     extents: Sizes, windows: Sequence[Window], count_padding: bool, divisor: int | None, dtype: DType
 ) -> Node:
-    """What each window's sum is multiplied by."""
+    """What each window's sum is divided by."""
     if divisor:
-        return build.scalar(1 / divisor, dtype)
-    shares = np.ones(())
+        return build.scalar(divisor, dtype)
+    sizes = np.ones(())
     for extent, window in zip(extents, windows, strict=True):
         starts = np.arange(window.positions(extent)) * window.stride - window.low
         margin = window.low if count_padding else 0
         covered = np.minimum(starts + window.size, extent + margin) - np.maximum(starts, -margin)
-        shares = np.multiply.outer(shares, 1 / (covered[:1] if np.all(covered == covered[0]) else covered))
-    return build.constant(shares.astype(dtype.numpy))
+        sizes = np.multiply.outer(sizes, covered[:1] if np.all(covered == covered[0]) else covered)
+    return build.constant(sizes.astype(dtype.numpy))
 
 
 for _count, _targets in {
@@ -105,7 +105,7 @@ def adaptive_average_pool(call: Call, x: Node, sizes: Sizes) -> Node:
         lengths = _adaptive_windows(x.shape[axis], call.shape[axis])[1].astype(np.int32)
         split = _split_into_windows(x, axis, call.shape[axis])
         if np.all(lengths == lengths[0]):
-            means = mean_over(split, [axis + 1])
+            means = exact_mean(split, [axis + 1])
         else:
             length = build.broadcast(build.constant(lengths), split.shape, [axis])
             inside = build.select(build.less(build.iota(split.shape, axis + 1), length), split, 0)

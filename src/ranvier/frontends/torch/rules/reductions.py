@@ -25,9 +25,14 @@ def _accumulator(call: Call, x: Node) -> Node:
 
 
 def mean_over(x: Node, axes: Sequence[int]) -> Node:
-    """Keeps the axes."""
+    """Keeps the axes. For the statistics of a normalisation, whose last bit decides nothing."""
     count = math.prod(x.shape[axis] for axis in axes)
     return build.multiply(build.reduce(Fn.ADD, x, axes, keep_axes=True), 1 / count if count else math.nan)
+
+
+def exact_mean(x: Node, axes: Sequence[int]) -> Node:
+    """As `mean_over`, but by a division, which is corrected where that can be seen."""
+    return build.divide(build.reduce(Fn.ADD, x, axes, keep_axes=True), math.prod(x.shape[axis] for axis in axes))
 
 
 def moments(x: Node, axes: Sequence[int]) -> tuple[Node, Node, Node]:
@@ -100,16 +105,18 @@ for _rule, _fn, *_targets in (
 
 @rule(aten.mean)
 def mean(call: Call, x: Node, dims: Dims = None, keepdim: bool = False, **_: Any) -> Node:
-    return mean_over(_accumulator(call, x), _axes(x, dims))
+    return exact_mean(_accumulator(call, x), _axes(x, dims))
 
 
 @rule(aten.var_mean.correction)
 def variance_and_mean(call: Call, x: Node, dims: Dims, *, correction: float | None, **_: Any) -> tuple[Node, Node]:
     axes = _axes(x, dims)
-    average, _deviations, biased = moments(widened(x), axes)
-    count = math.prod(x.shape[axis] for axis in axes)
-    freedom = count - (1 if correction is None else correction)
-    return biased if freedom == count else build.multiply(biased, count / freedom if freedom > 0 else math.inf), average
+    x = widened(x)
+    average = exact_mean(x, axes)
+    deviations = build.subtract(x, average)
+    freedom = math.prod(x.shape[axis] for axis in axes) - (1 if correction is None else correction)
+    squares = build.reduce(Fn.ADD, build.multiply(deviations, deviations), axes, keep_axes=True)
+    return build.divide(squares, max(freedom, 0)), average
 
 
 @rule(aten.var.correction)
@@ -134,13 +141,19 @@ def log_cumulative_sum_of_exponentials(call: Call, x: Node, dim: int) -> Node:
     return library.scan([x], axis, log_add)[0]
 
 
+def _with_known_positions(call: Call, result: tuple[Node, Node], extent: int) -> tuple[Node, Node]:
+    call.checks.bounds.assume(result[1], 0, extent - 1)
+    return result
+
+
 @rule(aten.sort.default, aten.sort.stable)
 def sort(call: Call, x: Node, dim: int, descending: bool, **_: Any) -> tuple[Node, Node]:
-    return library.sort_with_indices(*with_axis(_ordered(x), dim), descending=descending)
+    x, axis = with_axis(_ordered(x), dim)
+    return _with_known_positions(call, library.sort_with_indices(x, axis, descending=descending), x.shape[axis])
 
 
 @rule(aten.topk)
 def top_k(call: Call, x: Node, k: int, dim: int, largest: bool, is_sorted: bool) -> tuple[Node, Node]:
     if x.rank == 0 or k == 0:
         return x, build.full(x.shape, 0, DType.S32)
-    return library.top_k(x, k, dim % x.rank, largest=largest)
+    return _with_known_positions(call, library.top_k(x, k, dim % x.rank, largest=largest), x.shape[dim])

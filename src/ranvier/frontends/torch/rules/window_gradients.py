@@ -5,13 +5,14 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from ranvier.base.torch_tensors import to_array
 from ranvier.errors import UnsupportedError
 from ranvier.frontends.torch.registry import Call, aten, rule, widened
-from ranvier.frontends.torch.rules.pooling import average_shares, pool_windows
+from ranvier.frontends.torch.rules.pooling import pool_windows, window_sizes
 from ranvier.graph import build, library
 from ranvier.graph.ir import Node
 from ranvier.graph.ops import Fn, Window
@@ -78,8 +79,8 @@ def average_pool_backward(
 ) -> Node:
     windows = pool_windows(x.shape, gradient.shape, count, kernel, stride, padding)
     gradient = widened(gradient)
-    shares = average_shares(x.shape[-count:], windows[-count:], count_padding, divisor, gradient.dtype)
-    return _spread(build.multiply(gradient, shares), list(map(Window.trimmed, windows, x.shape)), x.shape)
+    sizes = window_sizes(x.shape[-count:], windows[-count:], count_padding, divisor, gradient.dtype)
+    return _spread(build.divide(gradient, sizes), list(map(Window.trimmed, windows, x.shape)), x.shape)
 
 
 def _transposed(gradient: Node, shape: Sizes, count: int, forward: AxisMap) -> Node:
@@ -94,9 +95,12 @@ def _transposed(gradient: Node, shape: Sizes, count: int, forward: AxisMap) -> N
             basis = torch.eye(extent, dtype=torch.float32, device="cpu")
             basis = basis.view(1, extent, *_only(spatial, [extent] * count, 1))
             images = forward(spatial, basis.expand(1, extent, *_only(spatial, [extent] * count, _SPARE)))
-            matrix = build.constant(to_array(images[0][:, *_only(spatial, [slice(None)] * count, 0)]))
-        summed = build.dot_general(gradient, build.convert(matrix, gradient.dtype), ([axis], [1]))
-        gradient = build.move_axis(summed, summed.rank - 1, axis)
+            matrix = to_array(images[0][:, *_only(spatial, [slice(None)] * count, 0)])
+        # A product with the matrix would spread an Inf or a NaN along the axis, through its zeros.
+        used = matrix != 0
+        taps = np.argsort(~used, axis=1, kind="stable")[:, : max(used.sum(1).max(), 1)]
+        weights = np.take_along_axis(matrix, taps, 1)
+        gradient = library.resample(gradient, axis, taps, weights, weights != 0)
     return gradient
 
 
@@ -111,7 +115,7 @@ def adaptive_average_pool_backward(count: int, op: Any, call: Call, gradient: No
         sizes = gradient.shape[-count:]
         return _transposed(gradient, x.shape, count, lambda spatial, basis: op(basis, _only(spatial, sizes, _SPARE)))
     windows = [Window(extent // size, extent // size) for extent, size in zip(x.shape, gradient.shape, strict=True)]
-    return _spread(build.multiply(widened(gradient), gradient.size / x.size), windows, x.shape)
+    return _spread(build.divide(widened(gradient), x.size // gradient.size), windows, x.shape)
 
 
 def resize_backward(op: Any, call: Call, gradient: Node, sizes: Sizes, shape: Sizes, *settings: Any) -> Node:

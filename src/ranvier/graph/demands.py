@@ -3,6 +3,8 @@
 from collections import Counter
 from collections.abc import Mapping
 
+import numpy as np
+
 from ranvier.base.dtypes import DType
 from ranvier.graph import build, ops
 from ranvier.graph.ir import Graph, Node, beneath_views, nested_graphs
@@ -12,13 +14,40 @@ _JUMPS = ops.COMPARISONS | {Fn.FLOOR, Fn.CEIL, Fn.ROUND_HALF_EVEN, Fn.ROUND_HALF
 _CORRECTLY_ROUNDED = frozenset(
     {Fn.ADD, Fn.SUBTRACT, Fn.MULTIPLY, Fn.DIVIDE, Fn.NEGATE, Fn.ABS, Fn.MAXIMUM, Fn.MINIMUM, Fn.SELECT, Fn.SIGN}
 )
+_EXACT_IN_EAGER = frozenset({Fn.DIVIDE, Fn.SQRT, Fn.POWER})
 _CARRIERS = (ops.View, ops.Convert, ops.Pad, ops.Concatenate, ops.Gather, ops.Scatter)
+
+
+def _is_sum(node: Node) -> bool:
+    return isinstance(node.op, ops.Elementwise) and node.op.fn in (Fn.ADD, Fn.SUBTRACT) and node.dtype.is_float
+
+
+def _added(node: Node) -> list[tuple[Node | float, bool]]:
+    """The terms of a sum or difference, each with whether it is taken away. A number is given by its magnitude."""
+    terms: list[tuple[Node | float, bool]] = []
+    for term, negative in zip(node.args, (False, node.op == ops.Elementwise(Fn.SUBTRACT)), strict=True):
+        number = build.splat_value(term)
+        terms.append((beneath_views(term), negative) if number is None else (abs(number), negative != (number < 0)))
+    return terms
+
+
+def undoes_a_sum(node: Node) -> bool:
+    """Whether `node` is like `(x + c) - c`. That is written to round, or to find the error of a sum as Kahan does."""
+    if not _is_sum(node):
+        return False
+    terms = _added(node)
+    for (inner, inner_negative), (other, other_negative) in terms, terms[::-1]:
+        if isinstance(inner, Node) and _is_sum(inner) and (other, inner_negative == other_negative) in _added(inner):
+            return True
+    return False
 
 
 def _jumps(node: Node) -> bool:
     """Whether the last bit of a float operand can change the result by a whole step."""
     op = node.op
     if isinstance(op, ops.Elementwise):
+        if undoes_a_sum(node):
+            return True
         if op.fn not in _JUMPS or not node.args[0].dtype.is_float:
             return False
         # Rounding moves no number across zero.
@@ -49,6 +78,50 @@ def last_bit_matters(graph: Graph, *, in_outputs: bool = False) -> set[Node]:
         if carries or _jumps(node):
             found.update(arg for arg in node.args if arg.dtype.is_float)
     return found
+
+
+def exact_results(graph: Graph, precise: set[Node]) -> set[Node]:
+    """The quotients, roots, powers and activations to correct, so that they are exact wherever float32 holds them.
+
+    `precise` is from `last_bit_matters`. Beyond that, a comparison with zero shows an error, and so does an output.
+    But most of a network reaches its outputs, so there only means, and what is itself the output, are corrected.
+    """
+    decided, shown = set(precise), {x for x in graph.outputs if _is_wide_float(x)}
+    given_out = set(shown)
+    for node in reversed(graph.nodes):
+        fn = node.op.fn if isinstance(node.op, ops.Elementwise) else None
+        floats = [arg for arg in node.args if _is_wide_float(arg)]
+        if fn in ops.COMPARISONS or fn is Fn.SIGN:
+            decided.update(x for x in floats if fn in (Fn.EQUAL, Fn.NOT_EQUAL) or _is_sum(beneath_views(x)))
+        if node in decided and (fn in _CORRECTLY_ROUNDED or _keeps_exactness(node)):
+            decided.update(floats)
+        if node in shown and _keeps_exactness(node):
+            shown.update(floats)
+        if node in given_out and isinstance(node.op, _CARRIERS):
+            given_out.update(floats)
+    means = {x for x in shown if x.op == ops.Elementwise(Fn.DIVIDE) and _is_count(x.args[1])}
+    return decided | means | {x for x in given_out if isinstance(x.op, ops.Elementwise) and x.op.fn in _EXACT_IN_EAGER}
+
+
+def _keeps_exactness(node: Node) -> bool:
+    """Whether `node` is one of the steps by which a mean or a variance is worked out and passed on."""
+    if not isinstance(node.op, ops.Elementwise):
+        return isinstance(node.op, (*_CARRIERS, ops.Reduce, ops.ReduceWindow))
+    if node.op.fn in (Fn.MULTIPLY, Fn.DIVIDE):
+        return node.args[0] is node.args[1] or any(build.splat_value(arg) is not None for arg in node.args)
+    return node.op.fn in _CORRECTLY_ROUNDED or node.op.fn is Fn.SQRT
+
+
+def _is_count(node: Node) -> bool:
+    node = beneath_views(node)
+    if isinstance(node.op, ops.Constant):
+        values = build.constant_value(node)
+        return bool((values == np.rint(values)).all())
+    return isinstance(node.op, ops.Convert) and not node.args[0].dtype.is_float
+
+
+def _is_wide_float(node: Node) -> bool:
+    return node.dtype.is_float and node.dtype.bits >= 32
 
 
 def only_read_narrowed(graph: Graph) -> dict[Node, DType]:
