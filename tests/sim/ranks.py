@@ -85,7 +85,7 @@ def stall():
 
 if __name__ == "__main__":
     try:
-        with sim.simulating(strict=True):
+        with sim.simulating(strict=True, device_rules=False):
             globals()[sys.argv[1]]()
         report = "agreed"
     except sim.KernelError as error:

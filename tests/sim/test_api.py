@@ -19,6 +19,8 @@ from tests.support.kernels import nisa, nki, nl, normal, output, tile
 
 def assert_signature(function, params, namespace):
     actual = [each for each in inspect.signature(function).parameters.values() if each.name != "self"]
+    assert all(each.default is not each.empty for each in actual[len(params) :]), "NKI 0.7 adds only optional ones"
+    actual = actual[: len(params)]
     assert [(each.name, each.kind.name) for each in actual] == [(each["name"], each["kind"]) for each in params]
     for ours, theirs in zip(actual, params, strict=True):
         if theirs.get("default") != "...":

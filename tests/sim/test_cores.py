@@ -10,12 +10,12 @@ from tests.support.kernels import nisa, nki, nl, normal, tile
 X = normal(2, 8)
 
 
-def shared():
-    return nl.ndarray((2, 8), "float32", nl.shared_hbm)
+def shared(name=""):
+    return nl.ndarray((2, 8), "float32", nl.shared_hbm, name)
 
 
 def swap(x, barrier):
-    core, scratch, result = nl.program_id(), shared(), shared()
+    core, scratch, result = nl.program_id(), shared("scratch"), shared()
     nisa.dma_copy(scratch[core], x[core])
     if barrier:
         nisa.core_barrier({"scratch": scratch, "result": result}[barrier], (0, 1))
@@ -131,3 +131,34 @@ def loop_by_data(counts):
 def test_both_cores_must_loop_alike(kernel):
     with pytest.raises(sim.KernelError, match="same control flow"):
         nki.jit(kernel)[2](np.int32([1, 2]))
+
+
+def test_a_tile_can_be_sent_again_as_soon_as_it_is_overwritten():
+    def kernel(x):
+        core, result = nl.program_id(), shared()
+        tiles = nl.ndarray((128, 16), "float32")
+        own, other = tiles[:1, :8], tiles[:1, 8:]
+        nisa.dma_copy(own, x[core], dge_mode=nisa.dge_mode.hwdge, engine=nisa.engine.sync)
+        for _ in range(3):
+            nisa.sendrecv(own, other, 1 - core, 1 - core, 0, nisa.dma_engine.gpsimd_dma)
+            nisa.scalar_tensor_tensor(own, own, nl.multiply, 2.0, nl.add, other)
+        nisa.dma_copy(result[core], own, dge_mode=nisa.dge_mode.hwdge, engine=nisa.engine.scalar)
+        return result
+
+    expected = X
+    for _ in range(3):
+        expected = 2 * expected + expected[::-1]
+    assert_array_equal(nki.jit(kernel)[2](X), expected)
+
+
+@pytest.mark.parametrize(
+    ("dtypes", "pipes", "text"),
+    [(("float32", "int32"), (0, 0), r"sends int32\[1, 8\]"), (("float32", "float32"), (0, 1), "waits for something")],
+)
+def test_the_two_sides_of_an_exchange_must_agree(dtypes, pipes, text):
+    def kernel():
+        core = nl.program_id()
+        nisa.sendrecv(tile(1, 8, dtype=dtypes[core]), tile(1, 8, dtype=dtypes[core]), 1 - core, 1 - core, pipes[core])
+
+    with pytest.raises(sim.KernelError, match=text):
+        nki.jit(kernel)[2]()

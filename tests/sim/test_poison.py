@@ -188,7 +188,7 @@ def test_an_activation_out_of_range_spoils_its_sum():
     [
         (lambda x: nl.copy(x, "int32"), [np.float32([[1, np.nan]])], "NaN to an integer"),
         (nl.left_shift, [np.int32([[1, 1]]), np.int32([[31, 32]])], "shift by the element's width"),
-        (nl.subtract, [np.int32([[5, 2**30 + 1]]), np.int32([[1, 2]])], "nl.subtract of 32-bit integers"),
+        (nl.maximum, [np.int32([[5, 2**30 + 1]]), np.int32([[1, 2]])], "nl.maximum of 32-bit integers"),
     ],
 )
 def test_an_undocumented_value_warns_only_if_it_is_kept(body, arrays, text):

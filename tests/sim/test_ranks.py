@@ -4,7 +4,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from ranvier import sim
-from tests.support.kernels import nki, nl, normal
+from tests.support.kernels import nisa, nki, nl, normal
 from tests.support.ranks import torchrun
 
 ncc = nki.collectives
@@ -13,7 +13,10 @@ ncc = nki.collectives
 @nki.jit
 def gather(x, ranks, rows):
     result = nl.ndarray((rows, 3), x.dtype, nl.shared_hbm)
-    ncc.all_gather([x], [result], ncc.ReplicaGroup([ranks]), 0)
+    sent, received = nl.empty_like(x, buffer=nl.hbm, name="sent"), nl.empty_like(result, buffer=nl.hbm, name="received")
+    nisa.dma_copy(sent, x)
+    ncc.all_gather([sent], [received], ncc.ReplicaGroup([ranks]), 0)
+    nisa.dma_copy(result, received)
     return result
 
 

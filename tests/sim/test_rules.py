@@ -235,7 +235,8 @@ def refusal(body, code):
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize(("code", "body", "text"), [(code, *case) for code, cases in RULES.items() for case in cases])
 def test_rule(code, body, text):
-    error = refusal(body, code)
+    with sim.configured(device_rules=False):
+        error = refusal(body, code)
     assert text in error.message
     assert error.code == code
 

@@ -1,13 +1,23 @@
 import os
 import re
+import signal
 from pathlib import Path
 
 import pytest
 
 from ranvier import selftest, sim
 from ranvier.lint import lint
+from ranvier.selftest import isolation
 from ranvier.selftest.assumptions import UNTESTED
+from ranvier.selftest.rules import UNTESTED_RULES
+from ranvier.sim.reported.catalogue import RULES
 from tests.support.command import ranvier
+
+
+@pytest.fixture(autouse=True)
+def _own_environment(monkeypatch):
+    """The device route sets the vendor's variables."""
+    monkeypatch.setattr(os, "environ", os.environ.copy())
 
 
 @pytest.mark.parametrize("flags", [[], ["--lnc", "1"], ["--target", "inf2"]])
@@ -18,6 +28,35 @@ def test_the_simulator_passes(flags, tmp_path):
     assert "simulated" in report
     assert all(check.name in report for _, check in selftest.checks())
     assert ("needs --lnc 2" in report) == bool(flags)
+    assert report.startswith("```text\n") and len(report) < 65_536, "it must fit a comment on an issue"
+    verdicts = re.findall(r"^(\w+) +risky +(R\d+):.*\n(.*)", report, re.MULTILINE)
+    assert len(verdicts) > 30
+    assert all(status == "skipped" or f"{rule}: " in detail for status, rule, detail in verdicts)
+
+
+def test_it_passes_on_a_chip_as_inaccurate_as_reported():
+    with sim.configured(perturb=True):
+        assert [each.check.name for each in selftest.run("sim", "trn1", 1) if each.status == "FAILED"] == []
+
+
+def test_each_rule_is_tried_or_said_not_to_be():
+    tried = {check.name.split(":")[0] for kind, check in selftest.checks() if kind == "risky"}
+    assert tried | set(", ".join(UNTESTED_RULES).split(", ")) == set(RULES)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_crash_or_a_hang_does_not_stop_the_rest(monkeypatch):
+    monkeypatch.setattr(isolation, "SECONDS_MAX", 2)
+    jobs = [str, lambda: os._exit(3), lambda: signal.raise_signal(signal.SIGKILL), signal.pause, lambda: "wrong", str]
+    died = "the process died: "
+    assert list(isolation.isolated(jobs)) == [
+        "",
+        died + "exit status 3",
+        died + "Killed",
+        "no result within 2 s",
+        "wrong",
+        "",
+    ]
 
 
 def test_each_assumption_of_the_manual_is_checked_or_said_not_to_be():
@@ -44,8 +83,8 @@ def test_a_device_needs_the_vendors_packages(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_the_device_route_runs_with_the_simulator_in_the_vendors_place(monkeypatch, tmp_path):
-    monkeypatch.setattr(os, "environ", os.environ.copy())
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_the_device_route_runs_with_the_simulator_in_the_vendors_place(tmp_path):
     with sim.simulating():
         outcome = ranvier("selftest", "--device", "neuron", "--target", "trn1", "--output", tmp_path / "report.txt")
     assert outcome.status == 0 and "0 failed" in outcome.out
@@ -55,3 +94,4 @@ def test_the_device_route_runs_with_the_simulator_in_the_vendors_place(monkeypat
 
 def test_its_kernels_are_valid_nki():
     assert lint(selftest.KERNELS.read_bytes()) == []
+    assert [each for each in lint(selftest.KERNELS.with_stem("twins").read_bytes()) if each.rule not in RULES] == []

@@ -7,13 +7,14 @@ from ranvier import device, selftest
 from ranvier.base import files, progress
 from ranvier.cli import EXIT_INPUT
 from ranvier.cli.common import add_device
+from ranvier.device.chip import default_chip
 from ranvier.options import Options
 from ranvier.target import TARGETS
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add_device(parser)
-    parser.add_argument("--target", choices=TARGETS, default="trn2", help="the chip (default: trn2)")
+    parser.add_argument("--target", choices=TARGETS, help="the chip (default: this machine's, else trn2)")
     parser.add_argument("--lnc", type=int, choices=(1, 2), help="cores in a logical core (default: the most there are)")
     parser.add_argument(
         "--output", type=Path, default=Path("ranvier-selftest.txt"), help="the report (default: %(default)s)"
@@ -21,7 +22,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    options = Options(args.target, args.lnc or max(TARGETS[args.target].logical_core_sizes))
+    options = Options(*default_chip(args.target, args.lnc))
     setup = device.choose(args.device), options.target, options.lnc
     # Opened first, so that a bad path is known before a device has compiled every kernel.
     with files.replacing(args.output) as stream:
@@ -31,5 +32,5 @@ def run(args: argparse.Namespace) -> int:
     failures = [outcome for outcome in outcomes if outcome.status == "FAILED"]
     for failure in failures:
         print(selftest.describe(failure))
-    print(f"{selftest.summary(outcomes)} on {setup[0]}, for {options.target}. The report is in {args.output}.")
+    print(f"On {setup[0]}, for {options.target}: {selftest.summary(outcomes)}. The report is in {args.output}.")
     return EXIT_INPUT if failures else 0

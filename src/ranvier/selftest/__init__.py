@@ -1,59 +1,76 @@
 """Small kernels that show whether a device does what the compiler and the simulator take it to do."""
 
-import importlib.metadata
-import platform
-import runpy
-from collections import Counter
+import importlib.util
+import sys
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from types import ModuleType
 
 import numpy as np
 
-from ranvier import __version__
+from ranvier import sim
 from ranvier.base.compare import relative_error
 from ranvier.device import nki_for
-from ranvier.selftest.assumptions import UNTESTED, assumptions
+from ranvier.selftest.assumptions import assumptions
 from ranvier.selftest.check import Array, Check
 from ranvier.selftest.forms import forms
+from ranvier.selftest.isolation import isolated
+from ranvier.selftest.report import Outcome, Status, describe, report, summary
+from ranvier.selftest.rules import rules
 from ranvier.target import TARGETS
 
+__all__ = ["KERNELS", "checks", "describe", "report", "run", "summary"]
+
 KERNELS = Path(__file__).with_name("kernels.py")
-_VENDOR_PACKAGES = ("nki", "neuronx-cc")
 _VALUES_SHOWN = 4
 
 
-class Outcome(NamedTuple):
-    kind: str
-    check: Check
-    status: Literal["passed", "FAILED", "skipped"]
-    detail: str = ""
-
-
 def checks() -> list[tuple[str, Check]]:
-    return [("form", check) for check in forms()] + [("assumption", check) for check in assumptions()]
+    """The risky forms come last, in case one leaves the device unusable."""
+    plain = [("form", check) for check in forms()] + [("assumption", check) for check in assumptions()]
+    return plain + sorted(rules(), key=lambda pair: pair[0] == "risky")
 
 
 def run(device: str, target: str, lnc: int, advance: Callable[[], object] = lambda: None) -> list[Outcome]:
+    planned = [(kind, check, _reason_to_skip(check, target, lnc)) for kind, check in checks()]
     outcomes = []
-    with nki_for(device, target, lnc, strict=True):
-        kernels = runpy.run_path(str(KERNELS))
-        for kind, check in checks():
-            if TARGETS[target].generation not in check.generations:
-                outcomes.append(Outcome(kind, check, "skipped", f"does not apply to {target}"))
-            elif check.cores > lnc:
-                outcomes.append(Outcome(kind, check, "skipped", f"needs --lnc {check.cores}"))
-            else:
-                problem = _try(kernels[check.kernel][lnc], check)
-                outcomes.append(Outcome(kind, check, "FAILED" if problem else "passed", problem))
+    with sim.configured(cautious=True), nki_for(device, target, lnc, strict=True):
+        modules = {source: _load(source) for source in {check.source for _, check, _ in planned}}
+        jobs = [partial(_try, modules[check.source], lnc, check) for _, check, skip in planned if not skip]
+        problems = isolated(jobs) if device == "neuron" else (job() for job in jobs)
+        for kind, check, skip in planned:
+            detail = skip or next(problems)
+            outcomes.append(Outcome(kind, check, "skipped" if skip else _status(kind, detail), detail))
             advance()
     return outcomes
 
 
-def _try(kernel: Callable[..., Any], check: Check) -> str:
+def _reason_to_skip(check: Check, target: str, lnc: int) -> str:
+    if TARGETS[target].generation not in check.generations:
+        return f"does not apply to {target}"
+    return "" if check.cores in (None, lnc) else f"needs --lnc {check.cores}"
+
+
+def _status(kind: str, problem: str) -> Status:
+    if kind == "risky":
+        return "confirmed" if problem else "harmless"
+    return "FAILED" if problem else "passed"
+
+
+def _load(source: str) -> ModuleType:
+    """Afresh, with whichever `nki` is installed now. The vendor's may look the module up by name."""
+    spec = importlib.util.spec_from_file_location(f"ranvier_selftest_{source}", KERNELS.with_stem(source))
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _try(module: ModuleType, lnc: int, check: Check) -> str:
     arguments = [each.copy() if isinstance(each, np.ndarray) else each for each in check.arguments]
     try:
-        actual = np.asarray(kernel(*arguments))
+        actual = np.asarray(getattr(module, check.kernel)[lnc](*arguments))
     except Exception as error:  # Whatever the vendor's compiler or runtime raises is the result of the check.
         return f"{type(error).__name__}: {error}"
     if actual.shape != check.expected.shape:
@@ -70,28 +87,3 @@ def _largest_differences(actual: Array, expected: Array) -> str:
     worst = differing[np.argsort(-gaps, kind="stable")[:_VALUES_SHOWN]]
     values = "; ".join(f"element {index} is {theirs[index]:.10g}, not {ours[index]:.10g}" for index in worst)
     return f"{len(differing)} of {ours.size} elements differ: {values}"
-
-
-def report(outcomes: list[Outcome], device: str, target: str, lnc: int) -> str:
-    """Plain text to attach to a bug."""
-    simulated = " (simulated: this tests Ranvier, and says nothing of a chip)" if device == "sim" else ""
-    lines = [
-        f"Ranvier {__version__} self-test",
-        f"device: {device}{simulated}",
-        f"target: {target}, lnc {lnc}",
-        f"host: Python {platform.python_version()}, NumPy {np.__version__}, {platform.platform()}",
-    ]
-    for name in _VENDOR_PACKAGES if device == "neuron" else ():
-        lines += [f"{name}: {found.version}" for found in importlib.metadata.distributions(name=name)]
-    lines += [f"not tested: {name}, as {reason}" for name, reason in UNTESTED.items()]
-    return "\n".join([*lines, summary(outcomes), "", *map(describe, outcomes), ""])
-
-
-def summary(outcomes: list[Outcome]) -> str:
-    counts = Counter(outcome.status for outcome in outcomes)
-    return f"{counts['passed']} passed, {counts['FAILED']} failed, {counts['skipped']} skipped"
-
-
-def describe(outcome: Outcome) -> str:
-    line = f"{outcome.status:8}{outcome.kind:11}{outcome.check.name} [{outcome.check.kernel}]"
-    return line + "".join(f"\n{'':19}{detail}" for detail in outcome.detail.splitlines())

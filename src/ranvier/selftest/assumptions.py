@@ -2,15 +2,16 @@
 
 from collections.abc import Iterator
 
-import ml_dtypes
 import numpy as np
 
-from ranvier.selftest.check import SHAPE, Array, Check, uniform
+from ranvier.selftest.check import SHAPE, Array, Check, integers, uniform
 from ranvier.selftest.forms import activations
+from ranvier.sim.replay.accuracy import RELATIVE_ERRORS
 
 UNTESTED = {"collective-arithmetic": "it needs several ranks"}
 
-_ACTIVATION_ACCURACY = 2e-6
+_ROUNDING = 2e-6
+_CHAINED_GATHERS = 32
 
 
 def assumptions() -> Iterator[Check]:
@@ -42,9 +43,9 @@ def _special_values() -> Iterator[Check]:
         yield Check(f"narrowing-overflow: {dtype}", "convert", arguments, _row(np.inf, -np.inf, 1))
 
     whole = np.array([[2**31 - 1, -(2**31), 123_456_789]], np.int32)
-    for op in "add", "multiply":
+    for op, other in ("add", whole), ("subtract", whole[:, ::-1].copy()), ("multiply", whole):
         yield Check(
-            f"integer-wraps: {op}", "tensor_tensor", (whole, whole, op, "gpsimd"), getattr(np, op)(whole, whole)
+            f"integer-wraps: {op}", "tensor_tensor", (whole, other, op, "gpsimd"), getattr(np, op)(whole, other)
         )
 
 
@@ -53,7 +54,9 @@ def _rounding() -> Iterator[Check]:
     total = long.astype(np.float64).sum(1, keepdims=True)
     yield Check("summation-order", "reduce", (long, "add"), total, 1e-5)
     for check in activations():
-        yield check._replace(name=f"activation-accuracy: {check.name}", tolerance=_ACTIVATION_ACCURACY)
+        reported = RELATIVE_ERRORS.get(check.name.removeprefix("activation "), 0.0)
+        yield check._replace(name=f"activation-accuracy: {check.name}", tolerance=reported + _ROUNDING)
+    yield Check("exp-flushes", "activation", (_row(-87.5, -95, -103, -np.inf), "exp"), _row(0, 0, 0, 0))
 
     # Each of these rounds to 1 in bfloat16.
     near_one = np.full((1, 256), 1 + 2.0**-9, np.float32)
@@ -63,10 +66,6 @@ def _rounding() -> Iterator[Check]:
     between = _row(1 + 0.5 * step, 1 + 1.5 * step, 1 + 0.75 * step, 1 + 0.25 * step)
     nearest = _row(1, 1 + 2 * step, 1 + step, 1)
     yield Check("tf32-rounding", "matmul_tfloat", (_row(1), between), nearest)
-
-    half = uniform(1).astype(ml_dtypes.bfloat16)
-    yield Check("transpose-type: its own", "transpose_on_tensor", (half, "bfloat16"), half.T)
-    yield Check("transpose-type: float32", "transpose_on_tensor", (half, "float32"), half.T, generations=(2,))
 
 
 def _transfers() -> Iterator[Check]:
@@ -81,6 +80,15 @@ def _transfers() -> Iterator[Check]:
     scattered[4:6] = updates[0].reshape(2, columns)
     yield Check("dynamic-bounds", "scatter_rows", (x, index, updates), scattered)
     yield Check("gather-on-v2", "gather_rows", (x, index), x[index[:, 0]], generations=(2,))
+
+    # Each gather reads the indices of the next, so one that starts early changes the end of the chain.
+    table, start = integers(5, 128, (128, 1)), integers(6, 128, (128, 1))
+    for producer in "dma", "vector":
+        end = start
+        for _ in range(_CHAINED_GATHERS):
+            end = table[end[:, 0]]
+        arguments = table, start, _CHAINED_GATHERS, producer
+        yield Check(f"offset-order: indices from {producer}", "chain_of_gathers", arguments, end)
 
 
 def _loops() -> Iterator[Check]:

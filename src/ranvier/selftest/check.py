@@ -13,7 +13,6 @@ SHAPE = (32, 24)
 class Check(NamedTuple):
     name: str
     kernel: str
-    """Its name in kernels.py."""
     arguments: tuple[Array | str | float, ...]
     expected: Array
     """Worked out with NumPy, not with the simulator."""
@@ -21,7 +20,10 @@ class Check(NamedTuple):
     """Relative to the largest expected value."""
     generations: tuple[int, ...] = (2, 3)
     """The generations of NeuronCore that it applies to."""
-    cores: int = 1
+    cores: int | None = None
+    """The size of logical core that it needs, if any."""
+    source: str = "kernels"
+    """The file in this folder that holds the kernel."""
 
 
 def uniform(seed: int, shape: tuple[int, ...] = SHAPE, low: float = -2, high: float = 2) -> Array:

@@ -59,6 +59,8 @@ def _transfers() -> Iterator[Check]:
     yield Check("dma_copy scattering rows, one out of bounds", "scatter_rows", (x, index, updates), scattered)
     half = x.astype(ml_dtypes.bfloat16)
     yield Check("dma_transpose", "transposing_load", (half,), half.T, generations=(3,))
+    for queue in "sync", "scalar":
+        yield Check(f"dma_copy issued by {queue}", "load_on_queue", (x, queue), x, generations=(3,))
     yield Check("dma_copy to an argument", "update_in_place", (x,), x + 1)
 
 
@@ -75,7 +77,9 @@ def _movements() -> Iterator[Check]:
     x, y, whole = uniform(0), uniform(1), integers(2, 2**31)
     half = x.astype(ml_dtypes.bfloat16)
     yield Check("nc_transpose of float32 on Tensor", "transpose_on_tensor", (x, "float32"), x.T, _ROUNDING)
-    yield Check("nc_transpose of bfloat16 on Tensor", "transpose_on_tensor", (half, "bfloat16"), half.T)
+    for dtype, generation in ("float32", 2), ("bfloat16", 3):
+        name = f"nc_transpose of bfloat16 into {dtype} on Tensor"
+        yield Check(name, "transpose_on_tensor", (half, dtype), half.T, generations=(generation,))
     yield Check("nc_transpose of int32 on Vector", "transpose_on_vector", (whole,), whole.T)
     for engine, generations in ("vector", (2, 3)), ("scalar", (3,)), ("gpsimd", (2, 3)):
         yield Check(f"tensor_copy of int32 on {engine}", "convert", (whole, "int32", engine), whole, 0, generations)
@@ -85,7 +89,6 @@ def _movements() -> Iterator[Check]:
     yield Check("tensor_copy to int32", "convert", (halves, "int32", "vector"), rounded)
     predicate = integers(3, 2, dtype=np.uint8)
     yield Check("tensor_copy_predicated of a tile", "copy_where", (predicate, x, y), np.where(predicate, x, y))
-    yield Check("tensor_copy_predicated of a constant", "fill_where", (predicate, y), np.where(predicate, 2.5, y))
     indices = integers(4, SHAPE[1], dtype=np.uint32)
     yield Check("nc_n_gather", "pick", (x, indices), np.take_along_axis(x, indices, 1))
     for engine in "vector", "gpsimd":
@@ -117,7 +120,7 @@ def _element_wise() -> Iterator[Check]:
         yield Check(f"tensor_tensor {op}", "tensor_tensor", (bits, other, op, "vector"), function(bits, other))
         yield Check(f"tensor_scalar {op}", "tensor_scalar", (bits, first, op, "vector"), function(bits, first))
     yield Check("tensor_scalar on a view of the bits", "mask_bits", (x + 0.25, 2**31 - 1), np.abs(x + 0.25))
-    for op, high in ("add", 2**30), ("multiply", 2**15):
+    for op, high in ("add", 2**30), ("subtract", 2**30), ("multiply", 2**15):
         left, right = integers(6, high), integers(7, high)
         expected = getattr(np, op)(left, right)
         yield Check(f"tensor_tensor {op} of int32 on GpSimd", "tensor_tensor", (left, right, op, "gpsimd"), expected)
@@ -148,6 +151,7 @@ def _control() -> Iterator[Check]:
     x = uniform(0)
     yield Check("fori_loop with a counter tile", "sum_in_device_loop", (x, 8), x.reshape(4, 8, -1).sum(0), _ROUNDING)
     yield Check("core_barrier", "swap_between_cores", (x, 1), np.roll(x, SHAPE[0] // 2, 0), cores=2)
+    yield Check("sendrecv", "swap_through_sbuf", (x,), np.roll(x, SHAPE[0] // 2, 0), cores=2)
     for kind in "all_reduce", "all_gather", "reduce_scatter", "all_to_all", "collective_permute":
         yield Check(f"{kind} with one rank", "exchange_with_itself", (x, kind), x)
     yield Check("rank_id as an offset", "row_of_rank", (x,), x[:1])

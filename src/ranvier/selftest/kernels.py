@@ -46,12 +46,18 @@ OPERATORS = {
     "gelu_apprx_tanh": nl.gelu_apprx_tanh,
     "gelu_dx": nl.gelu_dx,
 }
-ENGINES = {"vector": nisa.engine.vector, "scalar": nisa.engine.scalar, "gpsimd": nisa.engine.gpsimd}
+ENGINES = {
+    "vector": nisa.engine.vector,
+    "scalar": nisa.engine.scalar,
+    "gpsimd": nisa.engine.gpsimd,
+    "sync": nisa.engine.sync,
+}
 TYPES = {"float32": nl.float32, "bfloat16": nl.bfloat16, "float16": nl.float16, "int32": nl.int32}
 
 
 def tile(shape: tuple[int, ...], dtype: Any) -> Tensor:
-    return nl.ndarray(shape, dtype=dtype, buffer=nl.sbuf)
+    """As in compiled kernels, it is part of a tile that has every partition."""
+    return nl.ndarray((128, shape[1]), dtype=dtype, buffer=nl.sbuf)[0 : shape[0], :]
 
 
 def like(x: Tensor) -> Tensor:
@@ -64,6 +70,12 @@ def load(x: Tensor) -> Tensor:
     return loaded
 
 
+def in_register(offset: Tensor) -> Any:
+    register = nisa.register_alloc()
+    nisa.register_load(register, offset)
+    return register
+
+
 def is_first_core() -> bool:
     """With two cores, both compute and only one writes, so that they do not race."""
     core: int = nl.program_id(0)
@@ -71,7 +83,7 @@ def is_first_core() -> bool:
 
 
 def store(x: Tensor) -> Tensor:
-    result = nl.ndarray(x.shape, dtype=x.dtype, buffer=nl.shared_hbm)
+    result = nl.ndarray(x.shape, dtype=x.dtype, buffer=nl.shared_hbm, name="result")
     if is_first_core():
         nisa.dma_copy(dst=result, src=x)
     return result
@@ -105,7 +117,8 @@ def load_reshaped(x: Tensor, rows: int) -> Tensor:
 @nki.jit
 def load_at_offset(x: Tensor, offset: Tensor, rows: int, columns: int) -> Tensor:
     result = tile((rows, columns), x.dtype)
-    source = x.ap(pattern=[[columns, rows], [1, columns]], offset=0, scalar_offset=load(offset), indirect_dim=0)
+    index = in_register(load(offset))
+    source = x.ap(pattern=[[columns, rows], [1, columns]], offset=0, scalar_offset=index, indirect_dim=0)
     nisa.dma_copy(dst=result, src=source)
     return store(result)
 
@@ -116,6 +129,28 @@ def gather_rows(x: Tensor, index: Tensor) -> Tensor:
     result = tile((rows, columns), x.dtype)
     source = x.ap(pattern=[[columns, rows], [1, columns]], offset=0, vector_offset=load(index), indirect_dim=0)
     nisa.dma_copy(dst=result, src=source)
+    return store(result)
+
+
+@nki.jit
+def chain_of_gathers(table: Tensor, start: Tensor, length: int, producer: str) -> Tensor:
+    index = load(start)
+    for _ in range(length):
+        found = like(index)
+        nisa.dma_copy(
+            dst=found, src=table.ap(pattern=[[1, 128], [1, 1]], offset=0, vector_offset=index, indirect_dim=0)
+        )
+        index = found
+        if producer == "vector":
+            index = like(found)
+            nisa.tensor_scalar(dst=index, data=found, op0=nl.maximum, operand0=0, engine=nisa.engine.vector)
+    return store(index)
+
+
+@nki.jit
+def load_on_queue(x: Tensor, queue: str) -> Tensor:
+    result = like(x)
+    nisa.dma_copy(dst=result, src=x, dge_mode=nisa.dge_mode.hwdge, engine=ENGINES[queue])
     return store(result)
 
 
@@ -189,13 +224,6 @@ def convert(x: Tensor, dtype: str, engine: str) -> Tensor:
 def copy_where(predicate: Tensor, on_true: Tensor, on_false: Tensor) -> Tensor:
     result = load(on_false)
     nisa.tensor_copy_predicated(dst=result, src=load(on_true), predicate=load(predicate))
-    return store(result)
-
-
-@nki.jit
-def fill_where(predicate: Tensor, on_false: Tensor) -> Tensor:
-    result = load(on_false)
-    nisa.tensor_copy_predicated(dst=result, src=2.5, predicate=load(predicate))
     return store(result)
 
 
@@ -321,7 +349,8 @@ def sum_in_device_loop(x: Tensor, rows: int) -> Tensor:
 
     def add_block(_: Any) -> None:
         block = like(total)
-        source = x.ap(pattern=[[columns, rows], [1, columns]], offset=0, scalar_offset=offset, indirect_dim=0)
+        index = in_register(offset)
+        source = x.ap(pattern=[[columns, rows], [1, columns]], offset=0, scalar_offset=index, indirect_dim=0)
         nisa.dma_copy(dst=block, src=source)
         nisa.tensor_tensor(dst=total, data1=total, data2=block, op=nl.add)
         nisa.tensor_scalar(dst=offset, data=offset, op0=nl.add, operand0=rows)
@@ -355,13 +384,24 @@ def half_of(x: Tensor, core: int) -> Tensor:
 def swap_between_cores(x: Tensor, swaps: int) -> Tensor:
     core = nl.program_id(0)
     values = load(half_of(x, core))
-    for _ in range(swaps):
-        scratch = nl.ndarray(x.shape, dtype=x.dtype, buffer=nl.shared_hbm)
+    for swap in range(swaps):
+        scratch = nl.ndarray(x.shape, dtype=x.dtype, buffer=nl.shared_hbm, name=f"scratch{swap}")
         nisa.dma_copy(dst=half_of(scratch, core), src=values)
         nisa.core_barrier(data=scratch, cores=(0, 1))
         values = load(half_of(scratch, 1 - core))
-    result = nl.ndarray(x.shape, dtype=x.dtype, buffer=nl.shared_hbm)
+    result = nl.ndarray(x.shape, dtype=x.dtype, buffer=nl.shared_hbm, name="result")
     nisa.dma_copy(dst=half_of(result, core), src=values)
+    return result
+
+
+@nki.jit
+def swap_through_sbuf(x: Tensor) -> Tensor:
+    core = nl.program_id(0)
+    sent = load(half_of(x, core))
+    received = like(sent)
+    nisa.sendrecv(src=sent, dst=received, send_to_rank=1 - core, recv_from_rank=1 - core, pipe_id=0)
+    result = nl.ndarray(x.shape, dtype=x.dtype, buffer=nl.shared_hbm, name="result")
+    nisa.dma_copy(dst=half_of(result, core), src=received)
     return result
 
 
@@ -370,7 +410,7 @@ def swap_around_collective(x: Tensor) -> Tensor:
     core = nl.program_id(0)
     sent = nl.ndarray(x.shape, dtype=x.dtype, buffer=nl.shared_hbm, name="sent")
     received = nl.ndarray(x.shape, dtype=x.dtype, buffer=nl.shared_hbm, name="received")
-    result = nl.ndarray(x.shape, dtype=x.dtype, buffer=nl.shared_hbm)
+    result = nl.ndarray(x.shape, dtype=x.dtype, buffer=nl.shared_hbm, name="result")
     nisa.dma_copy(dst=half_of(sent, core), src=half_of(x, core))
     ncc.all_reduce(srcs=[sent], dsts=[received], replica_group=ncc.ReplicaGroup([[0]]), op=nl.add)
     nisa.dma_copy(dst=half_of(result, core), src=half_of(received, 1 - core))
@@ -379,8 +419,9 @@ def swap_around_collective(x: Tensor) -> Tensor:
 
 @nki.jit
 def exchange_with_itself(x: Tensor, kind: str) -> Tensor:
-    sent = nl.ndarray(x.shape, dtype=x.dtype, buffer=nl.shared_hbm, name="sent")
-    received = nl.ndarray(x.shape, dtype=x.dtype, buffer=nl.shared_hbm, name="received")
+    buffer = nl.shared_hbm if nl.num_programs(0) == 2 else nl.private_hbm
+    sent = nl.ndarray(x.shape, dtype=x.dtype, buffer=buffer, name="sent")
+    received = nl.ndarray(x.shape, dtype=x.dtype, buffer=buffer, name="received")
     if is_first_core():
         nisa.dma_copy(dst=sent, src=x)
     alone = ncc.ReplicaGroup([[0]])

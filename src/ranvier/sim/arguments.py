@@ -136,7 +136,7 @@ class Arguments:
 
     def _doubt(self, what: str) -> None:
         doubt = Doubt("nki-undocumented", f"the vendor does not document {what}", caller()[0])
-        report(doubt, current_settings())
+        report(doubt, current_settings().strict)
 
 
 def _key(value: Any) -> Any:

@@ -5,8 +5,7 @@ import warnings
 from types import FrameType
 
 from ranvier.errors import InputError
-from ranvier.sim.settings import Settings
-from ranvier.sim.trace import Doubt, Site
+from ranvier.sim.trace import Doubt, Site, Storage
 
 DEVICE_RULE = "nki-device"
 _PACKAGE = "ranvier.sim."
@@ -38,10 +37,12 @@ def here(message: str) -> str:
     return f"{site}: {message}" if called.startswith("_") else f"{site}: {called}: {message}"
 
 
-def report(doubt: Doubt, settings: Settings) -> None:
-    if doubt.code == DEVICE_RULE and not settings.device_rules:
-        return
-    if settings.strict:
+def describe(storage: Storage) -> str:
+    return f"the tensor made at {storage.site}" if storage.site else f"`{storage.name}`"
+
+
+def report(doubt: Doubt, strict: bool) -> None:
+    if strict:
         raise KernelError(doubt.code, f"{doubt.site}: {doubt.message}")
     warnings.warn_explicit(f"[{doubt.code}] {doubt.message}", KernelWarning, doubt.site.file, doubt.site.line)
 

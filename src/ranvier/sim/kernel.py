@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,9 +14,10 @@ from ranvier.sim.arguments import Arguments, map_tensors
 from ranvier.sim.faults import KernelError, here, report
 from ranvier.sim.replay.launch import Replay
 from ranvier.sim.replay.workspace import Workspace, borrowed_workspace
-from ranvier.sim.settings import Advance, Progress, current_settings
+from ranvier.sim.reported import find_breaches
+from ranvier.sim.settings import Advance, Progress, Settings, current_settings
 from ranvier.sim.tensor import NkiTensor
-from ranvier.sim.trace import Access, CoreTrace, Instruction, Loop, Site, Storage, Trace, walk
+from ranvier.sim.trace import Access, CoreTrace, Doubt, Instruction, Loop, Site, Storage, Trace, walk
 from ranvier.sim.tracer import Shared, Tracer, is_tracing
 from ranvier.target import Target
 
@@ -28,12 +29,30 @@ class _Launch:
     trace: Trace
     returned: Any
     replays: dict[Workspace, Replay] = field(default_factory=dict)
+    checked: dict[bool, list[Doubt]] = field(default_factory=dict)
+
+    def doubts(self, settings: Settings) -> Sequence[Doubt]:
+        if not settings.device_rules:
+            return self.trace.doubts
+        cautious = settings.resolve_cautious()
+        if cautious not in self.checked:
+            with collector_paused():
+                broken = [breach.doubt() for breach in find_breaches(self.trace, cautious)]
+            # What devices are known to do says more than that the vendor is silent about the same line.
+            lines = {str(doubt.site) for doubt in broken}
+            others = [
+                each for each in self.trace.doubts if each.code != "nki-undocumented" or str(each.site) not in lines
+            ]
+            self.checked[cautious] = broken + others
+        return self.checked[cautious]
 
 
 class Kernel:
-    """An entry point. `kernel[n]` is the same entry point, launched on `n` cores."""
+    """An entry point. `kernel[n]` is the same entry point, launched on `n` cores whatever the runtime is set to."""
 
-    def __init__(self, func: Callable[..., Any], lnc: int = 1, launches: dict[object, _Launch] | None = None) -> None:
+    def __init__(
+        self, func: Callable[..., Any], lnc: int | None = None, launches: dict[object, _Launch] | None = None
+    ) -> None:
         functools.update_wrapper(self, func, updated=())
         self.func = func
         self.lnc = lnc
@@ -69,29 +88,31 @@ class Kernel:
     def _launch(self, arguments: Arguments) -> _Launch:
         settings = current_settings()
         target = settings.resolve_target()
-        self._check_lnc(target, settings.resolve_lnc())
-        key = arguments.key and (target, self.lnc, arguments.key)
+        lnc = self._cores(target, settings.resolve_lnc())
+        key = arguments.key and (target, lnc, arguments.key)
         launch = self._launches.get(key)
         if launch is None:
             with collector_paused():
-                launch = _trace(self.func, arguments, Shared(target, self.lnc))
+                launch = _trace(self.func, arguments, Shared(target, lnc))
             if key:
                 launch = self._launches.setdefault(key, launch)
-        for doubt in launch.trace.doubts:
-            report(doubt, settings)
+        for doubt in launch.doubts(settings):
+            report(doubt, settings.strict)
         return launch
 
-    def _check_lnc(self, target: Target, configured: int | None) -> None:
-        if self.lnc not in target.logical_core_sizes:
-            raise KernelError("nki-launch", here(f"{target.name} has no logical core of size {self.lnc}"))
-        if configured not in (None, self.lnc):
+    def _cores(self, target: Target, configured: int | None) -> int:
+        lnc = self.lnc or configured or 1
+        if lnc not in target.logical_core_sizes:
+            raise KernelError("nki-launch", here(f"{target.name} has no logical core of size {lnc}"))
+        if configured not in (None, lnc):
             raise KernelError(
                 "nki-launch",
                 here(
-                    f"the kernel is launched on {self.lnc} of the runtime's {configured} cores; "
-                    f"launch it as `kernel[{configured}](...)` or set NEURON_LOGICAL_NC_CONFIG={self.lnc}"
+                    f"the kernel is launched on {lnc} of the runtime's {configured} cores; "
+                    f"launch it as `kernel[{configured}](...)` or set NEURON_LOGICAL_NC_CONFIG={lnc}"
                 ),
             )
+        return lnc
 
 
 def trace_kernel(kernel: Kernel, *args: Any, **kwargs: Any) -> Trace:
@@ -152,7 +173,7 @@ def _check_control_flow(body: list[Instruction | Loop], other: list[Instruction 
     if body is other:
         return
     loops, others = ([item for item in each if isinstance(item, Loop)] for each in (body, other))
-    rule = "both cores must follow the same control flow"
+    rule = "R15: both cores must follow the same control flow"
     for loop, twin in zip(loops, others, strict=False):
         if loop.trips != twin.trips:
             raise KernelError(

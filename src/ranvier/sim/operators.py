@@ -56,4 +56,6 @@ def operator_name(op: Any, allowed: frozenset[str], role: str = "op") -> str:
     if isinstance(op, Operator) and op.meaning in allowed:
         return op.meaning
     choices = ", ".join(f"nl.{name}" for name in sorted(allowed))
+    if isinstance(op, Operator) and op.meaning in ("divide", "mod", "fmod"):
+        choices += ". No engine divides; multiply by `nisa.reciprocal`"
     raise KernelError("nki-operator", here(f"`{role}` cannot be {op!r} on {tracer().target.name}; it takes {choices}"))

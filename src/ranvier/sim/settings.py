@@ -11,6 +11,7 @@ from ranvier.sim.trace import Trace
 from ranvier.target import TARGETS, Target
 
 PERTURB_VARIABLE = "RANVIER_PERTURB"
+CAUTIOUS_VARIABLE = "RANVIER_CAUTIOUS"
 _TARGET_VARIABLE = "NEURON_PLATFORM_TARGET_OVERRIDE"
 _LNC_VARIABLE = "NEURON_LOGICAL_NC_CONFIG"
 _GENERATIONS = {"gen2": "trn1", "gen3": "trn2"}
@@ -25,6 +26,7 @@ class Settings:
     lnc: int | None = None
     strict: bool = False
     device_rules: bool = True
+    cautious: bool = False
     perturb: bool | None = None
     on_launch: Callable[[Trace], object] | None = None
     progress: Progress | None = None
@@ -49,7 +51,14 @@ class Settings:
         return int(text)
 
     def resolve_perturb(self) -> bool:
-        return os.environ.get(PERTURB_VARIABLE, "") not in ("", "0") if self.perturb is None else self.perturb
+        return _is_set(PERTURB_VARIABLE) if self.perturb is None else self.perturb
+
+    def resolve_cautious(self) -> bool:
+        return self.cautious or _is_set(CAUTIOUS_VARIABLE)
+
+
+def _is_set(variable: str) -> bool:
+    return os.environ.get(variable, "") not in ("", "0")
 
 
 _DEFAULT = Settings()
@@ -70,6 +79,7 @@ def configured(
     lnc: int | None = None,
     strict: bool = False,
     device_rules: bool = True,
+    cautious: bool = False,
     perturb: bool | None = None,
     on_launch: Callable[[Trace], object] | None = None,
     progress: Progress | None = None,
@@ -78,9 +88,9 @@ def configured(
 
     `target`, `lnc` and `perturb` default to their environment variables, read at each launch. `strict` turns warnings
     into errors. Without `device_rules`, the chip is as the vendor documents it, not as others have found it.
-    `perturb` gives each activation its reported error. `on_launch` is given each launch's trace before it runs. A long
-    launch runs inside `progress(name, instructions)`. An enclosing block's `strict`, `device_rules`, `perturb` and
-    `on_launch` still hold.
+    `cautious` widens those rules to forms that some kernels are known to get away with. `perturb` gives each activation
+    its reported error. `on_launch` is given each launch's trace before it runs. A long launch runs inside
+    `progress(name, instructions)`. An enclosing block's settings still hold, but for `target`, `lnc` and `progress`.
     """
     outer = current_settings()
     settings = Settings(
@@ -88,6 +98,7 @@ def configured(
         lnc=lnc,
         strict=strict or outer.strict,
         device_rules=device_rules and outer.device_rules,
+        cautious=cautious or outer.cautious,
         perturb=outer.perturb if perturb is None else perturb,
         on_launch=on_launch or outer.on_launch,
         progress=progress,

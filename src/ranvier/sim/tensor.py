@@ -96,6 +96,7 @@ class NkiTensor(Access, NKIObject):
         return self.shift is not None
 
     def __getitem__(self, key: Any) -> NkiTensor:
+        view = None
         # The common case, two plain slices of a two-dimensional tensor, skips the general loop.
         if type(key) is tuple and len(key) == 2 and len(self.shape) == 2 and self.shift is None:
             rows, columns = key
@@ -107,11 +108,15 @@ class NkiTensor(Access, NKIObject):
                 plain = type(top) is type(left) is type(bottom) is type(right) is int
                 if plain and 0 <= top < bottom <= height and 0 <= left < right <= width:
                     offset = self.offset + top * self.strides[0] + left * self.strides[1]
-                    return make_view(self.storage, self.dtype, (bottom - top, right - left), self.strides, offset)
-        return self._index(key if isinstance(key, tuple) else (key,))
+                    view = make_view(self.storage, self.dtype, (bottom - top, right - left), self.strides, offset)
+        if view is None:
+            view = self._index(key if isinstance(key, tuple) else (key,))
+        if view.size == 1:
+            tracer().spellings[view] = "slice"
+        return view
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        from ranvier.sim.nki.language.tiles import assign  # The instructions are built on this class.
+        from ranvier.sim.nki.language.creation import assign  # The instructions are built on this class.
 
         assign(self[key], value)
 
@@ -246,7 +251,10 @@ class NkiTensor(Access, NKIObject):
         view = make_view(self.storage, dtype, shape, strides, start, shift)
         if self.storage.row_bytes:
             check_on_chip(view)
-            return view._with(shape, strides)
+            view = view._with(shape, strides)
+            if view.size == 1:
+                tracer().spellings[view] = "pattern"
+            return view
         check_in_hbm(view)
         return view
 

@@ -18,6 +18,7 @@ from ranvier.target import Target
 
 Memory = Literal["sbuf", "psum", "shared_hbm", "private_hbm"]
 Engine = Literal["tensor", "vector", "scalar", "gpsimd", "dma", "sync"]
+Spelling = Literal["slice", "pattern"]
 
 
 class Site(NamedTuple):
@@ -221,6 +222,8 @@ class CoreTrace:
     peak_psum_banks: int
     unproven: frozenset[Storage]
     """The tiles that may be read where they were not written."""
+    spellings: Mapping[Access, Spelling] = field(default_factory=dict)
+    """The views of one element that were made by `[]` or by `.ap`."""
 
 
 class Counts(NamedTuple):

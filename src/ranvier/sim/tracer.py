@@ -15,7 +15,20 @@ from ranvier.sim.dtypes import ITEM_BYTES, Array
 from ranvier.sim.faults import KernelError, caller, here, is_ours
 from ranvier.sim.geometry import Region, overlap
 from ranvier.sim.objects import NKIObject
-from ranvier.sim.trace import Access, Call, CoreTrace, Doubt, Engine, Instruction, Loop, Register, Site, Storage, walk
+from ranvier.sim.trace import (
+    Access,
+    Call,
+    CoreTrace,
+    Doubt,
+    Engine,
+    Instruction,
+    Loop,
+    Register,
+    Site,
+    Spelling,
+    Storage,
+    walk,
+)
 from ranvier.target import Target
 
 NO_OPTIONS: Mapping[str, Any] = {}
@@ -57,6 +70,8 @@ class Tracer:
         """For each PSUM tile, where a matmul wrote last, and inside which loops."""
         self.accumulating: set[Engine] = set()
         """The engines whose reduction registers hold a defined value."""
+        self.spellings: dict[Access, Spelling] = {}
+        self.open_regions: list[Site] = []
         self.ordered = False
         """Whether the kernel is inside `no_reorder`."""
         self.scope = NkiInstruction(())
@@ -92,10 +107,13 @@ class Tracer:
                 f"{self.scope.handle[-1].site}: this device loop never ends its body; "
                 "there is no `if` on a register, and no `break` or `return` in a device loop",
             )
+        if self.open_regions:
+            raise KernelError("nki-operand", f"{self.open_regions[-1]}: this profiler region is never closed")
         sbuf_bytes, psum_banks, doubts = measure_peaks(self._tiles, self.target)
         for doubt in doubts:
             self.shared.doubts.setdefault((doubt.code, doubt.site), doubt)
-        return CoreTrace(self._body, self._tiles, self._position, sbuf_bytes, psum_banks, frozenset(self._unproven))
+        unproven = frozenset(self._unproven)
+        return CoreTrace(self._body, self._tiles, self._position, sbuf_bytes, psum_banks, unproven, self.spellings)
 
     def undocumented(self, what: str) -> None:
         site, _ = caller()

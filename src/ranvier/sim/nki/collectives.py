@@ -1,6 +1,8 @@
 """`nki.collectives`: communication between ranks."""
 
+import operator
 from collections.abc import Sequence
+from enum import Enum
 from typing import Any
 
 from ranvier.sim import rules
@@ -25,12 +27,20 @@ __all__ = [
     "collective_permute_implicit_reduce",
     "rank_id",
     "reduce_scatter",
+    "rg_partition_op",
 ]
 
 Tensors = Sequence[NkiTensor]
 CHANNELS_MAX = 4
 _OPERATORS = frozenset({"add", "minimum", "maximum"})
 _FIRST_CHANNEL = [0]
+_PARTITIONS = {"div": operator.floordiv, "mod": operator.mod, "bitwise_and": operator.and_}
+
+
+class rg_partition_op(Enum):
+    div = "div"
+    mod = "mod"
+    bitwise_and = "bitwise_and"
 
 
 class ReplicaGroup(NKIObject):
@@ -41,6 +51,16 @@ class ReplicaGroup(NKIObject):
         ranks = [rank for group in self.value for rank in group]
         if not ranks or min(ranks) < 0 or len(set(ranks)) < len(ranks) or len(set(map(len, self.value))) > 1:
             raise KernelError("nki-collective", here(f"{value} is not disjoint lists of ranks, all of one length"))
+
+    @staticmethod
+    def from_partition_op(world_size: int, op: rg_partition_op, operand: int) -> "ReplicaGroup":
+        key = _PARTITIONS[rules.member(op, rg_partition_op)]
+        if op is not rg_partition_op.bitwise_and:
+            rules.within("`operand`", operand, 1, world_size)
+        groups: dict[int, list[int]] = {}
+        for rank in range(world_size):
+            groups.setdefault(key(rank, operand), []).append(rank)
+        return ReplicaGroup(list(groups.values()))
 
 
 def all_reduce(

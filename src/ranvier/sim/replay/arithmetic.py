@@ -75,7 +75,7 @@ def tensor_tensor(dst: Array, left: Array, right: Array, op: str, native: bool) 
 
 
 def _integer_arithmetic(dst: Array, left: Array, right: Array, op: str) -> None:
-    if op in ("add", "multiply"):
+    if op in ("add", "subtract", "multiply"):
         UFUNCS[op](bits(left, 4), bits(right, 4), out=bits(dst, 4))
         return
     through_float = np.empty_like(dst)
@@ -103,10 +103,23 @@ def tensor_scalar(
 
 
 def scalar_tensor_tensor(
-    dst: Array, data: Array, first: Any, second: Array, op0: str, reverse0: bool, op1: str, reverse1: bool
+    engine: Engine,
+    dst: Array,
+    total: Array | None,
+    data: Array,
+    first: Any,
+    second: Array,
+    op0: str,
+    reverse0: bool,
+    op1: str,
+    reverse1: bool,
+    command: str | None = None,
 ) -> None:
     inner = _apply(op0, widen(data), widen(first), reverse0, np.empty(dst.shape, FLOAT32))
-    store(dst, _apply(op1, inner, widen(second), reverse1, dst if dst.dtype is FLOAT32 else inner))
+    values = _apply(op1, inner, widen(second), reverse1, dst if dst.dtype is FLOAT32 else inner)
+    store(dst, values)
+    if command:
+        engine.reduce("add", command, values, total)
 
 
 def activation(

@@ -24,9 +24,17 @@ Step = Callable[[], None]
 
 TRANSFERS = frozenset(
     {"dma_copy", "dma_transpose", "dma_compute", "register_move", "register_load", "register_store", "device_print"}
+    | {"scalar_alu"}
 )
 _STATEFUL = frozenset(
-    {"activation", "tensor_scalar_reduce", "tensor_scalar_cumulative", "select_reduce", "range_select"}
+    {
+        "activation",
+        "scalar_tensor_tensor",
+        "tensor_scalar_reduce",
+        "tensor_scalar_cumulative",
+        "select_reduce",
+        "range_select",
+    }
     | {"rng", "dropout", "set_rng_seed", "rand_set_state", "rand_get_state"}
 )
 _EVALUATORS: dict[str, Callable[..., None]] = {**vars(engines), **vars(selection), **vars(arithmetic)}
@@ -102,15 +110,19 @@ class Core:
             if isinstance(operand, Access):
                 shape = operand.shape
                 flat = None if len(shape) == 2 else (shape[0], operand.size // shape[0])
-                if operand.shift or (operand := view(operand, flat)) is None:
+                if (
+                    operand.shift
+                    or (0 in operand.strides and operand in instruction.outputs)
+                    or (operand := view(operand, flat)) is None
+                ):
                     return partial(self._evaluate_staged, instruction)
             arguments.append(operand)
         return partial(_EVALUATORS[instruction.op], *arguments, *instruction.options.values())
 
     def _evaluate_staged(self, instruction: Instruction) -> None:
-        """Run an instruction whose operands have run-time offsets, or need a copy to become two-dimensional."""
+        """Run an instruction whose operands have run-time offsets, or need a copy to be flat and distinct."""
         targets = [self._array(instruction, each) for each in instruction.outputs]
-        outputs = [_flat(each) for each in targets]
+        outputs = [_flat(each.copy() if each is not None and 0 in each.strides else each) for each in targets]
         inputs = [_flat(self._array(instruction, each)) for each in instruction.inputs]
         state = [self._engines[instruction.engine]] if instruction.op in _STATEFUL else []
         _EVALUATORS[instruction.op](*state, *outputs, *inputs, *self._settled(instruction).options.values())

@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from ranvier.sim.dtypes import Array
+from ranvier.sim.dtypes import NUMPY, Array
 from ranvier.sim.faults import KernelError, report
 from ranvier.sim.replay import accuracy, ranks
 from ranvier.sim.replay.alerts import THREAD, Fault, note_invalid_operation
@@ -24,7 +24,7 @@ class Replay:
         self._hbm = Hbm()
         self._ledger = Ledger(trace)
         self.written = frozenset(self._ledger.writers)
-        self._settings = Settings()
+        self._strict = False
         self._reported: set[tuple[str, Site]] = set()
         self._users: Counter[Storage] = Counter()
         self._cores = [self._bind_core(index, workspace) for index in range(len(trace.cores))]
@@ -41,7 +41,7 @@ class Replay:
 
     def run(self, arguments: dict[Storage, Array], settings: Settings, advance: Advance | None) -> dict[Storage, Array]:
         """Run on the bytes of the arguments, and give the bytes of the tensors returned."""
-        self._settings = settings
+        self._strict = settings.strict
         activations = accuracy.activations(settings.device_rules, settings.resolve_perturb())
         self._reported.clear()
         self._users = Counter(storage for uses in self._ledger.last_uses for storage in uses)
@@ -64,7 +64,7 @@ class Replay:
     def _doubt(self, doubt: Doubt) -> None:
         if (doubt.code, doubt.site) not in self._reported:
             self._reported.add((doubt.code, doubt.site))
-            report(doubt, self._settings)
+            report(doubt, self._strict)
 
     def _release(self, storage: Storage) -> None:
         self._users[storage] -= 1
@@ -77,7 +77,7 @@ class Replay:
             if first != second:
                 counts = f"core 0 loops {first} times and core 1 {second} times"
                 raise KernelError(
-                    "nki-loop", f"{loop.site}: both cores must follow the same control flow, but {counts}"
+                    "nki-loop", f"{loop.site}: R15: both cores must follow the same control flow, but {counts}"
                 )
 
     def _meet(self, waiting: list[Instruction | None]) -> None:
@@ -109,9 +109,14 @@ class Replay:
             values, marks = sent[sender]
             if instructions[sender].options["send_to_rank"] != core:
                 raise Fault("nki-race", f"core {core} receives from core {sender}, which does not send to it")
-            if (len(values), values.nbytes) != (dst.shape[0], dst.nbytes):
-                raise Fault("nki-shape", f"core {sender} sends {values.shape}, but core {core} expects {dst.shape}")
+            if (len(values), values.size, values.dtype) != (dst.shape[0], dst.size, NUMPY[dst.dtype]):
+                given, wanted = f"{values.dtype}{list(values.shape)}", f"{dst.dtype}{list(dst.shape)}"
+                raise Fault("nki-shape", f"core {sender} sends {given}, but core {core} expects {wanted}")
             marks = marks if marks is None else memory.poison.adopt(marks, memories[sender].poison)
+            if op := instruction.options.get("reduce_op"):
+                own, own_marks = sent[core]
+                values = ranks.combine(op, [own, values.reshape(own.shape)])
+                marks = own_marks if marks is None else np.maximum(marks, 0 if own_marks is None else own_marks)
             memory.deliver(instruction, Place(memory.static(instruction, dst)), values, marks)
 
 

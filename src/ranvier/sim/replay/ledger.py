@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ranvier.sim.dtypes import BITS, Array
-from ranvier.sim.faults import KernelError
+from ranvier.sim.faults import KernelError, describe
 from ranvier.sim.replay.memory import hbm_view
 from ranvier.sim.trace import Access, Instruction, Register, Storage, Trace, walk
 
@@ -206,10 +206,6 @@ class Ledger:
         window = self._window(mask, place.access)
         window[... if place.rows is None else place.rows] = _all_set(window.itemsize)
         return window.nbytes if place.rows is None else window[0].nbytes * len(place.rows)
-
-
-def describe(storage: Storage) -> str:
-    return f"the tensor made at {storage.site}" if storage.site else f"`{storage.name}`"
 
 
 def _pattern(place: Place) -> tuple[object, ...]:

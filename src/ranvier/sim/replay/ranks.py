@@ -87,20 +87,20 @@ def _result(instruction: Instruction, sent: list[list[Array]], index: int, group
     place, parts = group.index(rank), [sent[member][index] for member in group]
     match instruction.op:
         case "all_reduce":
-            return _combine(options["op"], parts)
+            return combine(options["op"], parts)
         case "all_gather":
             return np.concatenate(parts, options["collective_dim"])
         case "reduce_scatter":
-            return np.split(_combine(options["op"], parts), len(group))[place]
+            return np.split(combine(options["op"], parts), len(group))[place]
         case "all_to_all":
             return np.concatenate([np.split(part, len(group))[place] for part in parts])
         case "collective_permute_implicit":
             return parts[place - 1]
     previous = sent[group[place - 1]]
-    return _combine(options["op"], [previous[index], previous[index + len(previous) // 2]])
+    return combine(options["op"], [previous[index], previous[index + len(previous) // 2]])
 
 
-def _combine(op: str, parts: list[Array]) -> Array:
+def combine(op: str, parts: list[Array]) -> Array:
     """The DMA engines do a collective's arithmetic, and they compute in float32."""
     result = np.empty_like(parts[0])
     store(result, reduce(UFUNCS[op], map(widen, parts)))

@@ -133,9 +133,11 @@ def nc_match_replace8(dst: Array, indices: Array | None, data: Array, vals: Arra
         indices[...] = positions
 
 
-def topk(values: Array, indices: Array, src: Array, length: int) -> None:
+def topk(values: Array, indices: Array, src: Array, length: int, descending: bool) -> None:
     snakes = widen(src).reshape(-1, GROUP, src.shape[1]).transpose(0, 2, 1).reshape(len(src) // GROUP, -1)[:, :length]
     best = np.argsort(snakes, 1, kind="stable")[:, -values.shape[1] :]
+    if descending:
+        best = best[:, ::-1]
     store(values, np.take_along_axis(snakes, best, 1).repeat(GROUP, 0))
     indices[...] = best.repeat(GROUP, 0)
 

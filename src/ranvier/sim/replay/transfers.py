@@ -1,19 +1,23 @@
 """One core's view of memory at run time: run-time offsets, registers, and the instructions that reach HBM."""
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from ranvier.sim.dtypes import FLOAT32, NUMPY, Array
+from ranvier.sim.faults import describe
 from ranvier.sim.geometry import Shape, reach
 from ranvier.sim.replay.alerts import Fault
 from ranvier.sim.replay.convert import copy, store, widen
-from ranvier.sim.replay.ledger import Ledger, Place, describe
+from ranvier.sim.replay.ledger import Ledger, Place
 from ranvier.sim.replay.memory import Hbm, Tiles, hbm_view
 from ranvier.sim.replay.poison import Origin, Poison
 from ranvier.sim.tensor import make_view
 from ranvier.sim.trace import Access, Doubt, Instruction, Register
+
+_SCALAR_OPERATORS = {"add": operator.add, "subtract": operator.sub, "multiply": operator.mul}
 
 
 class Transfers:
@@ -183,6 +187,10 @@ class Transfers:
 
     def register_move(self, instruction: Instruction) -> None:
         self._set_register(instruction, self.number(instruction.inputs[0]))
+
+    def scalar_alu(self, instruction: Instruction) -> None:
+        left, right = map(self.number, instruction.inputs)
+        self._set_register(instruction, _SCALAR_OPERATORS[instruction.options["op"]](left, right))
 
     def register_load(self, instruction: Instruction) -> None:
         values, marks = self.fetch(instruction, Place(self.static(instruction, instruction.inputs[0])))

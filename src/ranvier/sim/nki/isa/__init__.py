@@ -20,6 +20,7 @@ from ranvier.sim.nki.isa.control import (
     register_move,
     register_store,
     sendrecv,
+    sendrecv_compute,
 )
 from ranvier.sim.nki.isa.dma import (
     dma_compute,
@@ -64,6 +65,7 @@ from ranvier.sim.nki.isa.reductions import (
     tensor_scalar_reduce,
     tensor_tensor_scan,
 )
+from ranvier.sim.nki.isa.scalars import NkiScalar, scalar_load, scalar_store
 from ranvier.sim.nki.isa.searches import (
     max8,
     nc_find_index8,
@@ -87,6 +89,7 @@ from ranvier.sim.tracer import (
 
 __all__ = [
     "NkiInstruction",
+    "NkiScalar",
     "NkiValidationError",
     "VirtualRegister",
     "activate2",
@@ -135,9 +138,12 @@ __all__ = [
     "register_store",
     "rng",
     "scalar_engine",
+    "scalar_load",
+    "scalar_store",
     "scalar_tensor_tensor",
     "select_reduce",
     "sendrecv",
+    "sendrecv_compute",
     "sequence_bounds",
     "set_rng_seed",
     "tensor_copy",

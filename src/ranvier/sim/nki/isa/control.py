@@ -1,6 +1,7 @@
 """Registers, the target's version, and what passes between the two cores."""
 
 import sys
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 from ranvier.sim import rules
@@ -9,6 +10,7 @@ from ranvier.sim.nki.isa import constants
 from ranvier.sim.nki.isa.constants import dma_engine, engine, nc_version
 from ranvier.sim.nki.isa.dma import REACHABLE
 from ranvier.sim.objects import NKIObject
+from ranvier.sim.operators import operator_name
 from ranvier.sim.settings import current_settings
 from ranvier.sim.tensor import NkiTensor
 from ranvier.sim.trace import Register
@@ -39,8 +41,9 @@ class VirtualRegister(Register, NKIObject):
         message = "a register has no value while the kernel is traced; `register_store` it in a tile and compute there"
         raise KernelError("nki-loop", here(message))
 
-    __index__ = __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __floordiv__ = __mod__ = _refuse
-    __neg__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
+    __add__: Callable[..., Any] = _refuse
+    __index__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __floordiv__ = __mod__ = __neg__ = __add__
+    __lt__ = __le__ = __gt__ = __ge__ = _refuse
 
     def __eq__(self, other: object) -> bool:
         return self._refuse() if isinstance(other, int) else self is other
@@ -120,20 +123,39 @@ def sendrecv(
     dma_engine: Any = dma_engine.dma,
     name: Any = None,
 ) -> NkiInstruction:
-    _needs_two_cores()
-    rules.tensor("src", src)
-    rules.tensor("dst", dst)
-    rules.in_memory(("sbuf",), src=src, dst=dst)
-    rules.same_dtype("src", src, dst)
-    rules.within("the number of partitions of `dst`", dst.shape[0], src.shape[0], src.shape[0])
-    rules.within("the size of `dst`", dst.size, src.size, src.size)
-    rules.within("`send_to_rank`", send_to_rank, 0, 1)
-    rules.within("`recv_from_rank`", recv_from_rank, 0, 1)
+    _check_exchange(src, dst, send_to_rank, recv_from_rank, ("sbuf",))
     mover = rules.member(dma_engine, constants.dma_engine)
     if mover == "gpsimd_dma":
         rules.within("with `gpsimd_dma`, the number of elements a partition", src.free_size, 1, GPSIMD_DMA_ELEMENTS_MAX)
     options = {"send_to_rank": send_to_rank, "recv_from_rank": recv_from_rank, "pipe_id": pipe_id, "dma_engine": mover}
     return tracer().record("sendrecv", "dma", (dst,), (src,), options)
+
+
+def sendrecv_compute(
+    src: NkiTensor, dst: NkiTensor, send_to_rank: int, recv_from_rank: int, reduce_op: Any, name: Any = None
+) -> NkiInstruction:
+    _check_exchange(src, dst, send_to_rank, recv_from_rank, ("sbuf", "private_hbm"))
+    rules.in_memory((src.storage.memory,), ", as `src` is", dst=dst)
+    options = {
+        "send_to_rank": send_to_rank,
+        "recv_from_rank": recv_from_rank,
+        "pipe_id": None,
+        "dma_engine": "dma",
+        "reduce_op": operator_name(reduce_op, frozenset({"add", "maximum", "minimum"}), "reduce_op"),
+    }
+    return tracer().record("sendrecv", "dma", (dst,), (src,), options)
+
+
+def _check_exchange(src: NkiTensor, dst: NkiTensor, receiver: int, sender: int, memories: tuple[str, ...]) -> None:
+    _needs_two_cores()
+    rules.tensor("src", src)
+    rules.tensor("dst", dst)
+    rules.in_memory(memories, src=src, dst=dst)
+    rules.same_dtype("src", src, dst)
+    rules.within("the number of partitions of `dst`", dst.shape[0], src.shape[0], src.shape[0])
+    rules.within("the size of `dst`", dst.size, src.size, src.size)
+    rules.within("`send_to_rank`", receiver, 0, 1)
+    rules.within("`recv_from_rank`", sender, 0, 1)
 
 
 def _needs_two_cores() -> None:

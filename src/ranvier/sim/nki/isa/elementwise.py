@@ -87,7 +87,9 @@ def tensor_tensor(
     elif operation == "power":
         allowed = ("gpsimd",)
     elif words and dst.storage.memory == data1.storage.memory == data2.storage.memory == "sbuf":
-        allowed = ("gpsimd", "vector")
+        # On v2, GpSimd has no other integer operators, and the vendor's compiler gives those to Vector.
+        native = tracer().generation >= 3 or operation in ("add", "subtract", "multiply")
+        allowed = ("gpsimd", "vector") if native else ("vector", "gpsimd")
     else:
         allowed = ("vector", "gpsimd") if operation in ("add", "multiply") else ("vector",)
     chosen = rules.choose_engine(rules.member(engine, constants.engine), allowed, operation)
@@ -159,12 +161,30 @@ def scalar_tensor_tensor(
     reverse0: bool = False,
     reverse1: bool = False,
     name: Any = None,
+    *,
+    reduce_cmd: Any = reduce_cmd.idle,
+    reduce_op: Any = None,
+    reduce_res: NkiTensor | None = None,
 ) -> NkiInstruction:
     first = rules.elementwise(dst, "data", data)
     rules.beside("operand1", operand1, data, first)
     rules.not_both_in_psum("data", data, "operand1", operand1)
     inputs = (data, rules.column("operand0", operand0, data, first), operand1)
-    return tracer().record("scalar_tensor_tensor", "vector", (dst,), inputs, two_steps(op0, reverse0, op1, reverse1))
+    options = two_steps(op0, reverse0, op1, reverse1)
+    if reduce_cmd is not constants.reduce_cmd.idle or reduce_res is not None:
+        options["reduce_cmd"] = _running_sum("vector", reduce_cmd, reduce_op, reduce_res, data)
+    return tracer().record("scalar_tensor_tensor", "vector", (dst, reduce_res), inputs, options)
+
+
+def _running_sum(engine: Engine, reduce_cmd: Any, op: Any, result: NkiTensor | None, data: NkiTensor) -> str:
+    command = rules.member(reduce_cmd, constants.reduce_cmd)
+    if command == "load_reduce":
+        raise KernelError("nki-operand", here("there is no value for `reduce_cmd.load_reduce` to load"))
+    if op is not None or command in ("reduce", "reset_reduce"):
+        operator_name(op, _ADD_ONLY, "reduce_op")
+    if command != "idle" or result is not None:
+        rules.accumulator(engine, command, result, data)
+    return command
 
 
 def two_steps(op0: Any, reverse0: bool, op1: Any, reverse1: bool) -> dict[str, Any]:
@@ -186,24 +206,21 @@ def activation(
     reduce_res: NkiTensor | None = None,
     reduce_cmd: Any = reduce_cmd.idle,
     name: Any = None,
+    *,
+    engine: Any = engine.scalar,
 ) -> NkiInstruction:
     first = rules.elementwise(dst, "data", data)
     function = operator_name(op, ACTIVATIONS)
     scale = rules.column("scale", scale, data, first, FLOAT32_ONLY)
     if bias is not None:
         bias = rules.column("bias", bias, data, first, _BIAS_TYPES)
-        if type(bias) is float:
+        if type(bias) is float and function != "copy":
             rules.needs_generation(3, "a constant `bias`")
         if function == "reciprocal":
             rules.needs_generation(3, "a `bias` with nl.reciprocal")
-    command = rules.member(reduce_cmd, constants.reduce_cmd)
-    if command == "load_reduce":
-        raise KernelError("nki-operand", here("the Scalar engine has no `reduce_cmd.load_reduce`"))
-    if reduce_op is not None or command in ("reduce", "reset_reduce"):
-        operator_name(reduce_op, _ADD_ONLY, "reduce_op")
-    if command != "idle" or reduce_res is not None:
-        rules.accumulator("scalar", command, reduce_res, data)
-    options = {"op": function, "reduce_cmd": command}
+    if engine is not constants.engine.scalar:
+        rules.needs_generation(4, "an `engine` other than Scalar")
+    options = {"op": function, "reduce_cmd": _running_sum("scalar", reduce_cmd, reduce_op, reduce_res, data)}
     return tracer().record("activation", "scalar", (dst, reduce_res), (data, bias, scale), options)
 
 

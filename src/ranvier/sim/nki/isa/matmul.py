@@ -69,6 +69,7 @@ def nc_matmul(
         "onezero": is_stationary_onezero or is_moving_onezero,
         "tile_size": (rows, columns),
         "tile_position": tuple(tile_position or (0, 0)),
+        "inferred": accumulate is None,
     }
     return tracer().record("nc_matmul", "tensor", (dst,), (stationary, moving), options)
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from ranvier.sim import rules
-from ranvier.sim.nki.isa.constants import reduce_cmd
+from ranvier.sim.nki.isa.constants import engine, reduce_cmd
 
 
 def nc_matmul_mx(
@@ -39,6 +39,8 @@ def activate2(
     reduce_res: Any = None,
     reduce_cmd: Any = reduce_cmd.idle,
     name: Any = None,
+    *,
+    engine: Any = engine.scalar,
 ) -> None:
     rules.needs_generation(4)
 

@@ -7,6 +7,7 @@ from ranvier.sim.tensor import NkiTensor
 from ranvier.sim.tracer import NkiInstruction, tracer
 
 SEARCH_MAX = 16384
+SORTED_MAX = 8192
 _INDEX_TYPES = ("uint16", "uint32")
 _WORD_TYPES = ("float32", "int32")
 
@@ -41,7 +42,9 @@ def _check_searched(role: str, data: NkiTensor) -> int:
     return first
 
 
-def topk(val_dst: NkiTensor, idx_dst: NkiTensor, src: NkiTensor, n: int, name: Any = None) -> NkiInstruction:
+def topk(
+    val_dst: NkiTensor, idx_dst: NkiTensor, src: NkiTensor, n: int, name: Any = None, *, sorted: bool = False
+) -> NkiInstruction:
     rules.needs_generation(3)
     rules.tile("src", src)
     rules.tensor("val_dst", val_dst)
@@ -54,9 +57,9 @@ def topk(val_dst: NkiTensor, idx_dst: NkiTensor, src: NkiTensor, n: int, name: A
     rules.has_dtype("idx_dst", idx_dst, ("uint32",))
     rules.multiple_of("the number of partitions", partitions, rules.GPSIMD_CORE_PARTITIONS)
     rules.within("`n`", n, 8, min(2**16 - 1, src.free_size * rules.GPSIMD_CORE_PARTITIONS))
-    rules.within("the number of values kept", count, 1, min(2**15 - 1, n))
+    rules.within("the number of values kept", count, 1, min(SORTED_MAX if sorted else 2**15 - 1, n))
     tracer().undocumented("how `topk` lays out its results; here each partition of a group of 16 gets them all")
-    return tracer().record("topk", "gpsimd", (val_dst, idx_dst), (src,), {"n": n})
+    return tracer().record("topk", "gpsimd", (val_dst, idx_dst), (src,), {"n": n, "sorted": sorted})
 
 
 def nonzero_with_count(

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from ranvier.sim import rules
-from ranvier.sim.faults import KernelError, here
+from ranvier.sim.faults import KernelError, caller, here
 from ranvier.sim.indexing import DynamicSlice, whole_number
 from ranvier.sim.nki.isa.control import VirtualRegister, register_move
 from ranvier.sim.tensor import NkiTensor
@@ -66,6 +66,16 @@ def no_reorder() -> Iterator[None]:
     outer, state.ordered = state.ordered, True
     yield
     state.ordered = outer
+
+
+def profiler_region_open(label: str, color: str = "") -> None:
+    tracer().open_regions.append(caller()[0])
+
+
+def profiler_region_close() -> None:
+    if not tracer().open_regions:
+        raise KernelError("nki-operand", here("no profiler region is open"))
+    tracer().open_regions.pop()
 
 
 def program_id(axis: int = 0) -> int:

@@ -9,7 +9,7 @@ from ranvier.sim.nki import isa
 from ranvier.sim.nki import operators as op
 from ranvier.sim.nki.isa.reductions import first_reduced_axis
 from ranvier.sim.nki.language.allocation import ndarray, psum, sbuf
-from ranvier.sim.nki.language.tiles import broadcast_to, converted, full
+from ranvier.sim.nki.language.creation import broadcast_to, converted, full
 from ranvier.sim.operators import ARITHMETIC, Operator
 from ranvier.sim.tensor import NkiTensor
 from ranvier.sim.tracer import tracer

@@ -1,6 +1,6 @@
 """The functions of `nki.language` that make a tile and fill it, written in `nki.isa`."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -36,8 +36,18 @@ def zeros_like(x: NkiTensor, dtype: Any = None, buffer: Any = None, name: str = 
     return zeros(x.shape, dtype or x.dtype, buffer or x.buffer, name)
 
 
-def empty_like(x: NkiTensor, dtype: Any = None, buffer: Any = None, name: str = "") -> NkiTensor:
-    return ndarray(x.shape, dtype or x.dtype, buffer or x.buffer, name)
+def empty_like(
+    x: NkiTensor, dtype: Any = None, buffer: Any = None, name: str = "", transpose_axes: Any = None, address: Any = None
+) -> NkiTensor:
+    shape = x.shape if transpose_axes is None else tuple(x.shape[axis] for axis in transpose_axes)
+    return ndarray(shape, dtype or x.dtype, buffer or x.buffer, name, address)
+
+
+def _grid(*args: Any, **kwargs: Any) -> NoReturn:
+    raise KernelError("nki-view", here("the simulator has no tile or block grids of NKI 0.7; slice the tensor instead"))
+
+
+tiles = blocks = alloc_tiles = alloc_blocks = _grid
 
 
 def shared_identity_matrix(n: int, dtype: Any = uint8, dst: NkiTensor | None = None) -> NkiTensor:
