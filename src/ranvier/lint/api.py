@@ -9,7 +9,6 @@ from functools import cache
 from importlib import import_module
 from types import ModuleType
 
-from ranvier import sim
 from ranvier.lint.module import Finding, Kernel, Module, argument, error, warning
 
 _MODULES = ("nki.isa", "nki.language", "nki.collectives")
@@ -27,7 +26,7 @@ _DEPRECATED = {
         f"nki.isa.{name}_engine": f"`nisa.engine.{name}`"
         for name in ("tensor", "vector", "scalar", "gpsimd", "unknown")
     },
-    "nki.language.dynamic_range": "`nl.fori_loop`",
+    "nki.language.dynamic_range": "`nl.fori_loop`, as NKI 0.7 needs",
     "nki.isa.constants": "the same name in `nki.isa`",
 }
 _NOT_ON_HARDWARE = {f"nki.language.{name}" for name in ("divide", "mod", "fmod")}
@@ -54,8 +53,7 @@ def check_api(module: Module) -> Iterator[Finding]:
 
 @cache
 def _api() -> dict[str, ModuleType]:
-    with sim.simulating():
-        return {name: import_module(name) for name in _MODULES}
+    return {name: import_module(f"ranvier.sim.{name}") for name in _MODULES}
 
 
 @cache
@@ -131,6 +129,8 @@ def _check_argument(function: str, parameter: str, value: ast.expr, module: Modu
     elif parameter in _OPERATOR_PARAMETERS and module.resolve(value) in _NOT_OPERATORS:
         message = f"`{module.resolve(value)}` is not a hardware operator, so `{function}` cannot apply it"
         yield error(value, "not-on-hardware", message)
+    elif function == "nki.isa.tensor_scalar" and module.resolve(value) == "nki.language.power":
+        yield error(value, "not-on-hardware", "`tensor_scalar` cannot apply `nl.power`; use `tensor_tensor`")
 
 
 def _check_entry(kernel: Kernel, module: Module) -> Iterator[Finding]:

@@ -4,6 +4,7 @@ import ast
 from collections.abc import Iterator
 
 from ranvier.lint.module import Finding, Function, Module, argument, body_nodes, error, warning
+from ranvier.sim.reported.catalogue import explain
 
 _BODY_POSITION = {"nki.language.fori_loop": 2, "nki.language.while_loop": 1}
 
@@ -40,7 +41,7 @@ def check_loops(module: Module) -> Iterator[Finding]:
 
 def _check_body(counter: str, nodes: list[ast.AST], module: Module) -> Iterator[Finding]:
     for loop in _loops_in(nodes, module):
-        yield warning(loop, "nested-device-loop", "the vendor's compiler fails on some nested device loops")
+        yield warning(loop, "nested-device-loop", f"R24: {explain('R24', 'this device loop is inside another')}")
     if any(isinstance(node, ast.For) and getattr(node.target, "id", "") == counter for node in nodes):
         return  # An inner loop reuses the name.
     for node in nodes:
