@@ -71,7 +71,7 @@ def load(dst, src, engine=None):
 
 # Cycles for the elements, on trn1 and on trn2, by the vendor's formulas. Each instruction also has a fixed cost.
 CYCLES = {
-    "fp32 copy": (1024, 1024, lambda n: copy(tile(n), tile(n))),
+    "fp32 copy": (1024, 512, lambda n: copy(tile(n), tile(n))),
     "bf16 copy": (1024, 256, lambda n: copy(half(n), half(n))),
     "strided bf16 copy": (1024, 512, lambda n: copy(half(n), half(2 * n)[:, ::2])),
     "widely strided copy": (2048, 2048, lambda n: copy(tile(n), tile(8 * n)[:, ::8])),

@@ -219,15 +219,14 @@ def _passes(stream: Stream, target: Target) -> float:
 
 def _speedup(stream: Stream) -> int:
     """Vector's automatic 2x and 4x modes."""
-    if any(tile.dtype not in _HALF_WIDTH for tile in stream.tiles):
-        return 1
+    narrow = all(tile.dtype in _HALF_WIDTH for tile in stream.tiles)
     in_psum = sum(tile.in_psum for tile in stream.tiles)
     if stream.op in ("tensor_copy", "tensor_scalar"):
         contiguous = not any(tile.stride_bytes for tile in stream.tiles)
         if not in_psum:
-            return 4 if contiguous else 2
-        return 2 if contiguous and in_psum == 1 else 1
-    return 2 if stream.op == "tensor_tensor" and not in_psum else 1
+            return (2 if narrow else 1) * (2 if contiguous else 1)
+        return 2 if narrow and contiguous and in_psum == 1 else 1
+    return 2 if stream.op == "tensor_tensor" and narrow and not in_psum else 1
 
 
 def _gpsimd_passes(stream: Stream) -> float:
