@@ -36,7 +36,7 @@ class Costs:
     """Reading out a running sum or maximum."""
     reciprocal_cycles: float
     hbm_read_gap_bytes: float
-    """Each contiguous run that is read from HBM holds it as long as this many more bytes would."""
+    """Each contiguous run that is read from HBM holds it as long as this many more bytes, or twice its own."""
     software_issue_ns: float
     """What GpSimd spends on issuing a transfer."""
     loop_entry_ns: float

@@ -154,7 +154,8 @@ def transfer_occupancy(transfer: Transfer, target: Target) -> Occupancy:
     partitions, runs, run_bytes, reads_hbm, writes_hbm = transfer
     served = min(partitions, PARTITIONS_PER_DMA_ENGINE) or 1 / DMA_ENGINES
     run_ns = max(target.costs.dma_run_ns, run_bytes / target.dma_engine_bytes_per_ns)
-    hbm_bytes = (run_bytes + target.costs.hbm_read_gap_bytes if reads_hbm else 0) + (run_bytes if writes_hbm else 0)
+    gap_bytes = min(run_bytes, target.costs.hbm_read_gap_bytes)
+    hbm_bytes = (run_bytes + gap_bytes if reads_hbm else 0) + (run_bytes if writes_hbm else 0)
     return Occupancy(served * runs * run_ns, (partitions or 1) * runs * hbm_bytes / target.hbm_bytes_per_ns)
 
 
