@@ -65,6 +65,8 @@ class Costs:
     gpsimd_exchange_ns: float = 600
     gpsimd_dma_bytes_per_ns: float = 153
     core_barrier_ns: float = 2000
+    second_core_ns: float = 7000
+    """What a launch pays for starting and ending two cores together."""
     host_copy_ns: float = 7000
     """The fixed time of a copy between host and device."""
 
@@ -89,7 +91,7 @@ class Target:
     dma_issue_ns: float
     """The least time between the starts of two transfers that Sync or Scalar issues."""
     launch_ns: float
-    """The device's fixed time for each launch."""
+    """The device's fixed time for each launch on one core."""
     costs: Costs
 
     exact_tensor_transpose: bool

@@ -1,4 +1,4 @@
-"""The time of what crosses a core's border: collectives between ranks, and copies to and from the host."""
+"""The time of what crosses a core's border: launches, collectives between ranks, and copies to and from the host."""
 
 from math import log2
 
@@ -14,6 +14,10 @@ def collective_ns(op: str, nbytes: int, ranks: int, target: Target) -> float:
     costs = target.costs
     moved = 0 if ranks == 1 else nbytes if op == "all_reduce" else nbytes / 2
     return _between(costs.collective_ns, ranks) + moved / _between(costs.all_reduce_bytes_per_ns, ranks)
+
+
+def launch_ns(cores: int, target: Target) -> float:
+    return target.launch_ns + (target.costs.second_core_ns if cores > 1 else 0.0)
 
 
 def ranks_barrier_ns(ranks: int, target: Target) -> float:

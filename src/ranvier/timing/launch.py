@@ -49,6 +49,7 @@ def time_launch(trace: Trace, *, timeline: bool = False, reorder: bool = False) 
     notes = tuple({note: None for core in cores for note in core.notes})
     if work.spilled_bytes:
         notes += (f"The live tiles of {trace.name} do not fit on chip; the cost of spilling them is an estimate.",)
-    overhead_ns = target.launch_ns + overheads.ranks_barrier_ns(max(core.ranks for core in cores), target)
+    ranks = max(core.ranks for core in cores)
+    overhead_ns = overheads.launch_ns(len(cores), target) + overheads.ranks_barrier_ns(ranks, target)
     detail = timeline_of(trace, tasks, cores, times) if timeline else None
     return LaunchTime(trace.name, overhead_ns, work, calls, notes, detail)
