@@ -1,10 +1,14 @@
 """Each documented cost and each kind of dependency, on a kernel small enough to work out by hand."""
 
+from collections import Counter
+from functools import partial
+
 import pytest
 
 from ranvier import sim, timing
 from ranvier.errors import InputError
 from ranvier.target import TARGETS, cycles
+from ranvier.timing.launch import time_launch
 
 with sim.simulating():
     import nki
@@ -396,6 +400,39 @@ def test_a_very_long_sum_into_one_psum_tile_slows_down():
 
     each = cycles.product_ns(cycles.Product(128, 128, 1), TRN2)
     assert work(body).engine_busy_ns["tensor"] == pytest.approx(8292 * each + 100 * cycles.DEEP_SUM_NS)
+
+
+def test_a_kernel_that_places_its_own_tiles_is_reordered_unless_told_otherwise():
+    def body(x, addresses):
+        first, second = (tile(512, address=address) for address in addresses)
+        for value in [first] * 20 + [second] * 20:
+            square(value, value)
+
+    placed, free = (
+        profile_of(partial(body, addresses=each), reorder=None) for each in ([(0, 0), (0, 2048)], [None] * 2)
+    )
+    assert placed.work.time_ns == pytest.approx(40 * EXP_512) and "reordered" in placed.notes[0]
+    assert free.work.time_ns == work(partial(body, addresses=[(0, 0), (0, 2048)])).time_ns > placed.work.time_ns
+    assert not free.notes
+
+
+def test_a_call_counts_once_even_if_one_core_makes_calls_that_the_other_skips():
+    def alone():
+        square(tile(512), tile(512))
+
+    def shared():
+        copy(tile(512), tile(512))
+
+    def layers(x):
+        for _ in range(12):
+            if nl.program_id(0) == 0:
+                alone()
+            shared()
+        return x
+
+    with sim.simulating("trn2"):
+        launch = time_launch(sim.trace_kernel(nki.jit(layers)[2], sim.Spec((1,), "float32")))
+    assert Counter(call.function for call in launch.calls) == {"alone": 12, "shared": 12}
 
 
 def test_an_empty_launch_costs_the_constant():

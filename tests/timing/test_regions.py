@@ -9,9 +9,9 @@ steps = st.lists(st.tuples(st.sampled_from([-8, -1, 0, 1, 2, 3, 8, 24, 64]), st.
 regions = st.tuples(st.integers(100, 180), steps, st.sampled_from(["uint8", "float32"]))
 
 
-def key(offset, pattern, dtype, shift=None):
+def key(offset, pattern, dtype):
     strides, shape = zip(*pattern, strict=True)
-    return offset, shape, strides, dtype, 0, None, shift
+    return offset, shape, strides, dtype, 0, None
 
 
 def bytes_of(offset, pattern, dtype):
@@ -33,8 +33,3 @@ def test_the_blocks_of_a_matrix_are_told_apart():
     blocks = [key(100 * row + column, [(100, 10), (1, 20)], "float32") for row in (0, 10) for column in (0, 20, 40)]
     whole_rows = key(0, [(100, 10), (1, 100)], "float32")
     assert overlaps((*blocks, whole_rows), tuple(range(6))) == [[6], [6], [6], [], [], []]
-
-
-def test_only_equal_run_time_offsets_can_be_compared():
-    keys = key(0, [(1, 4)], "uint8", "i"), key(4, [(1, 4)], "uint8", "i"), key(8, [(1, 4)], "uint8", "j")
-    assert overlaps(keys, (0,)) == [[2]]

@@ -9,6 +9,7 @@ import pytest
 
 from ranvier import timing
 from ranvier.base.location import Source
+from ranvier.runtime.package import Package
 from ranvier.runtime.program import If, KernelCall, Repeat, While
 from tests.support import handmade
 from tests.support.command import ranvier, ranvier_process
@@ -57,12 +58,31 @@ def test_control_flow(once, step, launches, note):
     assert [note in each for each in profile.notes] == ([True] if note else [])
 
 
+def test_host_traffic_is_reported_beside_the_latency(once):
+    costs = once.target.costs
+    copies_ns = 3 * costs.host_copy_ns + 48 / costs.to_device_bytes_per_ns + 24 / costs.to_host_bytes_per_ns
+    assert once.host == (48, 24, pytest.approx(copies_ns + costs.host_wait_ns))
+    branching = timing.profile(package(If("x", (ADD,), (ADD,))))
+    assert branching.latency_ns == once.latency_ns
+    assert branching.host.time_ns - once.host.time_ns == pytest.approx(costs.host_copy_ns + costs.host_wait_ns, abs=1)
+
+
+def test_each_entry_point_can_be_profiled(tmp_path):
+    Package.combine({"once": package(ADD), "twice": package(ADD, ADD)}).save(tmp_path / "both.rvr")
+    first = json.loads(ranvier("profile", tmp_path / "both.rvr", "--json").out)
+    second = json.loads(ranvier("profile", tmp_path / "both.rvr", "--json", "--entry-point", "twice").out)
+    assert (first["launch_count"], second["launch_count"]) == (1, 2) and "twice" in first["notes"][0]
+    wrong = ranvier("profile", tmp_path / "both.rvr", "--entry-point", "thrice")
+    assert wrong.status and "['once', 'twice']" in wrong.err
+
+
 def test_json(saved):
     report = json.loads(ranvier("profile", saved, "--json").out)
     assert report["modelled"] and report["launch_count"] == 4
     assert list(report["engine_busy_ns"]) == ["tensor", "vector", "scalar", "gpsimd", "sync", "dma"]
     slowest = report["kernels"][0]
     assert (slowest["source_ops"], slowest["calls"], slowest["limiting_engine"]) == ([HOSTILE, "add.1"], 4, "gpsimd")
+    assert (slowest["bound"], next(iter(slowest["waited_for_ns"]))) == ("waiting", "vector") and slowest["advice"]
     assert report["layer_ns"][HOSTILE] == pytest.approx(3 * report["layer_ns"]["layer.0"], rel=0.01)
     in_kernels = sum(kernel["time_ns"] for kernel in report["kernels"])
     assert report["latency_ns"] == pytest.approx(in_kernels + report["launch_overhead_ns"])

@@ -2,13 +2,14 @@
 
 import argparse
 import json
+from dataclasses import replace
 from pathlib import Path
 
 from ranvier import timing
 from ranvier.base import files, progress
 from ranvier.base.units import duration, share, size
 from ranvier.cli.common import add_json, print_json, print_table
-from ranvier.errors import printable
+from ranvier.errors import UsageError, printable
 from ranvier.runtime.package import load
 from ranvier.timing import page, perfetto
 
@@ -16,7 +17,10 @@ _KERNELS_SHOWN = 20
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("package", type=Path, help="a .rvr file")
+    parser.add_argument("package", type=Path, help="a .rvr file, or a saved PyTorch module")
+    parser.add_argument(
+        "--entry-point", metavar="NAME", help="which to profile, if there are several (default: the first)"
+    )
     add_report(parser)
 
 
@@ -24,12 +28,27 @@ def add_report(parser: argparse.ArgumentParser) -> None:
     add_json(parser)
     parser.add_argument("--trace", type=Path, metavar="OUT.json", help="write a timeline that Perfetto opens")
     parser.add_argument("--html", type=Path, metavar="OUT.html", help="write a report as one self-contained page")
+    parser.add_argument(
+        "--reorder",
+        action=argparse.BooleanOptionalAction,
+        help="model a back end that reorders instructions (default: only for kernels that place their own tiles)",
+    )
 
 
 def run(args: argparse.Namespace) -> int:
     package = load(args.package)
+    entries = package.entry_points
+    if args.entry_point is not None:
+        if args.entry_point not in entries:
+            raise UsageError(
+                "bad-option", f"there is no entry point {args.entry_point!r}. Choose from {list(entries)}."
+            )
+        package = entries[args.entry_point]
     with progress.bar("modelling", len(package.program.launches)) as advance:
-        profile = timing.profile(package, timeline=wants_timeline(args), advance=advance)
+        profile = timing.profile(package, timeline=wants_timeline(args), reorder=args.reorder, advance=advance)
+    if others := [name for name in entries if name != package.entry_point]:
+        note = f"This is the entry point {package.entry_point!r} alone. --entry-point chooses one of {others}."
+        profile = replace(profile, notes=(note, *profile.notes))
     report(profile, args.package.name, args)
     return 0
 
@@ -57,16 +76,29 @@ def print_profile(profile: timing.Profile) -> None:
 
     print(f"Modelled latency: {duration(profile.latency_ns)} on {profile.chip} (not measured on a device)")
     print(f"Launches: {profile.launch_count:,}, which take {duration(profile.launch_overhead_ns)}")
+    if profile.work.collective_ns:
+        print(
+            f"Collectives: {duration(profile.work.collective_ns)}, and the ranks' barrier in each launch that has any"
+        )
+    if host := profile.host:
+        copies = f"{size(host.input_bytes)} in and {size(host.output_bytes)} out"
+        print(f"Host traffic: {copies}, which take {duration(host.time_ns)} more")
     print(f"HBM traffic: {size(profile.hbm_bytes)}; instructions: {profile.work.instructions:,}\n")
     print_table(["engine", "busy", "share"], [[name, *time(busy)] for name, busy in profile.engine_busy_ns.items()])
     print()
     shown, rest = profile.kernels[:_KERNELS_SHOWN], profile.kernels[_KERNELS_SHOWN:]
-    rows = [
-        [each.name, each.calls, *time(each.work.time_ns), each.work.limiting_engine, each.caption] for each in shown
-    ]
+    rows = []
+    for each in shown:
+        work = each.work
+        busiest = f"{work.limiting_engine} {work.busy_share:.0%}"
+        rows.append([each.name, each.calls, *time(work.time_ns), busiest, work.waited_for, each.caption])
     if rest:
         calls, time_ns = sum(each.calls for each in rest), sum(each.work.time_ns for each in rest)
-        rows.append([f"{len(rest)} others", calls, *time(time_ns), "", ""])
-    print_table(["kernel", "calls", "modelled", "share", "limit", "source ops"], rows)
+        rows.append([f"{len(rest)} others", calls, *time(time_ns), "", "", ""])
+    print_table(["kernel", "calls", "modelled", "share", "busiest", "waits for", "source ops"], rows)
+    if advice := profile.advice:
+        print("\nWhat would help most:")
+        for line in advice:
+            print(printable(f"  {line}"))
     for note in profile.notes:
         print(printable(f"Note: {note}"))

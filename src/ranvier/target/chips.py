@@ -43,6 +43,8 @@ class Costs:
     loop_trip_ns: float
     to_device_bytes_per_ns: float
     to_host_bytes_per_ns: float
+    host_wait_ns: float
+    """What the host pays for waiting on the device, beyond the launches' own time."""
     collective_ns: tuple[tuple[int, float], ...]
     """By the number of ranks, as are the next two: a small all-reduce."""
     all_reduce_bytes_per_ns: tuple[tuple[int, float], ...]
@@ -166,6 +168,7 @@ _TRN1 = Target(
         loop_trip_ns=1400,
         to_device_bytes_per_ns=13.7,
         to_host_bytes_per_ns=1.5,
+        host_wait_ns=75_000,
         collective_ns=((2, 8500), (32, 23_000)),
         all_reduce_bytes_per_ns=((2, 54), (32, 14.8)),
         ranks_barrier_ns=((2, 0.26e6), (8, 2.5e6), (16, 3.8e6), (32, 5.1e6)),
@@ -217,6 +220,7 @@ _TRN2 = Target(
         loop_trip_ns=5000,
         to_device_bytes_per_ns=10,
         to_host_bytes_per_ns=10,
+        host_wait_ns=29_000,
         collective_ns=((2, 9800), (4, 11_300), (8, 13_400)),
         all_reduce_bytes_per_ns=((2, 48), (4, 125), (8, 62)),
         ranks_barrier_ns=((2, 0.15e6), (4, 1e6), (8, 1.5e6), (16, 2e6), (32, 2.5e6), (64, 3e6)),

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from functools import cache, partial
 
-from ranvier.sim.trace import Access, Call, CoreTrace, Instruction, Loop, Register, Storage, walk
+from ranvier.sim.trace import Access, Call, CoreTrace, Instruction, Loop, Register, walk
 from ranvier.target import PARTITIONS_PER_DMA_ENGINE, PSUM_BANK_BYTES, PSUM_BANKS, Target, overheads
 from ranvier.timing.engines import COLLECTIVE, DEVICE_LOOP, ISSUING, OTHER_CORE, TRANSFERS, Engines, Span
 from ranvier.timing.memory import Pool, sink_loads
@@ -219,15 +219,13 @@ def _find_cells(body: list[Instruction | Loop], spaces: Spaces) -> Operands:
     for instruction in body:
         if isinstance(instruction, Loop):
             if instruction.trips != 0:
-                spaces.drain()
                 found |= _find_cells(instruction.body, spaces)
-                spaces.drain()
             continue
         reads: list[Cell] = []
         writes: list[Cell] = []
         registers: list[Register] = []
         if instruction.op == "core_barrier":  # It orders all accesses to its tensor, as a write would.
-            writes.append(cell_of(_whole(instruction.options["data"])))
+            writes.append(spaces.whole(instruction.options["data"]))
         for operands, cells in (instruction.inputs, reads), (instruction.outputs, writes):
             for operand in operands:
                 if isinstance(operand, Access):
@@ -243,10 +241,3 @@ def _find_cells(body: list[Instruction | Loop], spaces: Spaces) -> Operands:
             cell.written = True
         found[instruction] = reads, writes, registers
     return found
-
-
-def _whole(tensor: Storage) -> Access:
-    access = Access()
-    access.storage, access.dtype, access.offset, access.shift = tensor, "uint8", 0, None
-    access.shape, access.strides, access.size = (tensor.nbytes,), (1,), tensor.nbytes
-    return access

@@ -16,6 +16,11 @@ from ranvier.timing.tasks import Tasks
 from ranvier.timing.timeline import Timeline, timeline_of
 from ranvier.timing.work import Work
 
+_REORDERED = (
+    "{} places its own tiles, so its instructions are taken to be reordered: "
+    "such kernels were measured running faster than source order allows."
+)
+
 
 @dataclass(frozen=True, slots=True)
 class LaunchTime:
@@ -35,7 +40,12 @@ class LaunchTime:
 
 
 @collector_paused()
-def time_launch(trace: Trace, *, timeline: bool = False, reorder: bool = False) -> LaunchTime:
+def time_launch(trace: Trace, *, timeline: bool = False, reorder: bool | None = None) -> LaunchTime:
+    """By default engines keep source order, unless the kernel places tiles itself: see `_REORDERED`."""
+    notes: tuple[str, ...] = ()
+    if reorder is None:
+        reorder = any(tile.address for core in trace.cores for tile in core.tiles)
+        notes = (_REORDERED.format(trace.name),) if reorder else ()
     target, tasks = trace.target, Tasks(reorder=reorder)
     cores = [CoreGraph(tasks, core, target, number) for number, core in enumerate(trace.cores)]
     for one, other in permutations(cores, 2):
@@ -46,7 +56,7 @@ def time_launch(trace: Trace, *, timeline: bool = False, reorder: bool = False) 
 
     spans = [span for core in cores for span in core.spans]
     work, calls = account(tasks, spans, times, len(cores)) if spans else (Work(), {})
-    notes = tuple({note: None for core in cores for note in core.notes})
+    notes += tuple({note: None for core in cores for note in core.notes})
     if work.spilled_bytes:
         notes += (f"The live tiles of {trace.name} do not fit on chip; the cost of spilling them is an estimate.",)
     ranks = max(core.ranks for core in cores)

@@ -58,9 +58,9 @@ def render(profile: Profile, title: str) -> str:
 <style>{_STYLE}</style>
 <h1>{escape(title)}</h1>
 <p>For {profile.chip}. Every time on this page is modelled; none was measured on a device.</p>
-{_headline(profile)}{notes}
+{_headline(profile)}{notes}{_advice(profile)}
 <h2>Engines</h2>
-<p>They run at the same time. Sync issues the transfers that the DMA engines carry out.</p>
+<p>They run at the same time. GpSimd, Sync or Scalar issues each transfer, and the DMA engines carry it out.</p>
 {_engines(profile)}
 <h2>Kernels</h2>
 {_kernels(profile)}
@@ -81,10 +81,19 @@ def _headline(profile: Profile) -> str:
         "Modelled latency": duration(profile.latency_ns),
         "Busiest engine": profile.work.limiting_engine,
         "HBM traffic": size(profile.hbm_bytes),
-        "Launches": f"{profile.launch_count:,}",
+        f"Launches, which take {duration(profile.launch_overhead_ns)}": f"{profile.launch_count:,}",
         "Instructions": f"{profile.work.instructions:,}",
     }
+    if host := profile.host:
+        figures[f"Host traffic of {size(host.input_bytes + host.output_bytes)} adds"] = duration(host.time_ns)
+    if profile.work.collective_ns:
+        figures["Collectives"] = duration(profile.work.collective_ns)
     return "<dl>" + "".join(f"<div><dt>{name}</dt><dd>{value}</dd></div>" for name, value in figures.items()) + "</dl>"
+
+
+def _advice(profile: Profile) -> str:
+    items = "".join(f"<li>{escape(line)}" for line in profile.advice)
+    return f"<h2>What would help most</h2><ul>{items}</ul>" if items else ""
 
 
 def _engines(profile: Profile) -> str:
@@ -97,13 +106,14 @@ def _kernels(profile: Profile) -> str:
         _name(kernel.name)
         + _number(f"{kernel.calls:,}")
         + _time(kernel.work.time_ns, profile, kernel.work.limiting_engine)
-        + f"<td>{kernel.work.limiting_engine}"
+        + f"<td>{kernel.work.bound}<td>{kernel.work.limiting_engine} {kernel.work.busy_share:.0%}"
+        + f"<td>{kernel.work.waited_for}"
         + _number(size(kernel.work.hbm_bytes))
         + _name(kernel.caption)
         for kernel in profile.kernels
     ]
-    heads = f"<th>Kernel<th class=number>Calls{_time_heads('Modelled time')}<th>Limited by<th class=number>HBM<th>Ops"
-    return _table(heads, rows)
+    heads = f"<th>Kernel<th class=number>Calls{_time_heads('Modelled time')}<th>Bound by<th>Busiest engine"
+    return _table(f"{heads}<th>It waits for<th class=number>HBM<th>Ops", rows)
 
 
 def _layers(profile: Profile) -> str:

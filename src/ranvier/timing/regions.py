@@ -1,4 +1,6 @@
-"""Which accesses touch the same bytes.
+"""Which accesses depend on each other: those to one tensor, or with reordering those to the same bytes.
+
+Tiles with explicit addresses also depend on whatever shares their bytes.
 
 Two strided accesses are apart if their partitions are, if their byte ranges are, or if their byte ranges are when
 taken modulo some stride. That tells apart the column blocks of a matrix, whose plain ranges interleave. Whatever it
@@ -8,7 +10,7 @@ cannot tell apart is taken to overlap.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -18,7 +20,7 @@ from ranvier.sim.dtypes import ITEM_BYTES
 from ranvier.sim.trace import Access, Storage
 
 _MODULI = 4
-_PAIRS_AT_ONCE = 1 << 20
+_ROWS_AT_ONCE = 256
 _CACHED_REGIONS = 256
 
 
@@ -31,11 +33,9 @@ class Region(NamedTuple):
     dtype: str
     row_bytes: int
     address: tuple[int, int] | None
-    shift: Hashable
-    """Equal for accesses that move by the same run-time amount."""
 
 
-RegionKey = tuple[int, tuple[int, ...], tuple[int, ...], str, int, tuple[int, int] | None, Hashable]
+RegionKey = tuple[int, tuple[int, ...], tuple[int, ...], str, int, tuple[int, int] | None]
 
 
 class Cell:
@@ -50,6 +50,7 @@ class Cell:
         """For a cell that is written, the others that share a byte with it."""
         self.writers: dict[int, int] = {}
         self.readers: dict[int, int] = {}
+        """Tasks, under keys that let a later one replace an earlier one which must end before it."""
 
 
 class Space:
@@ -61,13 +62,12 @@ class Space:
         self.storage = storage
         self.cells: dict[RegionKey, Cell] = {}
         self.sums = 0
+        """The matmuls into it since it was last read."""
         self.present = not storage.row_bytes or storage.address is not None
         """False for a tile that has yet to be given room."""
 
     def link(self) -> None:
         """Fills in `overlaps`, once all cells are known."""
-        if len(self.cells) == 1:
-            return
         cells = list(self.cells.values())
         written = tuple([index for index, cell in enumerate(cells) if cell.written])
         if written:
@@ -80,54 +80,46 @@ class Spaces:
     """The spaces of one core."""
 
     def __init__(self, *, by_bytes: bool) -> None:
-        self._by_bytes = by_bytes
+        self.cell = self._cell_of_bytes if by_bytes else self._cell_of_tensor
         self._of: dict[Storage, Space] = {}
-        self._in_hbm: list[Storage] = []
+        self._wholes: dict[Storage, Cell] = {}
         self._addressed: dict[str, Space] = {}
         self._all: list[Space] = []
 
-    def cell(self, access: Access) -> Cell:
+    def whole(self, storage: Storage) -> Cell:
+        rows, width = (storage.shape[0], storage.row_bytes) if storage.row_bytes else (1, storage.nbytes)
+        cell = self._cell(storage, (0, (rows, width), (width, 1), "uint8", storage.row_bytes, storage.address))
+        self._wholes[storage] = cell
+        return cell
+
+    def _cell_of_tensor(self, access: Access) -> Cell:
+        return self._wholes.get(access.storage) or self.whole(access.storage)
+
+    def _cell_of_bytes(self, access: Access) -> Cell:
         storage = access.storage
-        space = self._of.get(storage)
+        if access.shift:
+            return self.whole(storage)
+        key = access.offset, access.shape, access.strides, access.dtype, storage.row_bytes, storage.address
+        return self._cell(storage, key)
+
+    def _cell(self, storage: Storage, key: RegionKey) -> Cell:
+        space = self._of.get(storage) if storage.address is None else self._addressed.get(storage.memory)
         if space is None:
-            space = self._of[storage] = self._space_for(storage)
-        if self._by_bytes:
-            shift = access.shift and _shift_key(access)
-            key = access.offset, access.shape, access.strides, access.dtype, storage.row_bytes, storage.address, shift
-        else:
-            key = (
-                0,
-                (storage.shape[0], storage.row_bytes),
-                (storage.row_bytes, 1),
-                "uint8",
-                storage.row_bytes,
-                storage.address,
-                None,
-            )
+            space = Space(storage)
+            self._all.append(space)
+            if storage.address is None:
+                self._of[storage] = space
+            else:
+                self._addressed[storage.memory] = space
         cell = space.cells.get(key)
         if cell is None:
             cell = space.cells[key] = Cell(space)
         return cell
 
-    def _space_for(self, storage: Storage) -> Space:
-        if storage.address is not None and storage.memory in self._addressed:
-            return self._addressed[storage.memory]
-        space = Space(storage)
-        self._all.append(space)
-        if storage.address is not None:
-            self._addressed[storage.memory] = space
-        elif not storage.row_bytes:
-            self._in_hbm.append(storage)
-        return space
-
-    def drain(self) -> None:
-        """Nothing after this can overtake anything before it, so accesses to HBM need not be compared across it."""
-        while self._in_hbm:
-            del self._of[self._in_hbm.pop()]
-
     def link(self) -> None:
         for space in self._all:
-            space.link()
+            if len(space.cells) > 1:
+                space.link()
 
     def unlink(self) -> None:
         """Breaks the cycles among cells, so that they are freed at once and not by the cycle collector."""
@@ -135,18 +127,12 @@ class Spaces:
             for cell in space.cells.values():
                 cell.overlaps = ()
             space.cells.clear()
-
-
-def _shift_key(access: Access) -> Hashable:
-    assert access.shift is not None
-    source, stride, _ = access.shift
-    return ((source.storage, source.offset) if isinstance(source, Access) else source), stride
+        del self.cell
 
 
 def overlaps(keys: tuple[RegionKey, ...], written: tuple[int, ...]) -> list[list[int]]:
     """For each of the `written` regions, the numbers of the other regions that may share a byte with it."""
-    regions = [Region(*key) for key in keys]
-    extents = [_Extent.of(region) for region in regions]
+    extents = [_Extent.of(Region(*key)) for key in keys]
     common = Counter(stride for extent in extents for stride, _ in extent.steps if stride > extent.itemsize)
     moduli = sorted((stride for stride, _ in common.most_common(_MODULI)), reverse=True)
     widths = [np.array([extent.width(modulus) for extent in extents]) for modulus in moduli]
@@ -154,27 +140,22 @@ def overlaps(keys: tuple[RegionKey, ...], written: tuple[int, ...]) -> list[list
     high = low + np.array([extent.width(0) for extent in extents])
     top = np.array([extent.partition for extent in extents])
     bottom = top + np.array([extent.partitions for extent in extents])
-    shifts: dict[Hashable, int] = {}
-    shift = np.array([shifts.setdefault(region.shift, len(shifts)) for region in regions])
 
-    found: list[list[int]] = [[] for _ in written]
-    rows_at_once = max(1, _PAIRS_AT_ONCE // len(keys))
-    for first in range(0, len(written), rows_at_once):
-        these = np.array(written[first : first + rows_at_once])
-        near = (low[these, None] < high) & (low < high[these, None])
-        if len(shifts) > 1:
-            near |= shift[these, None] != shift
-        rows, others = np.nonzero(near)
+    found: dict[int, list[int]] = {number: [] for number in written}
+    by_address = np.array(sorted(written, key=lambda number: extents[number].low))
+    for first in range(0, len(written), _ROWS_AT_ONCE):
+        these = by_address[first : first + _ROWS_AT_ONCE]
+        near = np.flatnonzero((low < high[these].max()) & (high > low[these[0]]))
+        rows, columns = np.nonzero((low[these, None] < high[near]) & (low[near] < high[these, None]))
+        ours, others = these[rows], near[columns]
         for modulus, width in zip(moduli, widths, strict=True):
-            ours = these[rows]
             ahead = (low[others] - low[ours]) % modulus
-            keep = (ahead < width[ours]) | (modulus - ahead < width[others]) | (shift[ours] != shift[others])
-            rows, others = rows[keep], others[keep]
-        ours = these[rows]
+            keep = (ahead < width[ours]) | (modulus - ahead < width[others])
+            ours, others = ours[keep], others[keep]
         keep = (top[ours] < bottom[others]) & (top[others] < bottom[ours]) & (ours != others)
-        for row, other in zip(rows[keep].tolist(), others[keep].tolist(), strict=True):
-            found[first + row].append(other)
-    return found
+        for number, other in zip(ours[keep].tolist(), others[keep].tolist(), strict=True):
+            found[number].append(other)
+    return list(found.values())
 
 
 _cached_overlaps = lru_cache(maxsize=1024)(overlaps)

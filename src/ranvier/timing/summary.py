@@ -10,14 +10,20 @@ from typing import Any, NamedTuple, Protocol
 from ranvier import sim
 from ranvier.base.gc import collector_paused
 from ranvier.base.location import Source
+from ranvier.base.ports import Port
+from ranvier.base.units import share
 from ranvier.options import Options
 from ranvier.runtime import program
 from ranvier.sim.trace import Trace
 from ranvier.target import TARGETS, Target
+from ranvier.timing.engines import TABLES
+from ranvier.timing.host import HostTraffic, host_traffic
 from ranvier.timing.launch import LaunchTime, time_launch
 from ranvier.timing.work import Work
 
-_SOURCES_SHOWN = 3
+_NAMES_SHOWN = 3
+_ADVICE_SHOWN = 4
+_ADVICE_SHARE = 0.05
 
 
 class Model(Protocol):
@@ -29,6 +35,10 @@ class Model(Protocol):
     def source(self) -> str: ...
     @property
     def program(self) -> program.Program: ...
+    @property
+    def inputs(self) -> Sequence[Port]: ...
+    @property
+    def outputs(self) -> Sequence[Port]: ...
 
 
 class Run(NamedTuple):
@@ -55,9 +65,7 @@ class KernelTime:
     @property
     def caption(self) -> str:
         """The first few source ops."""
-        names = self.source_ops
-        shown, rest = names[:_SOURCES_SHOWN], names[_SOURCES_SHOWN:]
-        return ", ".join(shown) + (f" and {len(rest)} more" if rest else "")
+        return _first_few(self.source_ops)
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,6 +82,8 @@ class Profile:
     """The slowest first. Their times add up to `work.time_ns`."""
     layer_ns: Mapping[str, float]
     """The slowest first. A call's time is divided equally among the layers of its ops; "" stands for none."""
+    host: HostTraffic | None
+    """Unknown for a script's launches."""
     notes: tuple[str, ...]
     """What was left out or estimated in this run."""
 
@@ -91,6 +101,7 @@ class Profile:
 
     @property
     def latency_ns(self) -> float:
+        """On the device, without the copies of `host`."""
         return self.work.time_ns + self.launch_overhead_ns
 
     @property
@@ -100,6 +111,21 @@ class Profile:
     @property
     def hbm_bytes(self) -> int:
         return self.work.hbm_bytes
+
+    @property
+    def advice(self) -> list[str]:
+        """What would help, for each of the few causes that take the most time."""
+        alike: dict[tuple[str, str], list[KernelTime]] = defaultdict(list)
+        for kernel in self.kernels:
+            alike[kernel.work.diagnosis, kernel.work.advice].append(kernel)
+        lines = {}
+        for (diagnosis, remedy), kernels in alike.items():
+            names = _first_few([kernel.name for kernel in kernels])
+            lines[f"{diagnosis} ({names}): {remedy}"] = sum(kernel.work.time_ns for kernel in kernels)
+        lines["starting launches: use a larger batch, or compile more of the program as one"] = self.launch_overhead_ns
+        longest = sorted(lines.items(), key=lambda line: -line[1])[:_ADVICE_SHOWN]
+        least_ns = _ADVICE_SHARE * self.latency_ns
+        return [f"{share(ns, self.latency_ns)} is {text}." for text, ns in longest if ns > least_ns]
 
     def to_json(self) -> dict[str, Any]:
         kernels = [
@@ -119,11 +145,17 @@ class Profile:
             "latency_ns": self.latency_ns,
             "launch_count": self.launch_count,
             "launch_overhead_ns": self.launch_overhead_ns,
+            "host": self.host and self.host._asdict(),
             **_work_json(self.work),
             "kernels": kernels,
             "layer_ns": dict(self.layer_ns),
             "notes": list(self.notes),
         }
+
+
+def _first_few(names: list[str]) -> str:
+    shown, rest = names[:_NAMES_SHOWN], names[_NAMES_SHOWN:]
+    return ", ".join(shown) + (f" and {len(rest)} more" if rest else "")
 
 
 def _work_json(work: Work) -> dict[str, Any]:
@@ -132,6 +164,7 @@ def _work_json(work: Work) -> dict[str, Any]:
         "bound": work.bound,
         "waited_for_ns": work.waited_for_ns,
         "advice": work.advice,
+        "table_load_ns": work.chores_ns.get(("scalar", TABLES), 0.0),
         "collective_ns": work.collective_ns,
         "engine_busy_ns": dict(work.engine_busy_ns),
         "instructions": work.instructions,
@@ -141,7 +174,9 @@ def _work_json(work: Work) -> dict[str, Any]:
     }
 
 
-def profile(model: Model, *, timeline: bool = False, advance: Callable[[], object] = lambda: None) -> Profile:
+def profile(
+    model: Model, *, timeline: bool = False, reorder: bool | None = None, advance: Callable[[], object] = lambda: None
+) -> Profile:
     """Models one run of a package from its NKI text. `advance` is called as each distinct launch is done."""
     target, lnc = TARGETS[model.options.target], model.options.lnc
     launches = {}
@@ -152,7 +187,7 @@ def profile(model: Model, *, timeline: bool = False, advance: Callable[[], objec
             # A kernel holds on to its trace, so it is dropped from the module.
             with collector_paused():
                 trace = sim.trace_kernel(module.pop(launch.name)[lnc], *arguments)
-                launches[launch.name] = time_launch(trace, timeline=timeline)
+                launches[launch.name] = time_launch(trace, timeline=timeline, reorder=reorder)
                 del trace
             advance()
 
@@ -177,18 +212,18 @@ def profile(model: Model, *, timeline: bool = False, advance: Callable[[], objec
                     yield from max(list(flatten(step.then, times)), list(flatten(step.otherwise, times)), key=cost)
 
     runs = list(flatten(model.program.steps, 1))
-    return _summarise(target, lnc, runs, list(notes))
+    return _summarise(target, lnc, runs, host_traffic(model.inputs, model.outputs, model.program, target), list(notes))
 
 
-def profile_traces(traces: Sequence[Trace], *, timeline: bool = False, reorder: bool = False) -> Profile:
+def profile_traces(traces: Sequence[Trace], *, timeline: bool = False, reorder: bool | None = None) -> Profile:
     """Models a sequence of launches, such as `on_launch` collects from a script. There must be at least one."""
     runs = [
         Run(time_launch(trace, timeline=timeline, reorder=reorder), times) for trace, times in Counter(traces).items()
     ]
-    return _summarise(traces[0].target, max(len(trace.cores) for trace in traces), runs, [])
+    return _summarise(traces[0].target, max(len(trace.cores) for trace in traces), runs, None, [])
 
 
-def _summarise(target: Target, lnc: int, runs: list[Run], notes: list[str]) -> Profile:
+def _summarise(target: Target, lnc: int, runs: list[Run], host: HostTraffic | None, notes: list[str]) -> Profile:
     total = Work()
     works: dict[str, Work] = {}
     calls: Counter[str] = Counter()
@@ -207,7 +242,7 @@ def _summarise(target: Target, lnc: int, runs: list[Run], notes: list[str]) -> P
     kernels = [KernelTime(name, tuple(sources[name]), calls[name], work) for name, work in works.items()]
     kernels.sort(key=lambda kernel: -kernel.work.time_ns)
     layer_ns = dict(sorted(layers.items(), key=lambda item: -item[1]))
-    return Profile(target, lnc, tuple(runs), total, tuple(kernels), layer_ns, tuple(dict.fromkeys(notes)))
+    return Profile(target, lnc, tuple(runs), total, tuple(kernels), layer_ns, host, tuple(dict.fromkeys(notes)))
 
 
 def _kernels_of(run: Run) -> Iterator[tuple[str, tuple[Source, ...], Work]]:

@@ -31,7 +31,7 @@ _REMEDIES_FOR_WAITING = {
     DEVICE_LOOP: "unroll the loop, or do more in each trip",
     COLLECTIVE: "exchange less between ranks, or less often",
 }
-_REMEDY_FOR_TURNS = "engines are taking turns, so give them independent work, such as a larger batch"
+_REMEDY_FOR_TURNS = "give the engines independent work to overlap, such as a larger batch"
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,7 +61,7 @@ class Work:
         """The busiest engine, or the chore that takes most of its time, or `WAITING` if it is often idle."""
         engine = self.limiting_engine
         busy = self.engine_busy_ns[engine]
-        if busy < _BUSY_SHARE * self.time_ns:
+        if self.busy_share < _BUSY_SHARE:
             return WAITING
         return next((chore for (doer, chore), ns in self.chores_ns.items() if doer == engine and ns > busy / 2), engine)
 
@@ -75,6 +75,17 @@ class Work:
     @property
     def waited_for(self) -> str:
         return next(iter(self.waited_for_ns), "")
+
+    @property
+    def busy_share(self) -> float:
+        """Of the busiest engine. A kernel's work may begin in the time of the one before it, so this is capped."""
+        return min(1.0, self.engine_busy_ns[self.limiting_engine] / self.time_ns) if self.time_ns else 1.0
+
+    @property
+    def diagnosis(self) -> str:
+        if self.bound != WAITING:
+            return f"bound by {self.bound}"
+        return f"waiting for {self.waited_for}" if self.waited_for in _REMEDIES_FOR_WAITING else "engines taking turns"
 
     @property
     def advice(self) -> str:
