@@ -59,7 +59,7 @@ def test_two_threads_are_inside_one_kernel_at_once(targets):
     assert results == [2201 if targets[0] == "trn1" else 3301, 3302]
 
 
-@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_child_forked_during_a_launch_runs_the_same_kernel():
     kernel, inside, forked = sim.load_module(SOURCE).add_version, threading.Event(), threading.Event()
     with ThreadPoolExecutor(1) as pool:

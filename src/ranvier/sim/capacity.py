@@ -8,8 +8,8 @@ from ranvier.target import PSUM_BANK_BYTES, PSUM_BANKS, Target
 SBUF_ALIGNMENT = 4
 
 
-def measure_peaks(tiles: list[Storage], target: Target) -> tuple[int, int, list[Doubt]]:
-    """The peak of SBUF bytes in a partition, the peak of PSUM banks, and a doubt for each that is too high."""
+def measure_peaks(tiles: list[Storage], target: Target) -> tuple[int, list[Doubt]]:
+    """The peak of SBUF bytes in a partition, and a doubt for each memory whose peak is too high."""
     used = [tile for tile in tiles if tile.first >= 0]
     sbuf_units, sbuf_tile = _peak([tile for tile in used if tile.memory == "sbuf"], SBUF_ALIGNMENT)
     psum_banks, psum_tile = _peak([tile for tile in used if tile.memory == "psum"], PSUM_BANK_BYTES)
@@ -27,7 +27,7 @@ def measure_peaks(tiles: list[Storage], target: Target) -> tuple[int, int, list[
         for tile, needed, limit, unit in excesses
         if needed > limit and tile and tile.site
     ]
-    return sbuf_bytes, psum_banks, doubts
+    return sbuf_bytes, doubts
 
 
 def _peak(tiles: list[Storage], unit: int) -> tuple[int, Storage | None]:

@@ -5,10 +5,11 @@ from functools import lru_cache
 
 import numpy as np
 
-from ranvier.sim.dtypes import Array
+from ranvier.sim.dtypes import ITEM_BYTES, Array
 from ranvier.sim.trace import Access
 
 Shape = tuple[int, ...]
+_FIRST_BAND = range(1)
 
 
 @lru_cache(maxsize=4096)
@@ -73,10 +74,18 @@ def _pattern_bits(shape: Shape, strides: Shape, itemsize: int) -> int:
 
 def footprint(access: Access) -> tuple[int, int, int]:
     """The partitions `[first, end)` of an on-chip access, and a bit for each byte that it may touch in them."""
-    first, end, start, stop = access.bounds()
     if access.shift:
+        first, end, _, stop = access.bounds()
         return first, end, (1 << stop) - 1
-    return first, end, _pattern_bits(access.shape[1:], access.strides[1:], access.itemsize) << start
+    return _static_footprint(access.shape, access.strides, access.offset, access.dtype, access.storage.row_bytes)
+
+
+@lru_cache(maxsize=2048)
+def _static_footprint(shape: Shape, strides: Shape, offset: int, dtype: str, row_bytes: int) -> tuple[int, int, int]:
+    itemsize = ITEM_BYTES[dtype]
+    first, start = divmod(offset * itemsize, row_bytes)
+    lowest, _ = reach(shape[1:], strides[1:], 0)
+    return first, first + shape[0], _pattern_bits(shape[1:], strides[1:], itemsize) << start + lowest * itemsize
 
 
 def overlap(one: Access, other: Access) -> bool:
@@ -107,6 +116,8 @@ class Region:
 
     def covers(self, access: Access) -> bool:
         first, end, bits = footprint(access)
+        if end <= self._edges[1]:
+            return self._bits[0] & bits == bits
         return all(self._bits[band] & bits == bits for band in self._bands(first, end))
 
     def meets(self, access: Access) -> bool:
@@ -114,7 +125,7 @@ class Region:
         return any(self._bits[band] & bits for band in self._bands(first, end))
 
     def is_whole(self, row_bytes: int) -> bool:
-        return all(bits.bit_count() == row_bytes for bits in self._bits)
+        return self._bits[-1] != 0 and all(bits.bit_count() == row_bytes for bits in self._bits)
 
     def members(self, access: Access) -> Array:
         """Whether each element of `access` is in the set, as (partitions, elements)."""
@@ -127,6 +138,8 @@ class Region:
         return view.reshape(access.shape[0], -1).copy()
 
     def _bands(self, first: int, end: int) -> range:
+        if not first and end == self._edges[1]:
+            return _FIRST_BAND
         return range(self._split(first), self._split(end))
 
     def _split(self, partition: int) -> int:

@@ -219,7 +219,6 @@ class CoreTrace:
     """One more than the last position."""
     peak_sbuf_bytes: int
     """The most that is live at once in a partition."""
-    peak_psum_banks: int
     unproven: frozenset[Storage]
     """The tiles that may be read where they were not written."""
     spellings: Mapping[Access, Spelling] = field(default_factory=dict)

@@ -109,11 +109,11 @@ class Tracer:
             )
         if self.open_regions:
             raise KernelError("nki-operand", f"{self.open_regions[-1]}: this profiler region is never closed")
-        sbuf_bytes, psum_banks, doubts = measure_peaks(self._tiles, self.target)
+        sbuf_bytes, doubts = measure_peaks(self._tiles, self.target)
         for doubt in doubts:
             self.shared.doubts.setdefault((doubt.code, doubt.site), doubt)
         unproven = frozenset(self._unproven)
-        return CoreTrace(self._body, self._tiles, self._position, sbuf_bytes, psum_banks, unproven, self.spellings)
+        return CoreTrace(self._body, self._tiles, self._position, sbuf_bytes, unproven, self.spellings)
 
     def undocumented(self, what: str) -> None:
         site, _ = caller()

@@ -14,7 +14,8 @@ from ranvier.sim.operators import BITWISE, LOGICAL
 from ranvier.sim.replay.alerts import THREAD, taint
 from ranvier.sim.replay.convert import as_element, bits, copy, has_nan, lowest, store, truncate_to_tfloat32, widen
 from ranvier.sim.replay.engines import Engine
-from ranvier.sim.replay.functions import OPERATORS, RANGES, UFUNCS, check_range
+from ranvier.sim.replay.functions import OPERATORS, UFUNCS, check_range
+from ranvier.target.ranges import VALID_INPUTS
 
 _ONE_THREAD_PRODUCTS = 2**16
 """A BLAS that cannot be held to one thread may share out a larger product, which loses floating-point flags."""
@@ -132,7 +133,7 @@ def activation(
         values = np.multiply(values, scale, out=out)
     if bias is not None:
         values = np.add(values, bias, out=out)
-    if op in RANGES:
+    if op in VALID_INPUTS:
         check_range(op, values)
     if op != "copy":
         values = engine.activations[op](values, out)

@@ -9,6 +9,7 @@ import numpy as np
 from ranvier.sim.dtypes import Array
 from ranvier.sim.replay.alerts import taint
 from ranvier.sim.replay.convert import highest, lowest
+from ranvier.target.ranges import VALID_INPUTS
 
 Function = Callable[..., Array]
 
@@ -119,20 +120,12 @@ ACTIVATIONS: dict[str, Function] = {
 }
 """Each is called as `f(x, out)`, where `out` may be `x`."""
 
-RANGES = {
-    "log": (2.0**-64, 2.0**64, "[2^-64, 2^64]"),
-    "sqrt": (2.0**-116, 2.0**118, "[2^-116, 2^118]"),
-    "rsqrt": (2.0**-87, 2.0**97, "[2^-87, 2^97]"),
-    "reciprocal": (2.0**-42, 2.0**42, "magnitudes [2^-42, 2^42]"),
-    "sin": (-math.pi, math.pi, "[-pi, pi]"),
-    "arctan": (-math.pi / 2, math.pi / 2, "[-pi/2, pi/2]"),
-}
-
 
 def check_range(function: str, x: Array) -> None:
-    low, high, text = RANGES[function]
+    low, high = VALID_INPUTS[function]
     values = np.abs(x) if function == "reciprocal" else x
     if not (low <= lowest(values, None) and highest(values, None) <= high):
         outside = (values < low) | (values > high)
         if outside.any():
-            taint(outside, f"nl.{function} of {x[outside][0]:g}, outside its range of {text}", invalid=True)
+            valid = f"{'magnitudes ' if function == 'reciprocal' else ''}[{low:.4g}, {high:.4g}]"
+            taint(outside, f"nl.{function} of {x[outside][0]:g}, outside its range of {valid}", invalid=True)

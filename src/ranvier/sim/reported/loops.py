@@ -1,6 +1,8 @@
 """Rules about device loops."""
 
+from bisect import bisect_left
 from collections.abc import Iterator
+from operator import attrgetter
 
 from ranvier.sim.faults import describe
 from ranvier.sim.reported.catalogue import Breach
@@ -33,7 +35,8 @@ def _static_loads(survey: Survey, loop: Loop) -> Iterator[Breach]:
 
 def _psum_across(tile: Storage, uses: list[Instruction], loops: list[Loop]) -> Iterator[Breach]:
     """A tile that a loop uses from outside is live from the loop's start to its end."""
-    crossed = [loop for loop in loops if tile.first <= loop.position and loop.end <= tile.last]
+    start, stop = (bisect_left(loops, position, key=attrgetter("position")) for position in (tile.first, tile.last))
+    crossed = [loop for loop in loops[start:stop] if loop.end <= tile.last]
     if not crossed:
         return
     using = [loop for loop in crossed if any(loop.position < use.position < loop.end for use in uses)]

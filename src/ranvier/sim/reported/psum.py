@@ -20,10 +20,11 @@ class _Chain:
 
 
 def check(survey: Survey) -> Iterator[Breach]:
+    summed = {each.writes[0].storage for each in survey.each("nc_matmul") if each.options["accumulate"]}
     for tile, uses in survey.uses.items():
         if tile.memory != "psum":
             continue
-        if any(use.options.get("accumulate") for use in uses):
+        if tile in summed:
             yield from _chains(survey, tile, uses)
         if tile in survey.core.unproven and not tile.address and survey.target.generation == 3:
             yield from _unwritten_exponents(tile, uses)

@@ -23,17 +23,18 @@ class Survey:
         self._visit(core.body)
 
     def _visit(self, body: list[Instruction | Loop]) -> None:
+        uses, by_op = self.uses, self._by_op
         for item in body:
             if isinstance(item, Loop):
                 self.loops.append(item)
                 self._visit(item.body)
                 continue
             self.instructions.append(item)
-            self._by_op[item.op].append(item)
+            by_op[item.op].append(item)
             for operand in item.inputs + item.outputs:
                 if isinstance(operand, Access):
                     if operand.storage.memory != "sbuf":
-                        self.uses[operand.storage].append(item)
+                        uses[operand.storage].append(item)
                     if operand.shift:
                         self.shifted.append((item, operand))
 
