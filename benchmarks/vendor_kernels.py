@@ -2,7 +2,8 @@
 
 RANVIER_NEURON_SDK names a checkout of aws-neuron/aws-neuron-sdk, and RANVIER_NKI_LIBRARY one of aws-neuron/nki-library
 at tag 2.29. Both sides get their activations in the layout that the vendor's kernel asks for. Filters and MLP weights
-are known to Ranvier at compile time. Arguments choose kernels by name.
+are known to Ranvier at compile time. The vendor's kernels get the reordering with which they were
+measured, and ours run in source order. Arguments choose kernels by name.
 """
 
 import io
@@ -100,7 +101,7 @@ def theirs(name: str, problem: Problem, sdk: Path) -> timing.Profile:
     with sim.simulating("trn2"), warnings.catch_warnings(action="ignore"), redirect_stdout(io.StringIO()):
         kernel = (vars(import_module(f"nkilib.{module}")) if module else runpy.run_path(str(sdk / MATMULS)))[name]
         arguments = [sim.Spec(node.shape, node.dtype.value) for node in problem.inputs + problem.weights]
-        return timing.profile_traces([sim.trace_kernel(kernel, *arguments, **problem.options)])
+        return timing.profile_traces([sim.trace_kernel(kernel, *arguments, **problem.options)], reorder=True)
 
 
 def main() -> None:

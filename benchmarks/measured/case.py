@@ -20,8 +20,8 @@ class Case(NamedTuple):
     arguments: Mapping[str, Any]
     cores: int = 1
     target: str = "trn2"
-    reordered: bool = False
-    """Whether it was measured with the vendor's instruction scheduler on."""
+    reordered: bool | None = True
+    """True if a compiler older than NKI 0.6 built it. For any other, None leaves the order to the model's default."""
 
     def trace(self) -> sim.Trace:
         # Vendor kernels log as they are traced, and use spellings that are deprecated.

@@ -57,7 +57,8 @@ def long_attention(checkout: Path) -> list[Case]:
         shapes = {"q": (16, 128, tokens), "k": (8, 128, tokens), "v": (8, tokens, 128)}
         arguments = {name: Spec(shape, BF16) for name, shape in shapes.items()}
         options = {"tp_q": False, "tp_k": False, "tp_out": True, "causal_mask": True}
-        return Case("attention_cte, 16 heads", f"{tokens} tokens", measured_us, kernel, arguments | options, cores=2)
+        name = f"{tokens} tokens"
+        return Case("attention_cte, 16 heads", name, measured_us, kernel, arguments | options, cores=2, reordered=None)
 
     return [case(256, 73), case(1024, 250), case(4096, 1384)]
 
