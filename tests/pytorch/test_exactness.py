@@ -54,6 +54,10 @@ def test_roots_and_quotients():
     assert_equal(lambda n: (n / 7, n.rsqrt() == 0.25), WHOLE)
 
 
+def test_where_a_cholesky_factorisation_fails():
+    assert_equal(lambda x: torch.linalg.cholesky_ex(x.diag_embed()).info, tensor([[1.0, 2, -1], [1, 0, 1], [1, 1, 1]]))
+
+
 def test_activations_at_their_landmarks():
     def decisions(x):
         return x.exp() == 1, x.cos() == 1, x.sigmoid() > 0.5, x.sigmoid().floor(), x.tanh().long(), x.erf().long()
@@ -213,7 +217,15 @@ class Schedule(nn.Module):
     def forward(self, t, x, step):
         alphas = (1 - self.betas).cumprod(0)[step].float()
         counts = (x > 0).double().sum()
-        return t.float(), x.double().relu(), alphas, counts, (x.double() + x).float(), (x * self.scales).float()
+        return (
+            self.betas.cumsum(0)[1:],
+            t.float(),
+            x.double().relu(),
+            alphas,
+            counts,
+            (x.double() + x).float(),
+            (x * self.scales).float(),
+        )
 
 
 def test_float64_that_narrows_exactly_or_is_folded_needs_no_option():

@@ -115,6 +115,12 @@ def at_least_float32(x: torch.Tensor) -> torch.Tensor:
     return x if x.dtype is torch.float64 else x.float()
 
 
+def converted(x: Node, dtype: DType) -> Node:
+    """As `Tensor.to`. A float that a short integer cannot hold wraps around, where in HLO it would saturate."""
+    wraps = x.dtype.is_float and dtype.is_integer and dtype.bits < 32
+    return build.convert(build.convert(x, DType.S32) if wraps else x, dtype)
+
+
 def as_node(x: Node | float, dtype: DType) -> Node:
     return build.convert(x, dtype) if isinstance(x, Node) else build.scalar(x, dtype)
 

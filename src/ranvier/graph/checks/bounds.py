@@ -9,7 +9,7 @@ from ranvier.graph.ir import Node, ordered
 from ranvier.graph.ops import Chip, Fn
 from ranvier.graph.ranges import LIMITS, Range
 
-_FOLLOWED = (ops.View, ops.Elementwise, ops.Convert, ops.Pad, ops.Concatenate, ops.Gather, ops.Reduce)
+_FOLLOWED = (ops.View, ops.Elementwise, ops.Convert, ops.Pad, ops.Concatenate, ops.Gather, ops.Reduce, ops.ReduceWindow)
 
 
 class Bounds:
@@ -50,6 +50,9 @@ class Bounds:
             return _elementwise(op.fn, node.dtype, args)
         if isinstance(op, ops.Reduce):
             return _reduced(op.fn, node, args[0])
+        if isinstance(op, ops.ReduceWindow):
+            total = ranges.total(args[0], math.prod(window.size for window in op.windows))
+            return _wrapped(total, node.dtype) if op.fn is Fn.ADD else LIMITS[node.dtype]
         if isinstance(op, ops.Convert):
             return _wrapped(args[0], node.dtype)
         return reduce(Range.join, args) if isinstance(op, ops.Pad | ops.Concatenate) else args[0]

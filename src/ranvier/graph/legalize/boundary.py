@@ -22,7 +22,11 @@ def legalize(
 
     `aliases` maps an output's index to that of a parameter which must have the same encoding.
     """
-    paired = _paired_inputs(graph, options)
+    paired, declared = _paired_inputs(graph, options), graph.outputs
+    as_bits = {
+        index: bits for index, x in enumerate(declared) if index not in aliases and (bits := float64.known_bits(x))
+    }
+    graph = Graph(graph.parameters, tuple(as_bits.get(index, x) for index, x in enumerate(declared)))
     if not options.narrow_float64 and float64.has_float64(graph):
         known = lower(graph, [_input(x, index in paired)[1] for index, x in enumerate(graph.parameters)])
         graph = float64.narrowed_safely(graph, known)
@@ -37,10 +41,10 @@ def legalize(
     outputs, output_ports = [], []
     unchanged = {(x, index in paired): inputs[index][0] for index, x in enumerate(graph.parameters)}
     for index, old in enumerate(graph.outputs):
-        pair = isinstance(values[old], Wide) or aliases.get(index) in paired
+        pair = isinstance(values[old], Wide) or aliases.get(index) in paired or index in as_bits
         with located(old.source):
             outputs.append(unchanged.get((old, pair)) or _output(old, values[old], pair))
-        output_ports.append(_port(f"output{index}", old, pair))
+        output_ports.append(_port(f"output{index}", declared[index], pair))
     input_ports = [_port(_name(index, x), x, index in paired) for index, x in enumerate(graph.parameters)]
     return Graph(tuple(node for node, _ in inputs), tuple(outputs)), tuple(input_ports), tuple(output_ports)
 

@@ -7,7 +7,17 @@ from ranvier.base.dtypes import DType
 from ranvier.errors import UnsupportedError
 from ranvier.graph import build, ops, ranges
 from ranvier.graph.interpret.arithmetic import NARROWING_ADVICE, narrows_exactly
-from ranvier.graph.ir import Graph, Node, map_nested, nested_graphs, rebuilt, replaced
+from ranvier.graph.ir import (
+    Graph,
+    Node,
+    beneath_views,
+    located,
+    map_nested,
+    nested_graphs,
+    rebuilt,
+    replaced,
+    substituted,
+)
 from ranvier.graph.legalize.integers import Lowered
 from ranvier.graph.ops import Fn
 
@@ -26,6 +36,16 @@ class _Need(Enum):
 
 def has_float64(graph: Graph) -> bool:
     return any(node.dtype is DType.F64 or any(map(has_float64, nested_graphs(node.op))) for node in graph.nodes)
+
+
+def known_bits(output: Node) -> Node | None:
+    """A float64 output that is computed while compiling passes through the chip whole, as a uint64."""
+    leaf = beneath_views(output)
+    if output.dtype is not DType.F64 or not output.size or not isinstance(leaf.op, ops.Constant | ops.Prepared):
+        return None
+    recipe = substituted([output], {leaf: leaf.op.recipe})[0] if isinstance(leaf.op, ops.Prepared) else output
+    with located(output.source):
+        return Node(ops.Prepared(build.bitcast(recipe, DType.U64)), (), output.shape, DType.U64)
 
 
 def narrowed_safely(graph: Graph, values: Mapping[Node, Lowered], *, outermost: bool = True) -> Graph:

@@ -34,8 +34,11 @@ def triangular_solve(
     return b.convert(b.reshape(solved if left else _transposed(solved), rhs.shape), rhs.dtype)
 
 
-def cholesky(a: Node, *, lower: bool = True) -> Node:
-    """The other triangle of the result is zero. A matrix that is not positive definite gives all NaN, as in XLA."""
+def cholesky(a: Node, *, lower: bool = True, partial: bool = False) -> Node:
+    """The other triangle of the result is zero.
+
+    A matrix that is not positive definite gives all NaN, as in XLA, or if `partial` zeros from where that shows.
+    """
     _require_square(a)
     if a.size == 0:
         return a
@@ -57,7 +60,8 @@ def cholesky(a: Node, *, lower: bool = True) -> Node:
     upper = b.select(b.less_equal(ramp(3, 1, n), ramp(3, 2, n)), matrix, 0)
     carried = [b.scalar(0, DType.S32), b.full([count, 1, 1], 0, DType.PRED), upper]
     _, failed, upper = b.repeat(n, b.function(carried, eliminate), carried)
-    factor = b.select(failed, math.nan, _transposed(upper) if lower else upper)
+    factor = _transposed(upper) if lower else upper
+    factor = factor if partial else b.select(failed, math.nan, factor)
     return b.convert(b.reshape(factor, a.shape), a.dtype)
 
 

@@ -26,7 +26,7 @@ def _first_on_diagonal(failed: Node) -> Node:
 
 @rule(aten.linalg_cholesky_ex)
 def cholesky(call: Call, a: Node, *, upper: bool, check_errors: bool) -> tuple[Node, Node]:
-    factor = library.cholesky(a, lower=not upper)
+    factor = library.cholesky(a, lower=not upper, partial=True)
     info = _first_on_diagonal(build.apply(Fn.NOT, build.greater(factor, 0)))
     if check_errors:
         call.checks.holds(build.equal(info, 0), "the matrix is not positive definite")
