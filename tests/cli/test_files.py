@@ -17,7 +17,7 @@ import pytest
 import safetensors.numpy
 from numpy.testing import assert_array_equal
 
-from ranvier import InputError, reproducer
+from ranvier import InputError, compile, reproducer
 from ranvier.base import files
 from ranvier.base.dtypes import DType
 from ranvier.base.location import Source
@@ -254,3 +254,18 @@ def test_a_reproducer_holds_no_weights_and_no_folders(dtype, size):
     values = (np.arange(size) % 2).astype(dtype.numpy)
     assert reproduced(values) == reproduced(values[::-1])
     assert "someone" not in str(reproduced(values))
+
+
+@pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"], ids=["lf", "crlf", "cr"])
+def test_hlo_text_as_people_and_the_vendor_save_it(ending):
+    pytest.importorskip("jax")
+    text = """\ufeff// Copied from a log.
+HloModule m
+ENTRY e {
+  x = f32[3] parameter(0)
+  y = f32[3] custom-call(x), custom_call_target="AwsNeuronTransferWithStaticRing", api_version=API_VERSION_UNSPECIFIED
+  ROOT z = f32[3] add(x, y)
+}"""
+    Path("folder").mkdir()
+    Path("folder/M.HLO").write_text(text, newline=ending)
+    assert compile("folder").run([1, 2, 3])[0].tolist() == [2, 4, 6]

@@ -3,7 +3,9 @@ import pytest
 
 from ranvier.errors import InputError
 from ranvier.frontends import hlo
-from ranvier.graph import ops
+from ranvier.graph import build, ops
+from ranvier.graph.interpret import evaluate
+from ranvier.graph.ir import Graph, substituted
 from tests.support.ranks import torchrun
 from tests.support.xla import interpreted, module, numbers, scalar_computation
 
@@ -50,10 +52,48 @@ def test_a_scalar_that_only_orders_collectives_passes_through():
     assert graph.outputs[1] is graph.parameters[1]
 
 
-@pytest.mark.parametrize(("groups", "problem"), [("{{0,1},{1,2}}", "each of 4 ranks once"), ("{{0},{1,2}}", "sizes")])
+@pytest.mark.parametrize(("groups", "problem"), [("{{0,1},{1,2}}", "each of 3 ranks once"), ("{{0},{1,2}}", "sizes")])
 def test_bad_groups_are_refused(groups, problem):
     with pytest.raises(InputError, match=problem):
         hlo.read(all_reduce(f"replica_groups={groups}"))
+
+
+def stablehlo(op, groups, rest=""):
+    attributes = f"replica_groups = dense<{groups}> : tensor<{len(groups)}x{len(groups[0])}xi64>{rest}"
+    return f"""module {{ func.func @main(%x: tensor<1x4xf32>) -> tensor<{op[1]}x4xf32> {{
+      %r = "stablehlo.{op[0]}"(%x) <{{{attributes}}}> : (tensor<1x4xf32>) -> tensor<{op[1]}x4xf32>
+      return %r : tensor<{op[1]}x4xf32> }} }}"""
+
+
+def exchanges(text):
+    return [node.op for node in hlo.read(text).graph.nodes if isinstance(node.op, ops.Collective)]
+
+
+@pytest.mark.parametrize("group", [[2, 3], [3, 1], [0, 4, 8]])
+def test_a_group_may_leave_ranks_out(monkeypatch, group):
+    monkeypatch.delenv("WORLD_SIZE", raising=False)
+    in_hlo = all_reduce(f"replica_groups={{{{{', '.join(map(str, group))}}}}}")
+    in_stablehlo = stablehlo(("all_gather", len(group)), [group], ", all_gather_dim = 0 : i64")
+    assert [op.groups for text in (in_hlo, in_stablehlo) for op in exchanges(text)] == [(tuple(group),)] * 2
+
+
+def test_such_a_group_does_not_say_how_many_ranks_there_are(monkeypatch):
+    monkeypatch.delenv("WORLD_SIZE", raising=False)
+    both = "s = f32[4] all-reduce(p0), to_apply=f\nr = f32[4] all-reduce(s), replica_groups={{2,3}}, to_apply=f"
+    text = module([X], both, scalar_computation("f", ["f32"] * 2, "r = f32[] add(a, b)"))
+    with pytest.raises(InputError, match="unknown-ranks"):
+        hlo.read(text)
+    monkeypatch.setenv("WORLD_SIZE", "6")
+    assert [op.groups for op in exchanges(text)] == [(tuple(range(6)),), ((2, 3),)]
+
+
+def test_a_broadcast_gives_the_first_ranks_part():
+    graph = hlo.read(stablehlo(("collective_broadcast", 1), [[1, 0], [2, 3]])).graph
+    (gathered,) = [node for node in graph.nodes if isinstance(node.op, ops.Collective)]
+    assert gathered.op == ops.Collective(ops.Exchange.ALL_GATHER, ((1, 0), (2, 3)))
+    parts = numbers([2, 1, 4])
+    (result,) = evaluate(Graph((), tuple(substituted(graph.outputs, {gathered: build.constant(parts)}))), [])
+    np.testing.assert_array_equal(result, parts[0])
 
 
 @pytest.mark.slow

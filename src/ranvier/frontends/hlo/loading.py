@@ -1,5 +1,6 @@
 """From a path, bytes or text to an `HloModuleProto`."""
 
+import io
 import os
 import re
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from google.protobuf.message import DecodeError
 from ranvier.base import files
 from ranvier.base.location import Source
 from ranvier.errors import InputError, printable
-from ranvier.frontends.hlo import limits, schema, xla
+from ranvier.frontends.hlo import limits, partial_groups, schema, xla
 from ranvier.frontends.hlo.ranks import Grid
 from ranvier.frontends.hlo.schema import Proto
 
@@ -19,12 +20,14 @@ ModelSource = files.StrPath | bytes
 
 _SUFFIXES = (".pb", ".hlo", ".mlir", ".mlirbc", ".stablehlo", ".txt")
 """What a directory is searched for, most wanted first."""
-_PREAMBLE = rb"(?:\xef\xbb\xbf)?(?:\s|//[^\n]*+|/\*.*?\*/)*+"
+_PREAMBLE = rb"(?:\xef\xbb\xbf)?(?:\s|//[^\r\n]*+|/\*.*?\*/)*+"
 _HLO_TEXT = re.compile(_PREAMBLE + rb"(?:HloModule|ENTRY)\s", re.DOTALL)
 _MLIR_TEXT = re.compile(_PREAMBLE + rb'(?:module[\s{]|func\.func\s|"builtin\.module"|[#!][\w.]+ = )', re.DOTALL)
 _MLIR_BYTECODE = b"ML\xefR"
 _ELIDED = re.compile(r"constant\(\s*\{\s*\.\.\.|dense_resource<__elided__>")
 """XLA's parser would make up values for such a constant."""
+_UNSPECIFIED_API = ", api_version=API_VERSION_UNSPECIFIED"
+"""XLA prints this for the vendor's custom calls, and its own parser refuses it."""
 _WRAPPERS = 2
 """An `HloSnapshot` holds an `HloProto`, which holds the module."""
 
@@ -71,7 +74,7 @@ def load(source: ModelSource) -> Module:
         return Module(_parsed(xla.to_proto("stablehlo", data, label), label), label)
     if not (is_hlo := bool(_HLO_TEXT.match(data))) and not _MLIR_TEXT.match(data):
         return Module(_parsed(data, label), label)
-    text = data.decode("utf-8-sig", errors="replace").replace("\r\n", "\n")
+    text = io.TextIOWrapper(io.BytesIO(data), encoding="utf-8-sig", errors="replace").read()
     if elided := _ELIDED.search(text):
         line = text.count("\n", 0, elided.start()) + 1
         raise InputError(
@@ -79,8 +82,10 @@ def load(source: ModelSource) -> Module:
             f"the constant at {label}:{line} was printed without its values. "
             "Export the model as a proto, or print it with its large constants.",
         )
-    serialized = xla.to_proto("hlo" if is_hlo else "stablehlo", text.encode(), label)
-    return Module(_parsed(serialized, label), label, text if is_hlo else "", _stated_grid(text))
+    text, added = partial_groups.completed(text.replace(_UNSPECIFIED_API, ""))
+    proto = _parsed(xla.to_proto("hlo" if is_hlo else "stablehlo", text.encode(), label), label)
+    partial_groups.restore(proto, added)
+    return Module(proto, label, text if is_hlo else "", _stated_grid(text))
 
 
 def _stated_grid(text: str) -> Grid | None:
@@ -112,7 +117,8 @@ def _require_size(label: str, size: int) -> None:
 def model_in(folder: Path) -> Path:
     for suffix in _SUFFIXES:
         # torch_neuronx leaves a `metaneff.pb`, which describes the inputs, beside the graph.
-        found = sorted(path for path in folder.glob(f"[!.]*{suffix}") if path.is_file() and "metaneff" not in path.name)
+        named = (path for path in folder.glob("[!.]*") if path.suffix.lower() == suffix)
+        found = sorted(path for path in named if path.is_file() and "metaneff" not in path.name)
         if len(found) > 1:
             names = printable(", ".join(path.name for path in found[:5]))
             raise InputError("unknown-format", f"{folder} holds {len(found)} models ({names}). Name one of them.")

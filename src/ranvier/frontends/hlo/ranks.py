@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections import defaultdict
 from collections.abc import Iterable
 from enum import Enum, auto
 from typing import NamedTuple
@@ -14,7 +15,8 @@ from ranvier.frontends.hlo.schema import Proto
 from ranvier.frontends.hlo.values import Refusal
 from ranvier.graph import build as b
 
-_GROUPED = ("all-reduce", "all-gather", "reduce-scatter", "all-to-all")
+_GROUPED = ("all-reduce", "all-gather", "reduce-scatter", "all-to-all", "collective-broadcast")
+_WORLD_WIDE = ("collective-permute", "replica-id", "partition-id")
 
 
 class _Scope(Enum):
@@ -38,9 +40,11 @@ class Grid(NamedTuple):
 
     def groups(self, proto: Proto) -> list[list[int]]:
         count = {_Scope.PARTITIONS: self.partitions, _Scope.RANKS: self.ranks}.get(_scope(proto), self.replicas)
-        groups = self.in_ranks(proto, _listed_groups(proto) or [list(range(count))])
-        members = sorted(rank for group in groups for rank in group)
-        b.require(members == list(range(self.ranks)), f"its groups must hold each of {self.ranks} ranks once")
+        groups = self.in_ranks(proto, listed_groups(proto) or [list(range(count))])
+        # Native PyTorch compiles a module for each rank, and lists only that rank's own group.
+        members = [rank for group in groups for rank in group]
+        is_valid = len(set(members)) == len(members) and 0 <= min(members) <= max(members) < self.ranks
+        b.require(is_valid, f"its groups must hold each of {self.ranks} ranks once at most")
         if len({len(group) for group in groups}) > 1:
             raise Refusal("unsupported-op", "a collective over groups of different sizes", "Use groups of one size.")
         return groups
@@ -58,7 +62,7 @@ class Grid(NamedTuple):
 
 
 def infer_grid(instructions: Iterable[Proto], stated: Grid | None) -> Grid:
-    """A proto does not hold its grid. Groups show it, since they name every rank; failing that, torchrun does."""
+    """A proto does not hold its grid. Groups that name every rank show it; failing that, torchrun does."""
     grid = stated or _inferred(list(instructions))
     if not 0 < grid.ranks <= limits.RANKS:
         raise limits.exceeded(f"it runs on {grid.ranks:,} ranks", limits.RANKS, "Check its groups and WORLD_SIZE.")
@@ -66,7 +70,11 @@ def infer_grid(instructions: Iterable[Proto], stated: Grid | None) -> Grid:
 
 
 def _inferred(instructions: list[Proto]) -> Grid:
-    counts = {_scope(each): sum(map(len, groups)) for each in instructions if (groups := _listed_groups(each))}
+    named: defaultdict[_Scope, set[int]] = defaultdict(set)
+    for each in instructions:
+        for group in listed_groups(each):
+            named[_scope(each)].update(group)
+    counts = {scope: _count(members, instructions) for scope, members in named.items()}
     replicas = counts.get(_Scope.REPLICAS) or counts.get(_Scope.REPLICAS_WITH_THEIR_PARTITIONS, 0)
     partitions = counts.get(_Scope.PARTITIONS, 0)
     shown = max(replicas, 1) * max(partitions, 1)
@@ -74,6 +82,19 @@ def _inferred(instructions: list[Proto]) -> Grid:
     is_partitioned = any(each.opcode == "partition-id" or _scope(each) is _Scope.PARTITIONS for each in instructions)
     replicas = replicas or (ranks // partitions if partitions else 1 if is_partitioned else ranks)
     return Grid(replicas, partitions or ranks // replicas)
+
+
+def _count(members: set[int], instructions: list[Proto]) -> int:
+    """How many ranks there are. Where groups leave gaps, there may be more past the last that they name."""
+    least = max(max(members) + 1, len(members))
+    if least == len(members):
+        return least
+    if (launched := os.environ.get("WORLD_SIZE", "")).isdecimal():
+        return int(launched)
+    if any(each.opcode in (*_GROUPED, *_WORLD_WIDE) and not listed_groups(each) for each in instructions):
+        problem = "the model works with all the ranks, but its replica groups name only some."
+        raise InputError("unknown-ranks", f"{problem} Set WORLD_SIZE.")
+    return least
 
 
 def _launched_ranks(instructions: list[Proto], listed: bool) -> int:
@@ -94,12 +115,12 @@ def _launched_ranks(instructions: list[Proto], listed: bool) -> int:
 def _scope(proto: Proto) -> _Scope:
     if proto.channel_id <= 0:
         return _Scope.REPLICAS
-    if proto.opcode in ("all-to-all", "collective-permute"):
+    if proto.opcode in ("all-to-all", "collective-permute", "collective-broadcast"):
         return _Scope.PARTITIONS
     return _Scope.RANKS if proto.use_global_device_ids else _Scope.REPLICAS_WITH_THEIR_PARTITIONS
 
 
-def _listed_groups(proto: Proto) -> list[list[int]]:
+def listed_groups(proto: Proto) -> list[list[int]]:
     """XLA has kept the groups in several fields over time."""
     if proto.opcode not in _GROUPED:
         return []

@@ -61,6 +61,16 @@ def _all_to_all(instruction: Instruction) -> Value:
     return [element(received, 0, index) for index in range(len(parts))]
 
 
+@rule("collective-broadcast", "CollectiveBroadcast", "From the first rank of each group")
+def _collective_broadcast(instruction: Instruction) -> Value:
+    groups = _groups(instruction)
+
+    def from_the_first(x: Node) -> Node:
+        return element(collectives.all_gather(b.reshape(x, [1, *x.shape]), 0, groups), 0, 0)
+
+    return _for_each(instruction, from_the_first)
+
+
 @rule("collective-permute", "CollectivePermute", "A rank that is no target gets zeros")
 def _collective_permute(instruction: Instruction) -> Value:
     grid, proto = instruction.context.grid, instruction.proto
