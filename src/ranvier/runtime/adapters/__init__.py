@@ -1,11 +1,9 @@
 """The ways onto a device. This folder is shipped in every package, so it imports nothing of Ranvier."""
 
-import sys
-
 from . import toolchain
 from .base import Adapter, ArgumentError, Buffer, DeviceError, Launch, Neff, dtype_named
 from .frameworks import Jax, NumPy, Torch, TorchXla
-from .machine import has_chip, select_chip
+from .machine import has_chip, is_simulated, select_chip
 from .neuron import Neuron
 
 __all__ = [
@@ -29,8 +27,4 @@ __all__ = [
 
 def default_adapter(core: int | None = None) -> Adapter:
     """Without a chip, the kernels go to whatever `nki` is, which under `ranvier exec` is the simulator."""
-    return Neuron(core) if has_chip() and not _is_simulated() else NumPy(core)
-
-
-def _is_simulated() -> bool:
-    return getattr(sys.modules.get("nki"), "__name__", "nki") != "nki"
+    return Neuron(core) if has_chip() and not is_simulated() else NumPy(core)

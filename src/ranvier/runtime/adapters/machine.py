@@ -31,6 +31,11 @@ def has_chip() -> bool:
     return any(DEVICE_FOLDER.glob("neuron[0-9]*"))
 
 
+def is_simulated() -> bool:
+    """Whether Ranvier's simulator stands in for `nki`."""
+    return getattr(sys.modules.get("nki"), "__name__", "nki") != "nki"
+
+
 def installed_chip() -> str | None:
     """The name of this machine's chip, which may be one that Ranvier does not compile for."""
     for path in sorted(DRIVER_FOLDER.glob("neuron*/info/architecture/device_name")):
@@ -56,7 +61,8 @@ def require_chip(target: str) -> None:
 
 def select_chip(target: str, lnc: int) -> None:
     """Tells `nki` and the runtime what the kernels were written for."""
-    require_chip(target)
+    if not is_simulated():
+        require_chip(target)
     os.environ[TARGET_VARIABLE] = target.replace("trn1n", "trn1")
     os.environ[LNC_VARIABLE] = str(lnc)
 

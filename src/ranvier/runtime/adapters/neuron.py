@@ -1,5 +1,6 @@
 """The adapter that needs no framework: it loads NEFFs through the Neuron runtime, and queues their launches."""
 
+import threading
 import time
 import weakref
 from collections import defaultdict, deque
@@ -7,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from ctypes import byref, c_bool, c_int, c_uint64, c_void_p
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,6 +20,14 @@ from .libnrt import Runtime, Status, check
 _FINISHED = (Status.SUCCESS, Status.EXEC_COMPLETED_WITH_NUM_ERR)
 _BUSY_WAIT_SECONDS = 0.002
 _POLL_SECONDS = 0.0001
+
+
+class _Failure(NamedTuple):
+    launch: str
+    status: int
+
+    def error(self) -> DeviceError:
+        return libnrt.failure(self.status, f"run {self.launch}")
 
 
 class _Memory:
@@ -44,6 +54,8 @@ class _Tensor:
     handle: c_void_p
     size: int
     memory: _Memory
+    failure: _Failure | None = None
+    """The launch whose failure left it without a right value."""
 
     def __del__(self) -> None:
         self.memory.spare[self.size].append(self.handle)
@@ -67,7 +79,9 @@ class _Request:
 
     name: str
     model: _Loaded
-    tensors: Sequence[_Tensor]
+    arguments: Sequence[_Tensor]
+    results: Sequence[_Tensor]
+    thread: int = field(default_factory=threading.get_ident)
     inputs: c_void_p = field(default_factory=c_void_p)
     outputs: c_void_p = field(default_factory=c_void_p)
     status: c_int = field(default_factory=lambda: c_int(Status.FAILURE))
@@ -85,6 +99,8 @@ class Neuron(Adapter):
     def __init__(self, core: int | None = None, build: Callable[[Launch], Neff] = toolchain.build) -> None:
         super().__init__(core)
         self._queue: deque[_Request] = deque()
+        self._failures: dict[int, _Failure] = {}
+        """Each thread's first failure that it has not yet been told of."""
         self._runtime = libnrt.started()
         self._nrt = self._runtime.library
         self._index = core or 0
@@ -99,7 +115,7 @@ class Neuron(Adapter):
     def __del__(self) -> None:
         with suppress(DeviceError):
             if self._queue:
-                self.wait()
+                self._drain()
 
     def core_count(self) -> int:
         return self._runtime.cores
@@ -112,6 +128,8 @@ class Neuron(Adapter):
 
     def get(self, buffer: Buffer) -> Array:
         self.wait()  # The runtime's own copies do not wait for queued launches.
+        if buffer.failure:
+            raise buffer.failure.error()
         array = np.empty(buffer.size, np.uint8)
         check(self._nrt.nrt_tensor_read(buffer.handle, array.ctypes.data, 0, buffer.size), "read a tensor")
         return array
@@ -119,12 +137,14 @@ class Neuron(Adapter):
     def copy(self, buffer: Buffer) -> Buffer:
         self.wait()
         tensor = self._allocate(buffer.size)
+        tensor.failure = buffer.failure
         check(self._nrt.nrt_tensor_copy(buffer.handle, 0, tensor.handle, 0, buffer.size), "copy a tensor")
         return tensor
 
     def launch(self, launch: Launch, buffers: Sequence[Buffer]) -> Sequence[Buffer]:
         self._runtime.require_usable()
         self._retire_finished()
+        self._report_failure()
         if launch not in self._models:
             self._models[launch] = self._load(launch)
         model = self._models[launch]
@@ -133,7 +153,7 @@ class Neuron(Adapter):
             self._allocate(model.sizes[libnrt.OUTPUT, fresh[place]]) if argument is None else buffers[argument]
             for place, argument in enumerate(launch.in_place)
         ]
-        request = _Request(launch.name, model, [*buffers, *results])
+        request = _Request(launch.name, model, list(buffers), results)
         self._fill(request.inputs, {name: buffers[place] for name, place in model.binding["inputs"].items()})
         aliased = {name: buffers[place] for name, place in model.binding["aliases"].items()}
         self._fill(request.outputs, aliased | {name: results[place] for place, name in fresh.items()})
@@ -141,18 +161,25 @@ class Neuron(Adapter):
         return results
 
     def wait(self) -> None:
+        self._drain()
+        self._report_failure()
+
+    def _drain(self) -> None:
         self._runtime.require_usable()
         if self._queue:
             self._poll(lambda: self._has_run(self._queue[-1]))
-            outcomes = [(request.name, request.status.value) for request in self._queue]
-            self._queue.clear()
-            for name, status in outcomes:
-                _require_finished(name, status)
+        while self._queue:
+            self._retire(self._queue.popleft())
+
+    def _report_failure(self) -> None:
+        if failure := self._failures.pop(threading.get_ident(), None):
+            raise failure.error()
 
     def _submit(self, request: _Request) -> None:
         operands = request.model.handle, request.inputs, request.outputs
         if not self._runtime.has_queue:
-            _require_finished(request.name, self._nrt.nrt_execute(*operands))
+            request.status.value = self._nrt.nrt_execute(*operands)
+            self._retire(request)
             return
 
         def is_accepted() -> bool:
@@ -170,10 +197,17 @@ class Neuron(Adapter):
 
     def _retire_finished(self) -> None:
         while self._queue and self._has_run(self._queue[0]):
-            if self._queue[0].status.value in _FINISHED:
-                self._queue.popleft()
-            else:
-                self.wait()
+            self._retire(self._queue.popleft())
+
+    def _retire(self, request: _Request) -> None:
+        """A failure passes to all that is computed from the launch's results, state included."""
+        failure = next((tensor.failure for tensor in request.arguments if tensor.failure), None)
+        if failure is None and request.status.value not in _FINISHED:
+            failure = _Failure(request.name, request.status.value)
+        if failure:
+            self._failures.setdefault(request.thread, failure)
+            for tensor in request.results:
+                tensor.failure = failure
 
     def _has_run(self, request: _Request) -> bool:
         finished = c_bool()
@@ -208,7 +242,7 @@ class Neuron(Adapter):
         """If memory is short, tries again without what queued launches hold and what is kept for reuse."""
         status = attempt()
         if status == Status.RESOURCE:
-            self.wait()
+            self._drain()
             for memory in list(_memories):  # Two logical cores may share one memory.
                 memory.release()
             status = attempt()
@@ -233,11 +267,6 @@ class Neuron(Adapter):
         model.sizes, model.binding = self._runtime.tensor_sizes(handle), neff.binding
         _require_bound(launch, model)
         return model
-
-
-def _require_finished(name: str, status: int) -> None:
-    if status not in _FINISHED:
-        raise libnrt.failure(status, f"run {name}")
 
 
 def _require_bound(launch: Launch, model: _Loaded) -> None:
