@@ -61,8 +61,8 @@ def test_the_graph_the_options_and_the_compiler_are_all_in_the_key(tmp_path, mon
 
 def test_a_hit_repeats_the_notices(tmp_path, compilations):
     for _ in range(2):
-        with pytest.warns(ranvier.Notice, match="float64|f64"):
-            compiled(tmp_path, model(dtype=DType.F64))
+        with pytest.warns(ranvier.Notice, match="nowhere"):
+            compiled(tmp_path, auto_cast="all", keep_fp32=("nowhere",))
     assert len(compilations) == 1
 
 

@@ -18,6 +18,7 @@ __all__ = ["main"]
 
 COMMANDS = {
     "compile": "compile a model into a package",
+    "build": "have the vendor's toolchain make a package's NEFFs, ahead of time",
     "run": "run a package",
     "check": "compile a model, run it, and compare with the framework's own result",
     "inspect": "show what a package holds",

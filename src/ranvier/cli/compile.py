@@ -9,11 +9,16 @@ from ranvier.base.units import counted, size
 from ranvier.cli import overwriting
 from ranvier.cli.common import add_model
 from ranvier.errors import notify, printable
+from ranvier.options import Settings
+from ranvier.runtime.adapters import toolchain
+from ranvier.runtime.package import Package
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add_model(parser)
-    parser.add_argument("--output", "-o", type=Path, metavar="FILE", help="the package (default: MODEL's name, .rvr)")
+    parser.add_argument(
+        "--output", "-o", type=Path, metavar="FILE", help="the package, or a .neff (default: MODEL's name, .rvr)"
+    )
     parser.add_argument(
         "--weights",
         type=Path,
@@ -28,13 +33,7 @@ def run(args: argparse.Namespace) -> int:
     output = args.output or Path(f"{args.model.resolve().name.split('.')[0] or 'model'}.rvr")
     files.require_folder(output)
     overwriting.refuse(argparse.Namespace(**vars(args) | {"output": output}))
-    from ranvier import api
-
-    package = api.build(args.model, settings, weights=args.weights)
-    package.save(output)
-    if output.suffix == ".neff":
-        message = f"{output} is a Ranvier package, not a NEFF: the vendor's runtime cannot load it. Use `ranvier run`."
-        notify(message)
+    package = _write(output, settings, args)
     program, options = package.program, package.options
     counts = f"{counted(program.kernels, 'kernel')} in {counted(len(program.launches), 'launch', 'distinct launches')}"
     print(
@@ -42,3 +41,21 @@ def run(args: argparse.Namespace) -> int:
     )
     print("Compiler status PASS")  # Build scripts written for the vendor's compiler look for this line.
     return 0
+
+
+def _write(output: Path, settings: Settings, args: argparse.Namespace) -> Package:
+    from ranvier import api
+    from ranvier.api.neff import compile_to_neff
+
+    wants_neff = output.suffix.lower() == ".neff"
+    if wants_neff and toolchain.is_installed():
+        package, data = compile_to_neff(args.model, settings, args.weights)
+        with files.replacing(output) as stream:
+            stream.write(data)
+        return package
+    package = api.build(args.model, settings, weights=args.weights)
+    package.save(output)
+    if wants_neff:
+        reason = "the vendor's nki and neuronx-cc, which make those, are not installed"
+        notify(f"{output} is a Ranvier package, not a NEFF: {reason}. `ranvier run` can load it.")
+    return package

@@ -60,7 +60,8 @@ def run(args: argparse.Namespace) -> int:
             stack.enter_context(sim.simulating(strict=devices.is_strict(), on_launch=on_launch, progress=progress.bar))
         status = _run_script(script, arguments, args.is_module)
     if launches:
-        profile.report(timing.profile_traces(launches, timeline=profile.wants_timeline(args)), Path(script).name, args)
+        modelled = timing.profile_traces(launches, timeline=profile.wants_timeline(args), reorder=args.reorder)
+        profile.report(modelled, Path(script).name, args)
     elif profiling and not status:
         raise InputError("nki-launch", f"{script} launched no kernel, so there is nothing to profile.")
     return status

@@ -19,7 +19,7 @@ from .base import DeviceError, Launch, Neff
 
 ALIAS_SUFFIX = ".must_alias_input"
 """The toolchain adds this to the name of an argument that the kernel writes."""
-RELEASES = {(0, 6): (2, 27), (0, 7): (2, 28)}
+RELEASES: dict[tuple[int, ...], tuple[int, ...]] = {(0, 6): (2, 27), (0, 7): (2, 28)}
 """The `neuronx-cc` that was released with each `nki` that can read Ranvier's kernels."""
 INSTALL = (
     "Install the pair from Neuron SDK 2.32, with the SDK's own package index, as its setup guide says: "

@@ -1,4 +1,4 @@
-"""The route to a Neuron device, with the simulator in the place of the vendor's `nki`.
+"""The routes through the vendor's frameworks, with the simulator in the place of the vendor's `nki`.
 
 The stand-in takes only tensors that were uploaded, never changes one, and counts what a real stack would pay for.
 """
@@ -14,10 +14,9 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import ranvier
-from ranvier import device, sim
+from ranvier import sim
 from ranvier.base.dtypes import DType
-from ranvier.runtime import adapters
-from ranvier.runtime.adapters import libnrt, machine
+from ranvier.runtime import adapters, cores
 from ranvier.runtime.program import Rename, While
 from tests.support.handmade import call, counter, package, port, ramp
 
@@ -100,8 +99,8 @@ class JaxChip(Chip):
         def counted_jit(function, **more):
             return jit(lambda *tensors: (function(*tensors), self.sync())[0], **more)
 
-        def connect(adapter):
-            real(adapter)
+        def connect(adapter, core):
+            real(adapter, core)
             adapter.jax = types.SimpleNamespace(device_put=counted_put, jit=counted_jit)
 
         real = adapters.Jax.__init__
@@ -116,7 +115,7 @@ class JaxChip(Chip):
 
 @pytest.fixture(params=["torch_xla", "torch", "jax"])
 def chip(request, monkeypatch):
-    monkeypatch.setattr(os, "environ", dict(os.environ, RANVIER_DEVICE="neuron"))
+    os.environ["RANVIER_DEVICE"] = "neuron"
     with ExitStack() as stack:
         stack.enter_context(sim.simulating(strict=True))
         lazy = request.param == "torch_xla"
@@ -166,33 +165,30 @@ def test_a_type_that_pytorch_lacks_is_refused():
         adapters.Torch("cpu").put(np.zeros(4, ml_dtypes.float8_e4m3))
 
 
-def test_without_the_vendors_packages_it_says_what_to_install(monkeypatch):
-    monkeypatch.setattr(os, "environ", dict(os.environ))
+@pytest.mark.parametrize("chip", ["torch_xla"], indirect=True)
+def test_what_torch_xla_would_store_as_another_type_is_refused(chip):
+    ports = [port("x", dtype=DType.S16)]
+    with pytest.raises(ranvier.InputError, match="stores int16 in 32 bits"):
+        package([], ports, ports).run(ramp().astype(np.int16))
+    cores.forget()
+    os.environ["XLA_USE_BF16"] = "1"
+    with pytest.raises(ranvier.InputError, match="XLA_USE_BF16"):
+        counter().run(ramp())
+
+
+@pytest.mark.parametrize("chip", ["torch_xla"], indirect=True)
+def test_an_unsigned_result_gets_its_label_back_before_the_next_launch(chip):
+    seen, adapter = [], adapters.TorchXla()
+    kernel = {1: lambda tensor: seen.append(tensor.value) or ()}
+    launch = adapters.Launch("k", "trn1", 1, ((1, np.dtype(np.uint32)),), (), "", lambda: kernel)
+    adapter.launch(launch, [adapter.put(np.int32([-1]))])
+    assert seen[0].numpy().tolist() == [2**32 - 1]
+
+
+def test_without_the_vendors_packages_it_says_what_to_install():
+    os.environ["RANVIER_ADAPTER"] = "numpy"
     with pytest.raises(ranvier.InputError, match=r"no-device.*install nki and neuronx-cc"):
         counter().run(ramp(), device="neuron")
-
-
-@pytest.fixture
-def undecided(monkeypatch):
-    monkeypatch.delenv("RANVIER_DEVICE")
-    device._default.cache_clear()
-    yield
-    device._default.cache_clear()
-
-
-def test_the_default_says_once_that_it_simulates(undecided, monkeypatch):
-    monkeypatch.setattr(machine, "has_chip", lambda: False)
-    with pytest.warns(ranvier.Notice, match="simulator") as notices:
-        assert [device.choose(), device.choose()] == ["sim", "sim"]
-    assert len(notices) == 1
-
-
-def test_the_default_is_the_chip_where_there_is_one(undecided, monkeypatch):
-    monkeypatch.setattr(machine, "has_chip", lambda: True)
-    monkeypatch.setattr(libnrt, "is_installed", lambda: True)
-    assert [device.choose(), device.choose("sim")] == ["neuron", "sim"]
-    with pytest.raises(ranvier.InputError, match="must be sim or neuron"):
-        device.choose("cuda")
 
 
 def test_a_simulated_run_leaves_the_process_as_it_was():
