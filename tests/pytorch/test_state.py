@@ -162,4 +162,4 @@ def test_prefill_and_decode_share_a_static_cache():
     step = ranvier.torch.bucket_model_trace(lambda: (Step(), {}), [tokens[:, :5], tokens[:, :1]], config)
     logits = [step(part) for part in tokens.split([5, 1, 1, 1], 1)]
     assert_same(torch.cat(logits, 1), model(tokens).logits)
-    assert step.packages[1].traffic.downloaded_bytes == 3 * 50 * 4
+    assert step.packages[1].traffic.downloaded_bytes == 3 * (50 * 4 + 4)  # The logits, and the status of the checks.

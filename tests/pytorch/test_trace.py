@@ -88,15 +88,16 @@ def test_a_function_with_strided_and_repeated_inputs():
     assert result.label == "difference"
 
 
-def test_float64_narrows_with_a_notice():
-    with pytest.warns(Notice, match="float64|f64"):
-        check(torch.tanh, torch.randn(3, 5, dtype=torch.float64))
+def test_float64_narrows_only_when_asked():
+    x = torch.randn(3, 5, dtype=torch.float64)
+    with pytest.raises(ranvier.UnsupportedError, match="--narrow-float64"):
+        ranvier.torch.trace(torch.tanh, x)
+    check(torch.tanh, x, compiler_args="--narrow-float64")
 
 
 def test_float64_inputs_narrow_for_a_float32_model():
     model, x = nn.Sequential(nn.Conv1d(3, 4, 2), nn.Linear(4, 2)), torch.randn(1, 3, 5, dtype=torch.float64)
-    with pytest.warns(Notice, match="float64|f64"):
-        traced = ranvier.torch.trace(model, x)
+    traced = ranvier.torch.trace(model, x)
     assert_same(traced(x), model(x.float()))
 
 

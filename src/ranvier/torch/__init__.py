@@ -8,6 +8,8 @@ from ranvier.torch.buckets import BucketModelConfig, bucket_model_trace
 from ranvier.torch.data_parallel import DataParallel
 from ranvier.torch.module import TracedModule, dynamic_batch, load, replace_weights
 from ranvier.torch.partition import PartitionerConfig
+from ranvier.torch.placement import multicore_context, neuron_cores_context, set_multicore, set_neuron_cores
+from ranvier.torch.sharing import Example, trace_module
 from ranvier.torch.tracing import trace
 from ranvier.torch.training import CompiledStep, compile_step
 
@@ -15,6 +17,7 @@ __all__ = [
     "BucketModelConfig",
     "CompiledStep",
     "DataParallel",
+    "Example",
     "PartitionerConfig",
     "TracedModule",
     "analyze",
@@ -22,6 +25,11 @@ __all__ = [
     "compile_step",
     "dynamic_batch",
     "load",
+    "multicore_context",
+    "neuron_cores_context",
     "replace_weights",
+    "set_multicore",
+    "set_neuron_cores",
     "trace",
+    "trace_module",
 ]

@@ -1,9 +1,7 @@
 """One module that holds a model traced at several shapes."""
 
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,14 +10,14 @@ from torch import Tensor
 from ranvier import flags
 from ranvier.base import files
 from ranvier.base.torch_tensors import to_array
-from ranvier.errors import Notice
-from ranvier.torch.batching import Batching
+from ranvier.torch import batching
 from ranvier.torch.calling.arguments import split_example
 from ranvier.torch.calling.outputs import without_classes
-from ranvier.torch.errors import InputValueError
+from ranvier.torch.errors import InputTypeError, InputValueError
 from ranvier.torch.module import TracedModule
 from ranvier.torch.runtime import Buckets, Runtime
-from ranvier.torch.tracing import compile_call, module_for
+from ranvier.torch.sharing import Maker, compile_together
+from ranvier.torch.tracing import config_of
 
 
 class BucketModelConfig:
@@ -38,7 +36,7 @@ class BucketModelConfig:
         func_kwargs: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
     ) -> None:
         if ignored:
-            warnings.warn("BucketModelConfig ignores options given by position. Name them.", Notice, stacklevel=2)
+            raise InputTypeError("bad-option", "BucketModelConfig takes only the kernel by position. Name the rest.")
         self.bucket_kernel = bucket_kernel
         self.shared_state_buffer = shared_state_buffer
         self.shared_state_buffer_preprocessor = shared_state_buffer_preprocessor
@@ -51,7 +49,7 @@ def _scripted(factory: Callable[[], Any]) -> Any:
 
 def _state_in_order(runtime: Runtime) -> dict[str, list[int]]:
     """The shape of each state tensor: aliased ones in the order of their outputs, or else the model's buffers."""
-    shapes = {port["name"]: port["shape"] for package in runtime.packages for port in package.describe()["state"]}
+    shapes = {port.name: list(port.shape) for package in runtime.packages for port in package.state}
     return {name: shapes[name] for _, (name, _) in sorted(runtime.plans[0].aliased.items())} or shapes
 
 
@@ -68,12 +66,20 @@ def bucket_model_trace(
     if not isinstance(example_inputs, list) or not example_inputs or len(options) != len(example_inputs):
         problem = "example_inputs must be a list with one entry for each bucket"
         raise InputValueError("wrong-inputs", f"{problem}, and so must func_kwargs if it is a list.")
-    kernel, runtimes = _scripted(bucket_config.bucket_kernel), []
-    for index, (inputs, keywords) in enumerate(zip(example_inputs, options, strict=True)):
-        made = func(**keywords)
-        model, aliases = made if isinstance(made, tuple) else (made, None)
-        workdir = None if compiler_workdir is None else Path(compiler_workdir, f"bucket-{index}")
-        runtimes.append(compile_call(model, split_example(model, inputs), settings, aliases, workdir))
+    kernel, configs = _scripted(bucket_config.bucket_kernel), []
+
+    def maker(inputs: Any, keywords: Mapping[str, Any]) -> Maker:
+        def make() -> Any:
+            made = func(**keywords)
+            model, aliases = made if isinstance(made, tuple) else (made, None)
+            configs.append(config_of(model))
+            return model, split_example(model, inputs), aliases
+
+        return make
+
+    makers = {f"bucket_{index}": maker(*pair) for index, pair in enumerate(zip(example_inputs, options, strict=True))}
+    is_cut = bucket_config.shared_state_buffer_preprocessor is not None
+    runtimes = list(compile_together(makers, settings, compiler_workdir, share_state=not is_cut).values())
     first = runtimes[0]
     for index, other in enumerate(runtimes):
         if (other.arguments, without_classes(other.layout)) != (first.arguments, without_classes(first.layout)):
@@ -93,8 +99,8 @@ def bucket_model_trace(
         kernel, factory and _scripted(factory), shared if factory else [], list(map(list, states)), shapes
     )
     plans = [plan for runtime in runtimes for plan in runtime.plans]
-    runtime = replace(first, plans=plans, batching=Batching(), buckets=buckets)
+    runtime = replace(first, plans=plans, batching=batching.common([x.batching for x in runtimes]), buckets=buckets)
     if shared and not factory:
         for name, tensor in zip(states[0], shared, strict=True):
             plans[0].state[name].write_state({name: to_array(tensor)})
-    return module_for(model, runtime)
+    return TracedModule.of(runtime, configs[-1])

@@ -1,62 +1,63 @@
 """Splits a batch among cores."""
 
-import os
+import contextvars
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from ranvier.torch import gradients, placing
 from ranvier.torch.batching import run_in_chunks
 from ranvier.torch.calling.outputs import rebuild
 from ranvier.torch.errors import InputValueError
-from ranvier.torch.module import runtime_of
-
-_DEFAULT_CORES = 2
-"""Of the smallest instance."""
+from ranvier.torch.module import enable_batching, runtime_of
+from ranvier.torch.plan import Plan
 
 
-def _visible_cores() -> int:
-    if listed := os.environ.get("NEURON_RT_VISIBLE_CORES"):
-        spans = re.findall(r"(\d+)(?:-(\d+))?", listed)
-        return len({core for first, last in spans for core in range(int(first), int(last or first) + 1)})
-    return int(os.environ.get("NEURON_RT_NUM_CORES") or _DEFAULT_CORES)
-
-
-def _core(device: Any) -> int:
-    if found := re.fullmatch(r"(?:nc:)?(\d+)", str(device)):
-        return int(found[1])
-    raise InputValueError("bad-option", f"{device!r} does not name a core. Give numbers, or names such as 'nc:0'.")
+def _core(device: Any, count: int) -> int:
+    found = re.fullmatch(r"(?:nc:)?(\d+)", str(device))
+    if not found:
+        raise InputValueError("bad-option", f"{device!r} does not name a core. Give numbers, or names such as 'nc:0'.")
+    if int(found[1]) >= count:
+        problem = f"there is no core {found[1]}: this process has {count}, counted from 0"
+        raise InputValueError("no-such-core", f"{problem}. NEURON_RT_VISIBLE_CORES says which it may use.")
+    return int(found[1])
 
 
 class DataParallel(nn.Module):
-    """Gives each core a share of the batch, and joins the results. The shares run one after another."""
+    """Gives each core a share of the batch, runs them all at once, and joins the results."""
 
     def __init__(
         self, model: Any, device_ids: Sequence[int | str] | None = None, dim: int = 0, set_dynamic_batching: bool = True
     ) -> None:
         super().__init__()
-        self._runtime = runtime_of(model)
+        runtime = runtime_of(model)
+        count = placing.core_count(runtime.packages[0])
         self.module, self.dim = model, dim
-        self.device_ids = list(range(_visible_cores()) if device_ids is None else map(_core, device_ids))
-        if not self.device_ids or self._runtime.is_stateful or self._runtime.buckets:
-            problem = "DataParallel needs at least one core, and a model with neither state nor buckets"
+        self.device_ids = list(range(count)) if device_ids is None else [_core(each, count) for each in device_ids]
+        if not self.device_ids or runtime.is_stateful or any(plan.writes for plan in runtime.plans):
+            problem = "DataParallel needs at least one core, and a model that keeps no state and writes no input"
             raise InputValueError("bad-option", f"{problem}. Load one copy of such a model for each core.")
         self.num_workers = 2 * len(self.device_ids)
         self.split_size = 1
-        self._batching = replace(self._runtime.batching)
+        self._batching = replace(runtime.batching)
         self._dynamic = set_dynamic_batching and dim == 0
         if dim == 0:
-            self._batching.enable()
+            enable_batching(runtime, self._batching)
 
     def disable_dynamic_batching(self) -> None:
         self._dynamic = False
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        runtime, cores = self._runtime, len(self.device_ids)
-        plan, tensors = runtime.plans[0], runtime.arguments.bind(runtime.arguments.by_name(args, kwargs))
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        runtime, cores = runtime_of(self.module), len(self.device_ids)
+        chosen, tensors = runtime.choose(runtime.arguments.bind(runtime.arguments.by_name(args, kwargs)))
+        gradients.check(tensors, ())
+        plan = runtime.plans[chosen]
         split = {name: tensor for name, tensor in tensors.items() if tensor.ndim}
         sizes = {name: tensor.shape[self.dim] for name, tensor in split.items()}
         self.split_size = max(1, max(sizes.values(), default=1) // cores)
@@ -68,9 +69,20 @@ class DataParallel(nn.Module):
                     "wrong-inputs", f"{problem}. Pass {cores * traced}, or batch dynamically on axis 0."
                 )
         if self.dim == 0:
-            return rebuild(runtime.layout, run_in_chunks(plan, tensors, self._batching))
-        shares = [
-            plan.run(tensors | {name: x.chunk(cores, self.dim)[core] for name, x in split.items()})
-            for core in range(cores)
-        ]
-        return rebuild(runtime.layout, [torch.cat(parts, self.dim) for parts in zip(*shares, strict=True)])
+            outputs = run_in_chunks(plan, tensors, self._batching, partial(self._run_all, plan))
+        else:
+            shares = [
+                {**tensors, **{name: x.chunk(cores, self.dim)[n] for name, x in split.items()}} for n in range(cores)
+            ]
+            outputs = [torch.cat(parts, self.dim) for parts in zip(*self._run_all(plan, shares), strict=True)]
+        return rebuild(runtime.layout, gradients.guarded(outputs, list(tensors.values())))
+
+    def _run_all(self, plan: Plan, shares: Sequence[Mapping[str, Tensor]]) -> list[list[Tensor]]:
+        """Threads last only for the call, so none is missing after a fork."""
+        cores = self.device_ids
+        with ThreadPoolExecutor(max(self.num_workers, 1)) as pool:
+            futures = [
+                pool.submit(contextvars.copy_context().run, plan.run, share, cores[index % len(cores)])
+                for index, share in enumerate(shares)
+            ]
+        return [future.result() for future in futures]

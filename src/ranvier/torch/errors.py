@@ -17,3 +17,11 @@ class UnsupportedAttributeError(UnsupportedError, AttributeError):
 
 class UnsupportedRuntimeError(UnsupportedError, RuntimeError):
     pass
+
+
+class InputRuntimeError(InputError, RuntimeError):
+    pass
+
+
+class InputTypeError(InputError, TypeError):
+    pass

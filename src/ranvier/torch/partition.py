@@ -1,7 +1,6 @@
 """Compiles a captured graph into a plan, and decides which ops, if any, fall back to the host."""
 
 import operator
-import warnings
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
@@ -13,12 +12,11 @@ from torch import fx
 
 from ranvier import api
 from ranvier.base.torch_tensors import to_array
-from ranvier.errors import Notice, UnsupportedError
+from ranvier.errors import UnsupportedError, notify
 from ranvier.frontends.torch import (
     Captured,
     Stage,
     has_values,
-    index_limits,
     is_operator,
     is_static,
     needed,
@@ -27,6 +25,8 @@ from ranvier.frontends.torch import (
     to_model,
 )
 from ranvier.options import Settings
+from ranvier.runtime import storage
+from ranvier.runtime.package import Package
 from ranvier.torch.analysis import unsupported
 from ranvier.torch.errors import InputValueError
 from ranvier.torch.plan import DeviceStep, HostStep, Plan
@@ -53,7 +53,7 @@ def host_ops(captured: Captured, config: PartitionerConfig) -> set[fx.Node]:
     ignored = (config.analyze_parameters or {}).get("additional_ignored_ops", ())
     if absent := sorted(set(config.ops_to_partition or ()) - set(captured.histogram)):
         message = f"ops_to_partition names {absent[0]}, which the model does not have. analyze lists its operators."
-        warnings.warn(message, Notice, stacklevel=5)
+        notify(message)
     chosen = {node for node in unsupported(captured) if op_name(node.target) not in ignored}
     return chosen | {
         node for node in needed(captured.module.graph) if op_name(node.target) in (config.ops_to_partition or ())
@@ -111,7 +111,7 @@ def announce(captured: Captured, phase: Mapping[fx.Node, int]) -> None:
             f"\n  {len(found)} x {', '.join(list(dict.fromkeys(found))[:_PLACES_SHOWN])}" for found in places.values()
         ]
         summary = f"{sizes.total()} operators run on the device, in {len(sizes)} subgraphs. These run on the host CPU:"
-        warnings.warn(summary + "".join(lines), Notice, stacklevel=4)
+        notify(summary + "".join(lines))
 
 
 def _value_name(captured: Captured, node: fx.Node) -> str:
@@ -163,17 +163,13 @@ def _stages(captured: Captured, phase: Mapping[fx.Node, int]) -> dict[int, Stage
         outputs += [node for node in captured.state if turn == 0 and any(reader % 2 for reader in readers[node])]
         if outputs or updates[turn]:
             stages[turn] = Stage(calls, [node for node in arriving if turn in readers[node]], outputs, updates[turn])
-    return stages
+    return stages or {0: Stage([], [], [], {})}  # The package is also where the host's part is saved.
 
 
 def compile_plan(captured: Captured, settings: Settings, phase: Mapping[fx.Node, int] | None = None) -> Plan:
     """Without `phase`, everything runs on the device."""
     phase, name = phase or {}, partial(_value_name, captured)
-    stored = {**captured.weights, **captured.state}
-    if empty := [node for node, tensor in stored.items() if not has_values(tensor)]:
-        problem = f"{captured.names[empty[0]]} is a meta or fake tensor, with no values"
-        raise InputValueError("wrong-weights", f"{problem}. Load the model's weights before tracing.")
-    state = {captured.names[node]: to_array(tensor) for node, tensor in captured.state.items()}
+    state = {captured.names[node]: to_array(x) if has_values(x) else None for node, x in captured.state.items()}
     stages = _stages(captured, phase)
     steps: list[DeviceStep | HostStep] = []
     for turn in range(max([*phase.values(), *stages]) + 1):
@@ -188,6 +184,9 @@ def compile_plan(captured: Captured, settings: Settings, phase: Mapping[fx.Node,
             steps.append(DeviceStep(package, list(map(name, stage.inputs)), list(map(name, stage.outputs)), pairs))
         elif turn % 2:
             steps += [_host_step(captured, node) for node in phase if phase[node] == turn]
+    packages = [step.package for step in steps if isinstance(step, DeviceStep)]
+    if len(packages) > 1:
+        Package.combine({f"part_{index}": package for index, package in enumerate(packages)})
     on_host = {operand for node, turn in phase.items() if turn % 2 for operand in node.all_input_nodes}
     on_host.update(captured.outputs if any(phase.values()) else ())
 
@@ -201,7 +200,13 @@ def compile_plan(captured: Captured, settings: Settings, phase: Mapping[fx.Node,
         {name(node): name(captured.updates[node]) for node in captured.inputs if node in captured.updates},
         for_host(captured.weights),
         for_host(captured.constants),
-        [(name(node), lowest, highest, source) for node, lowest, highest, source in index_limits(captured)],
+        state_types={captured.names[node]: _type(node) for node in captured.state},
+        strides={
+            name(node): tuple(x) for node, x in getattr(captured, "strides", {}).items() if node in captured.inputs
+        },
+        from_start=[name(node) for node in getattr(captured, "from_start", ()) if node in captured.inputs],
+        tied=dict(getattr(captured, "tied", {})),
+        constants={captured.names[node]: storage.digest(to_array(x)) for node, x in captured.constants.items()},
     )
 
 

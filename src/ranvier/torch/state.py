@@ -1,40 +1,14 @@
-"""State that stays on the device: the vendor's `input_output_aliases`, and the outputs that stand for it."""
+"""Makes state of tensors that the model does not itself write, as the vendor's `input_output_aliases` does."""
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
-import torch
-from torch import Tensor
-from torch.utils import _pytree as pytree
+from torch import Tensor, fx, nn
 
 from ranvier.errors import InputError
 from ranvier.frontends.torch import Captured, memory_of
-
-
-class DeviceTensor(Tensor):
-    """An output that is aliased to state. It is read from the device each time that it is used, and not before."""
-
-    read: partial[Tensor]
-
-    @staticmethod
-    def __new__(cls, shape: Sequence[int], dtype: torch.dtype, read: partial[Tensor]) -> "DeviceTensor":
-        tensor: DeviceTensor = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype)
-        tensor.read = read
-        return tensor
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(func, "__self__", None) in (Tensor.shape, Tensor.dtype):
-            with torch._C.DisableTorchFunctionSubclass():
-                return func(*args)
-        return cls.__torch_dispatch__(func, types, args, kwargs)
-
-    @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        args, kwargs = pytree.tree_map_only(cls, lambda tensor: tensor.read(), (args, kwargs or {}))
-        return func(*args, **kwargs)
 
 
 def with_aliases(
@@ -65,13 +39,36 @@ def with_aliases(
             )
             raise InputError("wrong-state", f"{problem}. State must keep its shape and type.")
         state[old], updates[old], aliased[index] = tensor, captured.outputs[index], name
-    changed = replace(
+    outputs = [node for index, node in enumerate(captured.outputs) if index not in aliased]
+    return replace(_with_state(captured, state, updates), outputs=outputs), aliased
+
+
+def held_by(owner: nn.Module | None, path: str) -> object:
+    """What a path such as `cache.layers[0].keys` leads to, or `None`."""
+    found: Any = owner
+    for key in re.findall(r"[^.\[\]'\"]+", path):
+        if isinstance(found, list | tuple):
+            found = found[int(key)] if key.isdecimal() and int(key) < len(found) else None
+        elif isinstance(found, dict):
+            found = next((value for name, value in found.items() if str(name) == key), None)
+        else:
+            found = getattr(found, key, None)
+    return found
+
+
+def with_shared(captured: Captured, names: Collection[str]) -> Captured:
+    """Makes state of the tensors that this call only reads, and another call of the model changes."""
+    stored = {**captured.weights, **captured.constants}
+    shared = {node: tensor for node, tensor in stored.items() if captured.names[node] in names}
+    return _with_state(captured, {**captured.state, **shared}, {**captured.updates, **{node: node for node in shared}})
+
+
+def _with_state(captured: Captured, state: Mapping[fx.Node, Tensor], updates: Mapping[fx.Node, fx.Node]) -> Captured:
+    return replace(
         captured,
         inputs=[node for node in captured.inputs if node not in state],
-        outputs=[node for index, node in enumerate(captured.outputs) if index not in aliased],
         weights={node: tensor for node, tensor in captured.weights.items() if node not in state},
         constants={node: tensor for node, tensor in captured.constants.items() if node not in state},
         state=state,
         updates=updates,
     )
-    return changed, aliased

@@ -1,7 +1,8 @@
 """`trace`: from a model and example inputs to a module that runs its package."""
 
-import warnings
-from collections.abc import Callable, Mapping, Sequence
+import difflib
+import inspect
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,20 +13,24 @@ from torch.utils import _pytree as pytree
 
 from ranvier import flags
 from ranvier.base import files
-from ranvier.errors import Notice
+from ranvier.errors import notify
 from ranvier.frontends.torch import Captured
 from ranvier.options import Settings
 from ranvier.torch import partition, verification
 from ranvier.torch.batching import batching_for
 from ranvier.torch.calling.arguments import split_example
 from ranvier.torch.capture import capture, owner_of
+from ranvier.torch.errors import InputTypeError
 from ranvier.torch.module import TracedModule
 from ranvier.torch.partition import PartitionerConfig
 from ranvier.torch.runtime import Runtime
-from ranvier.torch.state import with_aliases
+from ranvier.torch.state import held_by, with_aliases, with_shared
 
 Placer = Callable[[Captured], Mapping[fx.Node, int]]
 """Gives each call its turn, as `partition.phases` does."""
+
+_WITHOUT_EFFECT = frozenset({"strict", "check_trace", "check_tolerance", "verbose"})
+"""Keywords that scripts bring along from `torch.jit.trace` and Inf1. None can change a result."""
 
 
 def trace(
@@ -49,15 +54,13 @@ def trace(
     change nothing, because weights can always be replaced and compiling never needs a device.
     """
     func = unknown.pop("model", None) if func is None else func
-    if ignored:
-        message = f"trace takes two positional arguments, and ignores the other {len(ignored)}. Pass options by name."
-        warnings.warn(message, Notice, stacklevel=2)
-    if unknown:
-        warnings.warn(f"trace ignores arguments that it does not know: {', '.join(unknown)}.", Notice, stacklevel=2)
+    check_unused(ignored, unknown, _WITHOUT_EFFECT)
     place: Placer | None = None
     if config := partitioner_config:
-        compiler_args = (config.trace_kwargs or {}).get("compiler_args", compiler_args)
-        compiler_workdir = (config.trace_kwargs or {}).get("compiler_workdir", compiler_workdir)
+        more = dict(config.trace_kwargs or {})
+        compiler_args = more.pop("compiler_args", compiler_args)
+        compiler_workdir = more.pop("compiler_workdir", compiler_workdir)
+        check_unused((), more, {*_WITHOUT_EFFECT, "inline_weights_to_neff", "cpu_backend"})
 
         def place(captured: Captured) -> Mapping[fx.Node, int]:
             phase = partition.phases(captured, partition.host_ops(captured, config))
@@ -71,6 +74,23 @@ def trace(
     )
 
 
+def check_unused(positional: Sequence[Any], keywords: Collection[str], harmless: Collection[str]) -> None:
+    """The vendor's `trace` drops what it does not know. A dropped input or option would change the result."""
+    if not all(isinstance(value, str | None) for value in positional):
+        problem = f"trace takes two positional arguments, and got {2 + len(positional)}"
+        raise InputTypeError("bad-option", f"{problem}. Put the example inputs in one tuple, and name the options.")
+    if unknown := [name for name in keywords if name not in harmless]:
+        similar = difflib.get_close_matches(unknown[0], inspect.signature(trace).parameters, 1)
+        advice = f" Did you mean {similar[0]}?" if similar else ""
+        raise InputTypeError("bad-option", f"trace has no argument {unknown[0]}.{advice}")
+    if any(isinstance(value, str) and value.startswith("-") for value in positional):
+        raise InputTypeError("bad-option", "trace takes the compiler's flags only by name, as compiler_args.")
+    if positional:
+        notify(f"trace takes two positional arguments, and ignores the other {len(positional)}. Pass options by name.")
+    if keywords:
+        notify(f"these arguments of trace have no effect: {', '.join(keywords)}.")
+
+
 def compile_call(
     function: Any,
     example: tuple[Sequence[Any], Mapping[str, Any]],
@@ -79,10 +99,14 @@ def compile_call(
     workdir: files.StrPath | None = None,
     place: Placer | None = None,
     verify: bool = False,
+    shared: Collection[str] = (),
 ) -> Runtime:
-    call = capture(function, *example, state=list(aliases or ()))
+    """`shared` names the tensors that other calls of the model change."""
+    changing = [tensor for name in shared if isinstance(tensor := held_by(owner_of(function), name), Tensor)]
+    call = capture(function, *example, state=[*(aliases or ()), *changing])
     inputs = [leaf for leaf in pytree.tree_leaves(example) if isinstance(leaf, Tensor)]
     captured, aliased = with_aliases(call.graph, aliases or {}, inputs)
+    captured = with_shared(captured, shared)
     phase = place(captured) if place else {}
     partition.announce(captured, phase)
     if workdir is not None:
@@ -99,16 +123,17 @@ def compile_call(
         call.arguments,
         call.layout,
         [replace(plan, aliased={index: (name, types[index]) for index, name in aliased.items()})],
-        batching_for(captured, function, example),
+        batching_for(captured, call.function, example),
         dtype=own_type if isinstance(own_type, torch.dtype) else next(iter(floats), torch.float32),
     )
-    for path, tensor in zip(call.arguments.tensors, inputs, strict=True):
-        if path in aliased.values():
-            runtime.upload(0, path, tensor)
     if verify:
         verification.verify(call.function, example, captured, runtime)
     return runtime
 
 
 def module_for(function: Any, runtime: Runtime) -> TracedModule:
-    return TracedModule.of(runtime, getattr(owner_of(function), "config", None))
+    return TracedModule.of(runtime, config_of(function))
+
+
+def config_of(function: Any) -> Any:
+    return getattr(owner_of(function), "config", None)

@@ -1,6 +1,12 @@
 """How a call's arguments map to the flat tensors of a compiled model."""
 
+import dataclasses
+import enum
+import hashlib
 import inspect
+import secrets
+import types
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,12 +18,60 @@ from torch.utils import _pytree as pytree
 from ranvier.errors import InputError
 
 _BY_VALUE = (type(None), bool, int, float, complex, str, bytes, slice, range, torch.dtype, torch.device)
+_DEPTH = 5
+_identities: dict[int, tuple[str, object]] = {}
+"""By address, while the object lives. One that cannot say when it dies is kept alive."""
 
 
 def _spell(value: Any) -> str:
     """Equal for two frozen values only if the model cannot tell them apart."""
     value = value.item() if isinstance(value, np.generic) else value
-    return repr(value) if isinstance(value, _BY_VALUE) else f"the {type(value).__name__} at {id(value):#x}"
+    if isinstance(value, _BY_VALUE):
+        return repr(value)
+    if isinstance(value, enum.Enum):
+        return f"{type(value).__name__}.{value.name}"
+    fingerprint = hashlib.sha256(_contents(value, _DEPTH).encode(errors="replace")).hexdigest()
+    return f"the {type(value).__name__} with the fingerprint {fingerprint[:16]}"
+
+
+def _contents(value: Any, depth: int) -> str:
+    """A record of plain values is told by those values. Anything else is told by which object it is."""
+    if isinstance(value, (*_BY_VALUE, enum.Enum, np.generic)):
+        return repr(value)
+    if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+        return f"{value.dtype}{value.shape}{hashlib.sha256(value.tobytes()).hexdigest()}"
+    fields = _fields(value) if depth else None
+    if fields is None:
+        return _identity(value)
+    listed = ", ".join(f"{name}={_contents(field, depth - 1)}" for name, field in fields)
+    return f"{type(value).__module__}.{type(value).__qualname__}({listed})"
+
+
+def _fields(value: Any) -> list[tuple[str, Any]] | None:
+    if isinstance(value, list | tuple):
+        return [("", item) for item in value]
+    if isinstance(value, set | frozenset):
+        return [("", item) for item in sorted(value, key=repr)]
+    if isinstance(value, dict):
+        return [(repr(key), item) for key, item in value.items()]
+    if isinstance(value, torch.Tensor | types.ModuleType) or callable(value):
+        return None
+    if dataclasses.is_dataclass(value):
+        return [(field.name, getattr(value, field.name, None)) for field in dataclasses.fields(value)]
+    return list(vars(value).items()) if getattr(value, "__dict__", None) else None
+
+
+def _identity(value: Any) -> str:
+    """Unlike an address, it is never given to another object, in this process or in one that loads the module."""
+    if inspect.ismethod(value):  # Each mention of a method makes a new object.
+        return _identity(value.__func__) + _identity(value.__self__)
+    if id(value) not in _identities:
+        try:
+            weakref.finalize(value, _identities.pop, id(value), None)
+            _identities[id(value)] = secrets.token_hex(8), None
+        except TypeError:
+            _identities[id(value)] = secrets.token_hex(8), value
+    return _identities[id(value)][0]
 
 
 def _leaves(name: str, value: Any) -> dict[str, Any]:
