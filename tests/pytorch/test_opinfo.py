@@ -27,18 +27,17 @@ GAPS = {
         linalg.lu_solve linalg.qr lu_solve lu_unpack matrix_exp ormqr qr
     """,
     "special functions that are not written": """
-        igamma igammac polygamma.polygamma_n_0 polygamma.polygamma_n_1 polygamma.polygamma_n_2 polygamma.polygamma_n_3
-        polygamma.polygamma_n_4 special.airy_ai special.bessel_j0 special.bessel_j1 special.bessel_y0 special.bessel_y1
+        igamma igammac special.airy_ai special.bessel_j0 special.bessel_j1 special.bessel_y0 special.bessel_y1
         special.chebyshev_polynomial_t special.chebyshev_polynomial_u special.chebyshev_polynomial_v
         special.chebyshev_polynomial_w special.hermite_polynomial_h special.hermite_polynomial_he
         special.laguerre_polynomial_l special.legendre_polynomial_p special.modified_bessel_k0
-        special.modified_bessel_k1 special.polygamma.special_polygamma_n_0 special.scaled_modified_bessel_k0
+        special.modified_bessel_k1 special.scaled_modified_bessel_k0
         special.scaled_modified_bessel_k1 special.shifted_chebyshev_polynomial_t special.shifted_chebyshev_polynomial_u
-        special.shifted_chebyshev_polynomial_v special.shifted_chebyshev_polynomial_w special.spherical_bessel_j0
+        special.shifted_chebyshev_polynomial_v special.shifted_chebyshev_polynomial_w
         special.zeta
     """,
     "rare ops with no decomposition in PyTorch or here": """
-        _segment_reduce.lengths _segment_reduce.offsets frexp hash_tensor histogram histogramdd nextafter
+        _segment_reduce.lengths _segment_reduce.offsets frexp hash_tensor histogram histogramdd
         nn.functional.fractional_max_pool2d nn.functional.fractional_max_pool3d
         nn.functional.linear_cross_entropy.chunked nn.functional.linear_cross_entropy.chunked_none resize_as_
     """,

@@ -6,6 +6,7 @@ from functools import wraps
 from typing import Any
 
 import torch
+from numpy.polynomial import Polynomial
 from torch import Tensor
 
 from ranvier.frontends.torch.registry import at_least_float32, aten, decomposition
@@ -158,6 +159,52 @@ def digamma(x: Tensor) -> Tensor:
     offset = torch.where(x < 0, x, 0.5) - torch.where(x < 0, x, 0.0).round()
     reflected = torch.where(offset == 0, math.nan, value - math.pi / (math.pi * offset).tan())
     return torch.where(x < 0, reflected, value)
+
+
+_BERNOULLI = {2: 1 / 6, 4: -1 / 30, 6: 1 / 42, 8: -1 / 30, 10: 5 / 66}
+_HIGHEST_POLYGAMMA = 8
+
+
+@real_function(aten.polygamma, aten.special_polygamma)
+def polygamma(order: int, x: Tensor) -> Any:
+    """The first terms of its sum and Euler and Maclaurin's formula for the rest, reflected for a negative operand."""
+    if order == 0:
+        return digamma(x)
+    if order > _HIGHEST_POLYGAMMA:
+        return NotImplemented
+    positive, start = torch.where(x < 0, 1 - x, x), _STIRLING_START + order
+    inverse, sign = 1 / (positive + start), (-1) ** (order + 1)
+    tail = [math.factorial(order - 1), math.factorial(order) / 2]
+    tail += [_BERNOULLI.get(k, 0) * math.factorial(k + order - 1) / math.factorial(k) for k in range(2, 11)]
+    total = _polynomial(inverse, tail) * inverse**order
+    for step in reversed(range(start)):
+        total = total + math.factorial(order) * (1 / (positive + step)) ** (order + 1)
+    # Each derivative of the cotangent is a polynomial in it.
+    derivative = Polynomial([0, 1])
+    for _ in range(order):
+        derivative = derivative.deriv() * Polynomial([-1, 0, -1])
+    offset = torch.where(x < 0, x, 0.5) - torch.where(x < 0, x, 0.0).round()
+    cotangent = 1 / (math.pi * torch.where(offset == 0, 0.5, offset)).tan()
+    reflected = -total - math.pi ** (order + 1) * _polynomial(cotangent, derivative.coef.tolist())
+    return torch.where(x < 0, torch.where(offset == 0, sign * math.inf, reflected), sign * total)
+
+
+@real_function(aten.special_spherical_bessel_j0)
+def spherical_bessel(x: Tensor) -> Tensor:
+    usual = torch.where((x.abs() < 1e-4) | x.isinf(), 1, x)
+    return torch.where(x.isinf(), 0, torch.where(x.abs() < 1e-4, 1, usual.sin() / usual))
+
+
+@decomposition(aten.nextafter)
+def next_after(x: Tensor, towards: Tensor) -> Any:
+    x, towards = (each.to(torch.result_type(x, towards)) for each in (x, towards))
+    integer = {2: torch.int16, 4: torch.int32}.get(x.dtype.itemsize)
+    if integer is None:
+        return NotImplemented
+    stepped = x.view(integer) + torch.where((towards > x) == (x > 0), 1, -1).to(integer)
+    smallest = torch.where(towards < 0, torch.iinfo(integer).min + 1, 1).to(integer)
+    result = torch.where(x == 0, smallest, stepped).view(x.dtype)
+    return torch.where(x.isnan(), x, torch.where((x == towards) | towards.isnan(), towards, result))
 
 
 _BESSEL_SWITCH = 9.0
