@@ -16,6 +16,7 @@ GAPS = {
         narrow nn.functional.ctc_loss nn.functional.gaussian_nll_loss nonzero repeat_interleave tensor_split unique
         unique_consecutive
     """,
+    "float64, which has to be allowed": "float_power",
     "sparse tensors": "sparse.mm.reduce sparse.sampled_addmm to_sparse",
     "eigenvalues and singular values need an iteration that is not written": """
         linalg.cond linalg.eig linalg.eigh linalg.eigvals linalg.eigvalsh linalg.matrix_norm linalg.matrix_rank
