@@ -120,10 +120,9 @@ class _Text:
 
     def psum_in_loops(self) -> Iterator[_Breach]:
         """Only the bodies of device loops may be nested functions."""
-        for body in self._kernel.nodes:
-            for call in body_nodes(body) if isinstance(body, Function) else ():
+        for body in (node for node in self._kernel.nodes if isinstance(node, Function)):
+            for call in body_nodes(body):
                 if isinstance(call, ast.Call) and self._name(call.func) in ("nc_matmul", "nc_transpose"):
-                    assert isinstance(body, Function)
                     dst = argument(call, 0, "dst")
                     made = self._allocation(dst)
                     if made and made.memory == "psum" and _variable(dst) not in bound_names(body):

@@ -174,6 +174,13 @@ class Instruction:
     """Its place in its core's program. Each loop body counts once, and a loop's start and end take a place each."""
 
     @property
+    def dst(self) -> Access:
+        """The first output of an instruction that writes a tensor."""
+        dst = self.outputs[0]
+        assert isinstance(dst, Access)
+        return dst
+
+    @property
     def writes(self) -> list[Access]:
         return [output for output in self.outputs if isinstance(output, Access)]
 

@@ -105,7 +105,7 @@ class Replay:
             values, marks = memory.fetch(instruction, Place(memory.static(instruction, instruction.inputs[0])))
             sent.append((values.copy(), marks))
         for core, (instruction, memory) in enumerate(zip(instructions, memories, strict=True)):
-            sender, dst = instruction.options["recv_from_rank"], instruction.writes[0]
+            sender, dst = instruction.options["recv_from_rank"], instruction.dst
             values, marks = sent[sender]
             if instructions[sender].options["send_to_rank"] != core:
                 raise Fault("nki-race", f"core {core} receives from core {sender}, which does not send to it")

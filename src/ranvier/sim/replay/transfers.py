@@ -161,7 +161,7 @@ class Transfers:
     def dma_copy(self, instruction: Instruction) -> None:
         skip = instruction.options["skip"]
         source = self.resolve(instruction, instruction.inputs[0], skip)
-        target = self.resolve(instruction, _first_output(instruction), skip)
+        target = self.resolve(instruction, instruction.dst, skip)
         if source and target:
             values, marks = self.fetch(instruction, source)
             self.deliver(instruction, target, values, marks, source.kept, instruction.options.get("axes"))
@@ -169,7 +169,7 @@ class Transfers:
     dma_transpose = dma_copy
 
     def dma_compute(self, instruction: Instruction) -> None:
-        dst = _first_output(instruction)
+        dst = instruction.dst
         places = [self.resolve(instruction, each, instruction.options["skip"]) for each in (dst, *instruction.inputs)]
         target, *sources = places
         if target is None or None in sources:
@@ -208,19 +208,13 @@ class Transfers:
         self.registers[register] = (value + 2**31) % 2**32 - 2**31
 
     def register_store(self, instruction: Instruction) -> None:
-        dst = self.static(instruction, _first_output(instruction))
+        dst = self.static(instruction, instruction.dst)
         value = np.full(dst.shape, self.number(instruction.inputs[0])).astype(NUMPY[dst.dtype])
         self.deliver(instruction, Place(dst), value, None)
 
     def device_print(self, instruction: Instruction) -> None:
         values, _ = self.fetch(instruction, Place(self.static(instruction, instruction.inputs[0])))
         print(instruction.options["prefix"], values)
-
-
-def _first_output(instruction: Instruction) -> Access:
-    dst = instruction.outputs[0]
-    assert isinstance(dst, Access)
-    return dst
 
 
 def _legal_indices(access: Access) -> tuple[int, int]:

@@ -24,7 +24,7 @@ def check(survey: Survey) -> Iterator[Breach]:
         else:
             yield from _in_hbm(survey, instruction, sources, results)
     for first, second in pairwise(survey.each("all_gather")):
-        if second.position == first.position + 1 and not first.writes[0].storage.on_chip:
+        if second.position == first.position + 1 and not first.dst.storage.on_chip:
             yield Breach("R36", "this `all_gather` directly follows another", second.site)
 
 

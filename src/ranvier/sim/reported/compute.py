@@ -46,7 +46,7 @@ def _refused_on_v2(survey: Survey) -> Iterator[Breach]:
             if dtype not in WORDS or op not in _INTEGER_OPS_OF_GPSIMD:
                 yield Breach("R18", f"nl.{op} of {dtype} runs on GpSimd on {chip}", instruction.site)
     for instruction in survey.each("nc_transpose", "nc_matmul"):
-        if instruction.engine == "tensor" and (dtype := instruction.writes[0].dtype) != "float32":
+        if instruction.engine == "tensor" and (dtype := instruction.dst.dtype) != "float32":
             yield Breach("R30", f"the Tensor engine transposes into {dtype} on {chip}", instruction.site)
 
 

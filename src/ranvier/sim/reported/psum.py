@@ -20,7 +20,7 @@ class _Chain:
 
 
 def check(survey: Survey) -> Iterator[Breach]:
-    summed = {each.writes[0].storage for each in survey.each("nc_matmul") if each.options["accumulate"]}
+    summed = {each.dst.storage for each in survey.each("nc_matmul") if each.options["accumulate"]}
     for tile, uses in survey.uses.items():
         if tile.memory != "psum":
             continue
@@ -40,7 +40,7 @@ def _chains(survey: Survey, tile: Storage, uses: list[Instruction]) -> Iterator[
                 for chain in chains if access.storage is tile else ():
                     chain.read = chain.read or _meet(chain.place, access)
             continue
-        dst = use.writes[0]
+        dst = use.dst
         if not use.options.get("accumulate"):
             chains = [chain for chain in chains if not _meet(chain.place, dst)]
             if not survey.target.psum_holds_several_sums and any(chain.terms > 1 for chain in chains):

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import chain
 
 from ranvier.sim.trace import Access, CoreTrace, Instruction, Loop, Storage, Trace
 
@@ -39,5 +40,4 @@ class Survey:
                         self.shifted.append((item, operand))
 
     def each(self, *ops: str) -> Iterator[Instruction]:
-        for op in ops:
-            yield from self._by_op.get(op, ())
+        return chain.from_iterable(self._by_op.get(op, ()) for op in ops)

@@ -24,8 +24,7 @@ def check(survey: Survey) -> Iterator[Breach]:
         if not tensor.on_chip and prod(tensor.shape) > ELEMENTS_MAX:
             yield from _far_elements(tensor, uses)
     for instruction in survey.each("dma_copy"):
-        dst, src = instruction.outputs[0], instruction.inputs[0]
-        assert isinstance(dst, Access)
+        dst, src = instruction.dst, instruction.inputs[0]
         if (src.strides[0] < 0 and src.shape[0] > 1) or (dst.strides[0] < 0 and dst.shape[0] > 1):
             yield Breach("R29", "a pattern in HBM has a negative stride on its first axis", instruction.site)
     for instruction in survey.each("sendrecv"):
@@ -95,7 +94,7 @@ def _descriptors(survey: Survey) -> Iterator[Breach]:
         return
     total = 0
     for instruction in copies:
-        src, dst = instruction.inputs[0], instruction.writes[0]
+        src, dst = instruction.inputs[0], instruction.dst
         if not src.shift and not dst.shift:
             total += max(src.nbytes // src.run_bytes, dst.nbytes // dst.run_bytes)
         if total > DESCRIPTORS_MAX:
