@@ -125,7 +125,7 @@ class Runtime:
 
     def nrt_get_model_tensor_info(self, handle, result):
         model = self.models[handle]
-        listed = [(0, spec) for spec in model.inputs] + [(1, spec) for spec in model.outputs]
+        listed = [(0, spec) for spec in model.inputs] + [(1, spec) for spec in reversed(model.outputs)]
         entries = [
             struct.pack(TENSOR_INFO, spec["name"].encode(), usage, spec["size"], 0, 0, 0) for usage, spec in listed
         ]

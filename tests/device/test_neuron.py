@@ -68,6 +68,29 @@ def test_the_first_run_builds_what_is_missing_and_the_cache_keeps_it(toolchain, 
     assert toolchain.runs == 1
 
 
+def test_the_documented_call_serves_once_the_vendors_internals_have_moved(toolchain, nrt):
+    pytest.importorskip("jax")
+    os.environ["INTERNALS_MOVED"] = "1"
+    lines = [
+        f"c{n} = f32[] constant({n})  b{n} = f32[8] broadcast(c{n})  y{n} = f32[8] add(x, b{n})" for n in range(12)
+    ]
+    result = f"({', '.join(['f32[8]'] * 12)}) tuple({', '.join(f'y{n}' for n in range(12))})"
+    model = ranvier.compile(
+        f"HloModule m\nENTRY e {{ x = f32[8] parameter(0)  {'  '.join(lines)}  ROOT t = {result} }}"
+    )
+    x = np.linspace(1, 8, 8, dtype=np.float32)
+    assert_array_equal(model.run(x), [x + n for n in range(12)])
+
+
+def test_a_neff_that_does_not_fit_its_launch_is_not_run(toolchain, nrt):
+    model = built(counter())
+    neffs = {name: launch.neff for name, launch in model.launches().items()}
+    model.set_neffs(dict(zip(neffs, reversed(neffs.values()), strict=True)))
+    with pytest.raises(InputError, match=r"wrong-toolchain.*does not fit"):
+        model.run(ramp())
+    assert not nrt.launches
+
+
 def test_weights_and_state_are_uploaded_once_and_tensors_are_reused(toolchain, nrt):
     model = built(counter())
     model.run(ramp())

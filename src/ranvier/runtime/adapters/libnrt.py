@@ -13,7 +13,7 @@ from .base import DeviceError
 
 LIBRARY_PATHS = ("libnrt.so.1", "/opt/aws/neuron/lib/libnrt.so.1")
 ON_DEVICE = 0
-INPUT, OUTPUT = 0, 1
+_INPUT, _OUTPUT = 0, 1
 _NO_FRAMEWORK = 1
 
 
@@ -189,14 +189,14 @@ class Runtime:
                 "one, and cannot change. Compile all the models of one process with the same --lnc.",
             )
 
-    def tensor_sizes(self, model: c_void_p) -> dict[tuple[int, str], int]:
-        """The bytes of each of a loaded NEFF's tensors, by usage and name."""
+    def tensor_sizes(self, model: c_void_p) -> tuple[dict[str, int], dict[str, int]]:
+        """The bytes of each input of a loaded NEFF, and of each output, by name."""
         found = POINTER(TensorInfoArray)()
         check(self.library.nrt_get_model_tensor_info(model, byref(found)), "describe a NEFF")
         tensors = (TensorInfo * found.contents.count).from_address(ctypes.addressof(found.contents.tensors))
-        sizes = {(tensor.usage, tensor.name.decode()): tensor.size for tensor in tensors}
+        inputs, outputs = ({x.name.decode(): x.size for x in tensors if x.usage == use} for use in (_INPUT, _OUTPUT))
         self.library.nrt_free_model_tensor_info(found)
-        return sizes
+        return inputs, outputs
 
 
 _started: Runtime | None = None

@@ -14,6 +14,7 @@ import numpy as np
 
 from . import libnrt, machine, toolchain
 from .base import Adapter, Array, Buffer, DeviceError, Launch, Neff
+from .binding import Binding, bind
 from .libnrt import Runtime, Status, check
 
 # The runtime reports that a launch made a NaN. That is a value like any other, as it is on a CPU.
@@ -65,8 +66,7 @@ class _Tensor:
 class _Loaded:
     runtime: Runtime
     handle: c_void_p
-    sizes: Mapping[tuple[int, str], int] = field(default_factory=dict)
-    binding: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
+    binding: Binding = field(init=False)
 
     def __del__(self) -> None:
         if self.runtime.is_usable:
@@ -148,15 +148,15 @@ class Neuron(Adapter):
         if launch not in self._models:
             self._models[launch] = self._load(launch)
         model = self._models[launch]
-        fresh = {place: name for name, place in model.binding["results"].items()}
+        binding = model.binding
         results = [
-            self._allocate(model.sizes[libnrt.OUTPUT, fresh[place]]) if argument is None else buffers[argument]
+            self._allocate(binding.results[place][1]) if argument is None else buffers[argument]
             for place, argument in enumerate(launch.in_place)
         ]
         request = _Request(launch.name, model, list(buffers), results)
-        self._fill(request.inputs, {name: buffers[place] for name, place in model.binding["inputs"].items()})
-        aliased = {name: buffers[place] for name, place in model.binding["aliases"].items()}
-        self._fill(request.outputs, aliased | {name: results[place] for place, name in fresh.items()})
+        self._fill(request.inputs, {name: buffers[place] for name, place in binding.inputs.items()})
+        aliased = {name: buffers[place] for name, place in binding.aliases.items()}
+        self._fill(request.outputs, aliased | {name: results[place] for place, (name, _) in binding.results.items()})
         self._submit(request)
         return results
 
@@ -264,22 +264,5 @@ class Neuron(Adapter):
         else:
             self._with_room(lambda: self._nrt.nrt_load(*where, byref(handle)), action)
         model = _Loaded(self._runtime, handle)
-        model.sizes, model.binding = self._runtime.tensor_sizes(handle), neff.binding
-        _require_bound(launch, model)
+        model.binding = bind(launch, neff, *self._runtime.tensor_sizes(handle))
         return model
-
-
-def _require_bound(launch: Launch, model: _Loaded) -> None:
-    """The NEFF must ask for exactly the tensors that it will be given."""
-    given = [size * dtype.itemsize for size, dtype in launch.parameters]
-    expected = {(libnrt.INPUT, name): given[place] for name, place in model.binding["inputs"].items()}
-    expected |= {(libnrt.OUTPUT, name): given[place] for name, place in model.binding["aliases"].items()}
-    results = {(libnrt.OUTPUT, name) for name in model.binding["results"]}
-    wrong = [key for key, size in model.sizes.items() if key not in results and expected.get(key) != size]
-    wrong += [key for key in results if key not in model.sizes]
-    if wrong:
-        raise DeviceError(
-            "wrong-toolchain",
-            f"the NEFF of {launch.name} and its toolchain disagree about the tensor {wrong[0][1]}. "
-            f"{toolchain.INSTALL} Then run `ranvier build` again.",
-        )

@@ -17,8 +17,6 @@ import numpy as np
 from . import machine
 from .base import DeviceError, Launch, Neff
 
-ALIAS_SUFFIX = ".must_alias_input"
-"""The toolchain adds this to the name of an argument that the kernel writes."""
 RELEASES: dict[tuple[int, ...], tuple[int, ...]] = {(0, 6): (2, 27), (0, 7): (2, 28)}
 """The `neuronx-cc` that was released with each `nki` that can read Ranvier's kernels."""
 INSTALL = (
@@ -58,7 +56,7 @@ def versions() -> dict[str, str]:
 
 def build(launch: Launch) -> Neff:
     data, report = assemble(launch.source, launch.name, launch.target, launch.lnc, launch.parameters)
-    return Neff(np.frombuffer(data, np.uint8), _binding(launch, report), versions())
+    return Neff(np.frombuffer(data, np.uint8), report, versions())
 
 
 def assemble(
@@ -107,9 +105,7 @@ def assemble(
 
 def _environment(target: str, lnc: int) -> dict[str, str]:
     # NEURON_CC_FLAGS was meant for the graph compiler, and may hold flags that only Ranvier knows.
-    environment = {
-        key: value for key, value in os.environ.items() if key not in ("NEURON_CC_FLAGS", "NKI_ARTIFACTS_DIR")
-    }
+    environment = {key: value for key, value in os.environ.items() if key != "NEURON_CC_FLAGS"}
     return environment | {
         machine.TARGET_VARIABLE: machine.core_design(target),
         machine.LNC_VARIABLE: str(lnc),
@@ -130,20 +126,3 @@ def _refusal(function: str, tools: Mapping[str, str], done: subprocess.Completed
         f"{named} could not compile {function}, and ended with {ending}:\n{log}\n"
         "A smaller --max-instructions or another --lnc may get past it. Please report it to Ranvier.",
     )
-
-
-def _binding(launch: Launch, report: Mapping[str, Any]) -> dict[str, Any]:
-    """Which argument or result stands behind each of the NEFF's names.
-
-    Inputs have the parameters' names. An argument that is written is also an output, and the others are the results.
-    """
-    places = {name: place for place, name in enumerate(report["parameters"])}
-    inputs = {name: places.get(name.removesuffix(ALIAS_SUFFIX)) for name in report["inputs"]}
-    aliases = {report["outputs"][output]: inputs[report["inputs"][source]] for source, output in report["aliases"]}
-    names = [name for name in report["outputs"] if name not in aliases]
-    fresh = [place for place, argument in enumerate(launch.in_place) if argument is None]
-    if None in inputs.values() or len(names) != len(fresh):
-        problem = f"the toolchain gave {launch.name} the tensors {report['inputs'] + report['outputs']}"
-        raise DeviceError("wrong-toolchain", f"{problem}, which are not its arguments and results. {INSTALL}")
-    results = dict(zip(names, fresh, strict=True))
-    return {"inputs": inputs, "aliases": aliases, "results": results, "collectives": report["collectives"]}

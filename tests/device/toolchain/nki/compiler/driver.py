@@ -11,7 +11,7 @@ def compile_to_bir(kernel_func, *, frontend, inputs, compile_opts, output_names=
     if os.listdir(compile_opts.artifacts_dir):
         raise RuntimeError("NCC_IDRV077: artifacts already exist")
     names = list(inspect.signature(kernel_func.func).parameters)
-    with sim.configured(compile_opts.target, lnc=compile_opts.lnc, strict=True, cautious=True):
+    with sim.configured(compile_opts.target, lnc=compile_opts.lnc, strict=True):
         trace = sim.trace_kernel(kernel_func, *(inputs[name] for name in names))
     instructions = [instruction for core in trace.cores for instruction, _ in walk(core.body)]
     written = {access.storage for instruction in instructions for access in instruction.writes}
@@ -36,7 +36,6 @@ def compile_to_bir(kernel_func, *, frontend, inputs, compile_opts, output_names=
     descriptor = SimpleNamespace(
         input_specs=[as_input(storage) for storage in used],
         output_specs=[as_output(*each) for each in enumerate(outputs)],
-        aliases=[(used.index(storage), outputs.index(storage)) for storage in aliased],
     )
     return SimpleNamespace(
         descriptor=descriptor,
