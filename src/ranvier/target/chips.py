@@ -69,6 +69,9 @@ class Costs:
     core_barrier_ns: float = 2000
     second_core_ns: float = 7000
     """What a launch pays for starting and ending two cores together."""
+    permute_ns: float = 18_000
+    collective_in_sbuf_ns: float = 1000
+    """What a collective pays for each rank if its buffers are in SBUF."""
     host_copy_ns: float = 7000
     """The fixed time of a copy between host and device."""
 

@@ -9,11 +9,14 @@ from ranvier.target.chips import Target
 ByRanks = tuple[tuple[int, float], ...]
 
 
-def collective_ns(op: str, nbytes: int, ranks: int, target: Target) -> float:
+def collective_ns(op: str, nbytes: int, ranks: int, target: Target, *, in_sbuf: bool = False) -> float:
     """`nbytes` is the larger of a rank's input and result. An all-reduce has two phases, and the others one."""
     costs = target.costs
+    fixed = costs.permute_ns if op.startswith("collective_permute") else _between(costs.collective_ns, ranks)
+    if in_sbuf:
+        fixed += ranks * costs.collective_in_sbuf_ns
     moved = 0 if ranks == 1 else nbytes if op == "all_reduce" else nbytes / 2
-    return _between(costs.collective_ns, ranks) + moved / _between(costs.all_reduce_bytes_per_ns, ranks)
+    return fixed + moved / _between(costs.all_reduce_bytes_per_ns, ranks)
 
 
 def launch_ns(cores: int, target: Target) -> float:

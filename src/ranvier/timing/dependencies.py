@@ -182,10 +182,12 @@ class CoreGraph:
 
     def _collective(self, instruction: Instruction) -> int:
         options = instruction.options
-        ranks = max(map(len, options["groups"])) if "groups" in options else 2
+        groups = options.get("groups") or [{rank for pair in options["pairs"] for rank in pair}]
+        ranks = max(map(len, groups))
         self.ranks = max(self.ranks, ranks)
         nbytes = max(sum(tensor.nbytes for tensor in side) for side in (instruction.reads, instruction.writes))
-        duration = overheads.collective_ns(instruction.op, nbytes, ranks, self._target)
+        in_sbuf = instruction.reads[0].storage.on_chip
+        duration = overheads.collective_ns(instruction.op, nbytes, ranks, self._target, in_sbuf=in_sbuf)
         return self._drain(COLLECTIVE, duration, instruction.op)
 
 
