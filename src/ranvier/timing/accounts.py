@@ -7,7 +7,7 @@ from ranvier.sim.trace import Call
 from ranvier.target import DMA_ENGINES
 from ranvier.timing.engines import COLLECTIVE, ENGINES, ISSUING, TABLES, Span
 from ranvier.timing.scheduler import Schedule
-from ranvier.timing.tasks import NO_ACCOUNT, NO_ENGINE, Account, Tasks
+from ranvier.timing.tasks import NO_ACCOUNT, NO_ENGINE, Tasks
 from ranvier.timing.work import Work
 
 
@@ -15,7 +15,7 @@ from ranvier.timing.work import Work
 class _Ledger:
     time_ns: float = 0.0
     spans: list[Span] = field(default_factory=list)
-    booked: dict[Account, float] = field(default_factory=lambda: defaultdict(float))
+    booked: dict[tuple[int, str, str], float] = field(default_factory=lambda: defaultdict(float))
     dma_ns: dict[int, float] = field(default_factory=lambda: defaultdict(float))
     """By the bits of the DMA engines that were used."""
     hbm_ns: float = 0.0
@@ -23,7 +23,7 @@ class _Ledger:
 
     def work(self, cores: int) -> Work:
         busy = dict.fromkeys(ENGINES, 0.0)
-        chores = {}
+        chores: dict[tuple[str, str], float] = {}
         for engine in ENGINES:
             if engine == "dma":
                 continue

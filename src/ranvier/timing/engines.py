@@ -4,6 +4,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from itertools import product
 from math import ceil
+from typing import Any
 
 from ranvier.sim.trace import Access, Call, Instruction, Storage
 from ranvier.target import DMA_ENGINES, PARTITIONS, PARTITIONS_PER_DMA_ENGINE, Target, cycles
@@ -51,7 +52,7 @@ class Engines:
         self._queues = {engine: self.account("dma", f"from {engine}") for engine in _ISSUERS}
         self._latency = {engine: cycles.latency_ns(engine, target) for engine in ENGINES}
         self._products: dict[Hashable, tuple[float, int]] = {}
-        self._streams: dict[Hashable, tuple[float, bool]] = {}
+        self._streams: dict[Hashable, float] = {}
         self._moves: dict[Hashable, describe.Move] = {}
         self._array: dict[tuple[int, int], int] = {}
         """For each cell of the array, the last matmul there that used only a part of the array."""
@@ -95,7 +96,7 @@ class Engines:
     def stream(self, instruction: Instruction, after: list[int]) -> int:
         engine, op = instruction.engine, instruction.op
         key: list[Hashable] = [op, engine, *map(instruction.options.get, ("op", "op0", "op1"))]
-        in_psum = []
+        in_psum: list[Hashable] = []
         for operand in instruction.outputs + instruction.inputs:
             if isinstance(operand, Access):
                 key += operand.shape, operand.strides, operand.dtype, operand.storage.memory, not operand.shift
@@ -138,7 +139,8 @@ class Engines:
     def describe_move(self, instruction: Instruction) -> describe.Move:
         options = instruction.options
         key: list[Hashable] = [instruction.op, options.get("dge_mode"), options.get("engine")]
-        for tensor in instruction.outputs + instruction.inputs:
+        tensors: tuple[Any, ...] = instruction.outputs + instruction.inputs
+        for tensor in tensors:
             partition = describe.first_partition(tensor) if tensor.storage.row_bytes else None
             key += tensor.shape, tensor.strides, tensor.dtype, partition, tensor.shift and tensor.shift.per_row
         move = self._moves.get(geometry := tuple(key))

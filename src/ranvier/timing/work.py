@@ -31,6 +31,7 @@ _REMEDIES_FOR_WAITING = {
     DEVICE_LOOP: "unroll the loop, or do more in each trip",
     COLLECTIVE: "exchange less between ranks, or less often",
 }
+_REMEDY_FOR_LATE_TRANSFERS = "load ahead of the work, and issue loads and stores from different engines"
 _REMEDY_FOR_TURNS = "give the engines independent work to overlap, such as a larger batch"
 
 
@@ -89,6 +90,8 @@ class Work:
 
     @property
     def advice(self) -> str:
+        if self.bound == WAITING and self.limiting_engine == "dma" and self.waited_for in ENGINES:
+            return _REMEDY_FOR_LATE_TRANSFERS
         if self.bound == WAITING:
             return _REMEDIES_FOR_WAITING.get(self.waited_for, _REMEDY_FOR_TURNS)
         return _REMEDIES[self.bound]
