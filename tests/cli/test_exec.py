@@ -78,7 +78,7 @@ print(other(), torch_neuronx.f(), utils.get_platform_target(), torch_neuronx.exp
 def test_names_that_the_vendors_libraries_and_samples_use(execute):
     pytest.importorskip("torch")
     source = """
-import pytest, torch, torch_neuronx
+import io, pytest, ranvier.torch, torch, torch_neuronx
 from neuronxcc.nki._private_kernels.attention import attention_isa_kernel
 from neuronxcc.nki.language import nc
 from torch_neuronx.xla_impl.ops import nki_jit
@@ -101,6 +101,12 @@ def attend(q, k, v):
 q, k, v = torch.randn(3, 2, 16, 8)
 scores = (q @ k.mT * 0.5).masked_fill(torch.ones(16, 16).triu(1).bool(), -torch.inf)
 torch.testing.assert_close(torch_neuronx.trace(attend, (q, k, v))(q, k, v), scores.softmax(-1) @ v, atol=1e-4, rtol=0)
+traced = torch_neuronx.trace(torch.nn.Tanh(), q)
+torch_neuronx.experimental.set_neuron_cores(traced, 1, 1)
+assert traced.package.cores == (1,)
+runtime.set_default_neuron_cores(0, 2)
+traced.save(saved := io.BytesIO())
+assert ranvier.torch.load(io.BytesIO(saved.getvalue())).package.cores == (0, 1)
 with pytest.raises(Exception, match="cannot be traced"):
     nki_jit(lambda x: x)
 import torch_neuron
