@@ -34,7 +34,7 @@ def profile_of(body, target="trn2", lnc=1, shape=(128, 8192), dtype="float32", r
         body(x)
         return x
 
-    with sim.simulating(target):
+    with sim.simulating(target, device_rules=False):
         trace = sim.trace_kernel(nki.jit(kernel)[lnc], sim.Spec(shape, dtype))
     return timing.profile_traces([trace], timeline=True, reorder=reorder)
 
@@ -433,6 +433,16 @@ def test_a_call_counts_once_even_if_one_core_makes_calls_that_the_other_skips():
     with sim.simulating("trn2"):
         launch = time_launch(sim.trace_kernel(nki.jit(layers)[2], sim.Spec((1,), "float32")))
     assert Counter(call.function for call in launch.calls) == {"alone": 12, "shared": 12}
+
+
+@pytest.mark.parametrize(("columns", "runs"), [(512, False), (256, True)])
+def test_zeroing_that_a_matmul_overwrites_is_removed(columns, runs):
+    def body(x):
+        total = bank()
+        nisa.memset(dst=total, value=0.0)
+        nisa.nc_matmul(dst=total[:, 0:columns], stationary=half(128), moving=half(columns))
+
+    assert bool(work(body).engine_busy_ns["vector"]) == runs
 
 
 def test_an_empty_launch_costs_the_constant():

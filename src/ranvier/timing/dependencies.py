@@ -7,8 +7,9 @@ from functools import cache, partial
 
 from ranvier.sim.trace import Access, Call, CoreTrace, Instruction, Loop, Register, walk
 from ranvier.target import PARTITIONS_PER_DMA_ENGINE, PSUM_BANK_BYTES, PSUM_BANKS, Target, overheads
+from ranvier.timing.back_end import sink_loads, without_dead_zeroing
 from ranvier.timing.engines import COLLECTIVE, DEVICE_LOOP, ISSUING, OTHER_CORE, TRANSFERS, Engines, Span
-from ranvier.timing.memory import Pool, sink_loads
+from ranvier.timing.memory import Pool
 from ranvier.timing.regions import Cell, Space, Spaces
 from ranvier.timing.tasks import NO_ENGINE, Repetition, Tasks
 
@@ -35,7 +36,7 @@ class CoreGraph:
         self._first_task = self._drained = len(tasks)
 
         overflows = trace.peak_sbuf_bytes > target.sbuf_bytes
-        body = sink_loads(trace.body) if overflows else trace.body
+        body = without_dead_zeroing(sink_loads(trace.body) if overflows else trace.body)
         spaces = Spaces(by_bytes=tasks.reorder)
         self._operands = _find_cells(body, spaces)
         spaces.link()

@@ -8,11 +8,10 @@ spilled. Fragmentation is ignored.
 from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable
-from dataclasses import replace
 from heapq import heappop, heappush
 from typing import NamedTuple
 
-from ranvier.sim.trace import Access, Instruction, Loop, Storage, walk
+from ranvier.sim.trace import Storage
 from ranvier.timing.regions import Space
 from ranvier.timing.tasks import Tasks
 
@@ -22,32 +21,6 @@ Move = Callable[[Storage, str, list[int]], int]
 """Adds the tasks that copy a tile out or back in after the given tasks, and returns the last."""
 Uses = Callable[[], dict[Space, list[int]]]
 """Gives the positions of the instructions that use each tile."""
-
-
-def sink_loads(body: list[Instruction | Loop]) -> list[Instruction | Loop]:
-    """Moves each load of a read-only tensor to the next use of its tile, which frees room before any spill does."""
-    written = {access.storage for instruction, _ in walk(body) for access in instruction.writes}
-    moved: list[Instruction | Loop] = []
-    waiting: dict[Storage, list[Instruction]] = {}
-    for item in body:
-        if isinstance(item, Loop):
-            moved += [load for loads in waiting.values() for load in loads]
-            waiting.clear()
-        elif item.op == "dma_copy" and _is_plain_load(item, written):
-            waiting.setdefault(item.writes[0].storage, []).append(item)
-            continue
-        else:
-            loads = (load for access in item.reads + item.writes for load in waiting.pop(access.storage, ()))
-            moved += [replace(load, position=item.position) for load in loads]
-        moved.append(item)
-    return moved + [load for loads in waiting.values() for load in loads]
-
-
-def _is_plain_load(copy: Instruction, written: set[Storage]) -> bool:
-    (tile,), (source,) = copy.outputs, copy.inputs
-    assert isinstance(tile, Access)
-    placed_freely = tile.storage.on_chip and tile.storage.address is None
-    return placed_freely and not (source.storage.on_chip or source.storage in written or source.shift or tile.shift)
 
 
 class Stay(NamedTuple):
