@@ -105,7 +105,7 @@ traced = torch_neuronx.trace(torch.nn.Tanh(), q)
 torch_neuronx.experimental.set_neuron_cores(traced, 1, 1)
 assert traced.package.cores == (1,)
 runtime.set_default_neuron_cores(0, 2)
-traced.save(saved := io.BytesIO())
+torch.jit.save(traced, saved := io.BytesIO())
 assert ranvier.torch.load(io.BytesIO(saved.getvalue())).package.cores == (0, 1)
 with pytest.raises(Exception, match="cannot be traced"):
     nki_jit(lambda x: x)
