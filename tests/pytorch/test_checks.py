@@ -96,6 +96,7 @@ def checking(x):
         (lambda x: F.binary_cross_entropy(x, torch.ones(2)), "between 0 and 1"),
         (lambda x: torch.linalg.cholesky(x.diag()), "positive definite"),
         (lambda x: torch.linalg.inv((x + 1).diag()), "singular"),
+        (lambda x: torch.normal(x, x) * 0, "std"),
         (lambda x: torch.multinomial(x, 1) * 0, "negative"),
         (lambda x: x.masked_scatter(x < 0.3, torch.ones(1)), "fewer elements"),
     ],

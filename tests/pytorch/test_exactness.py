@@ -41,6 +41,10 @@ def test_means_of_equal_numbers(count):
     assert_equal(lambda x: (x.mean() - 1 >= 0, x.var() == 0), torch.ones(count))
 
 
+def test_normalising_equal_numbers_gives_zeros():
+    assert_equal(lambda x: (F.layer_norm(x, [41]), F.group_norm(x[:, None], 1) == 0), WHOLE[:, None].repeat(1, 41))
+
+
 def test_powers():
     def powers(n):
         small = n.clamp(0, 10)
@@ -100,6 +104,7 @@ def test_signs_of_zero():
     [
         lambda x, a, b: x * ((a.item() + 1e8) - 1e8),
         lambda x, a, b: x * (a.item() * 0.1 / b.item() - 1 / 300),
+        lambda x, a, b: x * (torch.sym_sqrt(b.item()) ** 3 - 5.196152),
         lambda x, a, b: x * (a.item() > 0.1) + (b.item() + 2**24) % 2,
         lambda x, a, b: x * math.floor(b.item() * 1e9 / 7) - 428571428,
     ],
@@ -169,6 +174,10 @@ CONTAINED = {
     ),
     "cumsum": (lambda x: x.flip(1).cumsum(1), lambda: spoiled(3, 40)),
     "index_add": (lambda x: torch.zeros(9, 4).index_add(0, torch.arange(20) % 7, x), lambda: spoiled(20, 4)),
+    "solve": (
+        lambda x: torch.linalg.solve_triangular(torch.ones(6, 6).tril(), x, upper=False).isfinite(),
+        lambda: spoiled(6, 4),
+    ),
     "causal": (causal, late_nan),
     "no product": (lambda x: torch.addmm(torch.ones(4), x, x, alpha=0), lambda: spoiled(4, 4)),
     **{

@@ -1,5 +1,6 @@
 """Refuses float64 arithmetic, which the chip lacks, unless float32 gives the same results."""
 
+import math
 from collections.abc import Mapping
 from enum import Enum, auto
 
@@ -94,6 +95,12 @@ def _commutes_with_rounding(node: Node) -> bool:
     return isinstance(op, _MOVES)
 
 
+def _halves(node: Node, fn: Fn) -> bool:
+    """Halving a few times changes nothing but the last bits of a subnormal. Doubling may overflow."""
+    factor = build.splat_value(node.args[-1]) if fn is Fn.MULTIPLY else None
+    return factor is not None and abs(math.frexp(factor)[0]) == 0.5 and 2.0**-10 < abs(factor) <= 1
+
+
 def _stays_exact(node: Node, values: Mapping[Node, Lowered], outermost: bool) -> bool:
     """Whether float32 holds every value of `node`, given that it holds those of its operands."""
     op = node.op
@@ -109,7 +116,7 @@ def _stays_exact(node: Node, values: Mapping[Node, Lowered], outermost: bool) ->
         return node.shape[op.axis] <= ranges.EXACT
     if isinstance(op, ops.Result) or _commutes_with_rounding(node):
         return True
-    if isinstance(op, ops.Elementwise) and op.fn in _EXACT:
+    if isinstance(op, ops.Elementwise) and (op.fn in _EXACT or _halves(node, op.fn)):
         return True
     whole = isinstance(op, ops.Dot | ops.Conv) or getattr(op, "fn", None) in _WHOLE
     known_whole = all(x in values and values[x].range.whole for x in node.args)

@@ -30,7 +30,7 @@ def triangular_solve(
         columns = _transposed(columns)
     if not lower:
         matrix, columns = b.reverse(matrix, [1, 2]), b.reverse(columns, [1])
-    solved = b.reverse(_solve_lower(matrix, columns, unit_diagonal), [] if lower else [1])
+    solved = b.reverse(_solve_in_order(matrix, columns, unit_diagonal), [] if lower else [1])
     return b.convert(b.reshape(solved if left else _transposed(solved), rhs.shape), rhs.dtype)
 
 
@@ -75,6 +75,18 @@ def _batched(x: Node) -> Node:
 
 def _transposed(x: Node) -> Node:
     return b.transpose(x, [0, 2, 1])
+
+
+def _solve_in_order(a: Node, rhs: Node, unit_diagonal: bool) -> Node:
+    """An Inf or a NaN on the right spoils the rows from its own on. The zeros of a matmul would spread it upwards."""
+    finite = b.less(b.apply(Fn.ABS, rhs), math.inf)
+    solved = _solve_lower(a, b.select(finite, rhs, 0), unit_diagonal)
+    n = a.shape[1]
+    rows = ramp(3, 1, n)
+    first_spoiled = b.reduce(Fn.MINIMUM, b.select(finite, n, rows), [1], keep_axes=True)
+    flipped = b.less(b.strided(a, [a.shape[0], n, 1], [n * n, n + 1, 0]), 0)
+    own = rhs if unit_diagonal else b.select(flipped, b.apply(Fn.NEGATE, rhs), rhs)
+    return b.select(b.less(rows, first_spoiled), solved, b.select(b.equal(rows, first_spoiled), own, math.nan))
 
 
 def _solve_lower(a: Node, rhs: Node, unit_diagonal: bool) -> Node:

@@ -22,6 +22,7 @@ from ranvier.graph.ir import Node
 from ranvier.graph.ops import Fn
 
 _SMALLEST, _LARGEST = 2.0**-100, 2.0**127
+_LONGEST_PRODUCT = 8
 _OUT_OF_RANGE = (
     "Python arithmetic on the result of .item() left the range of float32, which is the chip's widest type. "
     "Rescale it, or compute it outside the model"
@@ -188,6 +189,30 @@ def ceiling(call: Call, x: Node) -> Node:
 @number_rule(math.trunc, torch.sym_int)
 def truncated(call: Call, x: Node) -> Node:
     return build.select(build.less(x, 0), ceiling(call, x), floor(call, x))
+
+
+@number_rule(operator.pow)
+def power(call: Call, base: Operand, exponent: Operand) -> Any:
+    if exponent == 0.5 and isinstance(base, Node):
+        return square_root(call, base)
+    if isinstance(exponent, Node) or exponent != int(exponent) or not 0 < abs(exponent) <= _LONGEST_PRODUCT:
+        return NotImplemented
+    product = base
+    for _ in range(abs(int(exponent)) - 1):
+        product = arithmetic(Fn.MULTIPLY, call, product, base)
+    return product if exponent > 0 else arithmetic(Fn.DIVIDE, call, 1, product)
+
+
+@number_rule(torch.sym_sqrt, torch._sym_sqrt, math.sqrt)  # type: ignore[attr-defined]
+def square_root(call: Call, x: Node) -> Node:
+    nearest, rest = _pair(call, x)
+    call.checks.holds(build.apply(Fn.NOT, build.less(nearest, 0)), "the square root of a negative number is taken")
+    rough = build.apply(Fn.SQRT, build.maximum(nearest, 0))
+    usable = build.and_(build.greater(nearest, _SMALLEST), build.less(nearest, _LARGEST))
+    root = build.select(usable, rough, 1)
+    left = _difference((build.select(usable, nearest, 1), rest), _exact_product(root, root))
+    nearest, rest = _exact_sum(root, build.divide(left[0], multiply(root, 2)))
+    return Double(build.select(usable, nearest, rough), build.select(usable, rest, 0))
 
 
 def integer_division(divide: Callable[[Node, Node], Node], call: Call, left: Operand, right: Operand) -> Any:

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from ranvier.base.dtypes import DType
 from ranvier.frontends.torch.registry import Call, aten, prims, rule, wide, widened, with_axis
 from ranvier.graph import build, library
@@ -25,7 +27,7 @@ def _accumulator(call: Call, x: Node) -> Node:
 
 
 def mean_over(x: Node, axes: Sequence[int]) -> Node:
-    """Keeps the axes. For the statistics of a normalisation, whose last bit decides nothing."""
+    """Keeps the axes. For the statistics of a normalisation, where speed comes before the last bit."""
     count = math.prod(x.shape[axis] for axis in axes)
     return build.multiply(build.reduce(Fn.ADD, x, axes, keep_axes=True), 1 / count if count else math.nan)
 
@@ -37,7 +39,15 @@ def exact_mean(x: Node, axes: Sequence[int]) -> Node:
 
 def moments(x: Node, axes: Sequence[int]) -> tuple[Node, Node, Node]:
     """The mean, the deviations from it and the biased variance. Two passes, because E[x²] - E[x]² cancels."""
-    mean = mean_over(x, axes)
+    count = math.prod(x.shape[axis] for axis in axes)
+    if not count or abs(float(np.float32(1 / count)) * count - 1) <= 2.0**-25:
+        mean = mean_over(x, axes)
+    else:
+        # This count's reciprocal rounds so badly that equal numbers would deviate from their mean. Its first bits
+        # multiply exactly.
+        total, unit = build.reduce(Fn.ADD, x, axes, keep_axes=True), 2.0 ** -(count.bit_length() + 5)
+        leading = 1 / count // unit * unit
+        mean = build.add(build.multiply(total, leading), build.multiply(total, 1 / count - leading))
     deviations = build.subtract(x, mean)
     return mean, deviations, mean_over(build.multiply(deviations, deviations), axes)
 
