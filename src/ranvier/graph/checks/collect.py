@@ -115,7 +115,8 @@ class Checks:
         parts, others = found
         if any(self._may_fail(replace(entry, value=other)) for other in others):
             return None
-        return [Limit(entry.check, inputs[x], entry.low, entry.high, entry.ignored, *place) for x, *place in parts]
+        allowed = entry.low, entry.high, entry.ignored
+        return [Limit(entry.check, inputs[x.input], *allowed, x.offset, x.shape, x.strides) for x in parts]
 
     def _function(self, like: Sequence[Node], body: Body) -> tuple[Graph, Node | None]:
         outer, self._pending = self._pending, []

@@ -79,7 +79,7 @@ def resample(x: Node, axis: int, taps: Array, weights: Array, used: Array | None
     result = b.reduce(Fn.ADD, b.multiply(taken, factors), [axis + 1])
     if used is None or used.any(1).all():
         return result
-    return b.select(b.broadcast(b.constant(used.any(1)), result.shape, [axis]), result, 0)
+    return b.select(b.broadcast(b.constant(np.asarray(used.any(1))), result.shape, [axis]), result, 0)
 
 
 def _repeats(extent: int, size: int, scale: float | None, mode: Mode) -> int:

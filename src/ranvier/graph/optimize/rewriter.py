@@ -149,12 +149,12 @@ _BLURRING = (ops.Dot, ops.Conv, ops.Softmax, ops.Attend)
 
 def decides(node: Node) -> bool:
     """Whether the last bit of an operand can change `node` by much."""
-    return not node.dtype.is_float or fn_of(node) in _DECIDING
+    return not node.dtype.is_float or fn_of(node) in _DECIDING or demands.undoes_a_sum(node)
 
 
 def _exact_values(graph: Graph, outermost: bool) -> set[Node]:
     exact = set() if outermost else set(graph.outputs)
     for node in reversed(graph.nodes):
-        if decides(node) or demands.undoes_a_sum(node) or (node in exact and not isinstance(node.op, _BLURRING)):
+        if decides(node) or (node in exact and not isinstance(node.op, _BLURRING)):
             exact.update(node.args)
     return exact | demands.exact_results(graph, set())

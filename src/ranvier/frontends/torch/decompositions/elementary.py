@@ -185,7 +185,7 @@ def polygamma(order: int, x: Tensor) -> Any:
         derivative = derivative.deriv() * Polynomial([-1, 0, -1])
     offset = torch.where(x < 0, x, 0.5) - torch.where(x < 0, x, 0.0).round()
     cotangent = 1 / (math.pi * torch.where(offset == 0, 0.5, offset)).tan()
-    reflected = -total - math.pi ** (order + 1) * _polynomial(cotangent, derivative.coef.tolist())
+    reflected = -total - math.pi ** (order + 1) * _polynomial(cotangent, derivative.coef.astype(float).tolist())
     return torch.where(x < 0, torch.where(offset == 0, sign * math.inf, reflected), sign * total)
 
 

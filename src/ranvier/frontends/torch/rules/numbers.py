@@ -240,18 +240,16 @@ def as_float(call: Call, x: Node) -> Node:
     return Double(*_pair(call, x))
 
 
-for _rule, _how, *_targets in (
-    (arithmetic, Fn.ADD, operator.add),
-    (arithmetic, Fn.SUBTRACT, operator.sub),
-    (arithmetic, Fn.MULTIPLY, operator.mul),
-    (arithmetic, Fn.DIVIDE, operator.truediv),
-    (extreme, Fn.GREATER, torch.sym_max),
-    (extreme, Fn.LESS, torch.sym_min),
-    (integer_division, floored_quotient, operator.floordiv),
-    (integer_division, floored_remainder, operator.mod),
-    (bitwise, Fn.AND, operator.and_),
-    (bitwise, Fn.OR, operator.or_),
-    (bitwise, Fn.NOT, operator.not_, torch.sym_not),
-    *((comparison, fn, getattr(operator, name)) for fn, name in COMPARISON_OPS.items()),
-):
-    number_rule(*_targets)(partial(_rule, _how))
+for _fn, _name in COMPARISON_OPS.items():
+    number_rule(getattr(operator, _name))(partial(comparison, _fn))
+number_rule(operator.add)(partial(arithmetic, Fn.ADD))
+number_rule(operator.sub)(partial(arithmetic, Fn.SUBTRACT))
+number_rule(operator.mul)(partial(arithmetic, Fn.MULTIPLY))
+number_rule(operator.truediv)(partial(arithmetic, Fn.DIVIDE))
+number_rule(torch.sym_max)(partial(extreme, Fn.GREATER))
+number_rule(torch.sym_min)(partial(extreme, Fn.LESS))
+number_rule(operator.floordiv)(partial(integer_division, floored_quotient))
+number_rule(operator.mod)(partial(integer_division, floored_remainder))
+number_rule(operator.and_)(partial(bitwise, Fn.AND))
+number_rule(operator.or_)(partial(bitwise, Fn.OR))
+number_rule(operator.not_, torch.sym_not)(partial(bitwise, Fn.NOT))
