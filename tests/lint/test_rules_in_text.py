@@ -30,6 +30,7 @@ CASES = [
     ("R1", "nisa.activation(t, nl.copy, t, bias={})", "t[:, 0:1]", "number"),
     ("R2", "nisa.core_barrier({}, (0, 1))", "unnamed", "named"),
     ("R2", "nisa.core_barrier(data={}, cores=(0, 1))", "unnamed", "result"),
+    ("R2", "nisa.core_barrier({}, (0, 1))", "unnamed", "words"),
     ("R3", "nisa.nc_matmul({}[:, :4], t, t)", "sums", "own"),
     ("R7", "t.ap([[8, 128], [1, 2]], offset={}, scalar_offset=i)", "4", "0"),
     ("R8", "x.ap([[1, 8]], scalar_offset=words{})", "[0:1, 0:1]", ".ap([[8, 1], [1, 1]])"),

@@ -68,7 +68,7 @@ class _Text:
         elif function == "core_barrier":
             data = argument(call, 0, "data")
             made = self._allocation(data)
-            if made and not made.named and _variable(data) not in self._returned:
+            if made and made.memory == "shared_hbm" and not made.named and _variable(data) not in self._returned:
                 yield "R2", "each core gets its own copy of this unnamed `shared_hbm` tensor", made.call
         elif function in _COLLECTIVES:
             for buffers in argument(call, 0, "srcs"), argument(call, 1, "dsts"):

@@ -59,16 +59,19 @@ def _run_time_offset(survey: Survey, instruction: Instruction, access: Access) -
 
 
 def _offsets_in_sbuf(survey: Survey) -> Iterator[Breach]:
-    """Gathers have no other form, and the vendor's kernels use tiles that are written once, so those are let be."""
+    """Gathers have no other form. The vendor's kernels write a tile once, or load a whole table of offsets."""
+    tables: set[Storage] = set()
     offsets: defaultdict[Instruction, list[Storage]] = defaultdict(list)
     for instruction, access in survey.shifted:
         assert access.shift
         if instruction.op in DMAS and isinstance(access.shift.source, Access) and not access.shift.per_row:
             offsets[instruction].append(access.shift.source.storage)
+            if access.shift.source.offset:
+                tables.add(access.shift.source.storage)
     refilled: dict[Storage, bool] = {}
     for instruction in survey.instructions if offsets else ():
         for tile in offsets.get(instruction, ()):
-            if refilled.setdefault(tile, False):
+            if refilled.setdefault(tile, False) and tile not in tables:
                 yield Breach("R6", "a DMA takes its `scalar_offset` from a tile that another refills", instruction.site)
             else:
                 yield Breach("R6", "a DMA takes its `scalar_offset` from SBUF", instruction.site, disputed=True)
