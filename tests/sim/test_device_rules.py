@@ -153,11 +153,11 @@ def exp_of_unwritten_part(x, risky):
     nl.exp(scores if risky else scores[:, :8])
 
 
-@case("R6", "trn2", legal_on="trn1")
+@case("R6", "trn2")
 def refilled_offset(x, risky):
     offset = index()
     for place in range(2):
-        nisa.dma_copy(offset, x.view("int32")[place, :1])
+        nisa.dma_copy(offset, x.view("int32")[place, :1], dge_mode=nisa.dge_mode.hwdge)
         nisa.register_load(register := nisa.register_alloc(), offset)
         row(x, described(offset) if risky else register)
 
@@ -449,6 +449,16 @@ def test_an_unnamed_tensor_whose_parts_stay_with_their_cores_is_fine():
         nl.load(shared[core])
 
     assert broken(nki.jit(kernel)[2], "trn2", sim.Spec((128, 8), "float32"), cautious=True) == set()
+
+
+def test_an_offset_refilled_on_the_same_queue_is_fine_as_in_the_vendors_kernels():
+    def kernel(x):
+        offset = index()
+        for place in range(2):
+            nisa.dma_copy(offset, x.view("int32")[place, :1])
+            row(x, offset)
+
+    assert broken(nki.jit(kernel), "trn2", sim.Spec((128, 8), "float32")) == set()
 
 
 def test_caution_can_come_from_the_environment(monkeypatch):

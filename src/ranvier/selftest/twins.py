@@ -147,7 +147,7 @@ def reused_accumulators(x: Tensor, risky: bool) -> Tensor:
 def refilled_offset(x: Tensor, indices: Tensor, risky: bool) -> Tensor:
     total, offset = filled(0.0)[0:1, :], tile(1, nl.int32)
     for turn in range(indices.shape[0]):
-        nisa.dma_copy(dst=offset[0:1, :], src=indices[turn : turn + 1, :])
+        nisa.dma_copy(dst=offset[0:1, :], src=indices[turn : turn + 1, :], dge_mode=nisa.dge_mode.hwdge)
         index = offset.ap(pattern=[[1, 1], [1, 1]], offset=0) if risky else in_register(offset[0:1, :])
         add_to(total, row_at(x, index))
     return store(total)

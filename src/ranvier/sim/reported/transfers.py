@@ -59,25 +59,35 @@ def _run_time_offset(survey: Survey, instruction: Instruction, access: Access) -
 
 
 def _offsets_in_sbuf(survey: Survey) -> Iterator[Breach]:
-    """Gathers have no other form. The vendor's kernels write a tile once, or load a whole table of offsets."""
-    tables: set[Storage] = set()
+    """Gathers have no other form, and the vendor's kernels fill offsets by DMA, even again and again on one queue.
+
+    What is left is a tile that is refilled through another queue, where issuing in order does not help either.
+    """
     offsets: defaultdict[Instruction, list[Storage]] = defaultdict(list)
     for instruction, access in survey.shifted:
         assert access.shift
         if instruction.op in DMAS and isinstance(access.shift.source, Access) and not access.shift.per_row:
             offsets[instruction].append(access.shift.source.storage)
-            if access.shift.source.offset:
-                tables.add(access.shift.source.storage)
-    refilled: dict[Storage, bool] = {}
+    refills: dict[Storage, Instruction | None] = {}
     for instruction in survey.instructions if offsets else ():
         for tile in offsets.get(instruction, ()):
-            if refilled.setdefault(tile, False) and tile not in tables:
-                yield Breach("R6", "a DMA takes its `scalar_offset` from a tile that another refills", instruction.site)
+            refill = refills.setdefault(tile, None)
+            if refill and _queue(refill) != _queue(instruction):
+                what = "a DMA takes its `scalar_offset` from a tile that a DMA on another queue refills"
+                yield Breach("R6", what, instruction.site)
             else:
                 yield Breach("R6", "a DMA takes its `scalar_offset` from SBUF", instruction.site, disputed=True)
         for access in instruction.writes:
-            if access.storage in refilled:
-                refilled[access.storage] = instruction.op in DMAS
+            if access.storage in refills:
+                refills[access.storage] = instruction if instruction.op in DMAS else None
+
+
+def _queue(dma: Instruction) -> str:
+    """On v3 the default is software descriptors, and the hardware's are issued by Sync unless Scalar is named."""
+    mode = dma.options["dge_mode"]
+    if mode == "hwdge":
+        return "scalar" if dma.options.get("engine") == "scalar" else "sync"
+    return "stored" if mode == "none" else "gpsimd"
 
 
 def _far_elements(tensor: Storage, uses: list[Instruction]) -> Iterator[Breach]:
