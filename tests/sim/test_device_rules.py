@@ -225,9 +225,9 @@ def shared_source(x, risky):
 
 @case("R14", "trn2", lnc=2)
 def one_core_works(x, risky):
-    shared, values = scratch("shared", nl.shared_hbm), full()
+    shared = scratch("shared", nl.shared_hbm)
     if nl.program_id() == 0 or not risky:
-        nisa.dma_copy(shared[nl.program_id()], values[0])
+        nisa.dma_copy(shared[nl.program_id()], full()[0])
     nisa.core_barrier(shared, (0, 1))
 
 

@@ -1,8 +1,6 @@
 """Rules about what the two cores of a launch share."""
 
-from bisect import bisect_left
 from collections.abc import Iterator
-from operator import attrgetter
 
 from ranvier.sim.reported.catalogue import Breach
 from ranvier.sim.reported.survey import Survey
@@ -38,19 +36,14 @@ def _hull(accesses: list[Access], tensor: Storage) -> tuple[int, int]:
 
 
 def _uneven_code(first: Survey, second: Survey) -> Iterator[Breach]:
-    """The vendor's compiler names a barrier by its place in each core's code. Uneven shares are known to run."""
-    starts = [0, 0]
+    """The vendor's compiler names a barrier by its place in each core's code.
+
+    Its own kernels give the cores uneven shares, and let one of them store, but never leave one idle.
+    """
+    previous = [-1, -1]
     for barriers in zip(first.each("core_barrier"), second.each("core_barrier"), strict=False):
-        spans = [range(start, barrier.position) for barrier, start in zip(barriers, starts, strict=True)]
-        starts = [span.stop + 1 for span in spans]
-        if len(spans[0]) != len(spans[1]):
-            tensor = barriers[0].options["data"]
-            alone = _writes(first, tensor, spans[0]) != _writes(second, tensor, spans[1])
-            what = f"before this barrier, core 0 runs {len(spans[0])} instructions and core 1 runs {len(spans[1])}"
-            yield Breach("R14", what, barriers[0].site, disputed=not alone)
-
-
-def _writes(survey: Survey, tensor: Storage, span: range) -> bool:
-    uses = survey.uses[tensor]
-    start, stop = (bisect_left(uses, position, key=attrgetter("position")) for position in (span.start, span.stop))
-    return any(access.storage is tensor for use in uses[start:stop] for access in use.writes)
+        counts = [barrier.position - start - 1 for barrier, start in zip(barriers, previous, strict=True)]
+        previous = [barrier.position for barrier in barriers]
+        if counts[0] != counts[1]:
+            what = f"before this barrier, core 0 runs {counts[0]} instructions and core 1 runs {counts[1]}"
+            yield Breach("R14", what, barriers[0].site, disputed=min(counts) > 0)
