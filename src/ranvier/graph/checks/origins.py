@@ -27,9 +27,9 @@ class Elements(NamedTuple):
 def _copies(node: Node) -> bool:
     """A 64-bit input is refused unless it fits 32 bits, so a conversion to those changes no value that gets here."""
     if isinstance(node.op, ops.Convert):
-        source = node.args[0].dtype
-        keeps_sign = node.dtype.is_signed or not source.is_signed
-        return source.is_integer and node.dtype.is_integer and keeps_sign and node.dtype.bits >= min(source.bits, 32)
+        source, target = node.args[0].dtype, node.dtype
+        keeps_values = np.can_cast(source.numpy, target.numpy) or (source, target) == (DType.S64, DType.S32)
+        return source.is_integer and target.is_integer and keeps_values
     return isinstance(node.op, ops.View | ops.Pad | ops.Concatenate)
 
 

@@ -14,7 +14,7 @@ from ranvier.base.dtypes import DType
 from ranvier.base.location import Source
 from ranvier.errors import notify
 from ranvier.graph import build, ops
-from ranvier.graph.ir import Graph, Node, beneath_views, located, map_nested, rewrite
+from ranvier.graph.ir import Graph, Node, beneath_views, map_nested, replaced, rewrite
 from ranvier.graph.ops import Fn
 from ranvier.graph.optimize.rewriter import decides, fn_of, remade
 from ranvier.options import Options
@@ -77,15 +77,12 @@ class _Caster:
         self.operand_type = _TYPES[options.auto_cast_type]
         self.stored_type = self.operand_type if self.operand_type.bits == 16 else DType.BF16
         self.narrowed = self._worth_narrowing() if options.auto_cast == "all" else set()
-        self.new = {parameter: parameter for parameter in graph.parameters}
         self.conversions: dict[tuple[Node, DType], Node] = {}
 
     def result(self) -> Graph:
-        for node in self.graph.nodes:
-            if node not in self.new:
-                with located(node.source):
-                    self.new[node] = self._cast(node, [self.new[arg] for arg in node.args])
-        return Graph(self.graph.parameters, tuple(self._as(self.new[x], x.dtype) for x in self.graph.outputs))
+        outputs = replaced(self.graph.outputs, lambda node, new: self._cast(node, [new[arg] for arg in node.args]))
+        restored = (self._as(x, old.dtype) for x, old in zip(outputs, self.graph.outputs, strict=True))
+        return Graph(self.graph.parameters, tuple(restored))
 
     def _is_exempt(self, node: Node) -> bool:
         return self.kept(node.source) or (isinstance(node.op, _PRODUCTS) and node.op.precise)
