@@ -15,7 +15,7 @@ from ranvier.errors import UnsupportedError, UsageError, notify
 from ranvier.options import AUTO_CAST_TYPES, AUTO_CASTS, OPTLEVELS, Options, Settings
 from ranvier.target import TARGETS
 
-__all__ = ["add_arguments", "parse", "parse_with", "require_framework", "settings_from"]
+__all__ = ["add_arguments", "cache_in_environment", "parse", "parse_with", "require_framework", "settings_from"]
 
 _DEFAULTS = Options()
 _LEVELS = ("debug", "info", "warning", "error", "critical")
@@ -144,10 +144,7 @@ def parse_with(parser: argparse.ArgumentParser, words: Sequence[str]) -> argpars
 
     The variable is shared with the vendor's compiler, so a flag in it that Ranvier does not know is only noted.
     """
-    shared = _Parser(prog="NEURON_CC_FLAGS", add_help=False, allow_abbrev=False)
-    add_arguments(shared, target=parser.get_default("target"))
-    inherited, internal = _without_internal(_split(os.environ.get("NEURON_CC_FLAGS", "")))
-    args, unknown = shared.parse_known_args(inherited)
+    args, unknown, internal = _inherited(parser.get_default("target"))
     words, more_internal = _without_internal(words)
     args, left = parser.parse_known_args(words, args)
     if mistakes := [word for word in left if word not in unknown]:  # The frameworks repeat the variable here.
@@ -157,6 +154,23 @@ def parse_with(parser: argparse.ArgumentParser, words: Sequence[str]) -> argpars
     reasons |= dict.fromkeys(strangers, "it is in NEURON_CC_FLAGS, and Ranvier does not know it")
     args.no_effect = args.no_effect | {word.partition("=")[0]: reason for word, reason in reasons.items()}
     return args
+
+
+def cache_in_environment() -> bool | str:
+    """What NEURON_CC_FLAGS says of the cache, as `Settings.cache` has it."""
+    return _cache(_inherited(None)[0])
+
+
+def _cache(args: argparse.Namespace) -> bool | str:
+    return False if args.no_cache else args.cache_dir or True
+
+
+def _inherited(target: str | None) -> tuple[argparse.Namespace, list[str], list[str]]:
+    """NEURON_CC_FLAGS as parsed, its unknown words, and its internal flags."""
+    parser = _Parser(prog="NEURON_CC_FLAGS", add_help=False, allow_abbrev=False)
+    add_arguments(parser, target=target)
+    words, internal = _without_internal(_split(os.environ.get("NEURON_CC_FLAGS", "")))
+    return *parser.parse_known_args(words), internal
 
 
 def _without_internal(words: Sequence[str]) -> tuple[list[str], list[str]]:
@@ -193,8 +207,7 @@ def settings_from(args: argparse.Namespace) -> Settings:
     )
     for flag, reason in args.no_effect.items():
         notify(f"{flag} has no effect here: {reason}.")
-    cache = False if args.no_cache else args.cache_dir or True
-    return Settings(options, cache, args.dump_ir, args.verbose, args.logfile)
+    return Settings(options, _cache(args), args.dump_ir, args.verbose, args.logfile)
 
 
 def require_framework(framework: str) -> None:

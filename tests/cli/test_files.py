@@ -218,6 +218,12 @@ with files.replacing("kept") as stream:
             stream.write(b"new")
         assert {path.name: path.read_text() for path in Path().iterdir()} == {"kept": "old"}
 
+    def test_a_write_protected_file_is_kept(self, monkeypatch):
+        Path("kept").touch(0o400)
+        monkeypatch.setattr(os, "access", lambda path, _: bool(os.stat(path).st_mode & 0o200))  # Root may write to any.
+        with pytest.raises(InputError, match="Permission denied"), files.replacing("kept"):
+            pass
+
     def test_permissions_are_the_old_files_or_else_the_umasks(self):
         Path("plain").touch()
         Path("old").touch(0o640)

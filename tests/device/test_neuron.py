@@ -265,7 +265,7 @@ class TestTheChip:
         uploads = nrt.calls["nrt_tensor_write"]
         with pytest.raises(InputError, match=r"--lnc 2, but the runtime started with 1"):
             ranvier.compile(DIGITS / "model.pb", lnc=2).run(np.zeros((10, 8, 8), np.float32))
-        assert nrt.calls["nrt_tensor_write"] == uploads
+        assert nrt.calls["nrt_tensor_write"] == uploads and flags.parse(None).options.lnc == 1
 
 
 class TestWhatIsMissing:

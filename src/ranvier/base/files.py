@@ -66,6 +66,8 @@ def replacing(path: StrPath, *, private: bool = False) -> Iterator[BinaryIO]:
             return
         target = Path(os.path.realpath(path))
         old = target.stat() if target.exists() else None
+        if old and not os.access(target, os.W_OK):  # A rename would take no notice that it is write-protected.
+            raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
         partial, descriptor = _claim_partial(target, OWNER_ONLY if private or old else 0o666)
         try:
             mode = stat.S_IMODE(os.fstat(descriptor).st_mode)

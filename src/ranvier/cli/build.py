@@ -8,6 +8,7 @@ from pathlib import Path
 from ranvier import device
 from ranvier.base import files, progress
 from ranvier.base.units import counted, size
+from ranvier.cli.common import add_cache_dir, chosen_cache
 from ranvier.device import neffs
 from ranvier.errors import UsageError, printable, require_extra
 from ranvier.runtime.adapters import toolchain
@@ -23,7 +24,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--output", "-o", type=Path, metavar="FILE", help="the result (default: PACKAGE gains them)")
     jobs = min(_MOST_JOBS, os.cpu_count() or 1)
     parser.add_argument("--jobs", "-j", type=int, default=jobs, metavar="N", help="launches to compile at once")
-    parser.add_argument("--cache_dir", "--cache-dir", metavar="URL", help="the cache (default: as for compile)")
+    add_cache_dir(parser)
     parser.add_argument("--no_cache", "--no-cache", action="store_true", help="neither read nor write the cache")
 
 
@@ -56,7 +57,7 @@ def _build(package: Package, args: argparse.Namespace) -> str:
     launches = package.launches()
     with device.reporting(), progress.bar("building", len(launches)) as advance:
         tools = " and ".join(f"{tool} {version}" for tool, version in toolchain.versions().items())
-        built = neffs.build_all(launches, False if args.no_cache else args.cache_dir or True, args.jobs, advance)
+        built = neffs.build_all(launches, False if args.no_cache else chosen_cache(args), args.jobs, advance)
     package.set_neffs(built)
     total = size(sum(neff.data.nbytes for neff in built.values()))
     return f"{counted(len(built), 'NEFF')} for {package.options.target}, {total}, built by {tools}"

@@ -2,15 +2,13 @@
 
 import argparse
 import itertools
-import os
 import re
 from datetime import UTC, datetime, timedelta
 from pathlib import PurePath
 
-from ranvier import flags
 from ranvier.base import store
 from ranvier.base.units import counted, size
-from ranvier.cli.common import add_json, print_json, print_table
+from ranvier.cli.common import add_cache_dir, add_json, chosen_cache, print_json, print_table
 from ranvier.errors import UsageError
 
 _SHOWN = 20
@@ -33,7 +31,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--older-than", type=float, metavar="DAYS", help="prune entries written longer ago than this")
     parser.add_argument("--max-size", type=_bytes, metavar="SIZE", help="prune the oldest, down to a size such as 2G")
-    parser.add_argument("--cache_dir", "--cache-dir", metavar="URL", help="the cache (default: as for compile)")
+    add_cache_dir(parser)
     add_json(parser)
 
 
@@ -41,7 +39,7 @@ def run(args: argparse.Namespace) -> int:
     limited = args.older_than is not None or args.max_size is not None
     if limited and args.action != "prune":
         raise UsageError("bad-option", "--older-than and --max-size belong to `ranvier cache prune`.")
-    url = store.location(args.cache_dir or (flags.parse(None).cache if "NEURON_CC_FLAGS" in os.environ else True))
+    url = store.location(chosen_cache(args))
     stored = store.contents(url)
     kept = [entry for entry in stored if not entry.partial]
     if args.action == "prune":

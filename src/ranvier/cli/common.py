@@ -33,6 +33,17 @@ def add_strict(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_cache_dir(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--cache_dir", "--cache-dir", metavar="URL", help="the cache (default: as for compile)")
+
+
+def chosen_cache(args: argparse.Namespace) -> bool | str:
+    """For a command that takes none of the compiler's other flags."""
+    from ranvier import flags
+
+    return args.cache_dir or flags.cache_in_environment()
+
+
 def add_json(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON")
 

@@ -17,7 +17,7 @@ from ranvier.cli.common import add_device, add_strict
 from ranvier.errors import InputError, UsageError
 from ranvier.hooks import aliases
 from ranvier.hooks import torch_xla as xla
-from ranvier.runtime.adapters import libnrt
+from ranvier.runtime.adapters import libnrt, machine
 from ranvier.target import TARGETS
 
 
@@ -49,6 +49,8 @@ def run(args: argparse.Namespace) -> int:
         os.environ["RANVIER_STRICT"] = "1"
     if args.target:
         os.environ["NEURON_PLATFORM_TARGET_OVERRIDE"] = args.target
+    elif device == "sim" and (chip := machine.installed_chip()) and chip in TARGETS:
+        os.environ.setdefault("NEURON_PLATFORM_TARGET_OVERRIDE", chip)
     if args.perturb:
         os.environ["RANVIER_PERTURB"] = "1"
     aliases.install(on_device=device == "neuron")

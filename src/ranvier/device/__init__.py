@@ -101,11 +101,12 @@ def make_adapter(device: str, *, target: str, lnc: int, core: int | None = None,
 
 def _on_chip(target: str, lnc: int, core: int | None) -> Adapter:
     name = adapter_name("neuron")
+    machine.require_chip(target)
+    libnrt.require_lnc(lnc)
     machine.select_chip(target, lnc)
     if name == "Neuron":
         from ranvier.device import neffs
 
-        libnrt.started().require_lnc(lnc)
         return adapters.Neuron(core, neffs.build)
     require_vendor_nki()
     try:

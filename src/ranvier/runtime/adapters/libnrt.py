@@ -11,7 +11,7 @@ from typing import Any
 from . import machine
 from .base import DeviceError
 
-LIBRARY_PATHS = ("libnrt.so.1", "/opt/aws/neuron/lib/libnrt.so.1")
+LIBRARY_PATHS = ("libnrt.so.1", "libnrt.so", "/opt/aws/neuron/lib/libnrt.so")
 ON_DEVICE = 0
 _INPUT, _OUTPUT = 0, 1
 _NO_FRAMEWORK = 1
@@ -181,14 +181,6 @@ class Runtime:
                 f"before the first run, and give each its own {machine.CORES_VARIABLE}.",
             )
 
-    def require_lnc(self, lnc: int) -> None:
-        if self.lnc not in (0, lnc):
-            raise DeviceError(
-                "wrong-chip",
-                f"this model was compiled with --lnc {lnc}, but the runtime started with {self.lnc} for an earlier "
-                "one, and cannot change. Compile all the models of one process with the same --lnc.",
-            )
-
     def tensor_sizes(self, model: c_void_p) -> tuple[dict[str, int], dict[str, int]]:
         """The bytes of each input of a loaded NEFF, and of each output, by name."""
         found = POINTER(TensorInfoArray)()
@@ -211,3 +203,12 @@ def started() -> Runtime:
             _started = Runtime()
     _started.require_usable()
     return _started
+
+
+def require_lnc(lnc: int) -> None:
+    if _started and _started.lnc not in (0, lnc):
+        raise DeviceError(
+            "wrong-chip",
+            f"this model was compiled with --lnc {lnc}, but the runtime started with {_started.lnc} for an earlier "
+            "one, and cannot change. Compile all the models of one process with the same --lnc.",
+        )

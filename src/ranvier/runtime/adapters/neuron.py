@@ -250,7 +250,7 @@ class Neuron(Adapter):
 
     def _load(self, launch: Launch) -> _Loaded:
         machine.require_chip(launch.target)
-        self._runtime.require_lnc(launch.lnc)
+        libnrt.require_lnc(launch.lnc)
         self.wait()  # Other ranks may need this one's queued collectives, and building takes long.
         neff = launch.neff or self._build(launch)
         data, handle = np.ascontiguousarray(neff.data), c_void_p()
