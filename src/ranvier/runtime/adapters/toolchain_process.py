@@ -26,9 +26,12 @@ def compile_only(kernel: Any, inputs: dict[str, Any], request: dict[str, Any]) -
     options = driver.CompileOptions(
         target=request["target"], lnc=request["lnc"], artifacts_dir=str(FOLDER / "artifacts"), output_path=str(NEFF)
     ).disable_backend_optimizations()  # As a plain call does: the engines keep the kernel's own order.
+    # The front end that a plain call uses: a parser in nki 0.6, and a tracer from 0.7.
+    frontends = importlib.import_module("nki.compiler.frontend")
+    frontend = getattr(frontends, "resolve_frontend_cls", lambda: frontends.ParserFrontend)()
     lowered = importlib.import_module("nki.compiler.driver").compile_to_bir(
         kernel,
-        frontend=importlib.import_module("nki.compiler.frontend").ParserFrontend(),
+        frontend=frontend(),
         inputs=inputs,
         compile_opts=options,
         output_names=request["output_names"],

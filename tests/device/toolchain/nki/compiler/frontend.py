@@ -1,2 +1,6 @@
 class ParserFrontend:
     pass
+
+
+def resolve_frontend_cls():
+    return ParserFrontend
