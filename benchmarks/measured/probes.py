@@ -15,6 +15,7 @@ with sim.simulating():
     import nki.language as nl
 
 KILN, FZ, LAB, ESL, ES, SDK = "Kiln", "FuseZap", "Lab", "Llama engine", "EngineSmith", "AWS"
+SECOND_HAND = "Second-hand"
 BF16, F32 = nl.bfloat16, nl.float32
 KIB = 1024
 REPEATS = 64
@@ -185,6 +186,18 @@ def transfers() -> Iterator[Probe]:
     def stream_with_start() -> float:
         return 8 * KIB**2 / profile("inf2", lambda x: load(x, 16 * KIB), 4).latency_ns
 
+    def filled_in_parts(parts: int, ms: float) -> Probe:
+        def block(x: Any) -> None:
+            weights, width = tile(14 * 512), 14 * 512 // parts
+            for first in range(0, 14 * 512, width):
+                nisa.dma_copy(weights[:, first : first + width], x.view(F32)[:, 0:width])
+            for first in range(0, 14 * 512, 512):
+                nisa.nc_matmul(bank(512, 1), tile(1), weights[:, first : first + 512], accumulate=False)
+
+        blocks = 545e6 / (128 * 14 * 512 * 4)
+        name = f"545 MB through a matmul, transfers to a tile: {parts}"
+        return Probe("trn1", name, FZ, "ms", (ms,), lambda: blocks * each_ns("trn1", block) / 1e6)
+
     def turn(x: Any) -> None:
         sides = (nl.ndarray((128, 1, 16, 128), BF16, buffer=nl.sbuf) for _ in range(2))
         nisa.dma_transpose(*sides)
@@ -194,7 +207,8 @@ def transfers() -> Iterator[Probe]:
 
     yield rate("trn1", "Long stream", FZ, (257, 276), 16 * KIB)
     yield rate("trn1", "Tiles of 1 KiB a partition", FZ, (180,), KIB)
-    yield Probe("inf2", "8 MB, with the launch", "Speech port", "GB/s", (175, 180), stream_with_start)
+    yield Probe("inf2", "8 MB, with the launch", SECOND_HAND, "GB/s", (175, 180), stream_with_start)
+    yield from (filled_in_parts(parts, ms) for parts, ms in ((1, 2.07), (4, 2.59), (8, 3.85)))
     yield each("inf2", "Single 4-byte elements, each", FZ, 0.7, single_floats, 128 * 1024)
     yield each("trn1", "Gather of 128 rows of 2 KiB", KILN, 1419, lambda x: indexed(x, 2 * KIB))
     yield each("trn1", "Scatter of 128 rows of 4 B", KILN, 2000, lambda x: indexed(x, 4, storing=True))
@@ -205,8 +219,8 @@ def transfers() -> Iterator[Probe]:
         yield rate("trn2", f"Stream on two cores, {size} KiB a partition", ESL, (measured,), size * KIB, cores=2)
     yield rate("trn2", "Stream on one core", LAB, (360,), 16 * KIB)
     yield from (product(size * KIB, us) for size, us in ((1, 124), (4, 82), (16, 75)))
-    yield each("trn2", "Reading a run of 512 B, two cores", "Notes", 53, lambda x: load(x, 8 * KIB, 512), 128, 2)
-    yield each("trn2", "Writing one", "Notes", 21, lambda x: load(x, 8 * KIB, 512, storing=True), 128, 2)
+    yield each("trn2", "Reading a run of 512 B, two cores", SECOND_HAND, 53, lambda x: load(x, 8 * KIB, 512), 128, 2)
+    yield each("trn2", "Writing one", SECOND_HAND, 21, lambda x: load(x, 8 * KIB, 512, storing=True), 128, 2)
     yield Probe("trn2", "`dma_transpose` in SBUF", ESL, "GB/s", (250,), lambda: 128 * 4 * KIB / each_ns("trn2", turn))
 
 
