@@ -445,6 +445,30 @@ def test_zeroing_that_a_matmul_overwrites_is_removed(columns, runs):
     assert bool(work(body).engine_busy_ns["vector"]) == runs
 
 
+def test_loading_ahead_is_charged_only_to_the_call_that_waits_for_it():
+    def fetch(weights, x):
+        load(weights, x)
+
+    def meanwhile():
+        square(tile(512), tile(512))
+
+    def use(weights):
+        square(tile(512), weights[:, 0:512])
+
+    def launch(x):
+        weights = tile(8192)
+        fetch(weights, x)
+        meanwhile()
+        use(weights)
+        return x
+
+    with sim.simulating("trn2"):
+        timed = time_launch(sim.trace_kernel(nki.jit(launch), sim.Spec((128, 8192), "float32")))
+    times = {call.function: work.time_ns for call, work in timed.calls.items()}
+    assert times == pytest.approx({"fetch": 0, "meanwhile": EXP_512, "use": FIRST_BYTE + 16 * LOAD_2K})
+    assert sum(timed.work.waited_for_ns.values()) == pytest.approx(FIRST_BYTE + EXP_512)
+
+
 def test_an_empty_launch_costs_the_constant():
     assert profile_of(lambda x: None).latency_ns == TRN2.launch_ns
 

@@ -49,7 +49,10 @@ class _Ledger:
 
 
 def account(tasks: Tasks, spans: list[Span], schedule: Schedule, cores: int) -> tuple[Work, dict[Call, Work]]:
-    """Calls overlap. Each is charged the time by which it moves the end of the core that ends last."""
+    """Calls overlap. Each is charged the time by which it moves the end of the core that ends last.
+
+    Loading ahead moves nothing: any wait for the data is charged to the call that needs it.
+    """
     accounts, end = list(tasks.accounts), schedule.end
     bounds = [*(span.first_task for span in spans), len(tasks)]
     members = [range(bounds[number], bounds[number + 1]) for number in range(len(spans))]
@@ -58,13 +61,19 @@ def account(tasks: Tasks, spans: list[Span], schedule: Schedule, cores: int) -> 
     # The calls of the core that ends last come first, in its order.
     calls = {span.call: _Ledger() for span in sorted(spans, key=lambda span: span.core != last_core)}
     idleness = _Idleness(tasks, schedule)
+    last_span = [span for span in spans if span.core == last_core][-1]
 
     for span, numbers in zip(spans, members, strict=True):
         booked = [0.0] * (len(accounts) + 1)  # NO_ACCOUNT, which is -1, takes the last place.
         for task in numbers:
             booked[tasks.account[task]] += tasks.duration[task]
         flows = [tasks.flows[task] for task in numbers if task in tasks.flows]
-        time_ns, waits = idleness.follow(numbers) if span.core == last_core and numbers else (0.0, {})
+        time_ns, waits = 0.0, {}
+        if span.core == last_core:
+            if span.only_loads and span is not last_span:
+                idleness.ahead += numbers
+            else:
+                time_ns, waits = idleness.follow(numbers, final=span is last_span)
         for ledger in whole, calls[span.call]:
             ledger.spans.append(span)
             ledger.time_ns += time_ns
@@ -85,20 +94,26 @@ class _Idleness:
         self._tasks, self._schedule = tasks, schedule
         self._accounts = list(tasks.accounts)
         self._engines = [*(each.engine for each in self._accounts), ""]
+        self.ahead: list[int] = []
+        """Tasks of loads that go on beside later spans."""
         self._reached = 0.0
         self._free_at = dict.fromkeys(ENGINES, 0.0)
 
-    def follow(self, numbers: range) -> tuple[float, dict[tuple[str, str], float]]:
+    def follow(self, numbers: range, *, final: bool) -> tuple[float, dict[tuple[str, str], float]]:
         """By how much these tasks move the core's end, and the pauses meanwhile."""
+        if not numbers:
+            return 0.0, {}
         start, end, _ = self._schedule
-        last = max(numbers, key=end.__getitem__)
+        last = max([*numbers, *self.ahead] if final else numbers, key=end.__getitem__)
         since, self._reached = self._reached, max(self._reached, end[last])
         waits: dict[tuple[str, str], float] = defaultdict(float)
         if numbers[-1] in self._tasks.repetitions:  # The pauses of these trips were counted with the first.
             return self._reached - since, waits
         free_at = self._free_at = {engine: max(time, since) for engine, time in self._free_at.items()}
         engines, account = self._engines, self._tasks.account
-        for task in sorted(numbers, key=start.__getitem__):
+        begun = [task for task in self.ahead if start[task] < self._reached]
+        self.ahead = [task for task in self.ahead if start[task] >= self._reached]
+        for task in sorted([*begun, *numbers], key=start.__getitem__):
             if engine := engines[account[task]]:
                 free = free_at[engine]
                 if start[task] > free:

@@ -32,6 +32,8 @@ class CoreGraph:
         self.ranks = 1
         """The size of the largest group of a collective."""
         self._tasks, self._target, self._core = tasks, target, core
+        self._working_call: Call | None = None
+        """The last call that did more than load."""
         self._registers: dict[Register, int] = {}
         self._first_task = self._drained = len(tasks)
 
@@ -56,10 +58,12 @@ class CoreGraph:
 
     def _begin_span(self, call: Call, times: int) -> Span:
         """What the entry point issues itself, such as a barrier, counts towards the call before it."""
+        if self.spans and not self.spans[-1].only_loads:
+            self._working_call = self.spans[-1].call
         if call.serial >= 0:
             call = self._calls.get(call, call)
         else:
-            call = self.spans[-1].call if self.spans else next(iter(self._calls.values()), call)
+            call = self._working_call or next(iter(self._calls.values()), call)
         self._engines.span = Span(len(self._tasks), self._core, call, times)
         self.spans.append(self._engines.span)
         return self._engines.span
@@ -138,6 +142,7 @@ class CoreGraph:
             task = self._meet(instruction, after)
         elif move:
             task = engines.transfer(move, op, after)
+            engines.span.loads += writes[0].space.storage.on_chip and not reads[0].space.storage.on_chip
         elif instruction.engine == "dma":
             task = self._collective(instruction)
         elif instruction.engine == "sync":

@@ -35,6 +35,11 @@ class Span:
     flops: int = 0
     hbm_bytes: int = 0
     spilled_bytes: int = 0
+    loads: int = 0
+
+    @property
+    def only_loads(self) -> bool:
+        return 0 < self.loads == self.instructions
 
 
 class Engines:

@@ -21,6 +21,8 @@ from ranvier.timing.host import HostTraffic, host_traffic
 from ranvier.timing.launch import LaunchTime, time_launch
 from ranvier.timing.work import Work
 
+_LOADER_SUFFIX = "_weights"
+"""The function that loads a kernel's weights ahead of it has the kernel's name and this."""
 _NAMES_SHOWN = 3
 _ADVICE_SHOWN = 4
 _ADVICE_SHARE = 0.05
@@ -253,5 +255,10 @@ def _kernels_of(run: Run) -> Iterator[tuple[str, tuple[Source, ...], Work]]:
     named: dict[str, list[program.KernelCall]] = defaultdict(list)
     for kernel in run.kernels:
         named[kernel.function].append(kernel)
-    for (function, number), work in run.launch.calls.items():
+    works = dict(run.launch.calls)
+    for call in run.launch.calls:
+        user = call._replace(function=call.function.removesuffix(_LOADER_SUFFIX))
+        if user != call and user in works:
+            works[user] = works[user].plus(works.pop(call))
+    for (function, number), work in works.items():
         yield function, named[function][number].sources if 0 <= number < len(named[function]) else (), work
