@@ -53,7 +53,7 @@ def lookup():
     [
         ([torch.tensor([1, 2])], {}, r"ids is int64\[2\], but was traced as int64\[3\].*bucket_model_trace"),
         ([torch.ones(3)], {}, r"ids is float32\[3\].*\.to\(torch.int64\)"),
-        ([torch.tensor([1, 2, 10])], {}, r"ids holds 10, and aten::embedding.*takes 0 to 9"),
+        ([torch.tensor([1, 2, 10])], {}, r"ids holds 10, outside 0 to 9.*aten::embedding"),
         ([torch.tensor([1, 2, 3])], {"twice": True}, "twice is True, but it was False"),
         ([torch.tensor([1, 2, 3])], {"mask": torch.ones(3)}, "mask is a tensor, but it was left out"),
         ([torch.tensor([1, 2, 3]).numpy()], {}, "ids is a NumPy array"),

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import ranvier.torch
-from ranvier import InputError, Notice
+from ranvier import InputError
 from ranvier.torch import BucketModelConfig
 from tests.pytorch.support import assert_same
 
@@ -61,24 +61,8 @@ def test_an_assigned_buffer_is_state_in_any_layer():
 
     traced = ranvier.torch.trace(nn.Sequential(Delay(), Delay()), torch.tensor(9.0))
     assert [traced(torch.tensor(x)) for x in (1.0, 2.0, 3.0, 4.0)] == [0, 0, 1, 2]
-    with pytest.warns(Notice, match="gives the buffer last another shape"):
+    with pytest.raises(InputError, match="leaves a tensor in last"):
         ranvier.torch.analyze(Delay(), torch.ones(2))
-
-
-def test_a_tensor_that_is_assigned_and_not_written_draws_a_warning():
-    class Lazy(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.loose = SimpleNamespace(last=None)
-
-        def forward(self, x):
-            self.loose.last = x + 1
-            return self.loose.last
-
-    model = Lazy()
-    with pytest.warns(Notice, match=r"loose\.last, which the next call will not see"):
-        ranvier.torch.analyze(model, torch.ones(2))
-    assert model.loose.last is None
 
 
 def test_an_aliased_output_is_read_only_when_it_is_used():

@@ -111,24 +111,6 @@ def test_16_bit_models_err_no_more_than_twice_as_much_as_eager(dtype):
     assert (traced(x.to(dtype)) - exact).norm() <= 2 * (narrow(x.to(dtype)) - exact).norm()
 
 
-def test_verify_reports_a_model_that_tracing_froze():
-    calls = []
-
-    def counts_its_calls(x):
-        calls.append(None)
-        return x * len(calls)
-
-    with pytest.raises(ranvier.Error, match="output 0 differs from eager PyTorch"):
-        ranvier.torch.trace(counts_its_calls, torch.ones(3), verify=True)
-
-
-def test_strict_export_is_tried_when_the_other_fails():
-    def only_dynamo_traces_this(x):
-        return torch.from_numpy(x.numpy() + 1), None
-
-    check(only_dynamo_traces_this, torch.randn(3))
-
-
 @pytest.mark.parametrize("convert", [torch.jit.script, lambda model: torch.jit.trace(model, torch.ones(2, 3))])
 def test_a_torchscript_module_is_traced_with_its_weights(convert):
     traced = check(convert(nn.Sequential(nn.Linear(3, 4), nn.ReLU())), torch.randn(2, 3))

@@ -29,7 +29,6 @@ class Twins:
             assert_same(self.compiled(*batch), self.eager(*batch))
 
     def assert_alike(self):
-        self.compiled.read_back()
         assert_same(*(dict(model.state_dict()) for model in self.models))
         assert_same(*(sorted(optimizer.state_dict()["state"].items()) for optimizer in self.optimizers))
 
@@ -75,7 +74,8 @@ def test_only_the_batch_and_the_loss_cross():
     traffic.reset()
     for _ in range(3):
         loss = step(x, target)
-    assert (traffic.uploaded_bytes, traffic.downloaded_bytes) == (3 * (x.nbytes + target.int().nbytes), 3 * loss.nbytes)
+    sent = x.nbytes + target.int().nbytes + 16  # With dropout's seed.
+    assert (traffic.uploaded_bytes, traffic.downloaded_bytes) == (3 * sent, 3 * loss.nbytes)
 
 
 def test_a_scheduler_changes_rates_and_betas_without_compiling():
@@ -99,15 +99,11 @@ def test_training_resumes_from_a_checkpoint():
     model, batch = perceptron()
     twins = Twins(model, ADAMW)
     twins.step(*batch, times=2)
-    twins.compiled.read_back()
     saved = copy.deepcopy((model.state_dict(), twins.optimizers[0].state_dict()))
     twins.step(*batch)
     for each, optimizer in zip(twins.models, twins.optimizers, strict=True):
         each.load_state_dict(saved[0])
         optimizer.load_state_dict(copy.deepcopy(saved[1]))
-    with pytest.raises(InputError, match=r"step\.upload\(\)"):
-        twins.compiled(*batch)
-    twins.compiled.upload()
     twins.step(*batch, times=2)
     twins.assert_alike()
 
@@ -175,9 +171,8 @@ def test_mistakes_are_explained():
         "optimizer.zero_grad": lambda x, _: (model(x).sum().backward(), optimizer.step()),
         "scheduler.step": lambda *batch: (whole(*batch), scheduler.step()),
         r"without \.item": lambda *batch: whole(*batch).item(),
-        "nn.ModuleList": lambda x, _: stranger(model(x)).sum().backward(),
+        "nn.ModuleList": lambda x, target: whole(stranger(x[:, :2]).repeat(1, 2)[:, :3], target),
         r"test_step\.py:\d+: a branch": lambda *batch: whole(*batch) > 1 or None,
-        "draw again": lambda x, _: checkpoint(nn.Dropout(), model(x), use_reentrant=False).sum().backward(),
     }
     before = list(model.parameters())
     for advice, function in mistakes.items():

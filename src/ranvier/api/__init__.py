@@ -84,9 +84,9 @@ def _read(source: StrPath | bytes) -> Model:
         return reproducer.read(path)
     if path := path_ending(source, PT2_SUFFIX):
         require_extra("torch", f"reading {path}")
-        from ranvier.torch import pt2
+        from ranvier.frontends.torch import read_exported
 
-        return pt2.read(path)
+        return read_exported(path)
     from ranvier.frontends import hlo
 
     with collector_paused():

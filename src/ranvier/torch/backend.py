@@ -1,13 +1,11 @@
 """The back end for `torch.compile(model, backend="ranvier")`."""
 
-import warnings
-import zlib
+import threading
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, fx
 from torch._functorch._aot_autograd.descriptors import PlainAOTInput, SubclassGetAttrAOTInput
@@ -15,13 +13,12 @@ from torch._functorch.aot_autograd import aot_module_simplified
 from torch.utils._python_dispatch import _disable_current_modes
 
 from ranvier import flags
-from ranvier.base.torch_tensors import to_array
-from ranvier.errors import Notice, UsageError
-from ranvier.frontends.torch import Captured
+from ranvier.errors import UsageError, notify
+from ranvier.frontends.torch import RECORDING, Captured
 from ranvier.options import Settings
-from ranvier.torch.capture import quietly
 from ranvier.torch.partition import compile_plan
 from ranvier.torch.plan import Plan
+from ranvier.torch.training.mirror import checksum
 
 __all__ = ["backend"]
 
@@ -36,7 +33,7 @@ def backend(
     if reason is not None and reason.graph_break:
         place = f" at {reason.user_stack[-1].filename}:{reason.user_stack[-1].lineno}" if reason.user_stack else ""
         message = f"torch.compile left the graph{place}, so that step runs on the host. fullgraph=True forbids this."
-        warnings.warn(message, Notice, stacklevel=2)
+        notify(message)
     return _Specializer(graph, flags.parse((options or {}).get("compiler_args")))
 
 
@@ -60,7 +57,7 @@ class _Specializer:
             weights = {index for index, x in enumerate(tensors) if isinstance(x, torch.nn.Parameter)}
             # Weights that are being trained change at every step, so only inference packs them.
             training = partial(_compile, self._settings, ())
-            with quietly():
+            with RECORDING:
                 self._compiled[key] = aot_module_simplified(
                     _with_numbers(self._graph, values),
                     tensors,
@@ -109,10 +106,6 @@ def _compile(settings: Settings, weights: Collection[int], module: fx.GraphModul
     return AtenGraph(module, settings, [index for index, node in enumerate(nodes) if weights and is_weight(node)])
 
 
-def _checksum(tensor: Tensor) -> int:
-    return zlib.crc32(np.ascontiguousarray(to_array(tensor)).reshape(-1).view(np.uint8).data)
-
-
 @dataclass(eq=False)
 class AtenGraph:
     """Runs a functional ATen graph, called with a list of tensors. It compiles at the first call, when it has values.
@@ -126,14 +119,19 @@ class AtenGraph:
     weights: Collection[int] = ()
     plan: Plan | None = None
     checksums: Sequence[int] = ()
+    lock: threading.Lock = field(default_factory=threading.Lock)
     _boxed_call = True
 
     def __call__(self, args: Sequence[Any]) -> list[Any]:
+        with self.lock:  # Dynamo gives one graph to all the models of a class, and each has its own weights.
+            return self._run(args)
+
+    def _run(self, args: Sequence[Any]) -> list[Any]:
         nodes = self.module.graph.find_nodes(op="placeholder")
         results: Any = self.module.graph.output_node().args[0]
         weights = {nodes[index]: args[index] for index in self.weights}
         inputs = {node: x for node, x in zip(nodes, args, strict=True) if isinstance(x, Tensor) and node not in weights}
-        checksums = list(map(_checksum, weights.values()))
+        checksums = list(map(checksum, weights.values()))
         computed = [node for node in results if isinstance(node, fx.Node) and node not in nodes]
         if self.plan is None:
             captured = Captured(self.module, list(inputs), computed, {node: node.name for node in nodes}, weights)

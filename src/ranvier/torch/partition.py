@@ -201,11 +201,9 @@ def compile_plan(captured: Captured, settings: Settings, phase: Mapping[fx.Node,
         for_host(captured.weights),
         for_host(captured.constants),
         state_types={captured.names[node]: _type(node) for node in captured.state},
-        strides={
-            name(node): tuple(x) for node, x in getattr(captured, "strides", {}).items() if node in captured.inputs
-        },
-        from_start=[name(node) for node in getattr(captured, "from_start", ()) if node in captured.inputs],
-        tied=dict(getattr(captured, "tied", {})),
+        strides={name(node): tuple(x) for node, x in captured.strides.items() if node in captured.inputs},
+        from_start=[name(node) for node in captured.from_start if node in captured.inputs],
+        tied=dict(captured.tied),
         constants={captured.names[node]: storage.digest(to_array(x)) for node, x in captured.constants.items()},
     )
 

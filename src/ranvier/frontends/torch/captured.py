@@ -1,23 +1,40 @@
 """A functional FX graph, and what each of its placeholders and outputs means."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import fx
 from torch._subclasses import FakeTensor
-from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind, OutputKind
+from torch.fx.experimental.symbolic_shapes import free_symbols
+from torch.utils import _pytree as pytree
 
-from ranvier.errors import UnsupportedError
-from ranvier.frontends.torch.lower import needed
+from ranvier.frontends.torch.registry import ASSERTIONS
 from ranvier.frontends.torch.sources import op_name
 
 
 def has_values(tensor: torch.Tensor) -> bool:
     return not (tensor.is_meta or isinstance(tensor, FakeTensor))
+
+
+def needed(graph: fx.Graph) -> list[fx.Node]:
+    """The calls that the graph's outputs and assertions depend on, in order."""
+    live = {
+        *graph.output_node().all_input_nodes,
+        *(node for node in graph.nodes if node.target in ASSERTIONS or node.meta.get("asserts")),
+    }
+    for node in reversed(graph.nodes):
+        if node in live:
+            live.update(node.all_input_nodes)
+    return [node for node in graph.nodes if node in live and node.op != "placeholder"]
+
+
+def is_static(example: Any) -> bool:
+    """Whether every tensor in a node's example value has a known shape."""
+    tensors = [leaf for leaf in pytree.tree_leaves(example) if isinstance(leaf, torch.Tensor)]
+    return not any(isinstance(extent, torch.SymInt) and free_symbols(extent) for x in tensors for extent in x.shape)
 
 
 def is_operator(node: fx.Node) -> bool:
@@ -42,39 +59,15 @@ class Captured:
     """The new value of each state tensor, and of each input that the model writes."""
     name: str = "model"
     root: str = ""
-    """The path of the user's model in the exported module."""
+    tied: Mapping[str, str] = field(default_factory=dict)
+    """Keys of the state dict that have the same memory as a tensor in `names`, and that tensor's name."""
+    strides: Mapping[fx.Node, tuple[int, ...]] = field(default_factory=dict)
+    """Inputs whose strides the result depends on. A call's must be the same on each axis longer than 1."""
+    from_start: Collection[fx.Node] = ()
+    """Those of them that must also start at the start of their storage."""
+    reshaped: Mapping[fx.Node, tuple[int | None, ...]] = field(default_factory=dict)
+    """Inputs whose shape is changed in place. Each new axis is that old one, or if None has a single element."""
 
     @property
     def histogram(self) -> Counter[str]:
         return Counter(op_name(node.target) for node in needed(self.module.graph) if is_operator(node))
-
-    @staticmethod
-    def of(program: ExportedProgram, name: str, root: str = "", input_names: Sequence[str] = ()) -> "Captured":
-        """`program` must be functional."""
-        signature, graph = program.graph_signature, program.graph
-        placeholders = dict(zip(graph.find_nodes(op="placeholder"), signature.input_specs, strict=True))
-        by_target = {spec.target or spec.arg.name: node for node, spec in placeholders.items()}
-        outputs, updates = [], {}
-        for value, result in zip(graph.output_node().args[0], signature.output_specs, strict=True):
-            if result.kind is OutputKind.USER_OUTPUT:
-                outputs += [value] if isinstance(value, fx.Node) else []
-            elif result.target is not None:
-                updates[by_target[result.target]] = value
-        inputs: list[fx.Node] = []
-        names: dict[fx.Node, str] = {}
-        stored: dict[str, dict[fx.Node, Any]] = {"weights": {}, "constants": {}, "state": {}}
-        for node, spec in placeholders.items():
-            if not isinstance(node.meta.get("val"), torch.Tensor):
-                if node.users:
-                    problem = f"the input {spec.target or node.name} is not a tensor. Export again with it fixed."
-                    raise UnsupportedError("unsupported-type", problem)
-            elif spec.target is None or spec.kind is InputKind.USER_INPUT:
-                names[node] = input_names[len(inputs)] if input_names else node.name
-                inputs.append(node)
-            else:
-                names[node] = spec.target.removeprefix(f"{root}.")
-                saved = spec.target in program.state_dict
-                tensor: Any = program.state_dict[spec.target] if saved else program.constants[spec.target]
-                is_weight = saved or isinstance(tensor, torch.nn.Parameter) or not has_values(tensor)
-                stored["state" if node in updates else "weights" if is_weight else "constants"][node] = tensor
-        return Captured(program.graph_module, inputs, outputs, names, updates=updates, name=name, root=root, **stored)

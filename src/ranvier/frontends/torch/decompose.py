@@ -4,7 +4,6 @@ Expanding on demand, and not over the whole graph beforehand, keeps the user's o
 ops that have a rule, and traces each distinct call only once.
 """
 
-import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import cache
 from typing import Any
@@ -12,15 +11,11 @@ from typing import Any
 import torch
 from torch import fx
 from torch._decomp import core_aten_decompositions, decomposition_table
-from torch._dispatch.python import enable_python_dispatcher
-from torch._subclasses import FakeTensorMode
-from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
-from torch.fx.experimental.proxy_tensor import make_fx
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from ranvier.errors import UnsupportedError
 from ranvier.frontends.torch import decompositions  # noqa: F401  (registers them)
+from ranvier.frontends.torch.recording.expansion import record_function
 from ranvier.frontends.torch.registry import DECOMPOSITIONS
 
 _PLACEMENT = frozenset({"layout", "device", "pin_memory", "memory_format", "non_blocking", "generator"})
@@ -28,13 +23,6 @@ _PLACEMENT = frozenset({"layout", "device", "pin_memory", "memory_format", "non_
 
 class Declined(Exception):
     """A decomposition does not cover these arguments."""
-
-
-class _WithoutChecks(TorchDispatchMode):
-    """Drops the op that raises an error for a singular matrix, because a kernel cannot raise one."""
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return None if func is torch.ops.aten._linalg_check_errors.default else func(*args, **(kwargs or {}))
 
 
 def by_schema(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
@@ -66,7 +54,12 @@ def _candidates(op: Any) -> Iterator[Callable[..., Any]]:
 
         yield ours
     if op._can_decompose():
-        yield op.decompose
+
+        def composite(*args: Any, **kwargs: Any) -> Any:
+            with torch._C.DisableTorchFunction():  # Or the recorder would be handed `op` itself again.
+                return op.decompose(*args, **kwargs)
+
+        yield composite
     for table in _default_table(), decomposition_table:
         if op in table:
             yield table[op]
@@ -76,7 +69,7 @@ def _candidates(op: Any) -> Iterator[Callable[..., Any]]:
 
 def _signature(leaf: Any) -> Hashable:
     if isinstance(leaf, torch.Tensor):
-        return tuple(leaf.shape), leaf.stride(), leaf.dtype
+        return tuple(leaf.shape), leaf.dtype
     return repr(leaf)  # Unlike ==, this tells 1 from 1.0 and 0.0 from -0.0.
 
 
@@ -84,7 +77,6 @@ class Expander:
     """Traces decompositions, and remembers them."""
 
     def __init__(self) -> None:
-        self._mode = FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True, allow_non_fake_inputs=True)
         self._graphs: dict[Hashable, fx.GraphModule | None] = {}
 
     def expansions(self, node: fx.Node) -> Iterator[fx.GraphModule]:
@@ -108,21 +100,13 @@ class Expander:
             filled = [next(supply) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
             args, kwargs = structure.unflatten(filled)
             args = [list(arg) if isinstance(arg, list) else arg for arg in args]  # FX's own lists are read-only.
-            with _WithoutChecks():  # type: ignore[no-untyped-call]
-                result = function(*args, **kwargs)
+            result = function(*args, **kwargs)
             if result is NotImplemented:
                 raise Declined
             return pytree.tree_leaves(result)
 
-        tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
-        # Without oneDNN, recurrent layers expand to matmuls and not to its opaque kernel.
-        portable = torch.backends.mkldnn.flags(enabled=False, allow_tf32=None, fp32_precision=None)
-        with self._mode, enable_python_dispatcher(), torch.no_grad(), portable, warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # The user has seen these once already, from the op itself.
-            fakes = [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype) for x in tensors]
-            try:
-                graph: fx.GraphModule = make_fx(dispatch_functionalize(flat, FunctionalTensorMode()))(*fakes)
-            except (Declined, RuntimeError, AssertionError, ValueError):
-                # PyTorch's decompositions refuse in all these ways, for example when they need a tensor's values.
-                return None
-        return graph
+        try:
+            return record_function(flat, [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)])
+        except (Declined, UnsupportedError, RuntimeError, AssertionError, ValueError):
+            # PyTorch's decompositions refuse in all these ways, for example when they need a tensor's values.
+            return None

@@ -4,17 +4,19 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import fx
-from torch.fx.experimental.symbolic_shapes import free_symbols
 from torch.utils import _pytree as pytree
 
 from ranvier.base.dtypes import DType
 from ranvier.base.torch_tensors import element_type, to_array
 from ranvier.errors import InternalError, UnsupportedError
 from ranvier.frontends.torch import rules  # noqa: F401  (registers them)
+from ranvier.frontends.torch.captured import is_static, needed
 from ranvier.frontends.torch.decompose import Expander, by_schema
-from ranvier.frontends.torch.registry import ASSERTIONS, COMPLEX_RULES, RULES, TAKES_COMPUTED_NUMBERS, Call, Complex
+from ranvier.frontends.torch.recording.draws import Draw
+from ranvier.frontends.torch.registry import COMPLEX_RULES, RULES, TAKES_COMPUTED_NUMBERS, Call, Complex, converted
 from ranvier.frontends.torch.rules.complex_numbers import from_pairs
 from ranvier.frontends.torch.sources import source_of
 from ranvier.graph import build, library
@@ -26,21 +28,6 @@ Value = Any
 
 _SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _FALLBACK = "or run it on the host with trace(..., partitioner_config=PartitionerConfig())"
-
-
-def needed(graph: fx.Graph) -> list[fx.Node]:
-    """The calls that the graph's outputs and assertions depend on, in order."""
-    live = {*graph.output_node().all_input_nodes, *(node for node in graph.nodes if node.target in ASSERTIONS)}
-    for node in reversed(graph.nodes):
-        if node in live:
-            live.update(node.all_input_nodes)
-    return [node for node in graph.nodes if node in live and node.op != "placeholder"]
-
-
-def is_static(example: Any) -> bool:
-    """Whether every tensor in a node's example value has a known shape."""
-    tensors = [leaf for leaf in pytree.tree_leaves(example) if isinstance(leaf, torch.Tensor)]
-    return not any(isinstance(extent, torch.SymInt) and free_symbols(extent) for x in tensors for extent in x.shape)
 
 
 def leaf(example: torch.Tensor, make: Callable[[Shape, DType], Node]) -> Value:
@@ -67,6 +54,10 @@ class Lowering:
         self._seed, self._root = seed, root
         self._expander = expander or Expander()
         self._generator: Node | None = None
+        self._draw: Draw | None = None
+        self._starts: dict[Draw, Node] = {}
+        self._draws_from: Node | None = None
+        """Stands in for the generator, for an op that repeats an earlier draw or has a seed of its own."""
         self._expanding: list[fx.GraphModule | None] = []
 
     def graph(self, module: fx.GraphModule, inputs: Sequence[Value]) -> list[Value]:
@@ -86,6 +77,8 @@ class Lowering:
         if self._expanding:
             return self._lower(Call(node, self, values))
         source = source_of(node, self._root)
+        self._draw = node.meta.get("draw")
+        self._draws_from = self._start_of(self._draw) if self._draw else None
         try:
             with located(source):
                 return self._lower(Call(node, self, values))
@@ -101,11 +94,22 @@ class Lowering:
 
     def random_bits(self, shape: Sequence[int]) -> Node:
         """Fresh uint32 bits."""
+        if self._draws_from is not None:
+            self._draws_from, bits = library.threefry_bits(self._draws_from, shape, DType.U32)
+            return bits
         if self._seed is None:
             raise UnsupportedError("unsupported-op", "a random op has no seed here. Draw outside the branch or loop.")
         state = self._generator or library.bitcast(self._seed(), DType.U64)
+        if self._draw:
+            self._starts.setdefault(self._draw, state)
         self._generator, bits = library.threefry_bits(state, shape, DType.U32)
         return bits
+
+    def _start_of(self, draw: Draw) -> Node | None:
+        if not draw.is_seeded:
+            return self._starts.get(draw)
+        words = np.array([[draw.number & 0xFFFFFFFF, draw.number >> 32], [0, 0]], np.uint32)
+        return library.bitcast(build.constant(words), DType.U64)
 
     def _lower(self, call: Call) -> Value:
         node, example = call.node, call.node.meta.get("val")
@@ -113,7 +117,8 @@ class Lowering:
         if isinstance(example, int | float) and not any(isinstance(x, _SYMBOLS) for x in operands):
             return example
         computed_numbers = any(isinstance(x, _SYMBOLS) for x in operands)
-        if not is_static([example, operands]) or (computed_numbers and node.target not in TAKES_COMPUTED_NUMBERS):
+        is_dynamic = node.meta.get("dynamic") or not is_static([example, operands])
+        if is_dynamic or (computed_numbers and node.target not in TAKES_COMPUTED_NUMBERS):
             raise UnsupportedError(
                 "dynamic-shape",
                 "a shape or position here depends on a tensor's values, and every shape must be known when tracing. "
@@ -172,4 +177,4 @@ def _conform_part(x: Node, example: torch.Tensor) -> Node:
         return build.full(shape, 0, dtype)
     fits = [extent for extent in x.shape if extent != 1] == [extent for extent in shape if extent != 1]
     build.require(fits, f"the result should have the shape {list(shape)}", x)
-    return build.convert(build.reshape(x, shape), dtype)
+    return converted(build.reshape(x, shape), dtype)

@@ -1,16 +1,16 @@
-"""Finds the line of the user's code behind an op or an exception."""
+"""Finds the line of the user's code, and the layer, behind an op or an exception."""
 
 import contextlib
 import os
 import re
 import sys
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Mapping
+from types import FrameType
 from typing import Any
 
 import torch
-from torch import fx
-from torch.overrides import TorchFunctionMode
+from torch import fx, nn
 
 import ranvier
 from ranvier.base.location import Source
@@ -18,6 +18,8 @@ from ranvier.base.location import Source
 _PACKAGES = [os.path.join(package.__path__[0], "") for package in (torch, ranvier)]
 _LIBRARIES = (*_PACKAGES, contextlib.__file__, "<eval_with_key>", "<frozen", "<string>")
 _FRAME = re.compile(r'^\s*File "(.+)", line (\d+)', re.MULTILINE)
+_LAYER_CALL = nn.Module._call_impl.__code__
+_NODE_CALL = fx.Interpreter.run_node.__code__
 
 Place = tuple[str, int]
 
@@ -31,33 +33,53 @@ def op_name(target: Any) -> str:
     return str(target._schema.name if hasattr(target, "_schema") else getattr(target, "__name__", target))
 
 
-def source_of(node: fx.Node, root: str = "") -> Source:
-    """`root` is the path of the user's model in the traced module."""
-    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
-    file, line = _first_of_user((file, int(line)) for file, line in reversed(frames))
-    paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
+def is_users_frame(frame: FrameType) -> bool:
+    return not frame.f_code.co_filename.startswith(_LIBRARIES)
+
+
+def user_frame() -> FrameType | None:
+    """The innermost that is running."""
+    frame: FrameType | None = sys._getframe()
+    while frame and not is_users_frame(frame):
+        frame = frame.f_back
+    return frame
+
+
+def user_place() -> Place:
+    frame = user_frame()
+    return (frame.f_code.co_filename, frame.f_lineno) if frame else ("", 0)
+
+
+def credit(paths: Mapping[int, str]) -> dict[str, Any]:
+    """A node's notes on what is running. `paths` has each layer's path, by its id."""
+    layers = []
+    frame: FrameType | None = sys._getframe()
+    while frame:
+        if frame.f_code is _NODE_CALL and "stack_trace" in (notes := frame.f_locals["n"].meta):
+            source = source_from("", notes)  # A graph that was traced before is being run.
+            return {"place": (source.file, source.line), "nn_module_stack": {0: (source.module, "")}}
+        if frame.f_code is _LAYER_CALL and id(layer := frame.f_locals["self"]) in paths:
+            layers.append((paths[id(layer)], type(layer).__name__))
+        frame = frame.f_back
+    return {"place": user_place(), "nn_module_stack": dict(enumerate(reversed(layers)))}
+
+
+def source_from(name: str, notes: Mapping[str, Any]) -> Source:
+    """`notes` are the recorder's, or those that export or Dynamo keep on a node."""
+    paths = [path for path, _ in notes.get("nn_module_stack", {}).values()]
+    if "place" in notes:
+        return Source(name, paths[-1] if paths else "", *notes["place"])
+    frames = _FRAME.findall(notes.get("stack_trace") or "")
     # Dynamo spells a path as Python, such as L['self']._modules['layers'][0].
     path = re.sub(r"\['?(\w+)'?\]", r".\1", re.sub(r"^[LG]\['\w+'\]|\._modules", "", paths[-1])) if paths else ""
-    module = path.removeprefix(root).lstrip(".")
-    return Source(op_name(node.target), module, file, line)
+    return Source(name, path.lstrip("."), *_first_of_user((file, int(line)) for file, line in reversed(frames)))
+
+
+def source_of(node: fx.Node, root: str = "") -> Source:
+    return source_from(op_name(node.target), node.meta)
 
 
 def place_of(error: BaseException) -> Place:
-    """The user's innermost line when `error` was raised. Dynamo records the stack that it was interpreting."""
-    frames = getattr(error, "real_stack", None) or traceback.extract_tb(error.__traceback__)
-    return _first_of_user((frame.filename, frame.lineno or 0) for frame in reversed(frames))
-
-
-class RecordLines(TorchFunctionMode):
-    """Credits each traced op to the user's innermost line. On its own, export sees only functions named `forward`."""
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        if torch.compiler.is_dynamo_compiling():
-            return func(*args, **(kwargs or {}))
-        frames = traceback.walk_stack(sys._getframe())
-        file, line = _first_of_user((frame.f_code.co_filename, line) for frame, line in frames)
-        with fx.traceback.preserve_node_meta():
-            fx.traceback.set_stack_trace([f'File "{file}", line {line}, in forward\n    \n'])
-            return func(*args, **(kwargs or {}))
+    """The user's innermost line when `error` was raised."""
+    frames = reversed(list(traceback.walk_tb(error.__traceback__)))
+    return _first_of_user((frame.f_code.co_filename, line) for frame, line in frames)

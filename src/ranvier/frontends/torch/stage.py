@@ -11,8 +11,8 @@ from ranvier.base.dtypes import DType
 from ranvier.base.location import Source
 from ranvier.base.torch_tensors import to_array
 from ranvier.errors import UnsupportedError
-from ranvier.frontends.torch.captured import Captured, has_values
-from ranvier.frontends.torch.lower import Lowering, Value, constant, is_static, leaf, needed
+from ranvier.frontends.torch.captured import Captured, has_values, is_static, needed
+from ranvier.frontends.torch.lower import Lowering, Value, constant, leaf
 from ranvier.frontends.torch.registry import Complex
 from ranvier.frontends.torch.rules.complex_numbers import to_pairs
 from ranvier.graph import build, ops
@@ -94,6 +94,7 @@ def to_model(captured: Captured, stage: Stage | None = None) -> Model:
         weights={name: to_array(tensor) for name, tensor in weights.items() if has_values(tensor)},
         aliases=aliases,
         state=frozenset(aliases.values()),
+        seed=len(parameters) - 1 if len(parameters) > len(stage.inputs) + len(state) else None,
         macs=_macs(graph),
         histogram=captured.histogram,
     )

@@ -1,147 +1,144 @@
-"""Runs a training step on stand-ins for the model's tensors, and records it as one functional graph."""
+"""Records a training step, with the optimizer's own arithmetic replaced by one that takes its options as tensors."""
 
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 from unittest.mock import patch
 
 import torch
-from torch import Tensor, fx, nn
-from torch._dispatch.python import enable_python_dispatcher
-from torch._subclasses import FakeTensorMode
-from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
-from torch.fx.experimental.proxy_tensor import make_fx
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
-from torch.nn.utils.stateless import _reparametrize_module
-from torch.utils import _pytree as pytree
+from torch import Tensor, nn
 
-from ranvier.errors import Error, InputError
-from ranvier.frontends.torch import Captured
-from ranvier.frontends.torch.sources import RecordLines
-from ranvier.torch.calling.outputs import Layout, describe
-from ranvier.torch.capture import explain_failure, name_of, quietly
+from ranvier.errors import InputError, UnsupportedError
+from ranvier.frontends.torch import Captured, Recording, Sealed, Subject, Used, record
 from ranvier.torch.training.groups import Group
-from ranvier.torch.training.stand_ins import StandIns
-
-
-def model_tensors(model: nn.Module) -> dict[str, Tensor]:
-    return dict(model.named_parameters()) | dict(model.named_buffers())
 
 
 @dataclass(eq=False)
-class Recording:
-    """One call of the user's `function`. `stored` holds the tensors of the model and of the optimizer, by name."""
+class StepRecorder:
+    """`subject.named` has the optimizer's tensors."""
 
-    function: Callable[..., Any]
-    example: tuple[Sequence[Any], Mapping[str, Any]]
+    subject: Subject
     model: nn.Module
     optimizer: torch.optim.Optimizer
     groups: Sequence[Group]
-    stored: Mapping[str, Tensor]
-    layout: Layout = field(default_factory=dict)
-    _called: set[str] = field(default_factory=set)
+    reads_options: bool = False
+    """Whether the user's own code looks at a rate or another option, whose value is then built in."""
+    moved: Counter[str] = field(default_factory=Counter)
+    """How often the optimizer updates each parameter."""
+    clears_first: bool = False
+    """Whether the step begins by dropping any gradients."""
+    _events: list[str] = field(default_factory=list)
 
-    def capture(self, input_names: Sequence[str], on_device: Collection[str]) -> Captured:
-        """The tensors that the step writes are state, and so are those `on_device`. The others are weights."""
-        inputs = [leaf for leaf in pytree.tree_leaves(self.example) if isinstance(leaf, Tensor)]
-        module = self._trace([*inputs, *self.stored.values()])
-        placeholders = module.graph.find_nodes(op="placeholder")
-        results = pytree.tree_leaves(module.graph.output_node().args)
-        names = dict(zip(placeholders, [*input_names, *self.stored], strict=True))
-        latest, outputs = dict(zip(placeholders, results, strict=False)), results[len(placeholders) :]
-        updates = {node: new for node, new in latest.items() if new is not node}
-        handed_on = {*outputs, *updates.values()}
-        state, weights = {}, {}
-        for node, tensor in zip(placeholders[len(inputs) :], self.stored.values(), strict=True):
-            is_read = node in handed_on or any(user.op != "output" for user in node.users)
-            if node in updates or (is_read and names[node] in on_device):
-                state[node] = tensor
-            elif is_read:
-                weights[node] = tensor
-        updates = {node: node for node in state} | updates
-        return Captured(
-            module, placeholders[: len(inputs)], outputs, names, weights, {}, state, updates, name_of(self.function)
-        )
+    def record(self) -> Recording:
+        with self._optimizer_replaced():
+            subject = replace(self.subject, call=self._call)
+            try:
+                with self._options_sealed():
+                    recording = record(subject)
+            except (Used, InputError):
+                self.reads_options = True
+                recording = record(subject)
+        own = set(map(id, self.model.parameters()))
+        for tensor in recording.with_gradients:
+            if id(tensor) not in own:
+                raise InputError(
+                    "wrong-weights",
+                    f"the step uses a tensor of shape {list(tensor.shape)} that needs a gradient and is not in the "
+                    "model. Give compile_step an nn.ModuleList of all the modules that the step calls.",
+                )
+        return recording
 
-    def _trace(self, tensors: Sequence[Tensor]) -> fx.GraphModule:
-        mode = FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True, allow_non_fake_inputs=True)
-        # Without oneDNN, recurrent layers are matmuls and not its opaque kernel.
-        portable = torch.backends.mkldnn.flags(enabled=False, allow_tf32=None, fp32_precision=None)
-        functional = dispatch_functionalize(self._run, FunctionalTensorMode())
-        # Libraries such as Transformers skip their checks of a tensor's values when PyTorch says that it is compiling.
-        compiling = torch.compiler._compile_session_context()
-        try:
-            with mode, enable_python_dispatcher(), portable, compiling, fx.traceback.preserve_node_meta(), quietly():
-                fakes = [torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu") for tensor in tensors]
-                module: fx.GraphModule = make_fx(functional)(*fakes)
-        except Error:
-            raise
-        except Exception as error:
-            raise explain_failure(error, self.function) from error
-        return module
+    def _call(self, inputs: list[Tensor]) -> tuple[list[Tensor], Any]:
+        self._events.clear()
+        self.moved.clear()
+        options = [dict(group.options) for group in self.groups]
+        state = {parameter: dict(slots) for parameter, slots in self.optimizer.state.items()}
+        for parameter in self.model.parameters():
+            parameter.grad = None
+        result = self.subject.call(inputs)
+        for group, old in zip(self.groups, options, strict=True):
+            if changed := [key for key, value in group.options.items() if value is not old.get(key)]:
+                raise InputError(
+                    "trace-failed",
+                    f"{self.subject.name} sets the optimizer's {changed[0]}, but its Python runs only when it "
+                    "is traced. Call scheduler.step(), or change the option, between calls of the compiled step.",
+                )
+        if any(self.optimizer.state.get(key, {}).get(slot) is not x for key in state for slot, x in state[key].items()):
+            problem = f"{self.subject.name} replaces or removes some of the optimizer's state"
+            raise UnsupportedError("untraceable-effect", f"{problem}. Write it in place, or do that between steps.")
+        self._check_gradients()
+        return result
 
-    def _run(self, *tensors: Tensor) -> list[Tensor]:
-        """The latest value of each of `tensors`, and then the function's results."""
-        inputs = tensors[: len(tensors) - len(self.stored)]
-        supply = iter(inputs)
-        args, kwargs = pytree.tree_map_only(Tensor, lambda _: next(supply), self.example)
-        given = dict(zip(self.stored, tensors[len(inputs) :], strict=True))
-        stand_ins = {
-            name: nn.Parameter(given[name], real.requires_grad) if isinstance(real, nn.Parameter) else given[name]
-            for name, real in self.stored.items()
-        }
-        members = {name: stand_ins[name] for name in model_tensors(self.model)}
-        by_identity = {id(self.stored[name]): stand_in for name, stand_in in members.items()}
-        results: list[Tensor] = []
-        with (
-            _reparametrize_module(self.model, members, tie_weights=True),
-            self._optimizer_replaced(stand_ins),
-            RecordLines(),
-            StandIns(by_identity),
-        ):
-            self.layout = describe(self.function(*args, **kwargs), results)
-        self._check_gradients(stand_ins)
-        assigned = {name: tensor for name, tensor in members.items() if tensor is not stand_ins[name]}
-        return [*inputs, *(given | assigned).values(), *results]
+    def _check_gradients(self) -> None:
+        """Gradients last for one call, so a step must not count on finding those of the last."""
+        self.clears_first = self._events[:1] == ["cleared nothing"]
+        is_cleared = self.clears_first or self._events[-1:] == ["cleared"]
+        if self._has_gradients() and not (is_cleared and "step" in self._events):
+            missing = "step" if is_cleared else "zero_grad"
+            raise InputError(
+                "trace-failed",
+                f"{self.subject.name} makes gradients, but does not call optimizer.{missing}(). Gradients "
+                "last for one call: call it there, and to accumulate them, loop over the batches inside the step.",
+            )
+
+    def _has_gradients(self) -> bool:
+        return any(x.grad is not None for group in self.groups for x in group.parameters.values())
 
     @contextmanager
-    def _optimizer_replaced(self, stand_ins: Mapping[str, Tensor]) -> Iterator[None]:
-        def step(closure: Callable[[], Any] | None = None) -> Any:
-            self._called.add("step")
-            loss = closure and closure()
+    def _options_sealed(self) -> Iterator[None]:
+        with ExitStack() as stack:
             for group in self.groups:
-                group.step(stand_ins)
+                stack.enter_context(_items_set(group.options, dict.fromkeys(group.update.OPTIONS, Sealed())))
+            yield
+
+    @contextmanager
+    def _optimizer_replaced(self) -> Iterator[None]:
+        @torch.optim.Optimizer.profile_hook_step  # This runs the optimizer's hooks.
+        def update(optimizer: Any, closure: Callable[[], Any] | None = None) -> Any:
+            with torch.enable_grad():
+                loss = closure and closure()
+            self._events.append("step")
+            for group in self.groups:
+                self.moved.update(group.step(self.subject.named))
             return loss
+
+        def step(*args: Any, **kwargs: Any) -> Any:
+            return update(self.optimizer, *args, **kwargs)
 
         def noting(zero_grad: Callable[..., None]) -> Callable[..., None]:
             def noted(*args: Any, **kwargs: Any) -> None:
-                self._called.add("zero_grad")
+                self._events.append("cleared" if self._has_gradients() else "cleared nothing")
                 zero_grad(*args, **kwargs)
 
             return noted
 
         vars(step)["_wrapped_by_lr_sched"] = True
-        before = [dict(group.options) for group in self.groups]
+        state: defaultdict[Tensor, Any] = defaultdict(dict)
+        for group in self.groups:
+            state.update(group.state_in(self.subject.named))
         with ExitStack() as stack:
             stack.enter_context(patch.object(self.optimizer, "step", step))
+            stack.enter_context(patch.object(self.optimizer, "state", state))
             for owner in self.optimizer, self.model:
                 stack.enter_context(patch.object(owner, "zero_grad", noting(owner.zero_grad)))
             yield
-        for group, old in zip(self.groups, before, strict=True):
-            if changed := [key for key, value in group.options.items() if value is not old.get(key)]:
-                raise InputError(
-                    "trace-failed",
-                    f"{name_of(self.function)} sets the optimizer's {changed[0]}, but its Python runs only when it "
-                    "is traced. Call scheduler.step(), or change the option, between calls of the compiled step.",
-                )
 
-    def _check_gradients(self, stand_ins: Mapping[str, Tensor]) -> None:
-        """Gradients last for one call, so a step must not count on finding those of the last."""
-        is_left = any(stand_ins[name].grad is not None for group in self.groups for name in group.parameters)
-        if is_left and (missing := sorted({"step", "zero_grad"} - self._called)):
-            raise InputError(
-                "trace-failed",
-                f"{name_of(self.function)} makes gradients, but does not call optimizer.{missing[0]}(). Gradients "
-                "last for one call: call it there, and to accumulate them, loop over the batches inside the step.",
-            )
+
+@contextmanager
+def _items_set(items: Any, values: Mapping[str, Any]) -> Iterator[None]:
+    old = {key: items[key] for key in values}
+    items.update(values)
+    try:
+        yield
+    finally:
+        items.update(old)
+
+
+def with_state(graph: Captured, names: Collection[str]) -> Captured:
+    """Weights with those names become state that the step leaves as it is."""
+    moved = {node: tensor for node, tensor in graph.weights.items() if graph.names[node] in names}
+    weights = {node: tensor for node, tensor in graph.weights.items() if node not in moved}
+    updates = {**{node: node for node in moved}, **graph.updates}
+    return replace(graph, weights=weights, state={**graph.state, **moved}, updates=updates)

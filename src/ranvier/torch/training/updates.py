@@ -7,7 +7,7 @@ they store.
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -31,6 +31,9 @@ def _blend(slot: Tensor, kept: Tensor, added: Tensor) -> Tensor:
 class Sgd:
     """The fields are those options that change which arithmetic is done."""
 
+    OPTIONS: ClassVar = ("lr", "momentum", "dampening", "weight_decay")
+    """Those that reach the device as numbers."""
+
     has_momentum: bool
     dampens: bool
     decays: bool
@@ -44,7 +47,7 @@ class Sgd:
 
     @staticmethod
     def coefficients(options: Options) -> dict[str, float]:
-        return {name: float(options[name]) for name in ("lr", "momentum", "dampening", "weight_decay")}
+        return {name: float(options[name]) for name in Sgd.OPTIONS}
 
     @staticmethod
     def schedule(given: Tensors, steps: Tensor) -> Tensors:
@@ -65,6 +68,8 @@ class Sgd:
 
 @dataclass(frozen=True, slots=True)
 class Adam:
+    OPTIONS: ClassVar = ("lr", "betas", "eps", "weight_decay")
+
     decays: bool
     decoupled: bool
     amsgrad: bool

@@ -11,7 +11,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from ranvier.base.dtypes import DType
 from ranvier.errors import UnsupportedError
-from ranvier.frontends.torch.registry import Call, as_node, aten, prims, rule, with_axis
+from ranvier.frontends.torch.registry import Call, as_node, aten, converted, prims, rule, with_axis
 from ranvier.graph import build, library
 from ranvier.graph.ir import Node, Shape
 
@@ -41,7 +41,7 @@ def broadcast(call: Call, x: Node, shape: Sequence[int], axes: Sequence[int]) ->
 @rule(aten.copy.default)
 def copy(call: Call, destination: Node, source: Node, non_blocking: bool) -> Node:
     source = build.reshape(source, source.shape[max(source.rank - destination.rank, 0) :])
-    return build.broadcast_to(build.convert(source, call.dtype), call.shape)
+    return build.broadcast_to(converted(source, call.dtype), call.shape)
 
 
 @rule(aten.permute, prims.transpose)
@@ -70,6 +70,11 @@ def _from_start(position: Node | int, extent: int) -> Node | int:
     return build.select(build.less(position, 0), build.add(position, extent), position)
 
 
+def _check_position(call: Call, position: Node | int, extent: int) -> None:
+    if isinstance(position, Node):
+        call.lowering.checks.index(position, -extent, extent - 1)
+
+
 def _corner(x: Node, axis: int, position: Node | int) -> list[Node | int]:
     return [_from_start(position, extent) if other == axis else 0 for other, extent in enumerate(x.shape)]
 
@@ -83,6 +88,7 @@ def slice_(call: Call, x: Node, dim: int, start: int | None, stop: int | None, s
 @rule(aten.select.int, computed_numbers=True)
 def select(call: Call, x: Node, dim: int, index: Node | int) -> Node:
     axis = dim % x.rank
+    _check_position(call, index, x.shape[axis])
     position = _from_start(index, x.shape[axis])
     if isinstance(position, int):
         return build.slice_axis(x, axis, position, position + 1)
@@ -183,6 +189,7 @@ def slice_scatter(call: Call, x: Node, part: Node, dim: int, start: int | None, 
 @rule(aten.select_scatter, computed_numbers=True)
 def select_scatter(call: Call, x: Node, part: Node, dim: int, index: Node | int) -> Node:
     axis = dim % x.rank
+    _check_position(call, index, x.shape[axis])
     part = build.reshape(as_node(part, x.dtype), (*x.shape[:axis], 1, *x.shape[axis + 1 :]))
     return library.dynamic_update_slice(x, part, _corner(x, axis, index))
 

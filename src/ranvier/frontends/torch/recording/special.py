@@ -1,0 +1,203 @@
+"""The ops that the recorder cannot take at their schema's word. A handler may decline with `NotImplemented`."""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ranvier.frontends.torch.recording import writes
+from ranvier.frontends.torch.recording.geometry import Geometry
+from ranvier.frontends.torch.recording.refusals import effect
+from ranvier.frontends.torch.recording.values import for_real
+
+if TYPE_CHECKING:
+    from ranvier.frontends.torch.recording.recorder import Recorder
+
+aten = torch.ops.aten
+
+Handler = Callable[..., Any]
+
+SPECIAL: dict[Any, Handler] = {}
+
+
+def _special(*ops: Any) -> Callable[[Handler], Handler]:
+    def register(handler: Handler) -> Handler:
+        SPECIAL.update(dict.fromkeys(ops, handler))
+        return handler
+
+    return register
+
+
+@_special(aten.lift_fresh.default, aten.lift_fresh_copy.default)
+def _made_from_data(recorder: "Recorder", x: Tensor) -> Any:
+    view = recorder.constant(x)
+    if not x.untyped_storage().resizable():
+        with for_real():
+            if any(np.may_share_memory(x.numpy(force=True), array) for array in recorder.arrays):
+                view.cell.unwritable = "has the memory of a NumPy array"
+    return recorder.tensors(view)
+
+
+@_special(aten._local_scalar_dense.default)
+def _item(recorder: "Recorder", x: Tensor) -> Any:
+    if (value := recorder.value(x)) is None:
+        return recorder.numbers.item(recorder.read(recorder.view_of(x)))
+    with for_real():
+        return value.item()
+
+
+@_special(aten.detach.default, aten.alias.default)
+def _alias(recorder: "Recorder", x: Tensor) -> Any:
+    return recorder.tensors(recorder.view_of(x))
+
+
+@_special(aten._unsafe_view.default, aten._reshape_alias.default)
+def _view(recorder: "Recorder", x: Tensor, shape: Sequence[int], *_: Any) -> Any:
+    return recorder.run(aten.view.default, [x, shape], {})
+
+
+@_special(aten.as_strided.default)
+def _as_strided(recorder: "Recorder", x: Tensor, shape: Any, strides: Any, offset: int | None = None) -> Any:
+    base = recorder.view_of(x)
+    if base.geometry is None:
+        return NotImplemented
+    start = base.geometry.offset if offset is None else offset
+    geometry = Geometry(tuple(map(int, shape)), tuple(map(int, strides)), int(start), x.dtype)
+    if len(shape) != len(strides) or min(*geometry.strides, geometry.offset, 0) < 0:
+        raise RuntimeError(f"as_strided cannot take the sizes {shape} with the strides {strides} and offset {start}")
+    if (geometry.shape, geometry.steps, geometry.offset) != (x.shape, base.geometry.steps, base.geometry.offset):
+        if base.cell.is_part or geometry.end > base.cell.storage_bytes:
+            raise effect("as_strided may read memory outside its operand", "Call .contiguous() on the operand first.")
+        recorder.layouts.rely_on(base, from_start=offset is not None)
+    return recorder.tensors(base._replace(geometry=geometry))
+
+
+@_special(aten.as_strided_copy.default)
+def _as_strided_copy(recorder: "Recorder", *args: Any) -> Any:
+    return recorder.run(aten.clone.default, [_as_strided(recorder, *args)], {"memory_format": torch.contiguous_format})
+
+
+@_special(aten.as_strided_scatter.default)
+def _as_strided_scatter(recorder: "Recorder", x: Tensor, part: Tensor, *window: Any) -> Any:
+    """PyTorch copies the whole storage, and writes to the copy."""
+    base = recorder.view_of(x)
+    if base.geometry is None:
+        return NotImplemented
+    flat = _as_strided(recorder, x, [base.cell.storage_bytes // x.itemsize], [1], 0)
+    copy = recorder.tensors(
+        recorder.apply(aten.clone.default, [recorder.view_of(flat)], {})._replace(geometry=base.geometry)
+    )
+    _copy(recorder, _as_strided(recorder, copy, *window), part)
+    return copy
+
+
+@_special(aten.select.int)
+def _select(recorder: "Recorder", x: Tensor, axis: int, index: Any) -> Any:
+    base = recorder.view_of(x)
+    if not isinstance(index, torch.SymInt) or base.geometry is None:
+        return NotImplemented
+    position = recorder.numbers.node(index)
+    if isinstance(position, int):
+        return recorder.run(aten.select.int, [x, axis, position], {})
+    recorder.shapes.infer(aten.select.int, [base, axis, 0], {})
+    recorder.layouts.read(base)
+    return recorder.tensors(recorder.cells.row(base, axis % x.ndim, position))
+
+
+@_special(aten.index.Tensor)
+def _index(recorder: "Recorder", x: Tensor, indices: Sequence[Tensor | None]) -> Any:
+    """A mask that is known becomes positions, whose number is then known too."""
+    positions: list[Tensor | None] = []
+    for index in indices:
+        is_mask = index is not None and index.dtype in (torch.bool, torch.uint8)
+        if index is None or not is_mask or (mask := recorder.value(index)) is None:
+            positions.append(index)
+            continue
+        if mask.shape != x.shape[len(positions) : len(positions) + mask.ndim]:
+            raise IndexError(f"a mask of shape {list(mask.shape)} cannot index a tensor of shape {list(x.shape)}")
+        with for_real():
+            parts = [part.contiguous() for part in mask.nonzero(as_tuple=True)]
+        positions += [recorder.tensors(recorder.constant(part)) for part in parts]
+    return recorder.tensors(recorder.apply(aten.index.Tensor, recorder.views([x, positions]), {}))
+
+
+@_special(aten.copy_.default)
+def _copy(recorder: "Recorder", x: Tensor, source: Any, non_blocking: bool = False) -> Any:
+    if not isinstance(source, Tensor):
+        return recorder.run(aten.fill_.Scalar, [x, source], {})
+    target, value = recorder.view_of(x), recorder.view_of(source)
+    if target[:2] != value[:2]:
+        recorder.shapes.infer(aten.expand.default, [value, list(x.shape)], {})
+        writes.assign(recorder, aten.copy_.default, target, value, [value])
+    return x
+
+
+@_special(aten.resize_.default)
+def _resize(recorder: "Recorder", x: Tensor, shape: Sequence[int], *, memory_format: Any = None) -> Any:
+    return writes.resize(recorder, x, shape, memory_format)
+
+
+@_special(aten.resize_as_.default)
+def _resize_as(recorder: "Recorder", x: Tensor, other: Tensor, *, memory_format: Any = None) -> Any:
+    return writes.resize(recorder, x, other.shape, memory_format)
+
+
+@_special(aten.set_.source_Tensor)
+def _set(recorder: "Recorder", x: Tensor, source: Tensor) -> Any:
+    recorder.assign_data(x, source)
+    return x
+
+
+@_special(aten.set_.source_Storage, aten.set_.source_Storage_storage_offset, aten.is_set_to.default)
+def _storage(recorder: "Recorder", *_: Any) -> Any:
+    raise effect("it works on a tensor's storage, and a traced tensor has none", "Use views there.")
+
+
+def _lazily(physical: Any) -> Handler:
+    """PyTorch conjugates and negates by marking a view. Here they make a copy, so neither tensor may change."""
+
+    def handler(recorder: "Recorder", x: Tensor) -> Any:
+        base = recorder.view_of(x)
+        result = recorder.apply(physical, [base], {})
+        base.cell.unwritable = result.cell.unwritable = "has a view made by conj()"
+        return recorder.tensors(result)
+
+    return handler
+
+
+_special(aten._conj.default)(_lazily(aten._conj_physical.default))
+_special(aten._neg_view.default)(_lazily(aten.neg.default))
+
+
+@_special(aten._assert_scalar.default)
+def _assert_scalar(recorder: "Recorder", condition: Any, message: str) -> None:
+    torch._check(condition, lambda: message)
+
+
+@_special(aten._assert_tensor_metadata.default, aten.sym_constrain_range_for_size.default)
+def _hint(recorder: "Recorder", *_: Any, **__: Any) -> None:
+    """Export leaves these in its graphs, to guard what is fixed here."""
+
+
+@_special(aten.dropout.default)
+def _dropout(recorder: "Recorder", x: Tensor, p: float, train: bool) -> Any:
+    return recorder.run(aten.native_dropout.default, [x, p, True], {})[0] if train and 0 < p < 1 else NotImplemented
+
+
+@_special(aten.native_batch_norm.default)
+def _batch_norm(recorder: "Recorder", x: Tensor, *args: Any) -> Any:
+    """Its schema does not say that it writes the running statistics."""
+    weight, bias, mean, variance, training, momentum, epsilon = args
+    if mean is None:
+        op, args = aten._native_batch_norm_legit.no_stats, (weight, bias, training, momentum, epsilon)
+    elif training:
+        op = aten._native_batch_norm_legit.default
+    else:
+        op, args = aten._native_batch_norm_legit_no_training.default, (weight, bias, mean, variance, momentum, epsilon)
+    return recorder.run(op, [x, *args], {})
+
+
+if torch.distributed.is_available() and hasattr(torch.ops._c10d_functional, "_wrap_tensor_autograd"):
+    _special(torch.ops._c10d_functional._wrap_tensor_autograd.default)(_alias)
