@@ -469,6 +469,15 @@ def test_loading_ahead_is_charged_only_to_the_call_that_waits_for_it():
     assert sum(timed.work.waited_for_ns.values()) == pytest.approx(FIRST_BYTE + EXP_512)
 
 
+def test_a_matmul_that_partly_starts_a_sum_costs_as_any_other():
+    def body(x):
+        total = bank()
+        for columns in 256, 512:
+            nisa.nc_matmul(dst=total[:, 0:columns], stationary=half(128), moving=half(columns))
+
+    assert work(body).engine_busy_ns["tensor"] * TRN2.tensor_ghz == pytest.approx(768 + 2 * COSTS.matmul_start_cycles)
+
+
 def test_an_empty_launch_costs_the_constant():
     assert profile_of(lambda x: None).latency_ns == TRN2.launch_ns
 

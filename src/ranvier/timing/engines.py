@@ -71,7 +71,8 @@ class Engines:
     def matmul(self, instruction: Instruction, after: list[int], sums: int) -> int:
         """`sums` matmuls have gone into the same tile since it was last read."""
         options, inputs = instruction.options, instruction.inputs
-        key = inputs[0].shape, inputs[0].dtype, inputs[-1].shape, inputs[-1].dtype, instruction.op, *options.values()
+        modes = instruction.op, options.get("is_transpose"), options.get("double_row"), options.get("onezero")
+        key = inputs[0].shape, inputs[0].dtype, inputs[-1].shape, inputs[-1].dtype, modes
         known = self._products.get(key)
         if known is None:
             work = describe.product(instruction)
@@ -108,7 +109,7 @@ class Engines:
                 if operand.storage.memory == "psum":
                     in_psum.append(operand.storage)
             else:
-                key.append(operand == 0)
+                key.append(op == "memset" and operand == 0)
         duration = self._streams.get(geometry := tuple(key))
         if duration is None:
             duration = self._streams[geometry] = cycles.stream_ns(describe.stream(instruction), self._target)
