@@ -25,7 +25,10 @@ Weights = Mapping[Any, Any] | StrPath
 
 
 def bind(model: Model, weights: Weights) -> Model:
-    """A key may name one of the model's own weights or state, as in a `.pt2` file, or else a parameter."""
+    """A key may name one of the model's own weights or state, as in a `.pt2` file, or else a parameter.
+
+    A parameter that is given `None` becomes a weight without a value.
+    """
     if isinstance(weights, str | os.PathLike):
         weights = _read_npz(weights) if os.fspath(weights).endswith(".npz") else storage.read_safetensors(weights)
     if not isinstance(weights, Mapping):
@@ -39,9 +42,12 @@ def bind(model: Model, weights: Weights) -> Model:
             raise InputError("wrong-weights", f"no value was given for {missing[0]}. Give all the model's weights.")
         if weights and own.keys().isdisjoint(weights):
             raise InputError("wrong-weights", f"no name is that of one of the model's weights, such as {min(own)}.")
-        values = {name: _checked(weights[name], name, node) for name, node in own.items() if name in weights}
+        values = {
+            name: _checked(weights[name], name, node, is_complex=True) for name, node in own.items() if name in weights
+        }
         return replace(model, weights={**model.weights, **values})
-    places, chosen = _places(model), {}
+    places = _places(model)
+    chosen: dict[int, Array | None] = {}
     for key, value in weights.items():
         if (index := places.get(key)) is None:
             listed = ", ".join(map(_name, parameters[:4])) + (", ..." if len(parameters) > 4 else "")
@@ -49,7 +55,8 @@ def bind(model: Model, weights: Weights) -> Model:
             raise InputError("wrong-weights", f"{problem}. Give each weight by its name, or its position from 0.")
         if index in chosen:
             raise InputError("wrong-weights", f"{_name(parameters[index])} is given twice.")
-        chosen[index] = _checked(value, _name(parameters[index]), parameters[index])
+        node = parameters[index]
+        chosen[index] = None if value is None else _checked(value, _name(node), node, index in model.complex_inputs)
     return _with_weights(model, chosen)
 
 
@@ -76,16 +83,20 @@ def _places(model: Model) -> dict[int | str, int]:
     return places | {name: index for index, name in names.items()}
 
 
-def _checked(value: object, name: str, node: Node) -> Array:
+def _checked(value: object, name: str, node: Node, is_complex: bool = False) -> Array:
+    port = {"name": name, "shape": list(node.shape), "dtype": node.dtype.value, "complex": is_complex}
     with reporting("wrong-weights"):
-        return boundary.checked(value, {"name": name, "shape": list(node.shape), "dtype": node.dtype.value})
+        return boundary.checked(value, port)
 
 
-def _with_weights(model: Model, values: Mapping[int, Array]) -> Model:
-    old = model.graph.parameters
-    names = [_name(node) for node in old]
-    if len(set(names)) < len(names):
-        names = list(map(str, range(len(old))))
+def weight_names(model: Model) -> list[str]:
+    """What each parameter is called once it is a weight."""
+    names = [_name(node) for node in model.graph.parameters]
+    return names if len(set(names)) == len(names) else list(map(str, range(len(names))))
+
+
+def _with_weights(model: Model, values: Mapping[int, Array | None]) -> Model:
+    old, names = model.graph.parameters, weight_names(model)
     numbers = {index: number for number, index in enumerate(i for i in range(len(old)) if i not in values)}
     new = {}
     for index, node in enumerate(old):
@@ -99,7 +110,8 @@ def _with_weights(model: Model, values: Mapping[int, Array]) -> Model:
     return replace(
         model,
         graph=Graph(tuple(new[old[index]] for index in numbers), tuple(substituted(model.graph.outputs, new))),
-        weights={names[index]: value for index, value in values.items()},
+        weights={names[index]: value for index, value in values.items() if value is not None},
+        complex_inputs=frozenset(numbers[index] for index in model.complex_inputs if index in numbers),
         aliases={output: numbers[index] for output, index in model.aliases.items() if index in numbers},
         limits=tuple(replace(limit, parameter=numbers[limit.parameter]) for limit in model.limits),
         seed=None if model.seed is None else numbers[model.seed],

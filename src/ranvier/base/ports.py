@@ -25,3 +25,5 @@ class Port:
     shape: tuple[int, ...]
     dtype: DType
     encoding: Encoding = Encoding.PLAIN
+    is_complex: bool = False
+    """If so, the last axis of `shape` holds the two parts, and the caller passes and gets complex arrays."""

@@ -44,7 +44,10 @@ def run(args: argparse.Namespace) -> int:
     package = api.build(model, settings)
     given = arrays.read(args.inputs, package.inputs) if args.inputs else None
     oracle, inputs, expected = _reference(args.model, package.inputs, given, args.seed)
-    actual = package.run(*inputs, device=args.device, strict=args.strict, perturb=args.perturb)
+    if package.is_random:
+        notify("the model draws random numbers, so the outputs that depend on them cannot match.")
+    actual = list(map(_as_pairs, package.run(*inputs, device=args.device, strict=args.strict, perturb=args.perturb)))
+    expected = list(map(_as_pairs, expected))
 
     own = compare.tolerance_for(node.dtype for node in model.graph.nodes)
     tolerance = own if args.tolerance is None else args.tolerance
@@ -65,12 +68,16 @@ def run(args: argparse.Namespace) -> int:
     return int(worst > tolerance)
 
 
+def _as_pairs(array: Array) -> Array:
+    return np.stack([array.real, array.imag], axis=-1) if array.dtype.kind == "c" else array
+
+
 def _arguments(model: Model, inputs: Sequence[Array]) -> list[Array]:
-    """`inputs`, with the first values of the model's state in their places."""
+    """`inputs`, with the first values of the model's state, and a seed, in their places."""
     given = iter(inputs)
     return [
         model.weights.get(getattr(node.op, "name", ""), np.zeros(node.shape, node.dtype.numpy))
-        if index in model.state
+        if index in model.state or index == model.seed
         else next(given)
         for index, node in enumerate(model.graph.parameters)
     ]
@@ -92,7 +99,12 @@ def _reference(
         return "eager PyTorch", *pt2.reference(path, given)
     rng = np.random.default_rng(seed)
     inputs = [_draw(rng, port) for port in ports] if given is None else given
-    return "XLA CPU", inputs, Oracle(path)(*inputs)
+    own = [_as_complex(x) if port.is_complex else x for port, x in zip(ports, inputs, strict=True)]
+    return "XLA CPU", inputs, Oracle(path)(*own)
+
+
+def _as_complex(pairs: Array) -> Array:
+    return np.ascontiguousarray(pairs).view(np.result_type(pairs.dtype, np.complex64))[..., 0]
 
 
 def _draw(rng: np.random.Generator, port: Port) -> Array:

@@ -72,6 +72,8 @@ def checked(value: object, port: Json) -> Array:
             array = array if array.dtype.kind == "f" and dtype.kind in "iu" else np.asarray(value, dtype)
     except (TypeError, ValueError, OverflowError, RuntimeError) as error:
         raise ArgumentError(f"the value for {spell(port)} is not such an array: {error}") from None
+    if port.get("complex") and array.dtype.kind == "c":
+        array = np.stack([array.real, array.imag], axis=-1)
     if list(array.shape) != port["shape"]:
         advice = "Shapes are fixed at compile time: compile again for this one."
     elif array.dtype.name != dtype.name:
@@ -84,7 +86,7 @@ def checked(value: object, port: Json) -> Array:
 def encode(array: Array, port: Json) -> Array:
     """The flat tensor that stands for `array` on the device. It may share the array's memory."""
     flat = np.require(array, requirements=["C", "A"]).reshape(-1)
-    dtype = device_dtype(port)
+    flat, dtype = flat.view(dtype_named(port["dtype"])), device_dtype(port)
     if port["encoding"] != "narrowed":
         return flat.view(dtype)
     with np.errstate(over="ignore"):
@@ -101,7 +103,10 @@ def decode(flat: Array, port: Json) -> Array:
     dtype = dtype_named(port["dtype"])
     flat = flat.view(device_dtype(port))
     converts = port["encoding"] == "narrowed" or dtype.kind == "b"
-    return (flat.astype(dtype) if converts else flat.view(dtype)).reshape(port["shape"])
+    flat = flat.astype(dtype) if converts else flat.view(dtype)
+    if port.get("complex"):
+        return flat.view(np.result_type(dtype, np.complex64)).reshape(port["shape"][:-1])
+    return flat.reshape(port["shape"])
 
 
 def check_limit(manifest: Json, limit: Json, array: Array) -> None:

@@ -40,6 +40,8 @@ def describe(model: "Model", compiled: "Compiled", originals: Mapping[str, tuple
     program = compiled.program
     inputs = [write_port(*pair) for pair in zip(compiled.inputs, program.inputs, strict=True)]
     outputs = [write_port(*pair) for pair in zip(compiled.outputs, program.outputs, strict=True)]
+    for port in (*(inputs[index] for index in model.complex_inputs), *(outputs[x] for x in model.complex_outputs)):
+        port["complex"] = True
     for index in model.state:
         inputs[index]["state"] = inputs[index]["name"]
     for output, index in model.aliases.items():
@@ -130,7 +132,8 @@ def read_options(manifest: Json) -> Options:
 
 
 def read_port(port: Json) -> Port:
-    return Port(port["name"], tuple(port["shape"]), DType(port["dtype"]), Encoding(port["encoding"]))
+    shape, encoding = tuple(port["shape"]), Encoding(port["encoding"])
+    return Port(port["name"], shape, DType(port["dtype"]), encoding, port.get("complex", False))
 
 
 def read_program(manifest: Json) -> Program:
@@ -149,7 +152,8 @@ def read_program(manifest: Json) -> Program:
 
 def write_port(port: Port, tensor: str | None = None) -> Json:
     shape, dtype = list(port.shape), port.dtype.value
-    return {"name": port.name, "shape": shape, "dtype": dtype, "encoding": port.encoding.value, "tensor": tensor}
+    written = {"name": port.name, "shape": shape, "dtype": dtype, "encoding": port.encoding.value, "tensor": tensor}
+    return written | ({"complex": True} if port.is_complex else {})
 
 
 def _write_launch(launch: Launch) -> Json:

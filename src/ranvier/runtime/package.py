@@ -244,7 +244,8 @@ class Package:
         stored = {weight for entry in entries.values() for weight in (entry.weights or {}).values()}
 
         def ports(chosen: Iterable[Json]) -> list[Json]:
-            return [{key: port[key] for key in ("name", "shape", "dtype", "encoding")} for port in chosen]
+            shown = ("name", "shape", "dtype", "encoding", "complex")
+            return [{key: value for key, value in port.items() if key in shown} for port in chosen]
 
         return {key: self._manifest[key] for key in _FACTS} | {
             "entry_point": self.entry_point,
@@ -456,7 +457,7 @@ def _checked_weights(described: Json, weights: Mapping[str, Array]) -> dict[str,
         listed = ", ".join(missing[:5]) + (f" and {len(missing) - 5} more" if len(missing) > 5 else "")
         raise InputError("wrong-weights", f"no value was given for {listed}. Give all the model's weights.")
     with reporting("wrong-weights"):
-        return {name: boundary.checked(weights[name], port) for name, port in ports.items()}
+        return {name: boundary.checked(weights[name], port | {"complex": True}) for name, port in ports.items()}
 
 
 def _count_calls(steps: Sequence[Step], times: int = 1) -> Counter[str]:
