@@ -1,6 +1,6 @@
 """Greedy decoding with SmolLM2: python examples/generate_text.py ["A question?"]
 
-Prefill and decode are two buckets of one module, so they share one KV cache, which never leaves the device.
+Prefill and decode are two methods of one module. They share the weights, and a KV cache that stays on the device.
 """
 
 import sys
@@ -9,6 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, StaticCache
 
 import ranvier.torch
+from ranvier.torch import Example
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NEW_TOKENS = 20
@@ -26,24 +27,19 @@ class Step(torch.nn.Module):
         return self.model(tokens, past_key_values=self.cache, logits_to_keep=1).logits.argmax(-1)
 
 
-def choose_bucket(inputs: list[torch.Tensor]):
-    return inputs, torch.tensor(int(inputs[0].shape[1] == 1))
-
-
 question = sys.argv[1] if sys.argv[1:] else "What is a compiler?"
 model = AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32).eval()
 tokenizer = AutoTokenizer.from_pretrained(NAME)
 chat = [{"role": "user", "content": question}]
 prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt").input_ids
 
-step = ranvier.torch.bucket_model_trace(
-    lambda: (Step(model, prompt.shape[1] + NEW_TOKENS), {}),
-    [prompt, prompt[:, -1:]],
-    ranvier.torch.BucketModelConfig(lambda: torch.jit.script(choose_bucket)),
+step = ranvier.torch.trace_module(
+    Step(model, prompt.shape[1] + NEW_TOKENS),
+    {"prefill": Example("forward", prompt), "decode": Example("forward", prompt[:, -1:])},
 )
-answer = [step(prompt)]
+answer = [step.prefill(prompt)]
 while len(answer) < NEW_TOKENS and answer[-1] != tokenizer.eos_token_id:
-    answer.append(step(answer[-1]))
+    answer.append(step.decode(answer[-1]))
 tokens = torch.cat(answer, 1)
 
 print(tokenizer.decode(tokens[0], skip_special_tokens=True))

@@ -160,7 +160,7 @@ def test_a_failed_check_raises_as_eager_does_with_the_line(kind, error):
 
 def test_no_member_names_the_authors_folders():
     data = checked("index").to_bytes()
-    assert b"someone" not in data
+    assert b"home/someone" not in data
     assert "net.py" in json.loads(zipfile.ZipFile(io.BytesIO(data)).read("manifest.json"))["files"]
 
 

@@ -129,6 +129,7 @@ def test_a_checkpoint_restores_the_weights_and_the_state(total, eager, wrap):
 
 
 def test_the_models_own_state_dict_loads(total):
+    total.load_state_dict(copy.deepcopy(total.state_dict()), assign=True)
     other = filled(Total(), phase=1)
     other(X)
     nn.Sequential(total).load_state_dict(nn.Sequential(other).state_dict())
@@ -198,11 +199,17 @@ def test_an_object_among_the_arguments_is_frozen_by_its_values():
         traced(X, given)
 
 
+def test_a_frozen_sequence_may_not_lose_items():
+    with pytest.raises(InputError, match=r"axes\[1\] is missing"):
+        ranvier.torch.trace(lambda x, axes: x.sum(axes), (X, (0, 1)))(X, (0,))
+
+
 def test_arguments_that_trace_would_drop_are_errors():
     with pytest.raises(TypeError, match="Did you mean input_output_aliases"):
         ranvier.torch.trace(torch.relu, X, input_output_alias={})
-    with pytest.raises(TypeError, match="in one tuple"):
-        ranvier.torch.trace(lambda x, y=0: x + y, X, X)
+    for extra in X, "floor":
+        with pytest.raises(TypeError, match="in one tuple"):
+            ranvier.torch.trace(lambda x, more=None: x, X, extra)
 
 
 class Scaled(nn.Linear):

@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 import ranvier.torch
-from ranvier import InputError
-from ranvier.torch import BucketModelConfig
+from ranvier import InputError, Notice
+from ranvier.torch import BucketModelConfig, Example
 from tests.pytorch.support import assert_same
 
 
@@ -104,9 +104,19 @@ def cut_state(shapes: list[list[list[int]]], states: list[torch.Tensor], index: 
     return [states[0][: shapes[int(index)][0][0]]]
 
 
+class Counted(Cached):
+    def __init__(self, length):
+        super().__init__(length)
+        self.register_buffer("calls", torch.zeros(()))
+
+    def forward(self, x):
+        self.calls += 1
+        return super().forward(x)
+
+
 def test_buckets_share_state_that_a_preprocessor_cuts(tmp_path):
     def make(length):
-        model = Cached(length)
+        model = Counted(length)
         return model, {model.cache: 1}
 
     config = BucketModelConfig(
@@ -119,12 +129,9 @@ def test_buckets_share_state_that_a_preprocessor_cuts(tmp_path):
     assert traced(torch.ones(1))[1].tolist() == [11, 10]
     cache = traced(torch.ones(3))[1]
     assert (cache.shape, cache.tolist()) == ((4,), [12, 11, 11, 10])
+    assert (traced.calls, traced.cache.tolist()) == (2, [12, 11, 11, 10])
     torch.jit.save(traced, tmp_path / "buckets.pt")
     assert torch.jit.load(tmp_path / "buckets.pt")(torch.ones(2))[0] == 25
-
-
-def by_length(inputs: list[torch.Tensor]):
-    return inputs, torch.tensor(int(inputs[0].shape[1] == 1))
 
 
 def test_prefill_and_decode_share_a_static_cache():
@@ -142,8 +149,9 @@ def test_prefill_and_decode_share_a_static_cache():
         def forward(self, tokens):
             return self.model(tokens, past_key_values=self.cache).logits
 
-    tokens, config = torch.randint(50, (1, 8)), BucketModelConfig(lambda: torch.jit.script(by_length))
-    step = ranvier.torch.bucket_model_trace(lambda: (Step(), {}), [tokens[:, :5], tokens[:, :1]], config)
-    logits = [step(part) for part in tokens.split([5, 1, 1, 1], 1)]
+    tokens = torch.randint(50, (1, 8))
+    examples = {"prefill": Example("forward", tokens[:, :5]), "decode": Example("forward", tokens[:, :1])}
+    step = ranvier.torch.trace_module(Step(), examples)
+    logits = [step.prefill(tokens[:, :5]), *map(step.decode, tokens[:, 5:].split(1, 1))]
     assert_same(torch.cat(logits, 1), model(tokens).logits)
     assert step.packages[1].traffic.downloaded_bytes == 3 * (50 * 4 + 4)  # The logits, and the status of the checks.

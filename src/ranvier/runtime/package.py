@@ -114,6 +114,10 @@ class Package:
             name: self if entry is self._entry else Package(self._contents, name) for name, entry in entries.items()
         }
 
+    def is_beside(self, other: "Package") -> bool:
+        """Whether the two are entry points of one package."""
+        return self._contents is other._contents
+
     def __repr__(self) -> str:
         counts = f"{len(self.inputs)} inputs, {len(self.outputs)} outputs, {len(self.program.launches)} launches"
         return f"<Package {self.name!r} for {self.options.target}: {counts}>"
@@ -269,10 +273,15 @@ class Package:
     def replace_weights(self, weights: Weights) -> None:
         """Packs new values for all the weights of every entry point, without compiling again.
 
-        State that has no value yet takes the one of its name. Other names are ignored.
+        Another entry point, of whose weights none is given, keeps its own. State that has no value yet takes the one of
+        its name. Other names are ignored.
         """
         arrays = storage.read_safetensors(weights) if isinstance(weights, str | os.PathLike) else weights
-        entries = [entry for entry in self._contents.entries.values() if entry.code.manifest["model_weights"]]
+        entries = [
+            package._entry
+            for package in self.entry_points.values()
+            if package.weight_types and (package is self or not package.weight_types.keys().isdisjoint(arrays))
+        ]
         values = [_checked_weights(entry.code.manifest, arrays) for entry in entries]
         packed: list[dict[str, Weight]] = []
         for entry, own in zip(entries, values, strict=True):

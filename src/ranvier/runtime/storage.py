@@ -22,6 +22,8 @@ CHUNK_BYTES = 2**24
 IN_MEMORY_BYTES = 2**25
 """Less than this is not worth a file descriptor."""
 ALIGNMENT = 64
+_HEADER_BYTES_MAX = 10**8
+"""As in the safetensors library."""
 
 _SAFETENSORS_TYPES = {
     **{
@@ -135,7 +137,7 @@ def _read_safetensors(path: Path) -> dict[str, Array]:
         data = content(stream, str(path))
     try:
         start = 8 + int(data[:8].view("<u8")[0])
-        if start > min(len(data), IN_MEMORY_BYTES):
+        if start > min(len(data), _HEADER_BYTES_MAX):
             raise ValueError("it has no header")
         header = json.loads(data[8:start].tobytes())
         header.pop("__metadata__", None)

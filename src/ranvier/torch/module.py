@@ -20,6 +20,7 @@ from ranvier.torch import held, placing, script, stored
 from ranvier.torch.batching import Batching
 from ranvier.torch.calling.outputs import rebuild, with_classes
 from ranvier.torch.errors import InputValueError
+from ranvier.torch.live import LiveTensor
 from ranvier.torch.runtime import Runtime
 from ranvier.torch.script import ARCHIVE
 from ranvier.torch.state import held_by
@@ -60,7 +61,7 @@ class TracedModule(RecursiveScriptModule):
     def _call_method(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
         if torch._C._get_tracing_state():
             return self._c._get_method(name)(*args, **kwargs)
-        method = self._inside.runtime.methods[name]
+        method = runtime_of(self).methods[name]
         return rebuild(method.layout, self._inside.call(name, self._tensors(), method.arguments.by_name(args, kwargs)))
 
     def _tensors(self) -> list[Tensor]:
@@ -116,7 +117,13 @@ def runtime_of(module: Any) -> Runtime:
         raise InputValueError(
             "not-traced", f"{problem}. Give the result of ranvier.torch.trace, or a saved copy of it."
         )
-    return script.opened(getattr(module, ARCHIVE)).runtime
+    inside = script.opened(getattr(module, ARCHIVE))
+    if inside.sources and (packed := inside.sources[-1]).opaque and hasattr(module, held.PACKED):
+        given = getattr(module, held.PACKED)
+        if not (isinstance(given, LiveTensor) and given.source is packed):  # As after load_state_dict(assign=True).
+            held.adopt([packed], [given])
+            module._c.setattr(held.PACKED, packed.tensor())
+    return inside.runtime
 
 
 def _is_traced(module: Any) -> bool:

@@ -22,7 +22,7 @@ def core_count(package: Package) -> int:
 
 
 def place(runtime: Runtime, start: int, count: int | None) -> None:
-    package = runtime.packages[0]
+    package = runtime.package
     total = core_count(package)
     count = total if count is None else 1 if count == -1 else count
     if count < 1 or start < -1 or max(start, 0) + count > total:

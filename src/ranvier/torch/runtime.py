@@ -36,6 +36,8 @@ class Buckets:
     """For each plan, the state that `shared` stands for."""
     shapes: Sequence[Sequence[Sequence[int]]]
     current: int | None = None
+    holders: dict[str, int] = field(default_factory=dict)
+    """With a preprocessor, the plan that last had each state tensor that is not cut."""
 
 
 @dataclass(eq=False)
@@ -91,6 +93,14 @@ class Runtime:
     @property
     def packages(self) -> list[Package]:
         return [package for plan in self.all_plans for package in plan.packages]
+
+    @property
+    def package(self) -> Package:
+        """The first entry point, through which all are saved, copied and placed."""
+        first, *others = packages = self.packages
+        if not all(map(first.is_beside, others)):  # The user has combined some with another package.
+            Package.combine({f"part_{index}": each for index, each in enumerate(packages)}, share_state=False)
+        return first
 
     def run(self, given: Mapping[str, Any]) -> list[Tensor]:
         """The tensors of the model's result, in the order of `layout`."""
@@ -151,6 +161,11 @@ class Runtime:
             self.collect_shared_state()
             for name, view in self._shared_views(buckets, chosen).items():
                 self.plans[chosen].state[name].write_state({name: to_array(view)})
+            for name, package in self.plans[chosen].state.items():
+                last = self.plans[buckets.holders.setdefault(name, chosen)]
+                if name not in self._cut_state() and last.state_types[name] == self.plans[chosen].state_types[name]:
+                    package.write_state(last.state[name].read_state([name]))
+                    buckets.holders[name] = chosen
             buckets.current = chosen
         return chosen, dict(zip(paths, padded, strict=True))
 
@@ -183,7 +198,8 @@ class Runtime:
         return types | {name: (tuple(tensor.shape), tensor.dtype) for name, tensor in self._cut_state().items()}
 
     def _holder(self, name: str) -> Package:
-        return next(package for package in self.packages if any(port.name == name for port in package.state))
+        number = next(number for number, plan in enumerate(self.all_plans) if name in plan.state)
+        return self.all_plans[self.buckets.holders.setdefault(name, number) if self.buckets else number].state[name]
 
     def read_state(self, name: str, dtype: torch.dtype) -> Tensor:
         with self.lock:
@@ -206,14 +222,14 @@ class Runtime:
         arrays = {name: array for plan in self.all_plans for name, array in plan.checked_weights(given).items()}
         state = {name: array for name in self.state_types if (array := as_array(given.get(name))) is not None}
         with self.lock:
-            self.packages[0].replace_weights(state | arrays)
+            self.package.replace_weights(state | arrays)
             for plan in self.all_plans:
                 plan.replace_host_weights(arrays)
 
     def twin(self) -> "Runtime":
         """A copy with its own state. It shares the packed weights, until either is given new ones."""
         with self.lock:
-            packages = copy.deepcopy(self.packages[0]).entry_points
+            packages = copy.deepcopy(self.package).entry_points
             return self._with(packages, {name: other._with(packages, {}) for name, other in self.others.items()})
 
     def _with(self, packages: Mapping[str, Package], others: Mapping[str, "Runtime"]) -> "Runtime":
@@ -224,7 +240,8 @@ class Runtime:
             ]
             return replace(plan, steps=steps, host_weights=dict(plan.host_weights))
 
-        buckets = self.buckets and replace(self.buckets, shared=[tensor.clone() for tensor in self.buckets.shared])
+        if buckets := self.buckets:
+            buckets = replace(buckets, shared=[x.clone() for x in buckets.shared], holders=dict(buckets.holders))
         plans = list(map(moved, self.plans))
         return replace(self, plans=plans, batching=replace(self.batching), buckets=buckets, others=others)
 

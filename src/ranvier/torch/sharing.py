@@ -58,8 +58,8 @@ def trace_module(
 
     makers = {name: maker(name, inputs[name]) for name in sorted(inputs, key=lambda name: name != "forward")}
     runtimes = compile_together(makers, flags.parse(compiler_args), compiler_workdir)
-    (name, first), *others = runtimes.items()
-    return TracedModule.of(replace(first, name=name, others=dict(others)), config_of(model))
+    first, *others = (replace(runtime, name=name) for name, runtime in runtimes.items())
+    return TracedModule.of(replace(first, others={other.name: other for other in others}), config_of(model))
 
 
 def compile_together(

@@ -71,9 +71,9 @@ def write(runtime: Runtime, stream: BinaryIO) -> None:
         }
 
     with runtime.lock:
-        calls = io.BytesIO()
+        first, calls = runtime.package, io.BytesIO()
         torch.save({name: method_data(method) for name, method in runtime.methods.items()}, calls)
-        runtime.packages[0].write(stream, attachments | {_CALLS: np.frombuffer(calls.getvalue(), np.uint8)})
+        first.write(stream, attachments | {_CALLS: np.frombuffer(calls.getvalue(), np.uint8)})
 
 
 def to_archive(runtime: Runtime) -> Tensor:

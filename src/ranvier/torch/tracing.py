@@ -18,7 +18,7 @@ from ranvier.frontends.torch import Captured
 from ranvier.options import Settings
 from ranvier.torch import partition, verification
 from ranvier.torch.batching import batching_for
-from ranvier.torch.calling.arguments import split_example
+from ranvier.torch.calling.arguments import Arguments, split_example
 from ranvier.torch.capture import capture, owner_of
 from ranvier.torch.errors import InputTypeError
 from ranvier.torch.module import TracedModule
@@ -68,6 +68,9 @@ def trace(
             return phase
 
     example = split_example(func, example_inputs, example_kwargs)
+    if ignored and func and Arguments.of(func, *example).positional > len(example[0]):
+        problem = f"the model could take {ignored[0]!r}, but it is not among the example inputs"
+        raise InputTypeError("bad-option", f"{problem}. Put the example inputs in one tuple, and name the options.")
     settings = flags.parse(compiler_args)
     return module_for(
         func, compile_call(func, example, settings, input_output_aliases, compiler_workdir, place, verify)

@@ -136,7 +136,8 @@ class Arguments:
         """The tensors in `given`, by path. Every other value must be the one that was frozen."""
         tensors = {}
         for name, value in given.items():
-            for path, leaf in _leaves(name, value).items():
+            leaves = _leaves(name, value)
+            for path, leaf in leaves.items():
                 is_tensor = isinstance(leaf, torch.Tensor)
                 if path in self.tensors and is_tensor:
                     tensors[path] = leaf
@@ -148,6 +149,14 @@ class Arguments:
                         "the model was traced, and only the values of tensors may change. Pass what was traced, or "
                         "trace again with this argument in example_inputs or example_kwargs.",
                     )
+            for path, traced in self.frozen.items():
+                if (
+                    path not in leaves
+                    and traced != "None"
+                    and (path == name or path.startswith((f"{name}[", f"{name}.")))
+                ):
+                    problem = f"the argument {path} is missing, but it was {traced} when the model was traced"
+                    raise InputError("wrong-inputs", f"{problem}. Pass what was traced, or trace again.")
         return tensors
 
 
