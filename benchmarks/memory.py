@@ -62,8 +62,9 @@ def main():
             ranvier.load(package)
         package.unlink()
         save_file(model.state_dict(), checkpoint)
+        model.to("meta")  # Before the measurement, which the freed memory would flatter.
         with measured("trace on meta, and pack from safetensors"):
-            traced = ranvier.torch.trace(model.to("meta"), x.to("meta"), compiler_args="--no_cache")
+            traced = ranvier.torch.trace(model, x.to("meta"), compiler_args="--no_cache")
             ranvier.torch.replace_weights(traced, checkpoint)
     return max(shares) > LIMIT
 

@@ -48,18 +48,26 @@ def follow(captured: Captured, batch: int) -> tuple[list[Place | None], fx.Node 
             mixed[node] = cause
         elif node.op == "call_function" and any(operand in places for operand in operands):
             try:
-                if (place := _after(node, places, batch)) is not None:
+                place, shape = _after(node, places, batch), _shape(node)
+                if place and place.axis < len(shape) and shape[place.axis] % (batch * place.inner) == 0:
                     places[node] = place
             except _Mixed:
-                mixed[node] = node
+                # Sorting and counting integers across samples is how a mixture of experts groups its tokens.
+                if any(x in places and _example(x).is_floating_point() for x in operands):
+                    mixed[node] = node
     causes = (mixed[node] for node in captured.outputs if node in mixed)
     return [places.get(node) for node in captured.outputs], next(causes, None)
 
 
-def _shape(node: Any) -> tuple[int, ...]:
-    """Of the first result, if there are several. A size that depends on values counts as 0."""
+def _example(node: Any) -> Any:
+    """The first result, if there are several."""
     value = node.meta.get("val") if isinstance(node, fx.Node) else None
-    value = value[0] if isinstance(value, tuple | list) and value else value
+    return value[0] if isinstance(value, tuple | list) and value else value
+
+
+def _shape(node: Any) -> tuple[int, ...]:
+    """A size that depends on values counts as 0."""
+    value = _example(node)
     return tuple(n if isinstance(n, int) else 0 for n in value.shape) if isinstance(value, Tensor) else ()
 
 

@@ -125,7 +125,7 @@ class Plan:
         with torch.no_grad():
             for name, new in self.writes.items():
                 tensors[name].copy_(values[new])
-        return [values[name] for name in self.outputs]
+        return [values[name] if name.startswith("%") else values[name].clone() for name in self.outputs]
 
     def check(self, tensors: Mapping[str, Tensor]) -> None:
         for name, expected in self.inputs.items():
