@@ -44,7 +44,7 @@ def _mark(leaf: Any) -> object:
 @dataclass
 class _Variant:
     package: Package
-    names: Sequence[str]
+    names: list[str]
     marks: Sequence[object]
     weights: Sequence[Any]
     """Those that are packed. Holding them keeps their identities from being used again."""

@@ -38,7 +38,14 @@ class Lock:
 
 
 _locks: weakref.WeakSet[Lock] = weakref.WeakSet()
-os.register_at_fork(after_in_child=lambda: [lock.after_fork() for lock in _locks])
+
+
+def _after_fork() -> None:
+    for lock in _locks:
+        lock.after_fork()
+
+
+os.register_at_fork(after_in_child=_after_fork)
 
 
 class Traffic:

@@ -168,7 +168,7 @@ class Package:
         with (
             reporting(),
             self._simulating(strict, perturb) if device == "sim" else nullcontext(),
-            progress.bar("simulating", total) if device == "sim" else nullcontext(lambda amount: None) as advance,
+            progress.bar("simulating", total) if device == "sim" else nullcontext(_ignore) as advance,
         ):
             launches = entry.launches(device)
             built = len(entry.neffs) == len(launches)
@@ -225,7 +225,7 @@ class Package:
 
     def launches(self) -> dict[str, Launch]:
         """What the vendor's toolchain must compile: each launch of each entry point, as `ENTRY_POINT/LAUNCH`."""
-        launches = {}
+        launches: dict[str, Launch] = {}
         for name, package in self.entry_points.items():
             package._require_fit_for_a_chip()
             launches |= {f"{name}/{key}": launch for key, launch in package._entry.launches("neuron").items()}
@@ -438,6 +438,10 @@ def read(data: Array, origin: str) -> Package:
             package.describe()
             package._entry.launches("sim")
         return first
+
+
+def _ignore(amount: int) -> None:
+    """On a device, starting a progress bar would take longer than a short run."""
 
 
 def _pack(code: Code, weights: Mapping[str, Array]) -> dict[str, Weight]:

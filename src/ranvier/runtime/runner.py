@@ -196,8 +196,8 @@ class _Run:
             if id(given[index]) in self.borrowed:
                 given[index] = self.core.copy(given[index])
         made = self.core.launch(launch, given, self.traffic)
-        for index, tensor in zip(launch.in_place, made, strict=True):
-            if index is not None and (owner := self.owners.pop(id(given[index]), None)):
+        for argument, tensor in zip(launch.in_place, made, strict=True):
+            if argument is not None and (owner := self.owners.pop(id(given[argument]), None)):
                 # If the run stops early, the state is what has been written so far, as it is in eager PyTorch.
                 owner.buffer, self.owners[id(tensor)] = tensor, owner
                 self.written.append(owner)

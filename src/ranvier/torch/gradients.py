@@ -41,4 +41,5 @@ def guarded(outputs: list[Tensor], inputs: Sequence[Tensor]) -> list[Tensor]:
     if not (outputs and needing and torch.is_grad_enabled()):
         return outputs
     # An output that is a view could not be written in place afterwards.
-    return list(_Untraceable.apply([x.clone() if x._is_view() else x for x in outputs], *needing))
+    own = [x.clone() if x._is_view() else x for x in outputs]
+    return list(_Untraceable.apply(own, *needing))  # type: ignore[no-untyped-call]

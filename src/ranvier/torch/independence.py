@@ -79,7 +79,7 @@ def _after(node: fx.Node, places: dict[fx.Node, Place], batch: int) -> Place | N
     if not isinstance(node.target, torch._ops.OpOverload) or node.target.namespace != "aten" or 0 in before:
         return None
     name, schema = op_name(node.target).removeprefix("aten::").strip("_"), node.target._schema
-    given = {x.name: x.default_value for x in schema.arguments}
+    given: dict[str, Any] = {x.name: x.default_value for x in schema.arguments}
     given |= dict(zip(given, node.args, strict=False)) | dict(node.kwargs)
 
     def mixes(found: Place, shape: Sequence[int]) -> None:
@@ -97,13 +97,14 @@ def _after(node: fx.Node, places: dict[fx.Node, Place], batch: int) -> Place | N
         return place._replace(axis=_order(name, given, len(before)).index(place.axis))
     if "scaled_dot_product" in name:
         for key in node.args[1:3]:
-            if key in places and places[key].axis == len(_shape(key)) - 2:
+            if isinstance(key, fx.Node) and key in places and places[key].axis == len(_shape(key)) - 2:
                 mixes(places[key], _shape(key))
         return place if source is node.args[0] and place.axis < len(after) - 1 else None
     if name in ("linear", "layer_norm", "native_layer_norm", "rms_norm", "fused_rms_norm") and source is node.args[0]:
         if place.axis < len(before) - len(given.get("normalized_shape", [0])):
             return place
-        return mixes(place, before)
+        mixes(place, before)
+        return None
     if "batch_norm" in name and given.get("training") and place.axis != 1 and batch > 1:
         raise _Mixed
     if "dim" in given or "dims" in given or name in _ACROSS_AN_AXIS:
@@ -115,7 +116,9 @@ def _after(node: fx.Node, places: dict[fx.Node, Place], batch: int) -> Place | N
         if len(after) == len(before) + 1 and name in ("unsqueeze", "stack"):
             return place._replace(axis=place.axis + (min(axes) <= place.axis))
         if place.axis in axes:
-            return mixes(place, before) if name in _ACROSS_AN_AXIS and source is node.args[0] else None
+            if name in _ACROSS_AN_AXIS and source is node.args[0]:
+                mixes(place, before)
+            return None
         dropped = len(before) - len(after)
         if dropped not in (0, len(axes)) or (name != "cat" and source is not node.args[0]):
             return None

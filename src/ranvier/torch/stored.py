@@ -120,14 +120,15 @@ def _from_package(first: Package, origin: str) -> Runtime:
         return tensor_from(attachments[data["attachment"]], data["shape"], data["dtype"])
 
     def plan(data: Data) -> Plan:
-        tensors = {
-            key: {name: tensor(x) for name, x in data[key].items()} for key in ("host_weights", "host_constants")
-        }
-        return Plan(**data | tensors | {"steps": [_step(step, packages) for step in data["steps"]]})
+        steps = [_step(step, packages) for step in data["steps"]]
+        weights, constants = (
+            {n: tensor(x) for n, x in data[key].items()} for key in ("host_weights", "host_constants")
+        )
+        return replace(Plan(**data), steps=steps, host_weights=weights, host_constants=constants)
 
     def buckets(data: Data) -> Buckets:
-        scripts = {name: data[name] and _script(attachments[data[name]]) for name in _SCRIPTS}
-        return Buckets(**data | scripts | {"shared": list(map(tensor, data["shared"]))})
+        scripts: Data = {name: data[name] and _script(attachments[data[name]]) for name in _SCRIPTS}
+        return replace(Buckets(**data | scripts), shared=list(map(tensor, data["shared"])))
 
     def method(name: str, data: Data) -> Runtime:
         arguments, batching = Arguments(**data["arguments"]), Batching(**data["batching"])
@@ -147,7 +148,7 @@ def _script(data: Array) -> Any:
 
 
 def _step(data: Data, packages: Mapping[str, Package]) -> DeviceStep | HostStep:
-    return DeviceStep(**data | {"package": packages[data["package"]]}) if "package" in data else HostStep(**data)
+    return replace(DeviceStep(**data), package=packages[data["package"]]) if "package" in data else HostStep(**data)
 
 
 def _from_format_1(reader: archive.Reader, data: Array) -> Runtime:
