@@ -23,6 +23,7 @@ def _environment(tmp_path_factory):
         patch.setenv("HF_HOME", os.environ.get("HF_HOME", str(Path.home() / ".cache" / "huggingface")))
         patch.setenv("RANVIER_DEVICE", "sim")
         patch.setenv("RANVIER_STRICT", "1")
+        patch.setenv("RANVIER_CAUTIOUS", "1")
         patch.setenv("JAX_PLATFORMS", "cpu")
         yield
 

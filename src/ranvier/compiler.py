@@ -7,8 +7,9 @@ from typing import TypeVar
 
 from ranvier.base.gc import collector_paused
 from ranvier.base.location import Source
-from ranvier.emit.module import body_lines, function_lines, module_text
-from ranvier.errors import Error, InternalError
+from ranvier.emit.body import body_lines
+from ranvier.emit.module import function_lines, module_text
+from ranvier.errors import Error, InputError, InternalError
 from ranvier.graph.fit import fit_to_chip
 from ranvier.graph.ir import Graph, Model
 from ranvier.graph.legalize import legalize
@@ -17,20 +18,26 @@ from ranvier.graph.prepare import fold_weights
 from ranvier.graph.text import dump
 from ranvier.kernel.fuse import fuse
 from ranvier.kernel.ir import Kernel
-from ranvier.kernel.steps import Block
-from ranvier.link.functions import make_functions
+from ranvier.kernel.steps import Block, Run
+from ranvier.kernel.text import block_text, kernel_lines
+from ranvier.kernel.verify import verify_kernel
+from ranvier.link.functions import Functions, make_functions
 from ranvier.link.hbm import check_addressable, check_fits
 from ranvier.link.host import link
-from ranvier.machine.code import Function, Invoke, KernelCode, LaunchCode
+from ranvier.link.names import operand_names
+from ranvier.link.text import steps_text
+from ranvier.machine.code import Function, KernelCode, LaunchCode
 from ranvier.machine.footprint import SBUF_RESERVE_BYTES
 from ranvier.machine.verify import verify, verify_launch
 from ranvier.options import Options
+from ranvier.place import place
 from ranvier.runtime.program import Port, Program
 from ranvier.schedule.choose import schedule
-from ranvier.schedule.plan import Machine
-from ranvier.target import TARGETS
+from ranvier.schedule.plan import Budget
+from ranvier.target import TARGETS, Target
 
 T = TypeVar("T")
+FAULTS_SHOWN = 5
 
 Observer = Callable[[str, float, Callable[[], str]], None]
 """Told of each finished stage: its name, its seconds, and a function that prints its result."""
@@ -59,88 +66,109 @@ def compile_model(model: Model, options: Options, observer: Observer | None = No
             observer(name, time.perf_counter() - start, lambda: show(result))
         return result
 
+    target = TARGETS[options.target]
     optimized = stage("optimize", lambda: optimize(model.graph, options), dump)
     prepared = stage("prepare", lambda: fold_weights(optimized), dump)
     legal, inputs, outputs = stage("legalize", lambda: legalize(prepared, options, model.aliases), lambda r: dump(r[0]))
     fitted = stage("fit", lambda: fit_to_chip(legal, options.lnc), dump)
-    block = stage("fuse", lambda: fuse(fitted, model.aliases), str)
-    sources = _first_uses(block, options)
-    codes = stage("schedule", lambda: _schedule(sources, options), _codes_text)
-    by_kernel = stage("roll", lambda: make_functions(codes, sources, options.max_instructions), _functions_text)
-    program, launches, preparation = stage("link", lambda: link(block, codes, by_kernel, options), _steps_text)
-    called = (step.function for launch in launches for step in launch.steps if isinstance(step, Invoke))
-    functions = list(dict.fromkeys(called))
+    fused = stage("fuse", lambda: _checked(fuse(fitted, model.aliases), "fuse", target), block_text)
+    planner = _Planner(options)
+    placed = stage(
+        "place", lambda: _checked(place(fused, planner.budget, planner.has_plan), "place", target), block_text
+    )
+    first_uses = _first_uses(placed)
+    codes = stage("schedule", lambda: {kernel: planner.code(run) for kernel, run in first_uses.items()}, _codes_text)
+    ordered = stage(
+        "order", lambda: make_functions(codes, first_uses, options.max_instructions, target), _functions_text
+    )
+    linked = stage("link", lambda: link(placed, codes, ordered, options), lambda done: steps_text(done.program.steps))
+    program, launches, preparation = linked
+    functions = list(dict.fromkeys(call.function for launch in launches for call in launch.calls))
     stage("verify", lambda: _verify(functions, launches, options), lambda _: "verified\n")
     source = stage("emit", lambda: module_text(functions, launches, options.target, options.lnc), str)
     return Compiled(options, source, program, inputs, outputs, preparation)
 
 
-def blaming(place: str, run: Callable[[], T]) -> T:
+def blaming(where: str, run: Callable[[], T]) -> T:
     try:
         return run()
     except (Error, MemoryError, Warning):
         raise
     except Exception as error:
-        raise InternalError("compiler-crash", f"{place}: {type(error).__name__}: {error}") from error
+        raise InternalError("compiler-crash", f"{where}: {type(error).__name__}: {error}") from error
 
 
-def _first_uses(block: Block, options: Options) -> dict[Kernel, tuple[Source, ...]]:
-    """Each distinct kernel, with its source ops. One whose operands are too large is refused before planning."""
-    sources: dict[Kernel, tuple[Source, ...]] = {}
+def _first_uses(block: Block) -> dict[Kernel, Run]:
+    first: dict[Kernel, Run] = {}
     for run in block.runs():
-        if run.kernel not in sources:
-            check_fits(run.tensors, TARGETS[options.target])
-            check_addressable(run.tensors)
-            sources[run.kernel] = run.sources
-    return sources
+        first.setdefault(run.kernel, run)
+    return first
+
+
+def _checked(block: Block, made_by: str, target: Target) -> Block:
+    """A kernel whose operands are too large is refused here, before any planning."""
+    for kernel, run in _first_uses(block).items():
+        check_fits(run.tensors, target)
+        check_addressable(run.tensors)
+        if faults := [f"rule `{rule}` is broken: {problem}" for rule, problem in verify_kernel(kernel)]:
+            lines = [f"after pass `{made_by}`, in a kernel {_origin(run.sources)}:", *faults, *kernel_lines(kernel)]
+            raise InternalError("verifier", "\n".join(lines))
+    return block
 
 
 def _origin(sources: tuple[Source, ...]) -> str:
     return f"from {sources[-1]}" if sources else "from no source op"
 
 
-def _schedule(kernels: Mapping[Kernel, tuple[Source, ...]], options: Options) -> dict[Kernel, KernelCode]:
-    target = TARGETS[options.target]
-    machine = Machine(
-        target,
-        options.lnc,
-        target.sbuf_bytes - SBUF_RESERVE_BYTES,
-        options.max_instructions,
-        options.optlevel,
-        tfloat=options.auto_cast != "none" and options.auto_cast_type == "tf32",
-    )
+class _Planner:
+    """Schedules each distinct kernel once. Placement asks first, since it must spill where a kernel has no plan."""
 
-    def one(kernel: Kernel) -> KernelCode:
-        return blaming(f"in pass `schedule`, {_origin(kernels[kernel])}", lambda: schedule(kernel, machine))
+    def __init__(self, options: Options) -> None:
+        target = TARGETS[options.target]
+        self.budget = Budget(
+            target=target,
+            cores=options.lnc,
+            sbuf_bytes=target.sbuf_bytes - SBUF_RESERVE_BYTES,
+            max_instructions=options.max_instructions,
+            optlevel=options.optlevel,
+            tfloat=options.auto_cast != "none" and options.auto_cast_type == "tf32",
+        )
+        self._codes: dict[Kernel, KernelCode | None] = {}
 
-    return {kernel: one(kernel) for kernel in kernels}
+    def has_plan(self, run: Run) -> bool:
+        if run.kernel not in self._codes:
+            where = f"in pass `schedule`, {_origin(run.sources)}"
+            self._codes[run.kernel] = blaming(where, lambda: schedule(run.kernel, operand_names(run), self.budget))
+        return self._codes[run.kernel] is not None
+
+    def code(self, run: Run) -> KernelCode:
+        if code := self._codes[run.kernel]:
+            return code
+        problem = f"no plan for this kernel fits SBUF and {self.budget.max_instructions} instructions:"
+        raise InputError("instruction-limit", "\n".join([problem, *kernel_lines(run.kernel)]))
 
 
 def _verify(functions: Iterable[Function], launches: Mapping[LaunchCode, str], options: Options) -> None:
     target = TARGETS[options.target]
     faults = [(f"{f.name}, {_origin(f.sources)}", fault) for f in functions for fault in verify(f, target, options.lnc)]
-    faults += [
-        (name, fault)
-        for code, name in launches.items()
-        for fault in verify_launch(code, options.max_instructions, target)
-    ]
-    if faults:
-        place, (rule, problem, instruction) = faults[0]
-        shown = "".join(f"\n{line}" for line in body_lines((instruction,) if instruction else (), "    "))
-        raise InternalError("verifier", f"rule `{rule}` is broken after pass `schedule`, in {place}: {problem}{shown}")
+    for code, name in launches.items():
+        faults += [(name, fault) for fault in verify_launch(code, options.max_instructions, target, options.lnc)]
+    lines = []
+    for where, (rule, problem, instruction) in faults[:FAULTS_SHOWN]:
+        lines.append(f"rule `{rule}` is broken in {where}: {problem}")
+        lines += body_lines((instruction,) if instruction else (), "    ")
+    if lines:
+        raise InternalError("verifier", "\n".join(lines))
 
 
 def _codes_text(codes: Mapping[Kernel, KernelCode]) -> str:
     lines = []
     for kernel, code in codes.items():
-        lines += [f"# {line}" for line in (f"{code.family} schedule of", *str(kernel).splitlines())]
+        lines += [f"# {line}" for line in (*kernel_lines(kernel), code.plan)]
+        lines += body_lines(code.fetch, "")
         lines += [line for piece in code.pieces for line in body_lines(piece.statements(), "")] + [""]
     return "\n".join(lines)
 
 
-def _functions_text(functions: Mapping[Kernel, list[Function]]) -> str:
-    return "\n\n".join("\n".join(function_lines(function)) for parts in functions.values() for function in parts)
-
-
-def _steps_text(linked: tuple[Program, object, object]) -> str:
-    return "".join(f"{step}\n" for step in linked[0].steps)
+def _functions_text(functions: Mapping[Kernel, Functions]) -> str:
+    return "\n\n".join("\n".join(function_lines(part)) for _, parts in functions.values() for part in parts)

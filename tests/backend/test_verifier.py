@@ -9,7 +9,7 @@ from ranvier.base.affine import ZERO, Affine, Var
 from ranvier.base.dtypes import DType
 from ranvier.errors import InternalError
 from ranvier.machine import ir
-from ranvier.machine.code import Function, Invoke, LaunchCode
+from ranvier.machine.code import Function, Invoke, LaunchCode, Meeting
 from ranvier.machine.ir import Access, Buffer, Engine, Memory, Stage, whole
 from ranvier.machine.verify import verify, verify_launch
 from ranvier.target import TARGETS
@@ -48,11 +48,11 @@ def part(access, *dims, **changes):
 def function(*statements, allocate=True):
     used = [access.buffer for step, _ in ir.instructions(statements) for access in ir.accesses(step)]
     tiles = [ir.Allocate(buffer) for buffer in dict.fromkeys(used) if buffer is not HBM and allocate]
-    return Function("kernel", (HBM,), frozenset(), (*tiles, *statements), ir.unrolled_size(statements), ())
+    return Function("kernel", (HBM,), (*tiles, *statements))
 
 
 def broken_rules(code, target="trn2"):
-    return {fault.rule for fault in verify(code, TARGETS[target], cores=2)}
+    return {fault.rule for fault in verify(code, TARGETS[target], cores=1)}
 
 
 def test_a_sound_program_passes():
@@ -100,6 +100,9 @@ BROKEN = {
     "matmul: no first step": [ir.Matmul(TENSOR, PSUM, SQUARE, A, Affine(-1))],
     "capacity: SBUF": [copy(WIDE, tile("another", 40_000))],
     "capacity: PSUM": [copy(bank, A) for bank in BANKS] + [copy(A, bank) for bank in BANKS],
+    "pipeline: a running sum in two stages": [ir.Loop(STEP, (copy(A, B), copy(B, A)), cuts=(1,))],
+    "type: Sync converts": [ir.Dma(Engine.DMA, HALVES, block(), issuer=Engine.SYNC)],
+    "shape: a swap": [ir.Swap(Engine.DMA, A, SQUARE)],
     "device-loop: nested": [device(device(copy(A, B)))],
 }
 
@@ -124,7 +127,8 @@ def test_what_only_the_newer_core_can_do(instruction):
 def test_tiles_kept_between_kernels_count_against_sbuf():
     def call(*numbers, size=30_000, memory=Memory.SBUF):
         operands = tuple(Buffer(f"t{number}", memory, DType.F32, 128, size) for number in numbers)
-        return Invoke(replace(function(), operands=operands), numbers)
+        fills = tuple(ir.Memset(VECTOR, whole(operand), 0) for operand in operands)
+        return Invoke(Function("kernel", operands, fills), numbers)
 
     def faults(*calls):
         launch = LaunchCode(((1, DType.F32),) * 2, 1, calls, ())
@@ -135,6 +139,34 @@ def test_tiles_kept_between_kernels_count_against_sbuf():
     assert faults(call(0, memory=Memory.HBM), call(0)) == faults(call(0, size=8), call(0)) == {"memory"}
 
 
+def test_a_home_is_written_before_it_is_read():
+    reader = Function("reader", (B.buffer,), (ir.Allocate(A.buffer), copy(A, B)))
+    launch = LaunchCode(((1, DType.F32),) * 2, 1, (Invoke(reader, (1,)),), ())
+    assert [fault.rule for fault in verify_launch(launch, 1000, TARGETS["trn2"])] == ["scope"]
+
+
+def test_two_cores_need_a_barrier_unless_each_keeps_to_one_half():
+    def faults(*steps):
+        launch = LaunchCode(((HBM.size, HBM.dtype),), 1, steps, ())
+        return [fault.rule for fault in verify_launch(launch, 1000, TARGETS["trn2"], cores=2)]
+
+    def reads(offset):
+        return Invoke(function(load(block(offset))), (0,))
+
+    halves, quarters = Affine.of(ir.CORE, HBM.size // 2), Affine.of(ir.CORE, HBM.size // 4)
+    writes = Invoke(function(ir.Dma(Engine.DMA, block(halves), A)), (0,))
+    assert faults(writes, reads(halves)) == faults(reads(ZERO), reads(quarters)) == []
+    assert faults(writes, reads(quarters)) == faults(writes, reads(ZERO)) == faults(reads(ZERO), writes) == ["barrier"]
+    assert faults(writes, Meeting(0), reads(ZERO)) == []
+
+
+def test_two_cores_never_store_the_same_elements():
+    def rules(offset):
+        return [fault.rule for fault in verify(function(ir.Dma(Engine.DMA, block(offset), A)), TARGETS["trn2"], 2)]
+
+    assert (rules(ZERO), rules(Affine.of(ir.CORE, 65536))) == (["barrier"], [])
+
+
 def test_the_budget_counts_unrolled_loops_and_not_device_loops():
     def faults(on_device):
         code = function(ir.Loop(Var("i", 1001), (copy(A, B),), on_device))
@@ -142,15 +174,14 @@ def test_the_budget_counts_unrolled_loops_and_not_device_loops():
         return [fault.rule for fault in verify_launch(launch, 1000, TARGETS["trn2"])]
 
     assert (faults(on_device=False), faults(on_device=True)) == (["instructions"], [])
-    assert broken_rules(replace(function(copy(A, B)), instructions=0)) == {"instructions"}
 
 
 def test_a_broken_schedule_stops_the_compiler(monkeypatch):
-    def shrunk(kernel, machine):
-        code = schedule(kernel, machine)
+    def shrunk(*arguments):
+        code = schedule(*arguments)
         return replace(code, pieces=(ir.Piece((), (), (ir.Allocate(A.buffer), ir.Dma(Engine.DMA, A, whole(HBM)))),))
 
     schedule = compiler.schedule
     monkeypatch.setattr(compiler, "schedule", shrunk)
-    with pytest.raises(InternalError, match=r"(?s)rule `scope` is broken after pass `schedule`.*nisa.dma_copy"):
+    with pytest.raises(InternalError, match=r"(?s)rule `scope` is broken in rows_0.*nisa.dma_copy"):
         cases.compiled(cases.softmax, [4, 4])

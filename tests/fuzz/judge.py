@@ -161,7 +161,7 @@ def _run(model, arguments, options, stage, coverage):
 
     def observe(name, seconds, show):
         if name == "schedule":
-            coverage.update({f"schedule {family}" for family in re.findall(r"^# (\w+) schedule of", show(), re.M)})
+            coverage.update({f"schedule {family}" for family in re.findall(r"^# (\w+) for ", show(), re.M)})
 
     compiled = compiler.compile_model(model, options, observe)
     launches = compiled.program.launches

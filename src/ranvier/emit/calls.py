@@ -2,6 +2,8 @@
 
 import math
 
+import numpy as np
+
 from ranvier.base.affine import Affine
 from ranvier.base.dtypes import DType
 from ranvier.machine import ir
@@ -17,7 +19,11 @@ def type_name(dtype: DType) -> str:
 
 
 def _number(value: float) -> str:
-    return repr(value) if math.isfinite(value) else f'float("{value}")'
+    if not math.isfinite(value):
+        return f'float("{value}")'
+    divisor = round(1 / value) if 1 / _SIGNED_MAX < abs(value) < 1 else 0
+    is_reciprocal = divisor and float(np.float32(1 / divisor)) == value and len(str(divisor)) + 4 < len(repr(value))
+    return f"1 / {divisor}" if is_reciprocal else repr(value)
 
 
 def _range(start: Affine, count: int) -> str:
@@ -40,14 +46,15 @@ def _access(access: Access) -> str:
             arguments += f", {'vector' if access.pitch else 'scalar'}_offset={_access(access.shift)}, indirect_dim=0"
         return f"{name}.ap({arguments})"
     (stride, count), *others = access.dims
+    size = buffer.size * buffer.dtype.bytes // access.dtype.bytes
     if others or (stride != 1 and count > 1):
-        pattern = _pattern(((buffer.size, access.partitions), *access.dims))
+        pattern = _pattern(((size, access.partitions), *access.dims))
         retyped = "" if access.dtype is buffer.dtype else f", dtype={type_name(access.dtype)}"
-        return f"{name}.ap({pattern}, offset={access.first_partition * buffer.size + access.offset}{retyped})"
+        return f"{name}.ap({pattern}, offset={access.first_partition * size + access.offset}{retyped})"
     if access.dtype is not buffer.dtype:
         name += f".view({type_name(access.dtype)})"
     rows = ":" if access.partitions == buffer.partitions else _range(access.first_partition, access.partitions)
-    columns = ":" if count == buffer.size else _range(access.offset, count)
+    columns = ":" if count == size else _range(access.offset, count)
     return name if rows == columns == ":" else f"{name}[{rows}, {columns}]"
 
 
@@ -114,6 +121,11 @@ def _call(instruction: ir.Instruction, engine: dict[str, str]) -> Call:
             return "dma_copy", {
                 "src": f"{parts}.ap([[1, {src.count}]], offset=0, scalar_offset=ncc.rank_id(), indirect_dim=0)"
             }
+        case ir.Swap(src=src):
+            other = f"1 - {ir.CORE.name}"
+            return "sendrecv", {"src": _access(src), "send_to_rank": other, "recv_from_rank": other, "pipe_id": "0"}
+        case ir.Dma(src=src, issuer=ir.Engine.SYNC):
+            return "dma_copy", {"src": _access(src), "dge_mode": "nisa.dge_mode.hwdge", "engine": "nisa.engine.sync"}
         case ir.Dma(dst=dst, src=src):
             return "dma_copy", {"src": _access(src)} | ({"oob_mode": "nisa.oob_mode.skip"} if dst.pitch else {})
         case ir.LoadRegister(src=src):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from enum import StrEnum, auto
 from functools import cached_property
 from typing import NamedTuple
 
@@ -16,6 +17,20 @@ Axis = Var
 Axes = tuple[Axis, ...]
 
 
+class Kind(StrEnum):
+    """What a kernel is built around. It has one such centre."""
+
+    ELEMENTWISE = auto()
+    ROWS = auto()
+    POOL = auto()
+    MATMUL = auto()
+    CONVOLUTION = auto()
+    ATTENTION = auto()
+    GATHER = auto()
+    SCATTER = auto()
+    COLLECTIVE = auto()
+
+
 @dataclass(frozen=True, slots=True)
 class Load:
     """Element `index` of an operand. With an argument, that value times `pitch` is added to the index."""
@@ -23,11 +38,14 @@ class Load:
     operand: int
     index: Affine
     pitch: int = 0
+    core_step: int = 0
+    """What the second core adds to the index. Every op with an index has one."""
 
 
 @dataclass(frozen=True, slots=True)
 class Index:
     index: Affine
+    core_step: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,6 +74,7 @@ class Halo:
 
     positions: tuple[tuple[Axis, Affine], ...]
     fill: float
+    core_steps: tuple[int, ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -103,6 +122,10 @@ class Store(NamedTuple):
     value: int
     row: int | None = None
     pitch: int = 0
+    core_step: int = 0
+
+
+Reference = Load | Store
 
 
 class Operand(NamedTuple):
@@ -110,10 +133,13 @@ class Operand(NamedTuple):
     dtype: DType
     packable: bool
     """Known at compile time, so its elements can be stored in whatever order the schedule reads them."""
+    home: int = 0
+    """For a tensor in SBUF, the length of its rows, of which row `r` lies on partition `r % 128`. In HBM it is 0."""
 
 
 @dataclass(frozen=True)
 class Kernel:
+    kind: Kind
     axes: Axes
     """The axes that the stores cover, outermost first."""
     operands: tuple[Operand, ...]
@@ -122,6 +148,32 @@ class Kernel:
     stores: tuple[Store, ...]
     along: Axes = ()
     """The axes that run along a row, in a kernel of rows. A store covers all of them or none."""
+    precise: bool = False
+    """Whether the model asked for its products in full float32."""
+    replicated: bool = False
+    """Whether two cores both compute all of it. Otherwise the kernel is one core's share."""
+    sbuf_bytes: int = 0
+    """What its own tiles may take of each partition, once the tensors in SBUF have their room."""
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.axes, self.operands, self.values, self.stores))
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def references(self) -> list[list[Reference]]:
+        """For each operand, its loads and stores."""
+        found: list[list[Reference]] = [[] for _ in self.operands]
+        loads: list[Reference] = [op for op, _, _ in self.values if isinstance(op, Load)]
+        for reference in loads + list(self.stores):
+            found[reference.operand].append(reference)
+        return found
+
+    @cached_property
+    def written(self) -> frozenset[int]:
+        return frozenset(store.operand for store in self.stores)
 
     @cached_property
     def axes_of(self) -> list[Axes]:
@@ -180,22 +232,25 @@ class Kernel:
         def index(old: Affine) -> Affine:
             return old.substitute(values)
 
-        return Kernel(
-            map_axes(self.axes, index),
-            self.operands,
-            tuple(Value(map_op(op, index), args, dtype) for op, args, dtype in self.values),
-            tuple(store._replace(index=index(store.index)) for store in self.stores),
-            map_axes(self.along, index),
+        return replace(
+            self,
+            axes=map_axes(self.axes, index),
+            values=tuple(Value(map_op(op, index), args, dtype) for op, args, dtype in self.values),
+            stores=tuple(store._replace(index=index(store.index)) for store in self.stores),
+            along=map_axes(self.along, index),
         )
 
-    def __str__(self) -> str:
-        lines = [f"for {_axes_text(self.axes)}:"]
-        for number, (op, args, dtype) in enumerate(self.values):
-            lines.append(f"  v{number}: {dtype} = {_op_text(op)}{''.join(f' v{arg}' for arg in args)}")
-        for store in self.stores:
-            row = "" if store.row is None else f" + {store.pitch} * v{store.row}"
-            lines.append(f"  t{store.operand}[{store.index}{row}] = v{store.value}")
-        return "\n".join(lines)
+    def with_operand(self, number: int, operand: Operand, changes: Mapping[Reference, tuple[Affine, int]]) -> Kernel:
+        """The kernel with one operand replaced, and with a new index and core step for some references to it."""
+        values, stores = list(self.values), list(self.stores)
+        for place, (op, args, dtype) in enumerate(values):
+            if isinstance(op, Load) and op in changes:
+                values[place] = Value(Load(number, changes[op][0], op.pitch, changes[op][1]), args, dtype)
+        for place, store in enumerate(stores):
+            if store in changes:
+                stores[place] = store._replace(index=changes[store][0], core_step=changes[store][1])
+        operands = (*self.operands[:number], operand, *self.operands[number + 1 :])
+        return replace(self, operands=operands, values=tuple(values), stores=tuple(stores))
 
 
 def map_axes(axes: Axes, index: Callable[[Affine], Affine]) -> Axes:
@@ -205,37 +260,11 @@ def map_axes(axes: Axes, index: Callable[[Affine], Affine]) -> Axes:
 def map_op(op: Op, index: Callable[[Affine], Affine]) -> Op:
     """`op` with `index` applied to everything in it that names an axis."""
     if isinstance(op, Load):
-        return Load(op.operand, index(op.index), op.pitch)
+        return Load(op.operand, index(op.index), op.pitch, op.core_step)
     if isinstance(op, Index):
-        return Index(index(op.index))
+        return Index(index(op.index), op.core_step)
     if isinstance(op, Halo):
-        return Halo(tuple((inner, index(position)) for inner, position in op.positions), op.fill)
+        return Halo(tuple((inner, index(position)) for inner, position in op.positions), op.fill, op.core_steps)
     if isinstance(op, Reduction):
         return replace(op, over=map_axes(op.over, index), kept=map_axes(op.kept, index))
     return op
-
-
-def _axes_text(axes: Axes) -> str:
-    return ", ".join(f"{axis.name} < {axis.extent}" for axis in axes) or "once"
-
-
-def _op_text(op: Op) -> str:
-    match op:
-        case Load():
-            return f"t{op.operand}[{op.index}]" + (f" + {op.pitch} *" if op.pitch else "")
-        case Index():
-            return f"index({op.index})"
-        case Literal():
-            return op.text
-        case Apply():
-            return op.fn
-        case Halo():
-            positions = ", ".join(f"{_axes_text((inner,))} = {position}" for inner, position in op.positions)
-            return f"halo({positions}, else {op.fill})"
-        case Fold():
-            return f"fold({op.fn} over {_axes_text(op.over)})"
-        case Contract() | Attend():
-            return f"{type(op).__name__.lower()}(over {_axes_text(op.over)})"
-        case Collective():
-            return f"{op.exchange}({op.fn}, {op.groups})"
-    return "reinterpret"

@@ -11,7 +11,7 @@ from ranvier.kernel.ir import Axes, Axis
 class Space:
     def __init__(self) -> None:
         self._count = 0
-        self._splits: dict[Axis, Affine] = {}
+        self.splits: dict[Axis, Affine] = {}
         self.rigid: set[Axis] = set()
         """Axes that may no longer split."""
 
@@ -24,7 +24,7 @@ class Space:
 
     def resolve(self, index: Affine) -> Affine:
         """`index` in terms of the axes as they are now split."""
-        return index.substitute(self._splits)
+        return index.substitute(self.splits)
 
     def axes(self, index: Affine) -> Axes:
         """The axes of `index`, outermost first."""
@@ -33,7 +33,7 @@ class Space:
 
     def _split(self, axis: Axis, inner: int) -> None:
         split = {axis: self.fresh(axis.extent // inner) * inner + self.fresh(inner)}
-        self._splits = {old: new.substitute(split) for old, new in self._splits.items()} | split
+        self.splits = {old: new.substitute(split) for old, new in self.splits.items()} | split
 
     def divmod(self, index: Affine, size: int) -> tuple[Affine, Affine] | None:
         """`divmod(index, size)`, if splitting axes can make both parts affine."""

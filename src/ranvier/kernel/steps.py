@@ -14,13 +14,15 @@ from ranvier.kernel.ir import Kernel
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Tensor:
-    """A flat array in HBM."""
+    """A flat array. Each kernel that uses it says whether it is in HBM or in SBUF."""
 
     size: int
     dtype: DType
     source: Source
     recipe: Node | None = None
     """How to compute it at compile time, if that is when it is computed."""
+    name: str = ""
+    """The model's own, if it has one."""
 
     @property
     def bytes(self) -> int:
@@ -48,6 +50,8 @@ class Block:
     parameters: tuple[Tensor, ...]
     steps: tuple[Run | Control, ...]
     outputs: tuple[Tensor, ...]
+    row_major: frozenset[Tensor]
+    """The tensors that the host or an indirect DMA addresses, which therefore stay as they are, in HBM."""
 
     def runs(self) -> Iterator[Run]:
         for step in self.steps:
@@ -56,11 +60,3 @@ class Block:
             else:
                 for block in step.blocks:
                     yield from block.runs()
-
-    def __str__(self) -> str:
-        numbers: dict[Tensor, int] = {}
-        texts = []
-        for run in self.runs():
-            tensors = ", ".join(f"t{i} = %{numbers.setdefault(t, len(numbers))}" for i, t in enumerate(run.tensors))
-            texts.append(f"# {', '.join(source.name for source in run.sources)!a}\n# {tensors}\n{run.kernel}\n")
-        return "\n".join(texts)

@@ -1,29 +1,37 @@
 """Makes each scheduled kernel into functions that fit a launch."""
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
-from ranvier.base.location import Source
-from ranvier.kernel.ir import Attend, Contract, Kernel
+from ranvier.base.affine import ceil_div
+from ranvier.kernel.ir import Kernel
+from ranvier.kernel.steps import Run
+from ranvier.kernel.text import kernel_lines
+from ranvier.machine import ir
 from ranvier.machine.code import Function, KernelCode
-from ranvier.machine.ir import Body, unrolled_size
+from ranvier.machine.cost import descriptors
+from ranvier.machine.field_rules import DESCRIPTORS_MAX
+from ranvier.machine.ir import Body, Buffer, Memory, unrolled_size
+from ranvier.machine.order import order
 from ranvier.machine.roll import LAUNCH_RESERVE, roll
+from ranvier.target import Target
 
-LAUNCHES_OF_CODE = 2
-"""Kernels are unrolled, which is a little faster, only while all of them would fill this many launches."""
+LAUNCHES_OF_CODE = 4
+"""Kernels are unrolled, which is faster, only while all of them would fill this many launches."""
 SMALLEST_SHARE = 32
 
 
-def _purpose(kernel: Kernel, family: str) -> str:
-    if family == "collective":
-        return family
-    if family == "indirect":
-        return "gather" if kernel.stores[0].row is None else "scatter"
-    if not kernel.reductions:
-        return "elementwise"
-    centre = kernel.values[kernel.reductions[-1]].op
-    if isinstance(centre, Contract):
-        return "convolution" if kernel.halos or len(centre.over) > 2 else "matmul"
-    return "attention" if isinstance(centre, Attend) else "pool" if kernel.halos else "rows"
+class Functions(NamedTuple):
+    """The code of one kernel."""
+
+    fetch: Function | None
+    parts: tuple[Function, ...]
+
+
+def bulk(body: Body, budget: int, target: Target) -> int:
+    """How much of a launch's budget a body takes: its instructions, or its share of the descriptors if that is more."""
+    share = 0 if target.hardware_dge else ceil_div(descriptors(body) * budget, DESCRIPTORS_MAX)
+    return max(unrolled_size(body), share)
 
 
 def _ceiling(sizes: list[int], total: int) -> int:
@@ -36,25 +44,60 @@ def _ceiling(sizes: list[int], total: int) -> int:
 
 
 def make_functions(
-    codes: Mapping[Kernel, KernelCode], sources: Mapping[Kernel, tuple[Source, ...]], budget: int
-) -> dict[Kernel, list[Function]]:
-    sizes = {kernel: [unrolled_size(piece.statements()) for piece in code.pieces] for kernel, code in codes.items()}
-    wanted = _ceiling([size for pieces in sizes.values() for size in pieces], LAUNCHES_OF_CODE * budget)
-    wanted = max(budget // SMALLEST_SHARE, wanted)
+    codes: Mapping[Kernel, KernelCode], first_uses: Mapping[Kernel, Run], budget: int, target: Target
+) -> dict[Kernel, Functions]:
+    sizes = [unrolled_size(piece.statements()) for code in codes.values() for piece in code.pieces]
+    wanted = max(budget // SMALLEST_SHARE, _ceiling(sizes, LAUNCHES_OF_CODE * budget))
     functions = {}
     for number, (kernel, code) in enumerate(codes.items()):
-        parts: list[tuple[Body, int]] = []
-        for body in (body for piece in code.pieces for body in roll(piece, wanted, budget)):
-            size = unrolled_size(body)
-            if parts and parts[-1][1] + size <= budget - LAUNCH_RESERVE:
-                earlier, earlier_size = parts.pop()
-                body, size = (*earlier, *body), earlier_size + size
-            parts.append((body, size))
-        name = f"{_purpose(kernel, code.family)}_{number}"
-        functions[kernel] = [
-            Function(
-                name if len(parts) == 1 else f"{name}_part{part}", code.operands, code.written, *body, sources[kernel]
+        name, sources = f"{kernel.kind}_{number}", first_uses[kernel].sources
+        summary = _summary(kernel, code)
+        bodies = _bodies(code, wanted, budget, target)
+        parts = []
+        for part, body in enumerate(bodies):
+            body = order(body, target, kernel.sbuf_bytes - code.fetched_bytes)
+            parts.append(
+                Function(f"{name}_part{part}" if bodies[1:] else name, _operands(code, body), body, sources, summary)
             )
-            for part, body in enumerate(parts)
-        ]
+        fetch = None
+        if code.fetch:
+            body = order(code.fetch, target, 0)
+            fetch = Function(f"{name}_weights", _operands(code, body), body, (), (f"Loads the weights of {name}.",))
+        functions[kernel] = Functions(fetch, tuple(parts))
     return functions
+
+
+def _bodies(code: KernelCode, wanted: int, budget: int, target: Target) -> list[Body]:
+    if code.writes_on_chip:
+        return [tuple(statement for piece in code.pieces for statement in piece.statements())]
+    bodies: list[Body] = []
+    room, taken = budget - code.overhead, 0
+    for piece in code.pieces:
+        whole = piece.statements()
+        allowed = room * unrolled_size(whole) // max(1, bulk(whole, budget, target))
+        for body in roll(piece, min(wanted, allowed), max(allowed, room // SMALLEST_SHARE) if allowed < room else room):
+            size = bulk(body, budget, target)
+            if bodies and taken + size <= room - LAUNCH_RESERVE:
+                bodies[-1], taken = (*bodies[-1], *body), taken + size
+            else:
+                bodies.append(body)
+                taken = size
+    return bodies
+
+
+def _operands(code: KernelCode, body: Body) -> tuple[Buffer, ...]:
+    """Inputs before outputs."""
+    used = {buffer for statement in body for buffer in ir.buffers(statement)}
+    return tuple(sorted((buffer for buffer in code.bindings if buffer in used), key=lambda each: each in code.written))
+
+
+def _summary(kernel: Kernel, code: KernelCode) -> tuple[str, ...]:
+    own = list(code.bindings)[: len(kernel.operands)]
+    lines = [*kernel_lines(kernel, [buffer.name for buffer in own]), ""]
+    for buffer, operand in zip(own, kernel.operands, strict=True):
+        if buffer.memory is Memory.SBUF:
+            place = f"[{operand.size // operand.home}, {operand.home}], rows across the partitions of SBUF"
+        else:
+            place = f"[{operand.size}], {'a packed weight' if operand.packable else 'in HBM'}"
+        lines.append(f"{buffer.name}: {operand.dtype}{place}")
+    return (*lines, "", code.plan)

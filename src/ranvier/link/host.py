@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from ranvier.base.dtypes import DType
@@ -11,11 +12,14 @@ from ranvier.graph.ir import Graph, Node, located
 from ranvier.kernel.ir import Kernel
 from ranvier.kernel.steps import Block, Control, Run, Tensor
 from ranvier.link.cuts import Item, cut
+from ranvier.link.functions import Functions, bulk
 from ranvier.link.hbm import check_addressable, check_fits
+from ranvier.link.homes import Homes
 from ranvier.link.launch import Use, wire
-from ranvier.link.residency import Residency
-from ranvier.machine.code import Function, KernelCode, LaunchCode, Segment
+from ranvier.link.prefetch import fetch_ahead
+from ranvier.machine.code import Function, KernelCode, LaunchCode, Packing
 from ranvier.machine.cost import busiest_ns
+from ranvier.machine.ir import Memory
 from ranvier.options import Options
 from ranvier.runtime import program
 from ranvier.runtime.program import Call, KernelCall, Launch, Program, Release, Rename, Step
@@ -29,27 +33,28 @@ class Linked(NamedTuple):
 
 
 def link(
-    block: Block, codes: Mapping[Kernel, KernelCode], functions: Mapping[Kernel, list[Function]], options: Options
+    block: Block, codes: Mapping[Kernel, KernelCode], functions: Mapping[Kernel, Functions], options: Options
 ) -> Linked:
     return _Linker(codes, functions, options).link(block)
 
 
 class _Linker:
     def __init__(
-        self, codes: Mapping[Kernel, KernelCode], functions: Mapping[Kernel, list[Function]], options: Options
+        self, codes: Mapping[Kernel, KernelCode], functions: Mapping[Kernel, Functions], options: Options
     ) -> None:
         self.codes, self.functions, self.options, self.target = codes, functions, options, TARGETS[options.target]
         self.names: dict[Tensor, str] = {}
         self.aliases: dict[Tensor, Tensor] = {}
-        self.packed: dict[tuple[Tensor, tuple[Segment, ...]], Tensor] = {}
+        self.packed: dict[tuple[Tensor, Packing], Tensor] = {}
         self.launches: dict[LaunchCode, str] = {}
         self.items: dict[Function, Item] = {}
-        for kernel, parts in functions.items():
+        for kernel, (_, parts) in functions.items():
             time = busiest_ns(codes[kernel].pieces, self.target) / self.target.launch_ns / len(parts)
             for function in parts:
-                barriers = len(function.operands) * (options.lnc > 1)
-                self.items[function] = Item(len(self.items), function.instructions + barriers, time)
-        self.residency = Residency(self.target)
+                barriers = len(function.operands) if options.lnc > 1 else 0
+                size = bulk(function.body, options.max_instructions, self.target) + codes[kernel].overhead + barriers
+                self.items[function] = Item(len(self.items), size, time)
+        self.homes = Homes(self.target, options.lnc)
         self.token = Tensor(1, DType.S32, Source(), build.full([1], 0, DType.S32))
         self.live: dict[Tensor, None] = {}
         self.peak: tuple[int, tuple[Tensor, ...]] = 0, ()
@@ -84,29 +89,41 @@ class _Linker:
         if total > self.peak[0]:
             self.peak = total, (*self.live, *scratch)
 
-    def _uses(self, run: Run) -> Iterator[Use]:
-        tensors = [self._real(tensor) for tensor in run.tensors]
-        code = self.codes[run.kernel]
-        for operand, segments in code.packings.items():
-            key = tensors[operand], segments
-            if key not in self.packed:
-                weight = tensors[operand]
-                self.packed[key] = Tensor(
-                    code.operands[operand].size, weight.dtype, weight.source, _pack(weight, segments)
-                )
-            tensors[operand] = self.packed[key]
-        check_addressable(tensors)
-        for function in self.functions[run.kernel]:
-            yield Use(function, tuple(tensors), run.sources)
+    def _units(self, run: Run) -> Iterator[list[Use]]:
+        """Each part of a kernel, after the loads of its weights. No launch ends between those."""
+        code, (fetch, parts) = self.codes[run.kernel], self.functions[run.kernel]
+        for tensor, held in zip(run.tensors, run.kernel.operands, strict=True):
+            if held.home:
+                self.homes.held[tensor] = held
+        for function in parts:
+            bound = {}
+            for buffer, (operand, packing, fetched) in code.bindings.items():
+                tensor = self._real(run.tensors[operand])
+                if packing:
+                    tensor = self._packed(tensor, packing, buffer.size)
+                elif fetched:
+                    tensor = Tensor(buffer.size, buffer.dtype, tensor.source, name=tensor.name)
+                bound[buffer] = tensor
+            check_addressable(bound.values())
+            unit = (
+                [Use(fetch, tuple(bound[each] for each in fetch.operands), run.sources, is_fetch=True)] if fetch else []
+            )
+            yield [*unit, Use(function, tuple(bound[each] for each in function.operands), run.sources)]
+
+    def _packed(self, weight: Tensor, packing: Packing, size: int) -> Tensor:
+        if (weight, packing) not in self.packed:
+            self.packed[weight, packing] = replace(weight, size=size, recipe=_pack(weight, packing))
+        return self.packed[weight, packing]
 
     def _block(self, block: Block, keep: Sequence[Tensor]) -> tuple[Step, ...]:
         groups: list[list[Use] | Control] = []
         for is_run, steps in itertools.groupby(block.steps, key=lambda step: isinstance(step, Run)):
             if is_run:
-                uses = [use for run in steps if isinstance(run, Run) for use in self._uses(run)]
-                remaining = iter(uses)
-                counts = cut([self.items[use.function] for use in uses], self.options.max_instructions)
-                groups += [list(itertools.islice(remaining, count)) for count in counts]
+                units = [unit for run in steps if isinstance(run, Run) for unit in self._units(run)]
+                remaining = iter(units)
+                counts = cut([self.items[unit[-1].function] for unit in units], self.options.max_instructions)
+                launches = [[use for unit in itertools.islice(remaining, count) for use in unit] for count in counts]
+                groups += [fetch_ahead(uses, self.target) for uses in self.homes.carry(launches)]
             else:
                 for control in steps:
                     assert isinstance(control, Control)
@@ -137,7 +154,8 @@ class _Linker:
     def _touched(self, group: list[Use] | Control) -> list[Tensor]:
         if isinstance(group, Control):
             return list(dict.fromkeys(self._real(t) for t in (*group.arguments, *group.results) if t.size))
-        return list(dict.fromkeys(tensor for use in group for tensor in use.tensors))
+        bound = (pair for use in group for pair in zip(use.tensors, use.function.operands, strict=True))
+        return list(dict.fromkeys(tensor for tensor, operand in bound if operand.memory is Memory.HBM))
 
     def _release(self, tensors: Iterable[Tensor]) -> list[Step]:
         dead = [tensor for tensor in dict.fromkeys(tensors) if tensor in self.live and tensor.size]
@@ -146,9 +164,6 @@ class _Linker:
         return [Release(self._names(dead))] if dead else []
 
     def _call(self, uses: list[Use], needed_later: set[Tensor]) -> Call:
-        if self.options.lnc == 1 and self.options.optlevel > 1:
-            written = {tensor for use in uses for tensor in use.written}
-            uses = self.residency.apply(uses, {t for t in written if t not in self.live and t not in needed_later})
         wiring = wire(uses, self.live, needed_later, self.options.lnc, self.token)
         self._note_peak(wiring.allocated)
         self.live |= dict.fromkeys(wiring.results)
@@ -194,11 +209,13 @@ class _Linker:
         return [loop, *spent, *self._bind(control.results, arguments)]
 
 
-def _pack(weight: Tensor, segments: Sequence[Segment]) -> Node:
+def _pack(weight: Tensor, packing: Packing) -> Node:
     assert weight.recipe is not None
+    offset, dims, tile, tiles_at = packing
     with located(weight.source):
-        parts = []
-        for offset, dims in segments:
-            part = build.strided(weight.recipe, [count for _, count in dims], [stride for stride, _ in dims], offset)
-            parts.append(build.reshape(part, [part.size]))
-        return build.concatenate(parts, 0)
+        node = build.strided(weight.recipe, [count for _, count in dims], [stride for stride, _ in dims], offset)
+        if tile:
+            none = [0] * node.rank
+            node = build.pad(node, 0, none, [-node.shape[0] % tile, *none[1:]])
+            node = build.move_axis(build.reshape(node, [node.shape[0] // tile, tile, *node.shape[1:]]), 0, tiles_at)
+        return build.reshape(node, [node.size])

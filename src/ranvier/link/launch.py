@@ -7,7 +7,9 @@ from typing import NamedTuple
 from ranvier.base.dtypes import DType
 from ranvier.base.location import Source
 from ranvier.kernel.steps import Tensor
-from ranvier.machine.code import Barrier, Function, Invoke, LaunchCode
+from ranvier.link.names import label, layer_of
+from ranvier.machine.code import Function, Invoke, LaunchCode, Meeting
+from ranvier.machine.ir import Memory
 
 REUSED_BYTES_MIN = 1 << 24
 """Reusing scratch makes one kernel wait for another, which small tensors are not worth."""
@@ -17,10 +19,20 @@ class Use(NamedTuple):
     function: Function
     tensors: tuple[Tensor, ...]
     sources: tuple[Source, ...]
+    is_fetch: bool = False
 
     @property
     def written(self) -> list[Tensor]:
-        return [self.tensors[operand] for operand in sorted(self.function.written)]
+        pairs = zip(self.tensors, self.function.operands, strict=True)
+        return [tensor for tensor, operand in pairs if operand in self.function.written]
+
+
+class _Touch(NamedTuple):
+    writes: bool
+    half: int
+
+    def races(self, other: "_Touch") -> bool:
+        return (self.writes or other.writes) and not (self.half and self.half == other.half)
 
 
 class Wiring(NamedTuple):
@@ -45,25 +57,41 @@ def wire(
     numbers = {tensor: number for number, tensor in enumerate(arguments)}
     storage = list(arguments)
     free: dict[tuple[int, DType], list[int]] = defaultdict(list)
-    was_written: dict[int, bool] = {}
-    """The tensors that either core has touched since their last barrier."""
-    steps: list[Invoke | Barrier] = []
+    touches: dict[int, list[_Touch]] = defaultdict(list)
+    """What the cores have done with each tensor since its last barrier."""
+    steps: list[Invoke | Meeting] = []
+    layers: list[str] = []
     for place, use in enumerate(uses):
-        for operand, tensor in enumerate(use.tensors):
+        function = use.function
+        in_hbm = []
+        for tensor, operand in zip(use.tensors, function.operands, strict=True):
             if tensor not in numbers:
-                spare = free[tensor.size, tensor.dtype]
+                spare = free[tensor.size, tensor.dtype] if operand.memory is Memory.HBM else None
                 numbers[tensor] = spare.pop(0) if spare else len(storage)
-                storage += [tensor] * (numbers[tensor] == len(storage))
-            number, writing = numbers[tensor], operand in use.function.written
-            if cores > 1 and number in was_written and (writing or was_written[number]):
-                steps.append(Barrier(number))
-            was_written[number] = writing
-        steps.append(Invoke(use.function, tuple(numbers[tensor] for tensor in use.tensors)))
-        for tensor in use.tensors:
+                if numbers[tensor] == len(storage):
+                    storage.append(tensor)
+            if operand.memory is Memory.HBM:
+                in_hbm.append(tensor)
+                touch, earlier = _Touch(operand in function.written, function.halves[operand]), touches[numbers[tensor]]
+                if cores > 1 and any(map(touch.races, earlier)):
+                    steps.append(Meeting(numbers[tensor]))
+                    layers.append("")
+                    earlier.clear()
+                if touch not in earlier:
+                    earlier.append(touch)
+        steps.append(Invoke(function, tuple(numbers[tensor] for tensor in use.tensors)))
+        layers.append(layer_of(use.sources))
+        for tensor in in_hbm:
             scratch = tensor in written and tensor not in results
             if scratch and last_use[tensor] == place and tensor.bytes >= REUSED_BYTES_MIN:
                 free[tensor.size, tensor.dtype].append(numbers[tensor])
-    types = tuple((tensor.size, tensor.dtype) for tensor in storage)
-    code = LaunchCode(types, len(arguments), tuple(steps), tuple(numbers[tensor] for tensor in results))
+    code = LaunchCode(
+        tensors=tuple((tensor.size, tensor.dtype) for tensor in storage),
+        arguments=len(arguments),
+        steps=tuple(steps),
+        results=tuple(numbers[tensor] for tensor in results),
+        names=tuple(f"t{number}_{label(tensor, parts=3)}" for number, tensor in enumerate(storage)),
+        layers=tuple(layers),
+    )
     allocated = [tensor for number, tensor in enumerate(storage) if number not in code.tiles][len(arguments) :]
     return Wiring(code, tuple(arguments), tuple(results), tuple(allocated))

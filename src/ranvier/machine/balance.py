@@ -1,14 +1,22 @@
 """Moves copies and simple arithmetic from the Vector engine to the Scalar engine, until neither waits for the other."""
 
+from collections import defaultdict
 from dataclasses import replace
+from typing import NamedTuple
 
 from ranvier.base.dtypes import DType
 from ranvier.machine import ir
 from ranvier.machine.cost import instruction_ns
-from ranvier.machine.ir import Access, Buffer, Engine, Memory, Piece
+from ranvier.machine.ir import Access, Body, Buffer, Engine, Memory
 from ranvier.target import PARTITIONS, Target
 
 SCRATCH_BYTES_MAX = 16384
+
+
+class _Move(NamedTuple):
+    vector_ns: float
+    scalar_ns: float
+    replacements: dict[int, ir.Instruction]
 
 
 def _as_activation(reduce: ir.Reduce) -> ir.Activation | None:
@@ -39,7 +47,9 @@ def _on_scalar(instruction: ir.Instruction, target: Target) -> ir.Instruction | 
     if instruction.maximum:
         return None
     stages = list(instruction.stages)
-    relu = stages[-1].fn == "maximum" and repr(stages[-1].operand) == "0.0" and stages.pop()
+    relu = stages[-1].fn == "maximum" and repr(stages[-1].operand) == "0.0"
+    if relu:
+        stages.pop()
     if [stage.fn for stage in stages] not in ([], ["multiply"], ["add"], ["multiply", "add"]):
         return None
     if target.scalar_copies and not relu:
@@ -53,24 +63,31 @@ def _on_scalar(instruction: ir.Instruction, target: Target) -> ir.Instruction | 
     return ir.Activation(Engine.SCALAR, dst, "relu" if relu else "copy", src, terms.get("multiply"), bias)
 
 
-def balance(piece: Piece, target: Target) -> Piece:
+def balance(body: Body, target: Target) -> Body:
+    """Engines take turns at writing one tile, so its writers move together. Gives `body` back if none moves."""
     busy = {Engine.VECTOR: 0.0, Engine.SCALAR: 0.0}
-    movable = []
-    for instruction, times in ir.instructions(piece.statements()):
+    writers: dict[Buffer, list[tuple[ir.Instruction, int]]] = defaultdict(list)
+    for instruction, times in ir.instructions(body):
         if instruction.engine in busy:
-            here = times * instruction_ns(instruction, target)
-            busy[instruction.engine] += here
-            if other := _on_scalar(instruction, target):
-                movable.append((instruction, other, here, times * instruction_ns(other, target)))
-    moved: dict[int, list[ir.Statement]] = {}
-    for instruction, other, here, there in sorted(movable, key=lambda move: (round(move[3] / move[2], 1), -move[2])):
-        if busy[Engine.SCALAR] + there < busy[Engine.VECTOR]:
-            busy[Engine.VECTOR] -= here
-            busy[Engine.SCALAR] += there
-            moved[id(instruction)] = [ir.Allocate(other.dst.buffer)] * isinstance(instruction, ir.Reduce) + [other]
-    if not moved:
-        return piece
-    prologue, body = (
-        ir.map_instructions(part, lambda i: moved.get(id(i), [i])) for part in (piece.prologue, piece.body)
-    )
-    return replace(piece, prologue=prologue, body=body)
+            busy[instruction.engine] += times * instruction_ns(instruction, target)
+        if instruction.engine is Engine.VECTOR:
+            writers[instruction.dst.buffer].append((instruction, times))
+    moves = []
+    for group in writers.values():
+        pairs = [(old, new, times) for old, times in group if (new := _on_scalar(old, target))]
+        if pairs:
+            here = sum(times * instruction_ns(old, target) for old, _, times in pairs)
+            there = sum(times * instruction_ns(new, target) for _, new, times in pairs)
+            moves.append(_Move(here, there, {id(old): new for old, new, _ in pairs}))
+    moved: dict[int, ir.Instruction] = {}
+    for move in sorted(moves, key=lambda move: (round(move.scalar_ns / move.vector_ns, 1), -move.vector_ns)):
+        if busy[Engine.SCALAR] + move.scalar_ns < busy[Engine.VECTOR]:
+            busy[Engine.VECTOR] -= move.vector_ns
+            busy[Engine.SCALAR] += move.scalar_ns
+            moved |= move.replacements
+
+    def change(old: ir.Instruction) -> list[ir.Statement]:
+        new = moved.get(id(old), old)
+        return [new] if new.dst.buffer is old.dst.buffer else [ir.Allocate(new.dst.buffer), new]
+
+    return ir.map_instructions(body, change) if moved else body

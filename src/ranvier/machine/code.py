@@ -8,37 +8,85 @@ from typing import NamedTuple
 from ranvier.base.affine import Dim
 from ranvier.base.dtypes import DType
 from ranvier.base.location import Source
+from ranvier.machine import ir
+from ranvier.machine.cores import own_halves
+from ranvier.machine.footprint import Footprint, footprint, room
 from ranvier.machine.ir import Body, Buffer, Memory, Piece
 
+HOME_INSTRUCTIONS = 5
+"""What it may take to clear, restore and save a home at the ends of a launch."""
 
-class Segment(NamedTuple):
+
+class Packing(NamedTuple):
     """A strided walk through a flat weight."""
 
     offset: int
     dims: tuple[Dim, ...]
+    tile: int = 0
+    """If not 0, the first level is padded to whole tiles of this size, and the level that counts them moves inwards."""
+    tiles_at: int = 0
+
+
+class Binding(NamedTuple):
+    """What a function's buffer holds of one of its kernel's operands."""
+
+    operand: int
+    packing: Packing | None = None
+    fetched: bool = False
+    """Whether it is a tile into which the weight is loaded ahead."""
 
 
 @dataclass(frozen=True, eq=False)
 class KernelCode:
-    family: str
-    operands: tuple[Buffer, ...]
-    written: frozenset[int]
+    plan: str
+    bindings: Mapping[Buffer, Binding]
+    written: frozenset[Buffer]
+    fetch: Body
+    """Loads weights into their tiles. It may run at any time before the pieces."""
     pieces: tuple[Piece, ...]
-    packings: Mapping[int, tuple[Segment, ...]] = field(default_factory=dict)
-    """The operands that are stored as these segments of a weight, end to end."""
+
+    @property
+    def fetched_bytes(self) -> int:
+        return sum(room(buffer)[0] for buffer, binding in self.bindings.items() if binding.fetched)
+
+    @property
+    def writes_on_chip(self) -> bool:
+        return any(buffer.memory is Memory.SBUF for buffer in self.written)
+
+    @property
+    def overhead(self) -> int:
+        """The instructions that a launch may add to one of its functions."""
+        homes = [each for each, binding in self.bindings.items() if each.memory is Memory.SBUF and not binding.fetched]
+        return ir.unrolled_size(self.fetch) + HOME_INSTRUCTIONS * len(homes)
 
 
 @dataclass(frozen=True, eq=False)
 class Function:
-    """All of a kernel, or as much of it as fits a launch."""
+    """All of a kernel, as much of it as fits a launch, or a step that serves it."""
 
     name: str
     operands: tuple[Buffer, ...]
-    written: frozenset[int]
     body: Body
-    instructions: int
-    sources: tuple[Source, ...]
+    sources: tuple[Source, ...] = ()
     """The ops that its first use computes."""
+    summary: tuple[str, ...] = ()
+    """The lines of its docstring."""
+
+    @cached_property
+    def instructions(self) -> int:
+        return ir.unrolled_size(self.body)
+
+    @cached_property
+    def written(self) -> frozenset[Buffer]:
+        return frozenset(each.buffer for step, _ in ir.instructions(self.body) for each in ir.results(step))
+
+    @cached_property
+    def footprint(self) -> Footprint:
+        return footprint(self.body)
+
+    @cached_property
+    def halves(self) -> dict[Buffer, int]:
+        return own_halves(self.body)
 
 
 class Invoke(NamedTuple):
@@ -46,7 +94,9 @@ class Invoke(NamedTuple):
     tensors: tuple[int, ...]
 
 
-class Barrier(NamedTuple):
+class Meeting(NamedTuple):
+    """A barrier between two kernels."""
+
     tensor: int
 
 
@@ -56,14 +106,21 @@ class LaunchCode:
 
     tensors: tuple[tuple[int, DType], ...]
     arguments: int
-    steps: tuple[Invoke | Barrier, ...]
+    steps: tuple[Invoke | Meeting, ...]
     results: tuple[int, ...]
+    names: tuple[str, ...] = field(default=(), compare=False)
+    """What its first use calls each tensor."""
+    layers: tuple[str, ...] = field(default=(), compare=False)
+    """For each step, the layer that it computes in that use."""
+
+    @cached_property
+    def calls(self) -> list[Invoke]:
+        return [step for step in self.steps if isinstance(step, Invoke)]
 
     @cached_property
     def tiles(self) -> dict[int, Buffer]:
         """The tensors that stay in SBUF between kernels."""
-        calls = [step for step in self.steps if isinstance(step, Invoke)]
-        bound = (pair for call in calls for pair in zip(call.tensors, call.function.operands, strict=True))
+        bound = (pair for call in self.calls for pair in zip(call.tensors, call.function.operands, strict=True))
         return {number: operand for number, operand in bound if operand.memory is Memory.SBUF}
 
     @property

@@ -25,14 +25,9 @@ _OPS = {
 }
 
 
-def dma_ns(partitions: int, runs: int, run_bytes: int, target: Target, cores: int = 1) -> float:
-    """A load of `runs` for each partition, while `cores` do the like."""
-    return cycles.transfer_occupancy(cycles.Transfer(partitions, runs, run_bytes), target).ns(cores)
-
-
 def instruction_ns(instruction: ir.Instruction, target: Target) -> float:
     """The time for which it holds its engine. For a transfer that is the DMA engines, and `issue` gives the rest."""
-    if isinstance(instruction, ir.Dma):
+    if isinstance(instruction, ir.Dma | ir.Swap):
         return occupancy(instruction, target).ns()
     if isinstance(instruction, ir.LoadRegister):
         return cycles.sequencer_ns(target)
@@ -43,7 +38,7 @@ def instruction_ns(instruction: ir.Instruction, target: Target) -> float:
     return cycles.stream_ns(_stream(instruction), target)
 
 
-def occupancy(dma: ir.Dma, target: Target) -> cycles.Occupancy:
+def occupancy(dma: ir.Dma | ir.Swap, target: Target) -> cycles.Occupancy:
     sides = dma.dst, dma.src
     partitions = max(side.partitions for side in sides)
     elements = min(side.count for side in sides)
@@ -55,12 +50,12 @@ def occupancy(dma: ir.Dma, target: Target) -> cycles.Occupancy:
     )
 
 
-def issue(dma: ir.Dma, target: Target) -> tuple[Engine, float]:
+def issue(dma: ir.Dma | ir.Swap, target: Target) -> tuple[Engine, float]:
     """The engine that issues a transfer, and its time for that."""
     shifted = [side for side in (dma.dst, dma.src) if side.shift]
     rows = max(dma.dst.partitions, dma.src.partitions) if any(side.pitch for side in shifted) else 0
-    engine = cycles.issuer()
-    return Engine(engine), cycles.issue_ns(engine, target, dynamic=bool(shifted), indexed_rows=rows)
+    engine = dma.issuer if isinstance(dma, ir.Dma) else Engine.GPSIMD
+    return engine, cycles.issue_ns(engine, target, dynamic=bool(shifted), indexed_rows=rows)
 
 
 def busy_ns(pieces: Iterable[Piece], target: Target, cores: int = 1) -> Counter[Engine]:
@@ -69,7 +64,7 @@ def busy_ns(pieces: Iterable[Piece], target: Target, cores: int = 1) -> Counter[
     hbm_ns = 0.0
     for piece in pieces:
         for instruction, times in ir.instructions(piece.statements()):
-            if isinstance(instruction, ir.Dma):
+            if isinstance(instruction, ir.Dma | ir.Swap):
                 held, (engine, issue_ns) = occupancy(instruction, target), issue(instruction, target)
                 busy[engine] += times * issue_ns
                 busy[Engine.DMA] += times * held.engine_ns
@@ -78,6 +73,17 @@ def busy_ns(pieces: Iterable[Piece], target: Target, cores: int = 1) -> Counter[
                 busy[instruction.engine] += times * instruction_ns(instruction, target)
     busy[Engine.DMA] = max(busy[Engine.DMA], cores * hbm_ns)
     return Counter({engine: round(ns) for engine, ns in busy.items()})
+
+
+def descriptors(body: ir.Body) -> int:
+    """The contiguous runs of all the transfers with static addresses."""
+    total = 0
+    for statement in body:
+        if isinstance(statement, ir.Loop):
+            total += descriptors(statement.body) * (1 if statement.on_device else statement.var.extent)
+        elif isinstance(statement, ir.Dma) and not (statement.dst.shift or statement.src.shift):
+            total += max(max(1, side.partitions) * side.count // _run(side) for side in (statement.dst, statement.src))
+    return total
 
 
 def busiest_ns(pieces: Iterable[Piece], target: Target) -> float:

@@ -19,21 +19,30 @@ from collections.abc import Iterator
 from ranvier.base.affine import ZERO, Var
 from ranvier.base.dtypes import DType
 from ranvier.machine import ir
-from ranvier.machine.code import Function, Invoke, LaunchCode
+from ranvier.machine.code import Function, LaunchCode
+from ranvier.machine.cost import descriptors
 from ranvier.machine.fault import Fault
 from ranvier.machine.footprint import live_in_psum
 from ranvier.machine.ir import Access, Body, Buffer, Engine, Memory
 from ranvier.target import PARTITIONS, Target, ranges
 
 ELEMENTS_MAX = 2**31 - 1
+DESCRIPTORS_MAX = 16_777_200
 _GPSIMD_FUNCTIONS = ("add", "subtract", "multiply")
 _ABSENT_FUNCTIONS = ("divide", "mod", "fmod", "power")
 
 
-def launch_faults(code: LaunchCode) -> Iterator[Fault]:
+def launch_faults(code: LaunchCode, target: Target) -> Iterator[Fault]:
     if not code.arguments:
         yield Fault("arguments", "a launch takes no tensor, so NKI could not tell which framework calls it")
-    functions = {step.function for step in code.steps if isinstance(step, Invoke)}
+    functions = Counter(call.function for call in code.calls)
+    runs = (
+        0 if target.hardware_dge else sum(descriptors(function.body) * calls for function, calls in functions.items())
+    )
+    if runs > DESCRIPTORS_MAX:
+        yield Fault(
+            "descriptors", f"static transfers have {runs} runs, and a launch with over {DESCRIPTORS_MAX} may not load"
+        )
     used = {each.fn for f in functions for each, _ in ir.instructions(f.body) if isinstance(each, ir.Activation)}
     if (sets := _table_sets(used)) > ranges.TABLE_SETS_MAX:
         yield Fault("R12", f"{', '.join(sorted(used))} need {sets} table sets, and a launch may hold 8")

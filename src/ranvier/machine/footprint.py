@@ -1,11 +1,13 @@
 """How much of SBUF and PSUM a program holds at once."""
 
+from collections.abc import Collection, Iterable, Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 from ranvier.base.affine import ceil_div
 from ranvier.machine import ir
 from ranvier.machine.ir import Body, Buffer, Memory, Piece
-from ranvier.target import PATTERN_COUNT_MAX, PSUM_BANK_BYTES, PSUM_BANKS, Target
+from ranvier.target import PATTERN_COUNT_MAX, PSUM_BANK_BYTES, PSUM_BANKS
 
 SBUF_RESERVE_BYTES = 2048
 """Left for the vendor's own tiles, and for the counters of a device loop."""
@@ -17,47 +19,75 @@ class Footprint(NamedTuple):
     largest_tile: int
 
 
+_NOTHING = Footprint(0, 0, 0)
+
+
 def room(buffer: Buffer) -> tuple[int, int]:
     """The bytes of SBUF and the banks of PSUM that a tile takes in each partition."""
     size = buffer.size * buffer.dtype.bytes
-    return (4 * ceil_div(size, 4), 0) if buffer.memory is Memory.SBUF else (0, ceil_div(size, PSUM_BANK_BYTES))
+    if buffer.memory is Memory.PSUM:
+        return 0, ceil_div(size, PSUM_BANK_BYTES)
+    return 4 * ceil_div(size, 4) if buffer.memory is Memory.SBUF else 0, 0
+
+
+class Life(NamedTuple):
+    """A tile, and the first and last statements of its body that use it."""
+
+    buffer: Buffer
+    first: int
+    last: int
 
 
 def footprint(body: Body) -> Footprint:
-    return _scan(body)[0]
+    return _scan(body, ())[0]
 
 
-def _scan(body: Body) -> tuple[Footprint, set[Buffer]]:
-    """The peak of the tiles that `body` allocates, and the outer buffers that it uses.
-
-    A tile lives from the first statement that uses it to the last, and all through a loop that uses it.
-    """
+def lives(body: Body, used: Sequence[Collection[Buffer]]) -> list[Life]:
+    """Those of the tiles that `body` allocates. `used` has the buffers of each statement."""
     allocated_at: dict[Buffer, int] = {}
-    lives: dict[tuple[Buffer, int], list[int]] = {}
-    outer: set[Buffer] = set()
-    sbuf, psum, largest = [0] * len(body), [0] * len(body), 0
+    found: dict[tuple[Buffer, int], Life] = {}
     for place, statement in enumerate(body):
         if isinstance(statement, ir.Allocate):
-            if statement.buffer.memory in (Memory.SBUF, Memory.PSUM):
-                allocated_at[statement.buffer] = place
-                largest = max(largest, statement.buffer.size)
-            continue
-        if isinstance(statement, ir.Loop):
-            inner, used = _scan(statement.body)
-            sbuf[place], psum[place], largest = inner.sbuf_bytes, inner.psum_banks, max(largest, inner.largest_tile)
-        else:
-            used = {access.buffer for access in ir.accesses(statement)}
-        for buffer in used:
+            allocated_at[statement.buffer] = place
+        for buffer in used[place]:
             if buffer in allocated_at:
-                lives.setdefault((buffer, allocated_at[buffer]), [place, place])[1] = place
-            else:
-                outer.add(buffer)
-    for (buffer, _), (first, last) in lives.items():
-        size, banks = room(buffer)
-        for place in range(first, last + 1):
-            sbuf[place] += size
-            psum[place] += banks
-    return Footprint(max(sbuf, default=0), max(psum, default=0), largest), outer
+                key = buffer, allocated_at[buffer]
+                found[key] = Life(buffer, found[key].first if key in found else place, place)
+    return list(found.values())
+
+
+def occupancy(tiles: Iterable[Life], length: int, cuts: Sequence[int]) -> tuple[list[int], list[int]]:
+    """The bytes of SBUF and banks of PSUM that are live at each statement. A cut holds another of what crosses it."""
+    sbuf, psum = [0] * (length + 1), [0] * (length + 1)
+    for buffer, first, last in tiles:
+        crossings = sum(first < cut <= last for cut in cuts)
+        for changes, size in zip((sbuf, psum), room(buffer), strict=True):
+            changes[0] += crossings * size
+            changes[first] += size
+            changes[last + 1] -= size
+    return list(accumulate(sbuf))[:length], list(accumulate(psum))[:length]
+
+
+def _scan(body: Body, cuts: Sequence[int]) -> tuple[Footprint, set[Buffer]]:
+    """The peak of the tiles that `body` allocates, and the outer buffers that it uses."""
+    used: list[set[Buffer]] = []
+    inner: list[Footprint] = []
+    for statement in body:
+        if isinstance(statement, ir.Loop):
+            nested, buffers = _scan(statement.body, statement.cuts)
+        else:
+            nested, buffers = _NOTHING, ir.buffers(statement)
+        inner.append(nested)
+        used.append(buffers)
+    tiles = lives(body, used)
+    sbuf, psum = occupancy(tiles, len(body), cuts)
+    sizes = [buffer.size for buffer, _, _ in tiles if buffer.memory is not Memory.HBM]
+    peak = Footprint(
+        max((mine + nested.sbuf_bytes for mine, nested in zip(sbuf, inner, strict=True)), default=0),
+        max((mine + nested.psum_banks for mine, nested in zip(psum, inner, strict=True)), default=0),
+        max((*sizes, *(nested.largest_tile for nested in inner)), default=0),
+    )
+    return peak, set().union(*used) - {life.buffer for life in tiles}
 
 
 def live_in_psum(body: Body) -> list[set[Buffer]]:
@@ -77,11 +107,7 @@ def live_in_psum(body: Body) -> list[set[Buffer]]:
     return live
 
 
-def fits_on_chip(piece: Piece, target: Target) -> bool:
+def fits_on_chip(piece: Piece, sbuf_bytes: int) -> bool:
     """In a tile no larger than a pattern's count can be, every stride fits its field too."""
-    sbuf_bytes, psum_banks, largest = footprint(piece.statements())
-    return (
-        sbuf_bytes <= target.sbuf_bytes - SBUF_RESERVE_BYTES
-        and psum_banks <= PSUM_BANKS
-        and largest <= PATTERN_COUNT_MAX
-    )
+    taken = footprint(piece.statements())
+    return taken.sbuf_bytes <= sbuf_bytes and taken.psum_banks <= PSUM_BANKS and taken.largest_tile <= PATTERN_COUNT_MAX

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum, auto
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ranvier.base.affine import ZERO, Affine, Dim, Var
 from ranvier.base.dtypes import DType
@@ -95,6 +95,15 @@ class Dma(Instruction):
     src: Access
     discard: Access | None = None
     """Where the second core writes instead, so that both cores run the same instructions and only one stores."""
+    issuer: Engine = Engine.GPSIMD
+    """The engine that issues it. Each has a queue of its own."""
+
+
+@dataclass(frozen=True, slots=True)
+class Swap(Instruction):
+    """Sends `src` to the other core, and receives what that one sends."""
+
+    src: Access
 
 
 @dataclass(frozen=True, slots=True)
@@ -208,7 +217,7 @@ class OwnPart(Dma):
 
 @dataclass(frozen=True, slots=True)
 class Barrier(Instruction):
-    """Orders the two cores' accesses to `dst`."""
+    """Orders the two cores' accesses to `dst`, within one kernel."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -224,6 +233,8 @@ class Loop:
     body: Body
     on_device: bool = False
     """If so the body is not unrolled, and may not use `var`."""
+    cuts: tuple[int, ...] = ()
+    """The places in the body at which a new stage starts. Each stage runs one iteration behind the one before."""
 
 
 Statement = Instruction | Allocate | Loop
@@ -237,8 +248,6 @@ class Piece:
     prologue: Body
     grid: tuple[Var, ...]
     body: Body
-    on_both_cores: bool = False
-    """Whether it already says what each core does."""
 
     def statements(self) -> Body:
         return (*self.prologue, *nest(self.grid, self.body))
@@ -289,8 +298,20 @@ def scope_of(body: Body, place: int) -> Body:
     return rest[: next(again, None)]
 
 
+def results(instruction: Instruction) -> list[Access]:
+    """What an instruction writes."""
+    match instruction:
+        case TensorScalar(maximum=Access() as column) | Activation(total=Access() as column):
+            return [instruction.dst, column]
+        case Dma(discard=Access() as scratch):
+            return [instruction.dst, scratch]
+    return [instruction.dst]
+
+
 def buffers(statement: Statement) -> set[Buffer]:
     """Those that a statement reads or writes."""
+    if isinstance(statement, Instruction):
+        return {access.buffer for access in accesses(statement)}
     return {access.buffer for instruction, _ in instructions((statement,)) for access in accesses(instruction)}
 
 
@@ -306,19 +327,35 @@ def map_instructions(body: Body, change: Callable[[Instruction], Sequence[Statem
     return tuple(changed)
 
 
-def substitute_outer(body: Body, values: Mapping[Var, Affine]) -> Body:
-    """Replaces counters that only address HBM and start iotas, as those of a grid do."""
+def substitute(body: Body, values: Mapping[Var, Affine]) -> Body:
+    """Replaces counters that move offsets and start iotas, as those of a grid do."""
 
-    def moved(access: Access) -> Access:
-        return (
-            access._replace(offset=access.offset.substitute(values)) if access.buffer.memory is Memory.HBM else access
-        )
+    def change(value: Access | Affine) -> Access | Affine:
+        if isinstance(value, Affine):
+            return value.substitute(values)
+        return value._replace(offset=value.offset.substitute(values))
 
-    def change(instruction: Instruction) -> list[Statement]:
-        if isinstance(instruction, Dma):
-            return [replace(instruction, dst=moved(instruction.dst), src=moved(instruction.src))]
-        if isinstance(instruction, Iota):
-            return [replace(instruction, start=instruction.start.substitute(values))]
-        return [instruction]
+    return _map_fields(body, change)
 
-    return map_instructions(body, change)
+
+def rebound(body: Body, others: Mapping[Buffer, Buffer]) -> Body:
+    """With some buffers that it does not allocate replaced by others."""
+
+    def change(value: Access | Affine) -> Access | Affine:
+        return value if isinstance(value, Affine) else value._replace(buffer=others.get(value.buffer, value.buffer))
+
+    return _map_fields(body, change)
+
+
+def _map_fields(body: Body, change: Callable[[Access | Affine], Any]) -> Body:
+    def changed(value: Any) -> Any:
+        if type(value) is Access:
+            return change(value._replace(shift=changed(value.shift)) if value.shift else value)
+        if type(value) is tuple and type(value[0]) is Stage:
+            return tuple(stage._replace(operand=changed(stage.operand)) for stage in value)
+        return change(value) if type(value) is Affine else value
+
+    def rebuilt(instruction: Instruction) -> list[Statement]:
+        return [type(instruction)(*(changed(getattr(instruction, name)) for name in instruction.__match_args__))]
+
+    return map_instructions(body, rebuilt)

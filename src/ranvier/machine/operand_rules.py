@@ -40,6 +40,15 @@ def operand_faults(instruction: ir.Instruction, target: Target) -> Faults:
         moved = {max(1, access.partitions) * access.count for access in (dst, instruction.src)}
         if len(moved) > 1:
             yield "shape", f"the two sides of a DMA have {min(moved)} and {max(moved)} elements"
+        if instruction.issuer is not Engine.GPSIMD:
+            plain = dst.dtype is instruction.src.dtype and not (dst.pitch or instruction.src.pitch)
+            if not (plain and target.hardware_dge):
+                yield "type", f"on {target.name}, {instruction.issuer} cannot issue this DMA"
+    elif isinstance(instruction, ir.Swap):
+        if not target.sendrecv or {dst.buffer.memory, instruction.src.buffer.memory} != {Memory.SBUF}:
+            yield "memory", f"the cores of {target.name} cannot swap {instruction.src.buffer.name}"
+        if (_shape(dst), dst.dtype) != (_shape(instruction.src), instruction.src.dtype):
+            yield "shape", "the cores swap tiles of different shapes or types"
     elif isinstance(instruction, ir.Matmul):
         yield from _matmul(instruction)
     elif isinstance(instruction, ir.Transpose):

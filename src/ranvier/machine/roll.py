@@ -8,11 +8,17 @@ from ranvier.base.affine import Affine, Var
 from ranvier.machine import ir
 from ranvier.machine.device_loop import can_roll, device_loop
 from ranvier.machine.footprint import live_in_psum
-from ranvier.machine.ir import Body, Piece, nest, substitute_outer, unrolled_size
-from ranvier.machine.shard import restrict
+from ranvier.machine.ir import Body, Piece, nest, substitute, unrolled_size
 
 LAUNCH_RESERVE = 64
 """Instructions left in each launch for barriers."""
+
+
+def restrict(piece: Piece, var: Var, start: Affine, count: int) -> Piece:
+    """The points of `piece` at which `var` is one of the `count` from `start`."""
+    part = Var(var.name, count)
+    grid = tuple(part if other == var else other for other in piece.grid if other != var or count > 1)
+    return Piece(piece.prologue, grid, substitute(piece.body, {var: start + Affine.of(part)}))
 
 
 def fits_a_launch(piece: Piece, budget: int) -> bool:
@@ -32,8 +38,9 @@ def roll(piece: Piece, wanted: int, budget: int) -> Iterator[Body]:
     if size <= min(wanted, room) or (size <= room and not piece.grid):
         yield whole
         return
-    if piece.grid and all(can_roll(var, piece.body) for var in piece.grid):
-        parts = list(_roll_grid(piece, min(wanted, room // 2)))
+    if rollable := tuple(var for var in piece.grid if can_roll(var, piece.body)):
+        unrolled = nest([var for var in piece.grid if var not in rollable], piece.body)
+        parts = list(_roll_grid(Piece(piece.prologue, rollable, unrolled), min(wanted, room // 2)))
         if all(unrolled_size(part) <= room for part in parts):
             yield from parts
             return
@@ -57,7 +64,7 @@ def _roll_grid(piece: Piece, wanted: int) -> Iterator[Body]:
             restrict(Piece(piece.prologue, tuple(outer), body), var, Affine(trips * together), rest), wanted
         )
     high, low = Var(f"{var.name}_high", trips), Var(var.name, together)
-    body = nest([low] * (together > 1), substitute_outer(body, {var: Affine.of(high, together) + Affine.of(low)}))
+    body = nest([low] if together > 1 else [], substitute(body, {var: Affine.of(high, together) + Affine.of(low)}))
     counters = [counter for counter in (*outer[:-1], high) if counter.extent > 1]
     yield (*piece.prologue, *(device_loop(counters, body) if counters else body))
 

@@ -10,12 +10,16 @@ type             operands have types that the instruction takes
 matmul           Tensor-engine tiles are within the array and one PSUM bank, and a sum starts by overwriting
 capacity         the live tiles fit SBUF and PSUM, with those that are kept between kernels
 device-loop      device loops do not nest
+pipeline         nothing that outlives an iteration is written in one stage of a loop and used in another
+barrier          a barrier parts any two uses of a tensor in HBM in which the cores could race
 instructions     a launch is within its budget
 
 `field_rules` adds what real chips have been seen to refuse or get wrong.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator
+from itertools import pairwise
 
 from ranvier import target as chip
 from ranvier.base.affine import Affine, Var
@@ -24,7 +28,6 @@ from ranvier.machine import ir
 from ranvier.machine.code import Function, Invoke, LaunchCode
 from ranvier.machine.fault import Fault
 from ranvier.machine.field_rules import function_faults, launch_faults
-from ranvier.machine.footprint import footprint
 from ranvier.machine.ir import Access, Body, Buffer, Engine, Memory
 from ranvier.machine.operand_rules import operand_faults
 from ranvier.target import Target
@@ -32,40 +35,73 @@ from ranvier.target import Target
 HBM_DIMS = 5
 
 
-def verify_launch(code: LaunchCode, budget: int, target: Target) -> Iterator[Fault]:
-    yield from launch_faults(code)
+def verify_launch(code: LaunchCode, budget: int, target: Target, cores: int = 1) -> Iterator[Fault]:
+    yield from launch_faults(code, target)
     if code.tiles:
         yield from _between_kernels(code, target)
+    if cores > 1:
+        yield from _between_cores(code)
     if code.instructions > budget:
         yield Fault("instructions", f"{code.instructions} instructions after unrolling, and the budget is {budget}")
 
 
 def _between_kernels(code: LaunchCode, target: Target) -> Iterator[Fault]:
-    calls = [step for step in code.steps if isinstance(step, Invoke)]
-    last = {number: call for call in calls for number in call.tensors if number in code.tiles}
-    own = {function: footprint(function.body).sbuf_bytes for function in {call.function for call in calls}}
+    last = {number: place for place, call in enumerate(code.calls) for number in call.tensors}
     live: dict[int, int] = {}
-    for call in calls:
-        for number, operand in zip(call.tensors, call.function.operands, strict=True):
+    for place, (function, tensors) in enumerate(code.calls):
+        for number, operand in zip(tensors, function.operands, strict=True):
             if tile := code.tiles.get(number):
-                live[number] = tile.size * tile.dtype.bytes
                 if (operand.memory, operand.size) != (tile.memory, tile.size):
-                    yield Fault("memory", f"{call.function.name} does not take {operand.name} as the tile that it is")
-        if (total := own[call.function] + sum(live.values())) > target.sbuf_bytes:
-            yield Fault("capacity", f"{total} bytes a partition are live in SBUF during {call.function.name}")
-        live = {number: size for number, size in live.items() if last[number] is not call}
+                    yield Fault("memory", f"{function.name} does not take {operand.name} as the tile that it is")
+                elif number not in live and operand not in function.written:
+                    yield Fault("scope", f"{function.name} reads {operand.name}, which this launch has not written")
+                live[number] = tile.size * tile.dtype.bytes
+        if (total := function.footprint.sbuf_bytes + sum(live.values())) > target.sbuf_bytes:
+            yield Fault("capacity", f"{total} bytes a partition are live in SBUF during {function.name}")
+        live = {number: size for number, size in live.items() if last[number] > place}
+
+
+def _between_cores(code: LaunchCode) -> Iterator[Fault]:
+    """Two uses of a tensor are safe if both only read, if a barrier parts them, or if each core keeps to one half."""
+    since_barrier: dict[int, set[tuple[bool, int]]] = defaultdict(set)
+    for step in code.steps:
+        if not isinstance(step, Invoke):
+            since_barrier[step.tensor].clear()
+            continue
+        function = step.function
+        for number, operand in zip(step.tensors, function.operands, strict=True):
+            if operand in function.halves:
+                writes, half = operand in function.written, function.halves[operand]
+                if any((writes or wrote) and (not half or half != other) for wrote, other in since_barrier[number]):
+                    yield Fault("barrier", f"{function.name} uses {operand.name} while the other core may still")
+                since_barrier[number].add((writes, half))
 
 
 def verify(function: Function, target: Target, cores: int) -> Iterator[Fault]:
-    yield from _body(function.body, {*function.operands, *[ir.CORE] * (cores > 1)}, target, None)
+    defined: set[Buffer | Var] = {*function.operands, ir.CORE} if cores > 1 else set(function.operands)
+    yield from _body(function.body, defined, target, None)
     yield from function_faults(function, target, cores)
-    sbuf_bytes, psum_banks, _ = footprint(function.body)
+    sbuf_bytes, psum_banks, _ = function.footprint
     if sbuf_bytes > target.sbuf_bytes:
         yield Fault("capacity", f"{sbuf_bytes} bytes a partition are live in SBUF, which holds {target.sbuf_bytes}")
     if psum_banks > chip.PSUM_BANKS:
         yield Fault("capacity", f"{psum_banks} banks are live in PSUM, which has {chip.PSUM_BANKS}")
-    if function.instructions != ir.unrolled_size(function.body):
-        yield Fault("instructions", f"counted as {function.instructions}, but {ir.unrolled_size(function.body)} long")
+    for store, _ in ir.instructions(function.body) if cores > 1 else ():
+        if isinstance(store, ir.Dma) and store.dst.buffer.memory is Memory.HBM and not store.dst.buffer.private:
+            apart = store.discard or store.dst.pitch or ir.CORE in (store.dst.offset + store.dst.shift_value).terms
+            if not apart:
+                yield Fault("barrier", f"both cores write the same elements of {store.dst.buffer.name}", store)
+
+
+def _pipeline(loop: ir.Loop) -> Iterator[Fault]:
+    fresh = {statement.buffer for statement in loop.body if isinstance(statement, ir.Allocate)}
+    written = {access.buffer for instruction, _ in ir.instructions(loop.body) for access in ir.results(instruction)}
+    seen: set[Buffer] = set()
+    for first, end in pairwise((0, *loop.cuts, len(loop.body))):
+        used = {buffer for statement in loop.body[first:end] for buffer in ir.buffers(statement)}
+        for buffer in (used & seen & written) - fresh:
+            yield Fault("pipeline", f"two stages of the loop {loop.var.name} use {buffer.name}, which it writes")
+        seen |= used
 
 
 def _body(body: Body, outer: set[Buffer | Var], target: Target, no_device_loop: str | None) -> Iterator[Fault]:
@@ -83,6 +119,7 @@ def _body(body: Body, outer: set[Buffer | Var], target: Target, no_device_loop: 
                 yield Fault("device-loop", f"the device loop {statement.var.name} {no_device_loop}")
             yield from _body(statement.body, defined, target, "is inside another")
         else:
+            yield from _pipeline(statement) if statement.cuts else ()
             yield from _body(statement.body, defined | {statement.var}, target, no_device_loop)
 
 
@@ -107,11 +144,13 @@ def _bounds(access: Access) -> Iterator[tuple[str, str]]:
     buffer = access.buffer
     first, last = (access.offset + access.shift_value).bounds()
     last += sum(stride * (count - 1) for stride, count in access.dims[bool(access.pitch) :])
-    if first < 0 or last >= buffer.size:
+    if first < 0 or (last + 1) * access.dtype.bytes > buffer.size * buffer.dtype.bytes:
         yield "bounds", f"reaches elements {first} to {last} of {buffer.name}, which holds {buffer.size}"
     if any(stride < 0 or count < 1 for stride, count in access.dims):
         yield "pattern", f"{access.dims} has a negative stride or an empty dimension"
-    if access.dtype.bytes != buffer.dtype.bytes:
+    if buffer.size * buffer.dtype.bytes % access.dtype.bytes or (
+        buffer.memory is not Memory.SBUF and access.dtype.bytes != buffer.dtype.bytes
+    ):
         yield "type", f"{buffer.name} holds {buffer.dtype}, and is viewed as {access.dtype}"
     if buffer.memory is Memory.HBM and len(access.dims) > HBM_DIMS:
         yield "pattern", f"{len(access.dims)} dimensions, and a view has at most {HBM_DIMS}"

@@ -1,79 +1,122 @@
 """Picks a plan for a kernel by cost, and builds it."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ranvier.errors import InputError
 from ranvier.graph.ops import Collective
-from ranvier.kernel.ir import Attend, Contract, Kernel
-from ranvier.machine.balance import balance
+from ranvier.kernel.ir import Kernel, Kind
 from ranvier.machine.code import KernelCode
+from ranvier.machine.cores import stored_by_first_core
 from ranvier.machine.cost import busiest_ns
 from ranvier.machine.footprint import fits_on_chip
-from ranvier.machine.ir import Buffer, Memory, Piece
-from ranvier.machine.packing import pack_weights
+from ranvier.machine.ir import Piece, unrolled_size
 from ranvier.machine.roll import fits_a_launch
-from ranvier.machine.shard import shard
-from ranvier.schedule import attention_plans, contraction_plans, general_plans, indirect
+from ranvier.schedule import indirect
+from ranvier.schedule.attention import plans as attention
+from ranvier.schedule.builder import Builder
+from ranvier.schedule.builder.homes import swap_halves
 from ranvier.schedule.collective import CollectivePlan
-from ranvier.schedule.plan import Machine, Plan
-from ranvier.schedule.tiles import volume
+from ranvier.schedule.contraction import plans as contraction
+from ranvier.schedule.estimate import duration
+from ranvier.schedule.general import columns
+from ranvier.schedule.general import plans as general
+from ranvier.schedule.operands import Operands
+from ranvier.schedule.plan import Budget, Plan
+from ranvier.schedule.seats import seat_of
 
 THIN_PRODUCT = 2048
 """A contraction that fills less of the array than this may be quicker on the Vector engine."""
-RETREATS = (1, 0.8, 0.6, 0.4, 0.2, 0.1, 0.03, 0.01)
+SHRINKINGS = (1, 0.8, 0.6, 0.4, 0.2, 0.1, 0.03, 0.01)
 TOLERATED = 1.2
 """Rather than a plan that is slower than the best by more than this, a smaller version of the best is tried."""
+UNHIDDEN = 0.3
+"""In a sketch, the share of the idler engines' time that is taken to show."""
+
+_CONTRACTIONS = (Kind.MATMUL, Kind.CONVOLUTION)
 
 
-def _proposals(kernel: Kernel, machine: Machine) -> Iterator[Plan]:
-    centre = kernel.values[kernel.reductions[-1]].op if kernel.reductions else None
+def _is_thin(kernel: Kernel, budget: Budget) -> bool:
+    return all(search.fill < THIN_PRODUCT for search in contraction.searches(kernel, budget))
+
+
+def _proposals(kernel: Kernel, budget: Budget) -> Iterator[Plan]:
     if isinstance(last := kernel.values[-1].op, Collective):
         yield CollectivePlan(last)
-    elif indirect.addressing(kernel):
-        yield from indirect.propose(kernel, machine)
-    elif isinstance(centre, Attend):
-        yield from attention_plans.propose(kernel, machine)
+    elif kernel.kind in (Kind.GATHER, Kind.SCATTER):
+        yield from indirect.propose(kernel, budget)
+    elif kernel.kind is Kind.ATTENTION:
+        yield from attention.propose(kernel, budget)
     else:
-        tuned = list(contraction_plans.propose(kernel, machine)) if isinstance(centre, Contract) else []
+        tuned = list(contraction.propose(kernel, budget)) if kernel.kind in _CONTRACTIONS else []
         yield from tuned
-        if not any(volume(plan.depth) * max(volume(plan.lanes), volume(plan.free)) >= THIN_PRODUCT for plan in tuned):
-            yield from general_plans.propose(kernel, machine)
+        if not tuned or _is_thin(kernel, budget):
+            yield from general.propose(kernel, budget)
+            yield from columns.propose(kernel, budget)
 
 
-def schedule(kernel: Kernel, machine: Machine) -> KernelCode:
+def sketch_ns(kernel: Kernel, budget: Budget) -> float:
+    """A kernel's time, roughly and quickly: each family's best arrangement, with no search for block sizes."""
+    budget = replace(budget, fetches_ahead=False)
+    references = (each for some in kernel.references for each in some if kernel.operands[each.operand].home)
+    if not all(seat_of(kernel, reference) for reference in references):
+        return math.inf
+    if kernel.kind in (Kind.GATHER, Kind.SCATTER, Kind.COLLECTIVE):
+        return min(plan.estimated_ns for plan in _proposals(kernel, budget))
+    if kernel.kind is Kind.ATTENTION:
+        costs = [attention.sketch(kernel, budget)]
+    else:
+        searches = contraction.searches(kernel, budget) if kernel.kind in _CONTRACTIONS else []
+        costs = [search.sketch() for search in searches]
+        if all(search.fill < THIN_PRODUCT for search in searches):
+            costs += [*general.sketches(kernel, budget), *columns.sketches(kernel, budget)]
+    return min((1 - UNHIDDEN) * duration(cost) + UNHIDDEN * cost.serial_ns for cost in costs)
+
+
+def schedule(kernel: Kernel, names: list[str], budget: Budget) -> KernelCode | None:
     """Estimates rank the plans. What a plan really takes of the chip is measured once it is built.
 
     If none fits, the estimates were low, and the search is repeated as if the chip were smaller.
     """
-    written = {store.operand for store in kernel.stores}
-    operands = [
-        Buffer(f"{'out' if number in written else 'in'}{number}", Memory.HBM, operand.dtype, 0, operand.size)
-        for number, operand in enumerate(kernel.operands)
-    ]
-    for retreat in RETREATS:
-        allowed = replace(
-            machine,
-            sbuf_bytes=int(machine.sbuf_bytes * retreat),
-            max_instructions=int(machine.max_instructions * max(retreat, 0.25)),
+    budget = replace(budget, sbuf_bytes=kernel.sbuf_bytes, tfloat=budget.tfloat and not kernel.precise)
+    at_home = any(operand.home for operand in kernel.operands)
+    for share in SHRINKINGS[:3] if at_home else SHRINKINGS:
+        smaller = replace(
+            budget,
+            sbuf_bytes=int(budget.sbuf_bytes * share),
+            max_instructions=int(budget.max_instructions * max(share, 0.25)),
         )
-        plans = sorted(_proposals(kernel, allowed), key=lambda plan: plan.estimated_ns)
-        built: list[tuple[Plan, list[Piece]]] = []
+        plans = sorted(_proposals(kernel, smaller), key=lambda plan: plan.estimated_ns)
+        if at_home:
+            plans = [plan for plan in plans if plan.estimated_ns < math.inf]
+        built = []
         for plan in [plan for plan in plans[:4] if plan.estimated_ns <= TOLERATED * plans[0].estimated_ns]:
-            pieces = [balance(piece, machine.target) for piece in plan.build(operands, machine)]
-            if all(
-                fits_on_chip(piece, machine.target) and fits_a_launch(piece, machine.max_instructions)
-                for piece in pieces
-            ):
-                built.append((plan, shard(pieces, machine.cores)))
-                if machine.optlevel < 3:
+            code = _build(kernel, plan, Operands(kernel, names), smaller)
+            if _fits(code, budget):
+                built.append((plan.estimated_ns + busiest_ns(code.pieces, budget.target), code))
+                if budget.optlevel < 3:
                     break
         if built:
-            if len(built) > 1:
-                built.sort(key=lambda pair: pair[0].estimated_ns + busiest_ns(pair[1], machine.target))
-            plan, pieces = built[0]
-            packable = [buffer for buffer, operand in zip(operands, kernel.operands, strict=True) if operand.packable]
-            return pack_weights(KernelCode(plan.family, tuple(operands), frozenset(written), tuple(pieces)), packable)
-    raise InputError(
-        "instruction-limit", f"no plan for this kernel fits {machine.max_instructions} instructions:\n{kernel}"
-    )
+            return min(built, key=lambda pair: pair[0])[1]
+    return None
+
+
+def _build(kernel: Kernel, plan: Plan, operands: Operands, budget: Budget) -> KernelCode:
+    pieces = plan.build(operands, budget)
+    builder = Builder(kernel, operands, budget, {})
+    if swaps := [statement for store in kernel.stores for statement in swap_halves(builder, store)]:
+        pieces.append(Piece((), (), tuple(swaps)))
+    if kernel.replicated:
+        pieces = [Piece(stored_by_first_core(p.prologue), p.grid, stored_by_first_core(p.body)) for p in pieces]
+    written = frozenset(operands.own[number] for number in kernel.written)
+    return KernelCode(plan.describe(), operands.bindings, written, tuple(operands.fetch), tuple(pieces))
+
+
+def _fits(code: KernelCode, budget: Budget) -> bool:
+    """A kernel that writes to a home is never cut in parts, so that no launch ends with the home half written."""
+    if not all(fits_on_chip(piece, budget.sbuf_bytes - code.fetched_bytes) for piece in code.pieces):
+        return False
+    instructions = budget.max_instructions - code.overhead
+    if code.writes_on_chip:
+        return sum(unrolled_size(piece.statements()) for piece in code.pieces) <= instructions // 4
+    return all(fits_a_launch(piece, instructions) for piece in code.pieces)

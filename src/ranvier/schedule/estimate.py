@@ -2,18 +2,27 @@
 
 import math
 from collections.abc import Iterable
+from dataclasses import replace
 
 from ranvier.base.affine import ceil_div
-from ranvier.kernel.ir import Apply, Halo, Kernel, Reduction, Store
-from ranvier.schedule.evaluate import STAGING_TILE, as_load
-from ranvier.schedule.halo import halo_sizes
-from ranvier.schedule.plan import Machine
-from ranvier.schedule.routes import Cost, packed, route
+from ranvier.base.dtypes import DType
+from ranvier.kernel.ir import Apply, Halo, Kernel, Reduction, Reference, Store
+from ranvier.schedule.builder.evaluate import STAGING_TILE, as_load
+from ranvier.schedule.builder.halo import halo_sizes
+from ranvier.schedule.cost import Cost, pass_ns
+from ranvier.schedule.packing import image_of
+from ranvier.schedule.plan import Budget
+from ranvier.schedule.routes import at_home, packed, route
+from ranvier.schedule.seats import seat_of
 from ranvier.schedule.tiles import Lanes, Sizes, tile_count
-from ranvier.target import cycles
 
-INSTRUCTION_CYCLES = cycles.SHORT_CYCLES
 OVERLAP = 6
+"""The power of the norm by which the engines' times combine. Two that are equally busy cost 12% more than one."""
+TIE_BREAK = 0.002
+"""Of two plans with one busiest engine, the one that leaves the others more idle wins."""
+VECTOR_SHARE = 0.65
+"""What is left to Vector once Scalar has taken the work that it can."""
+STEPS_IN_A_PASS = 2
 PANEL_ELEMENTS_MAX = 65535
 """With no more than this in a panel, every count and stride fits its field of an access pattern."""
 
@@ -36,56 +45,69 @@ def applied(kernel: Kernel, roots: Iterable[int]) -> list[int]:
     return [number for number in reached if isinstance(kernel.values[number].op, Apply) and not as_load(kernel, number)]
 
 
-def fetch_cost(kernel: Kernel, number: int, sizes: Sizes, lanes: Lanes, machine: Machine, matmul: bool = False) -> Cost:
+def fetch_cost(kernel: Kernel, number: int, sizes: Sizes, lanes: Lanes, budget: Budget) -> Cost:
     """One block of a load or a halo."""
     op, args, dtype = kernel.values[number]
     if isinstance(op, Halo):
         reach = halo_sizes(op, sizes)
         inside = sizes | {inner: min(inner.extent, size) for inner, size in reach.items()}
         padded = tile_count({axis: sizes[axis] for axis in kernel.axes_of[args[0]] if axis not in reach}, lanes)
-        cost = staging_cost(kernel, args[0], inside, lanes, machine, matmul)
-        return cost.plus(_room(padded * math.prod(reach.values()), dtype.bytes, passes=0.5))
+        copying = _passes(padded * math.prod(reach.values()), dtype, 1, budget, narrow=dtype.bytes == 2)
+        return staging_cost(kernel, args[0], inside, lanes, budget).plus(copying)
     load = as_load(kernel, number)
     assert load is not None
-    operand = kernel.operands[load.operand]
+    cost = _moving(kernel, load, sizes, lanes, budget)
+    if dtype is kernel.operands[load.operand].dtype:
+        return cost
+    return replace(cost, sbuf_bytes=cost.sbuf_bytes // 2)
+
+
+def store_cost(kernel: Kernel, store: Store, sizes: Sizes, lanes: Lanes, budget: Budget) -> Cost:
+    return _moving(kernel, store, sizes, lanes, budget)
+
+
+def _moving(kernel: Kernel, reference: Reference, sizes: Sizes, lanes: Lanes, budget: Budget) -> Cost:
+    operand, storing = kernel.operands[reference.operand], isinstance(reference, Store)
     if operand.packable:
-        cost = packed(load.index, sizes, lanes, operand.dtype, machine.target)
-    else:
-        cost = route(load.index, sizes, lanes, operand.dtype, machine.target, for_matmul=matmul).cost
-    return cost if dtype is operand.dtype else cost._replace(sbuf_bytes=cost.sbuf_bytes // 2)
+        return packed(image_of(kernel, reference, lanes), sizes, lanes, operand.dtype, budget)
+    if seat := seat_of(kernel, reference):
+        return at_home(seat, reference.index.terms, sizes, lanes, operand.dtype, budget, storing=storing)
+    return route(reference.index, sizes, lanes, operand.dtype, budget, storing=storing).cost
 
 
-def staging_cost(
-    kernel: Kernel, number: int, sizes: Sizes, lanes: Lanes, machine: Machine, matmul: bool = True
-) -> Cost:
-    """One block of a value, laid out in SBUF."""
-    cost = Cost()
+def staging_cost(kernel: Kernel, number: int, sizes: Sizes, lanes: Lanes, budget: Budget) -> Cost:
+    """One block of a matmul's operand, laid out in SBUF."""
+    cost, dtype = Cost(), kernel.values[number].dtype
     for source in fetched(kernel, [number]):
-        cost = cost.plus(fetch_cost(kernel, source, sizes, lanes, machine, matmul))
+        cost = cost.plus(fetch_cost(kernel, source, sizes, lanes, budget))
     steps = len(applied(kernel, [number]))
-    cost = cost.plus(Cost(sbuf_bytes=4 * STAGING_TILE * (steps > 2)))
-    if steps or (machine.tfloat and matmul):
+    if steps > STEPS_IN_A_PASS:
+        cost = cost.plus(Cost(sbuf_bytes=DType.F32.bytes * STAGING_TILE))
+    if steps or (budget.tfloat and dtype is DType.F32):
         elements = tile_count({axis: sizes[axis] for axis in kernel.axes_of[number]}, lanes)
-        cost = cost.plus(_room(elements, kernel.values[number].dtype.bytes, passes=ceil_div(steps + 1, 3)))
+        cost = cost.plus(_passes(elements, dtype, max(1, ceil_div(steps, STEPS_IN_A_PASS)), budget))
     return cost
 
 
-def _room(elements: int, item_bytes: int, passes: float) -> Cost:
-    room = elements * item_bytes if elements <= PANEL_ELEMENTS_MAX else 1 << 30
-    return Cost(0, 0, passes * elements, room, math.ceil(passes * (4 + elements / 1024)))
+def _passes(elements: int, dtype: DType, passes: int, budget: Budget, *, narrow: bool = False) -> Cost:
+    """Fills a new panel."""
+    room = elements * dtype.bytes if elements <= PANEL_ELEMENTS_MAX else budget.target.sbuf_bytes
+    tiles = ceil_div(elements, STAGING_TILE)
+    time = passes * tiles * pass_ns(elements // tiles, budget.target, narrow=narrow)
+    return Cost(vector_ns=time, sbuf_bytes=room, instructions=passes * (4 + 2 * tiles))
 
 
-def store_cost(kernel: Kernel, store: Store, sizes: Sizes, lanes: Lanes, machine: Machine) -> Cost:
-    return route(store.index, sizes, lanes, kernel.operands[store.operand].dtype, machine.target, storing=True).cost
-
-
-def duration(total: Cost, machine: Machine) -> float:
+def duration(total: Cost) -> float:
     """A soft maximum: an engine with time to spare costs nearly nothing, and two that are both busy get in the way."""
-    target = machine.target
-    vector_ns = total.vector_cycles / (target.vector_ghz + target.scalar_ghz / 2)
-    times = total.dma_ns, total.tensor_cycles / target.tensor_ghz, vector_ns
-    return float(sum(time**OVERLAP for time in times) ** (1 / OVERLAP)) + 0.002 * sum(times)
+    times = total.dma_ns, total.tensor_ns, VECTOR_SHARE * total.vector_ns
+    return float(sum(time**OVERLAP for time in times) ** (1 / OVERLAP)) + TIE_BREAK * sum(times)
 
 
-def share_of_busiest_core(items: int, machine: Machine) -> float:
-    return ceil_div(items, machine.cores) / items
+def block_cost(kernel: Kernel, loads: Iterable[int], sizes: Sizes, lanes: Lanes, budget: Budget) -> Cost:
+    """One block of these loads, and of every store."""
+    cost = Cost()
+    for number in loads:
+        cost = cost.plus(fetch_cost(kernel, number, sizes, lanes, budget))
+    for store in kernel.stores:
+        cost = cost.plus(store_cost(kernel, store, sizes, lanes, budget))
+    return cost

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import ClassVar
 
 from ranvier.base.affine import Affine, coalesce
 from ranvier.base.dtypes import DType
 from ranvier.kernel.ir import Kernel, Load, Store
-from ranvier.machine.ir import Access, Buffer, Dma, Engine, Piece
-from ranvier.schedule.arithmetic import Arithmetic
+from ranvier.machine.ir import CORE, Access, Dma, Engine, Piece
 from ranvier.schedule.builder import Builder
-from ranvier.schedule.evaluate import Evaluator
-from ranvier.schedule.plan import Machine
+from ranvier.schedule.builder.arithmetic import Arithmetic
+from ranvier.schedule.builder.evaluate import Evaluator
+from ranvier.schedule.builder.transfer import close_store
+from ranvier.schedule.cost import Cost, transfers_ns
+from ranvier.schedule.estimate import duration, fetch_cost, fetched, store_cost
+from ranvier.schedule.operands import Operands
+from ranvier.schedule.plan import Budget
 from ranvier.schedule.tiles import (
     Frame,
     Lanes,
@@ -23,38 +26,42 @@ from ranvier.schedule.tiles import (
     extents,
     fill,
     pick_lanes,
+    sizes_text,
     start_of,
     tile_count,
+    volume,
 )
-from ranvier.schedule.transfer import close_store
 
 
-def addressing(kernel: Kernel) -> tuple[Load | Store, int] | None:
+def addressing(kernel: Kernel) -> tuple[Load | Store, int]:
     """A kernel's indirect access and the value that numbers its rows."""
     store = kernel.stores[0]
-    op, args, _ = kernel.values[store.value]
     if store.row is not None:
         return store, store.row
-    return (op, args[0]) if isinstance(op, Load) and args else None
+    op, args, _ = kernel.values[store.value]
+    assert isinstance(op, Load)
+    return op, args[0]
 
 
 @dataclass(frozen=True)
 class IndirectPlan:
-    family: ClassVar[str] = "indirect"
     kernel: Kernel
     lanes: Lanes
     along: Sizes
-    estimated_ns: float = 0
+    estimated_ns: float
 
-    def build(self, operands: Sequence[Buffer], machine: Machine) -> list[Piece]:
+    def describe(self) -> str:
+        return f"One row to a partition, {sizes_text(self.lanes)} at a time."
+
+    def build(self, operands: Operands, budget: Budget) -> list[Piece]:
         kernel, (store,) = self.kernel, self.kernel.stores
-        table, row = addressing(kernel) or (store, 0)
+        table, row = addressing(kernel)
         columns = table.index.terms
         rows = [axis for axis in kernel.axes if axis not in columns]
-        builder = Builder(kernel, operands, machine, dict.fromkeys(rows, "row") | dict.fromkeys(columns, "col"))
-        evaluator, buffer = Evaluator(builder), operands[table.operand]
+        builder = Builder(kernel, operands, budget, dict.fromkeys(rows, "row") | dict.fromkeys(columns, "col"))
+        evaluator, buffer = Evaluator(builder), operands.own[table.operand]
         item = {axis: self.lanes.get(axis, 1) for axis in rows}
-        if tile_count(extents(columns), self.along) * 4 * len(kernel.values) > machine.block_instructions:
+        if tile_count(extents(columns), self.along) * 4 * len(kernel.values) > budget.block_instructions:
             item |= {axis: self.along.get(axis, 1) for axis in columns}
         for block in builder.grid(box_of(kernel.axes), item):
             across = Frame({axis: block[axis] for axis in rows}, self.lanes, ())
@@ -66,7 +73,7 @@ class IndirectPlan:
                 panel = builder.panel("picked", buffer.dtype, frame)
                 run = coalesce((columns[axis], box[axis].size) for axis in self.along) or [(1, 1)]
                 dims = ((table.pitch, frame.partitions), *run)
-                offset: Affine = start_of(table.index, box)
+                offset = start_of(table.index, box) + Affine.of(CORE, table.core_step)
                 far = Access(buffer, buffer.dtype, offset, dims, shift=shift, pitch=table.pitch)
                 if table is store:
                     evaluator.write(store.value, frame, panel)
@@ -77,9 +84,16 @@ class IndirectPlan:
         return builder.pieces
 
 
-def propose(kernel: Kernel, machine: Machine) -> Iterator[IndirectPlan]:
-    table, _ = addressing(kernel) or (kernel.stores[0], 0)
+def propose(kernel: Kernel, budget: Budget) -> Iterator[IndirectPlan]:
+    table, row = addressing(kernel)
     rows = [axis for axis in reversed(kernel.axes) if axis not in table.index.terms]
     columns = by_stride(table.index.terms, table.index)
-    room = machine.sbuf_bytes // (8 * (2 + len(kernel.values)))
-    yield IndirectPlan(kernel, pick_lanes(rows, extents(rows)), fill(columns, extents(columns), room))
+    room = budget.sbuf_bytes // (8 * (2 + len(kernel.values)))
+    lanes, along = pick_lanes(rows, extents(rows)), fill(columns, extents(columns), room)
+    sizes = dict.fromkeys(kernel.axes, 1) | lanes | along
+    cost = Cost(transfers_ns(volume(lanes), 1, volume(along) * kernel.operands[table.operand].dtype.bytes, 1, budget))
+    for number in fetched(kernel, [row] if isinstance(table, Load) else [row, table.value]):
+        cost = cost.plus(fetch_cost(kernel, number, sizes, lanes, budget))
+    if isinstance(table, Load):
+        cost = cost.plus(store_cost(kernel, kernel.stores[0], sizes, lanes, budget))
+    yield IndirectPlan(kernel, lanes, along, duration(cost) * tile_count(extents(kernel.axes), sizes))

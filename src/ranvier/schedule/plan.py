@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Protocol
+from typing import Protocol
 
-from ranvier.machine.ir import Buffer, Piece
+from ranvier.machine.ir import Piece
+from ranvier.schedule.operands import Operands
 from ranvier.target import Target
 
 
 @dataclass(frozen=True, slots=True)
-class Machine:
+class Budget:
     """The resources that one kernel may use."""
 
     target: Target
@@ -21,6 +21,13 @@ class Machine:
     optlevel: int
     tfloat: bool = False
     """Whether float32 matmuls may round their operands to TensorFloat-32."""
+    fetches_ahead: bool = True
+    """Whether small weights may be loaded whole, before the kernel starts."""
+
+    @property
+    def fetch_bytes(self) -> int:
+        """The largest of those, in each partition."""
+        return self.sbuf_bytes // 3 if self.fetches_ahead else 0
 
     @property
     def block_instructions(self) -> int:
@@ -31,9 +38,10 @@ class Machine:
 class Plan(Protocol):
     """Tile sizes, block sizes and loop order, as plain data."""
 
-    family: ClassVar[str]
-
     @property
     def estimated_ns(self) -> float: ...
 
-    def build(self, operands: Sequence[Buffer], machine: Machine) -> list[Piece]: ...
+    def describe(self) -> str:
+        """The plan in a sentence, for the emitted function's docstring."""
+
+    def build(self, operands: Operands, budget: Budget) -> list[Piece]: ...

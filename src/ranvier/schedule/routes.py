@@ -1,38 +1,31 @@
-"""How a block travels between HBM and SBUF, and what that costs. The planner and the builder both ask here."""
+"""How a block travels between its tensor and the lanes that work on it, and what that costs.
+
+The planner and the builder both ask here.
+"""
 
 from __future__ import annotations
 
 import math
+from enum import Enum, auto
 from typing import NamedTuple
 
-from ranvier.base.affine import Affine, Dim, coalesce
+from ranvier.base.affine import Affine, Dim, ceil_div, coalesce
 from ranvier.base.dtypes import DType
-from ranvier.machine.cost import dma_ns
-from ranvier.schedule.tiles import Lanes, Sizes, by_stride, pick_lanes, tile_count, volume
-from ranvier.target import VECTOR_TRANSPOSE_MAX, Target
+from ranvier.schedule.cost import IMPOSSIBLE, Cost, pass_ns, product_ns, transfers_ns
+from ranvier.schedule.packing import Image
+from ranvier.schedule.plan import Budget
+from ranvier.schedule.seats import Seat
+from ranvier.schedule.tiles import Lanes, Sizes, by_stride, pick_lanes, same_lanes, tile_count, volume
+from ranvier.target import PATTERN_STRIDE_MAX, PSUM_BANK_BYTES, VECTOR_TRANSPOSE_MAX, Target
 
 DMA_DIMS = 4
 """No limit is documented for a DMA, and the vendor's own kernels use no more than this."""
 SMALL_GAP_BYTES = 32
-
-
-class Cost(NamedTuple):
-    dma_ns: float = 0
-    tensor_cycles: float = 0
-    vector_cycles: float = 0
-    """Of Vector and Scalar together."""
-    sbuf_bytes: int = 0
-    instructions: int = 0
-
-    def plus(self, other: Cost, times: float = 1) -> Cost:
-        """The time of `other` is spent `times` over; its room and its instructions are counted once."""
-        return Cost(
-            self[0] + other[0] * times,
-            self[1] + other[1] * times,
-            self[2] + other[2] * times,
-            self[3] + other[3],
-            self[4] + other[4],
-        )
+SHORT_RUN_BYTES = 512
+QUADRANT = 32
+"""An engine's operand starts on a multiple of this many partitions, or of its own height."""
+TURNING_OVERLAP = 0.5
+"""The share of a transposition's time that delays its kernel, whose other engines run meanwhile."""
 
 
 class Hull(NamedTuple):
@@ -42,13 +35,13 @@ class Hull(NamedTuple):
     strides: Sizes
 
 
-def hull(index: Affine, sizes: Sizes, item_bytes: int, target: Target) -> Hull:
+def hull(index: Affine, sizes: Sizes, item_bytes: int) -> Hull:
     """Small gaps are read too: a short run costs DMA as much as a long one, and a stride on chip is free."""
     dims: list[Dim] = [(1, 1)]
     strides, below = {}, 1
     for axis in by_stride(sizes, index):
         stride, (unit, count) = abs(index.terms[axis]), dims[-1]
-        short = unit == 1 and stride * item_bytes < target.dma_min_run_bytes
+        short = unit == 1 and stride * item_bytes < SHORT_RUN_BYTES
         small_gap = short and (stride <= 3 * count or stride * item_bytes <= SMALL_GAP_BYTES)
         if stride % unit == 0 and (stride <= unit * count or small_gap):
             strides[axis] = below * stride // unit
@@ -64,64 +57,141 @@ def free_sizes(index: Affine, sizes: Sizes, lanes: Lanes) -> Sizes:
     return {axis: sizes[axis] for axis in index.terms if axis not in lanes and sizes[axis] > 1}
 
 
+class Turn(Enum):
+    """A way to transpose. Each keeps every bit."""
+
+    TENSOR = auto()
+    WORDS = auto()
+    """On the Tensor engine, with each 16 bits as a float of their own. No Inf or NaN is there to spread."""
+    SQUARES = auto()
+    """On the Vector engine, 32 x 32 at a time."""
+
+
+def turn_for(dtype: DType, old: Lanes, new: Lanes, target: Target) -> Turn:
+    if dtype in (DType.F32, DType.BF16, DType.F16) and target.exact_tensor_transpose:
+        return Turn.TENSOR
+    return Turn.WORDS if _squares(old, new) > dtype.bytes else Turn.SQUARES
+
+
+def _squares(old: Lanes, new: Lanes) -> int:
+    return ceil_div(volume(old), VECTOR_TRANSPOSE_MAX) * ceil_div(volume(new), VECTOR_TRANSPOSE_MAX)
+
+
+def turning(sizes: Sizes, old: Lanes, new: Lanes, dtype: DType, target: Target) -> Cost:
+    tiles, rows, columns = tile_count(sizes, old | new), volume(old), volume(new)
+    room = tiles * rows * dtype.bytes
+    turn = turn_for(dtype, old, new, target)
+    if turn is Turn.SQUARES:
+        squares = tiles * _squares(old, new)
+        return Cost(0, 0, squares * pass_ns(VECTOR_TRANSPOSE_MAX, target), room, 0, squares + tiles)
+    landing = dtype if turn is Turn.TENSOR else DType.F32
+    if turn is Turn.WORDS:
+        tiles *= ceil_div(dtype.bytes, 2)
+    together = max(1, min(tiles, PSUM_BANK_BYTES // (rows * landing.bytes)))
+    vector_ns = tiles / together * pass_ns(together * rows, target)
+    if turn is Turn.WORDS:
+        vector_ns += tiles / together * pass_ns(together * columns, target)
+    tensor_ns = tiles * product_ns(rows, columns, rows, target, fp32=landing is DType.F32, transpose=True)
+    return Cost(0, tensor_ns, vector_ns, room, 0, 2 * tiles)
+
+
 class Route(NamedTuple):
     lanes: Lanes
-    """The lanes of the DMA. If they are not those asked for, the block is transposed on chip."""
+    """The lanes of the DMA."""
+    turns: bool
+    """Whether those differ from the ones asked for, so that the block is transposed on chip."""
     cost: Cost
 
 
-def transposes_on_tensor(dtype: DType, target: Target, *, for_matmul: bool) -> bool:
-    """Before NeuronCore-v3 a Tensor-engine transpose spreads Inf and NaN, so only a matmul's operands take it."""
-    return dtype in (DType.F32, DType.BF16, DType.F16) and (target.exact_tensor_transpose or for_matmul)
+def _block_sizes(axes: Sizes, sizes: Sizes, lanes: Lanes) -> Sizes:
+    """A block fills whole lanes, even those along which it repeats."""
+    return {axis: sizes[axis] for axis in axes} | {axis: tile for axis, tile in lanes.items() if axis not in axes}
 
 
-def route(
-    index: Affine,
-    sizes: Sizes,
-    lanes: Lanes,
-    dtype: DType,
-    target: Target,
-    *,
-    storing: bool = False,
-    for_matmul: bool = False,
-) -> Route:
-    sizes = {axis: sizes[axis] for axis in index.terms} | {a: t for a, t in lanes.items() if a not in index.terms}
-    direct = Route(lanes, _direct(index, sizes, lanes, dtype, target, storing))
+def route(index: Affine, sizes: Sizes, lanes: Lanes, dtype: DType, budget: Budget, *, storing: bool = False) -> Route:
+    """To or from HBM."""
+    sizes = _block_sizes(index.terms, sizes, lanes)
+    direct = Route(lanes, False, _direct(index, sizes, lanes, dtype, budget, storing))
     backwards = any(index.terms.get(axis, 0) < 0 for axis in lanes)
     order = by_stride([axis for axis in index.terms if sizes[axis] > 1], index)
     if not backwards and (not order or order[0] not in lanes):
         return direct
     other = pick_lanes([axis for axis in order if axis not in lanes and index.terms[axis] > 0], sizes)
-    turns = tile_count(sizes, lanes | other)
-    source, result = (lanes, other) if storing else (other, lanes)
-    room = volume(sizes) // volume(result) * dtype.bytes
-    if transposes_on_tensor(dtype, target, for_matmul=for_matmul):
-        passes = 1 if dtype.bytes == 2 else target.fp32_transpose_passes
-        turning = Cost(0, turns * max(64, volume(source)) * passes, turns * (volume(source) + 32), room, 2 * turns)
-    else:
-        turns *= math.prod(-(-volume(group) // VECTOR_TRANSPOSE_MAX) for group in (lanes, other))
-        turning = Cost(0, 0, 150 * turns, room, 2 * turns)
-    turned = Route(other, _direct(index, sizes, other, dtype, target, storing).plus(turning))
-    busy = turned.cost.dma_ns + (turning.tensor_cycles / target.tensor_ghz + turning.vector_cycles) / 2
-    return turned if backwards or busy < direct.cost.dma_ns else direct
+    moving = _direct(index, sizes, other, dtype, budget, storing)
+    turn = turning(sizes, *((lanes, other) if storing else (other, lanes)), dtype, budget.target)
+    if backwards or moving.dma_ns + TURNING_OVERLAP * turn.serial_ns < direct.cost.dma_ns:
+        return Route(other, True, moving.plus(turn))
+    return direct
 
 
-def _direct(index: Affine, sizes: Sizes, lanes: Lanes, dtype: DType, target: Target, storing: bool) -> Cost:
+def _direct(index: Affine, sizes: Sizes, lanes: Lanes, dtype: DType, budget: Budget, storing: bool) -> Cost:
     free = free_sizes(index, sizes, lanes)
     if storing:
         dims = coalesce((index.terms[axis], free[axis]) for axis in reversed(by_stride(free, index)))
     else:
-        dims = hull(index, free, dtype.bytes, target).dims
+        dims = hull(index, free, dtype.bytes).dims
     run = dims[-1][1] if dims and dims[-1][0] == 1 else 1
     tiles = tile_count({axis: sizes[axis] for axis in lanes}, lanes)
     counts = [tiles, *(count for _, count in dims if count > 1)]
     elements = math.prod(counts)
     transfers = math.prod(counts[: -(DMA_DIMS - max(1, len(lanes)))])
-    busy = dma_ns(volume(lanes), elements // run, run * dtype.bytes, target)
-    return Cost(max(busy, transfers * target.dma_issue_ns), 0, 0, elements * dtype.bytes, transfers)
+    time = transfers_ns(volume(lanes), elements // run, run * dtype.bytes, transfers, budget, storing=storing)
+    return Cost(time, sbuf_bytes=elements * dtype.bytes, instructions=transfers)
 
 
-def packed(index: Affine, sizes: Sizes, lanes: Lanes, dtype: DType, target: Target) -> Cost:
-    """A block of a weight, which is stored as one run for each partition."""
-    room = tile_count({axis: sizes[axis] for axis in index.terms}, lanes) * dtype.bytes
-    return Cost(max(dma_ns(volume(lanes), 1, room, target), target.dma_issue_ns), 0, 0, room, 1)
+def is_fetched_ahead(image: Image, dtype: DType, budget: Budget) -> bool:
+    return image.columns * dtype.bytes <= budget.fetch_bytes and image.columns <= PATTERN_STRIDE_MAX
+
+
+def packed(image: Image, sizes: Sizes, lanes: Lanes, dtype: DType, budget: Budget) -> Cost:
+    """A block of a weight."""
+    if is_fetched_ahead(image, dtype, budget):
+        return Cost(fetched_bytes=image.columns * dtype.bytes)
+    elements, run = tile_count({axis: sizes[axis] for axis in image.order}, lanes), image.run(sizes, lanes)
+    time = transfers_ns(volume(lanes), elements // run, run * dtype.bytes, 1, budget)
+    return Cost(time, sbuf_bytes=elements * dtype.bytes, instructions=1)
+
+
+def shifts(seat: Seat, lanes: Lanes) -> bool:
+    """Whether `lanes` are the seat's own or their inner part, so that a block moves up or down the partitions whole."""
+    inner = dict(list(seat.lanes.items())[1:])
+    return same_lanes(lanes, seat.lanes) or (bool(inner) and same_lanes(lanes, inner))
+
+
+def can_start(first_partition: int, partitions: int) -> bool:
+    """Whether an engine's operand of this height may start there. A DMA's may start anywhere."""
+    return first_partition % next(size for size in (QUADRANT, 2 * QUADRANT, 4 * QUADRANT) if partitions <= size) == 0
+
+
+def at_home(
+    seat: Seat, axes: Sizes, sizes: Sizes, lanes: Lanes, dtype: DType, budget: Budget, *, storing: bool
+) -> Cost:
+    """To or from a home in SBUF. A load takes whole tiles of the home, and a store must give them."""
+    if seat.is_direct(lanes):
+        return Cost()
+    sizes, target = _block_sizes(axes, sizes, lanes), budget.target
+    for axis in seat.lanes:
+        if not seat.covers_whole_tiles(axis, sizes[axis]):
+            if storing:
+                return IMPOSSIBLE
+            sizes[axis] = axis.extent
+    if shifts(seat, lanes):
+        return _shifting(seat, sizes, lanes, dtype, budget)
+    if not seat.lanes.keys().isdisjoint(lanes):
+        return IMPOSSIBLE
+    cost = turning(sizes, *((lanes, seat.lanes) if storing else (seat.lanes, lanes)), dtype, target)
+    return cost.plus(_shifting(seat, sizes, seat.lanes, dtype, budget)) if seat.first_partition else cost
+
+
+def _shifting(seat: Seat, sizes: Sizes, lanes: Lanes, dtype: DType, budget: Budget) -> Cost:
+    height, elements = volume(lanes), tile_count(sizes, lanes)
+    starts = range(seat.first_partition, seat.first_partition + volume(seat.lanes), height)
+    cost = Cost(sbuf_bytes=elements * dtype.bytes)
+    for start in starts:
+        if can_start(start, height):
+            time = pass_ns(elements // len(starts), budget.target, narrow=dtype.bytes == 2)
+            cost = cost.plus(Cost(vector_ns=time, instructions=1))
+        else:
+            time = transfers_ns(height, 1, elements // len(starts) * dtype.bytes, 1, budget)
+            cost = cost.plus(Cost(time, instructions=1))
+    return cost

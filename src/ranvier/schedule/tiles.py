@@ -87,6 +87,7 @@ class Panel(NamedTuple):
     strides: Sizes
     """In elements of a partition. For a lane axis, from one tile to the next."""
     offset: Affine = ZERO
+    first_partition: int = 0
 
     def dims(self, frame: Frame) -> list[Dim]:
         return [
@@ -103,7 +104,12 @@ class Panel(NamedTuple):
 
     def access(self, frame: Frame, dims: Sequence[Dim] | None = None) -> Access:
         dims = coalesce(self.dims(frame)) if dims is None else dims
-        return Access(self.buffer, self.dtype, self.start(frame.box), tuple(dims) or ((1, 1),), frame.partitions)
+        first = Affine(self.first_partition) if self.first_partition else ZERO
+        return Access(self.buffer, self.dtype, self.start(frame.box), tuple(dims) or ((1, 1),), frame.partitions, first)
+
+    def over(self, box: Box) -> Panel:
+        """The same values, for a part of its box."""
+        return self._replace(box=box, offset=self.start(box))
 
 
 def aligned(frame: Frame, *panels: Panel) -> list[Access]:
@@ -127,6 +133,11 @@ def dense_strides(sizes: Sizes, lanes: Lanes, inner: Sequence[Axis]) -> tuple[Si
     """Strides and size of a gapless panel: tiles of lanes outermost, and the axes of `inner` innermost."""
     order = [*lanes, *(axis for axis in sizes if axis not in lanes and axis not in inner)]
     order += [axis for axis in inner if axis in sizes and axis not in lanes]
+    return strides_in(order, sizes, lanes)
+
+
+def strides_in(order: Sequence[Axis], sizes: Sizes, lanes: Lanes) -> tuple[Sizes, int]:
+    """Strides and size of a gapless panel whose axes lie in `order`, outermost first."""
     strides, size = {}, 1
     for axis in reversed(order):
         count = ceil_div(sizes[axis], lanes.get(axis, 1))
@@ -134,6 +145,14 @@ def dense_strides(sizes: Sizes, lanes: Lanes, inner: Sequence[Axis]) -> tuple[Si
             strides[axis] = size
             size *= count
     return strides, size
+
+
+def same_lanes(one: Lanes, other: Lanes) -> bool:
+    return list(one.items()) == list(other.items())
+
+
+def sizes_text(sizes: Sizes) -> str:
+    return " x ".join(f"{size} of {axis.name}" for axis, size in sizes.items() if size > 1) or "one element"
 
 
 def by_stride(axes: Iterable[Axis], index: Affine) -> list[Axis]:

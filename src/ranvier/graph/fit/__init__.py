@@ -5,7 +5,7 @@ import math
 from ranvier.base.affine import ceil_div
 from ranvier.base.dtypes import DType
 from ranvier.graph import build, ops
-from ranvier.graph.fit.windows import before_dropping_spare_images, pack_images, pad_in_hbm
+from ranvier.graph.fit.windows import pad_in_hbm
 from ranvier.graph.ir import Graph, Node, rewrite
 from ranvier.target import PARTITIONS
 
@@ -15,15 +15,13 @@ PARTIAL_ROW_MIN = 256
 
 def fit_to_chip(graph: Graph, cores: int) -> Graph:
     def rule(node: Node) -> Node | None:
-        if isinstance(node.op, ops.Conv):
-            return pack_images(node)
-        if isinstance(node.op, ops.ReduceWindow):
+        if isinstance(node.op, ops.Conv | ops.ReduceWindow):
             return pad_in_hbm(node)
         if isinstance(node.op, ops.Reduce):
             return _spread_rows(node, node.op, cores * PARTITIONS)
         if isinstance(node.op, ops.Reverse):
             return _reverse_rows(node, node.op)
-        return before_dropping_spare_images(node) if isinstance(node.op, ops.Native) else None
+        return None
 
     return rewrite(graph, rule)
 

@@ -3,9 +3,9 @@ when the keys come in more than one block."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,12 +13,15 @@ from ranvier.base.affine import Affine, ceil_div
 from ranvier.base.dtypes import DType
 from ranvier.graph.ops import Chip
 from ranvier.kernel.ir import Attend, Axes, Axis, Kernel
-from ranvier.machine.ir import Buffer, Memory, Piece
-from ranvier.schedule.arithmetic import Arithmetic, Step
+from ranvier.machine.ir import Access, Engine, Memory, Piece, Stage, TensorScalar
 from ranvier.schedule.builder import Builder
+from ranvier.schedule.builder.arithmetic import Arithmetic, Step
+from ranvier.schedule.builder.evaluate import Evaluator
+from ranvier.schedule.builder.transfer import close_store, open_store
+from ranvier.schedule.builder.transpose import transpose
 from ranvier.schedule.contraction import multiply
-from ranvier.schedule.evaluate import Evaluator
-from ranvier.schedule.plan import Machine
+from ranvier.schedule.operands import Operands
+from ranvier.schedule.plan import Budget
 from ranvier.schedule.tiles import (
     Box,
     Frame,
@@ -27,13 +30,13 @@ from ranvier.schedule.tiles import (
     Sizes,
     box_of,
     extents,
+    fill,
     sizes_of,
+    sizes_text,
     tile_count,
     volume,
 )
-from ranvier.schedule.transfer import close_store, open_store
-from ranvier.schedule.transpose import transpose
-from ranvier.target import MATMUL_MOVING_MAX
+from ranvier.target import MATMUL_MOVING_MAX, PATTERN_FREE_DIMS
 
 LARGEST = float(np.finfo(np.float32).max)
 TINY = float(np.finfo(np.float32).tiny)
@@ -51,7 +54,6 @@ class Scoring(NamedTuple):
 
 @dataclass(frozen=True)
 class AttentionPlan:
-    family: ClassVar[str] = "attention"
     kernel: Kernel
     scoring: Scoring | None
     lanes: Lanes
@@ -71,9 +73,15 @@ class AttentionPlan:
     def single_pass(self) -> bool:
         return all(size == axis.extent for axis, size in self.key_block.items())
 
-    def build(self, operands: Sequence[Buffer], machine: Machine) -> list[Piece]:
+    def describe(self) -> str:
+        return (
+            f"{sizes_text(self.lanes)} lie across the partitions, and meet {sizes_text(self.key_block)} at once. "
+            f"A block is {sizes_text(self.block)}."
+        )
+
+    def build(self, operands: Operands, budget: Budget) -> list[Piece]:
         labels = dict.fromkeys(self.kernel.axes, "head") | dict.fromkeys(self.lanes, "query")
-        builder = Builder(self.kernel, operands, machine, labels | dict.fromkeys(self.key_block, "key"))
+        builder = Builder(self.kernel, operands, budget, labels | dict.fromkeys(self.key_block, "key"))
         attention = _Attention(self, builder)
         for item in builder.grid(box_of(self.kernel.axes), self.item):
             attention.evaluator.item = item | box_of(self.key_block) if self.single_pass else item
@@ -100,6 +108,18 @@ def _number(box: Box, within: Box, tile: Sizes) -> Affine:
     return place
 
 
+def _make_finite(builder: Builder, weights: Panel) -> None:
+    """Clears the top bit of each exponent, which no value below 2 has. A NaN lives on in its own query's total."""
+    size = weights.buffer.size * weights.dtype.bytes
+    dtype, mask = (
+        (DType.U16, 0xBFFF) if size % 4 else (DType.U32, 0xBFFFBFFF if weights.dtype.bytes == 2 else 0xBFFFFFFF)
+    )
+    bits = Access(
+        weights.buffer, dtype, Affine(), ((1, size // dtype.bytes),), Frame(weights.box, weights.lanes, ()).partitions
+    )
+    builder.emit(TensorScalar(Engine.VECTOR, bits, bits, (Stage(Chip.BITWISE_AND, mask),)))
+
+
 class _Attention:
     def __init__(self, plan: AttentionPlan, builder: Builder) -> None:
         self.plan, self.builder, self.kernel, self.evaluator = plan, builder, plan.kernel, Evaluator(builder)
@@ -115,8 +135,8 @@ class _Attention:
         One tile of PSUM may hold only one sum of several steps.
         """
         scoring = plan.scoring
-        one_step = scoring is None or tile_count(extents(scoring.summed), scoring.depth) == 1
-        if volume(plan.key_tile) == MATMUL_MOVING_MAX and one_step:
+        self.one_step = scoring is None or tile_count(extents(scoring.summed), scoring.depth) == 1
+        if volume(plan.key_tile) == MATMUL_MOVING_MAX and self.one_step:
             first = next(iter(plan.key_tile))
             self.score_tile = self.key_tile | {first: 2 * plan.key_tile[first]}
 
@@ -188,8 +208,10 @@ class _Attention:
         weights = builder.panel("exp", self._values(block, keys).dtype, frame)
         for box in builder.cover(frame.box, self.row_tile):
             Arithmetic(builder, frame._replace(box=box)).activate(weights, Chip.EXP, scores, bias=offset, total=total)
+        if not builder.target.exact_tensor_transpose and weights.dtype.bytes > 1:
+            _make_finite(builder, weights)
         across = Frame(frame.box, plan.key_lanes, tuple(plan.lanes))
-        return _Weights(offset, total, transpose(builder, weights, across, for_matmul=True, unroll=4))
+        return _Weights(offset, total, transpose(builder, weights, across, finite=True, unroll=4))
 
     def _score(self, block: Box, frame: Frame, keys: Box) -> tuple[Panel, Panel]:
         """The scores, and the largest for each query."""
@@ -202,14 +224,23 @@ class _Attention:
         for part in self._products(block, frame.box, keys):
             peak = by_row._replace(offset=_number(part.box, keys, self.score_tile))
             self.evaluator.block = block | keys
-            if not self.evaluator.write(self.scores, part, scores, peak):
-                Arithmetic(builder, part).reduce(peak, Chip.MAXIMUM, scores, len(part.free))
+            one_row = len(part.free) == len(plan.key_tile)
+            if not self.evaluator.write(self.scores, part, scores, peak if one_row else None):
+                Arithmetic(builder, part).reduce(peak, Chip.MAXIMUM, scores, len(plan.key_tile))
         if each.extent == 1:
             return scores, by_row
         peak = builder.panel("peak", DType.F32, rows)
         for box in builder.cover(peaks.box, self.row_tile):
             Arithmetic(builder, Frame(box, plan.lanes, (each,))).reduce(peak, Chip.MAXIMUM, peaks, 1)
         return scores, peak
+
+    def _heads_at_once(self, box: Box, keys: Box) -> Sizes:
+        """Short rows of several heads share a bank, and so one instruction."""
+        plan, length = self.plan, volume(sizes_of(keys))
+        if not self.one_step or length != volume(plan.key_tile) or len(plan.key_tile) == PATTERN_FREE_DIMS:
+            return {}
+        heads = [axis for axis in reversed(self.row_tile) if axis not in plan.lanes]
+        return fill(heads, sizes_of(box), MATMUL_MOVING_MAX // length, most=1)
 
     def _products(self, block: Box, box: Box, keys: Box) -> Iterator[Frame]:
         """Each tile of scores, with its dot of queries and keys computed."""
@@ -222,10 +253,11 @@ class _Attention:
         whole = Frame(block | keys | summed, scoring.depth, free)
         matched = self.evaluator.operand(scoring.keys, whole, stationary=False)
         queries = self.evaluator.operand(scoring.queries, whole._replace(free=tuple(plan.lanes)), stationary=True)
-        for part in builder.cover(box, tile):
-            frame = Frame(part, plan.lanes, free)
+        heads = self._heads_at_once(box, keys)
+        for part in builder.cover(box, tile | heads):
+            frame = Frame(part, plan.lanes, (*heads, *free))
             product = builder.panel("products", DType.F32, frame, Memory.PSUM)
-            for bank in builder.cover(part, self.key_tile):
-                multiply(builder, queries, matched, frame._replace(box=bank), summed, product)
+            for bank in builder.cover(part, self.row_tile | self.key_tile):
+                multiply(builder, queries, matched, Frame(bank, plan.lanes, free), summed, product)
             self.evaluator.bind(scoring.product, frame, product)
             yield frame

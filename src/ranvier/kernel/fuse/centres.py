@@ -8,7 +8,8 @@ from ranvier.graph import build, ops
 from ranvier.graph.fit.windows import slides_over_halo
 from ranvier.graph.ir import Node
 from ranvier.kernel import ir
-from ranvier.kernel.draft import Kind, Role, Use
+from ranvier.kernel.fuse.draft import Role, Use
+from ranvier.kernel.ir import Kind
 from ranvier.kernel.space import covers, enumerate_axes, flatten
 
 Demand = Callable[[Use, Node, Affine, Role], Use]
@@ -57,7 +58,7 @@ def expect_rows(use: Use, rows: int, length: int) -> None:
         index = draft.space.resolve(use.index)
         if covers(index, rows):
             draft.kind = Kind.ROWS
-            draft.reduced = enumerate_axes(tuple(axis for axis in draft.axes if axis not in index.terms))
+            draft.along = enumerate_axes(tuple(axis for axis in draft.axes if axis not in index.terms))
 
 
 def _rows(use: Use, node: Node, op: ops.Reduce, demand: Demand) -> bool:
@@ -68,7 +69,7 @@ def _rows(use: Use, node: Node, op: ops.Reduce, demand: Demand) -> bool:
     length = source.size // node.size
     kept = space.axes(use.index)
     others = tuple(axis for axis in draft.axes if axis not in kept)
-    along = draft.reduced or (enumerate_axes(others) if others else space.fresh(length))
+    along = draft.along or (enumerate_axes(others) if others else space.fresh(length))
     over = space.axes(along)
     rows = {axis for axis in draft.axes if axis not in over}
     if rows != set(kept) or math.prod(axis.extent for axis in over) != length:
@@ -80,7 +81,7 @@ def _rows(use: Use, node: Node, op: ops.Reduce, demand: Demand) -> bool:
     column = space.walk(along, [dim for axis, dim in dims if axis in op.axes])
     if row is None or column is None:
         return False
-    draft.kind, draft.reduced = Kind.ROWS, along
+    draft.kind, draft.along = Kind.ROWS, along
     use.op, use.args = ir.Fold(op.fn, over, kept), (demand(use, source, row + column, Role.BODY),)
     return True
 
@@ -94,9 +95,8 @@ def _dot(use: Use, node: Node, demand: Demand) -> bool:
     k = space.fresh(left.shape[2])
     if use.role is Role.SCORES:
         draft.scores = None
-        draft.features.append(k)
     else:
-        draft.kind, draft.reduced, draft.features = Kind.DOT, k, [m, n]
+        draft.kind = Kind.MATMUL
     use.op = ir.Contract(space.axes(k), space.axes(use.index))
     use.args = (
         demand(use, left, flatten([batch, m, k], left.shape), Role.OPERAND),
@@ -112,7 +112,7 @@ def _attend(use: Use, node: Node, op: ops.Attend, demand: Demand) -> bool:
         return False
     batch, query, width = digits
     key = space.fresh(values.shape[1])
-    draft.kind, draft.features, draft.scores = Kind.ATTENTION, [width], flatten([batch, query, key], scores.shape)
+    draft.kind, draft.scores = Kind.ATTENTION, flatten([batch, query, key], scores.shape)
     use.op = ir.Attend(space.axes(key), space.axes(use.index), op.zero_masked_rows)
     use.args = (
         demand(use, scores, draft.scores, Role.SCORES),
@@ -135,7 +135,7 @@ def _conv(use: Use, node: Node, op: ops.Conv, demand: Demand) -> bool:
         return False
     pixel, taps = slid
     filter_index = flatten([group * features + feature, channel, *taps[2:]], filters.shape)
-    draft.kind, draft.reduced, draft.features = Kind.CONV, group * channels + channel, [group * features + feature]
+    draft.kind = Kind.CONVOLUTION
     use.op = ir.Contract(tuple(axis for part in (channel, *taps) for axis in space.axes(part)), space.axes(use.index))
     use.args = (pixel, demand(use, filters, filter_index, Role.OPERAND))
     return True
@@ -175,6 +175,6 @@ def _slide(
         halo.append((inner, positions[axis]))
         space.rigid.update((inner, *positions[axis].terms))
         positions[axis] = Affine.of(inner)
-    element = Use(use.draft, use.index, Role.OPERAND, image.dtype, ir.Halo(tuple(halo), fill))
+    element = Use(use.draft, use.index, Role.OPERAND, image.dtype, ir.Halo(tuple(halo), fill, (0,) * len(halo)))
     element.args = (demand(use, image, flatten(positions, image.shape), Role.HALO),)
     return element, taps

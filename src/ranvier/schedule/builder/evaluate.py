@@ -15,12 +15,12 @@ from ranvier.kernel.ir import (
     Reinterpret,
     Store,
 )
-from ranvier.schedule.arithmetic import BITWISE, COMPARISONS, EXACT, Arithmetic, Operand, Step
 from ranvier.schedule.builder import Builder
-from ranvier.schedule.halo import stage_halo
-from ranvier.schedule.selection import Selection, is_activation
+from ranvier.schedule.builder.arithmetic import BITWISE, COMPARISONS, EXACT, Arithmetic, Operand, Step
+from ranvier.schedule.builder.halo import stage_halo
+from ranvier.schedule.builder.selection import Selection, is_activation
+from ranvier.schedule.builder.transfer import load
 from ranvier.schedule.tiles import Box, Frame, Lanes, Panel, Sizes, fill, narrow, sizes_of, tile_count
-from ranvier.schedule.transfer import load
 
 STAGING_TILE = 2048
 SMALL_LOAD = 1024
@@ -54,7 +54,6 @@ class Evaluator:
         """Loads fetch all of this, not just the tile that asks."""
         self.item: Box = {}
         """Loads that are small fetch all of this, since each DMA takes a while to issue."""
-        self._for_matmul = False
         self._floor = 0
         self.deferred: dict[int, tuple[Panel, Step]] = {}
         """Values that lack their last step."""
@@ -74,6 +73,10 @@ class Evaluator:
             self.deferred[number] = panel, then
         else:
             self.builder.remember(self._key(number, frame), panel)
+
+    def supply(self, number: int, frame: Frame, panel: Panel) -> None:
+        """Says that `panel` already holds a value over `frame`."""
+        self.builder.remember(self._key(number, frame), panel)
 
     def known(self, number: int, frame: Frame) -> bool:
         return self.builder.recall(self._key(number, frame)) is not None
@@ -120,7 +123,7 @@ class Evaluator:
                 return stage_halo(self, number, frame)
             source = as_load(self.kernel, number)
             assert source is not None
-            return load(self.builder, source, dtype, frame, for_matmul=self._for_matmul)
+            return load(self.builder, source, dtype, frame)
 
         return self.builder.once(self._key(number, frame), frame.box, make)
 
@@ -183,17 +186,15 @@ class Evaluator:
     def operand(self, number: int, frame: Frame, *, stationary: bool) -> Panel:
         """A block of a matmul's operand. A stationary one has its free axes in one line."""
         op, _, dtype = self.kernel.values[number]
-        tfloat = self.builder.machine.tfloat and dtype is DType.F32
+        tfloat = self.builder.budget.tfloat and dtype is DType.F32
         own = frame.narrow(self.kernel.axes_of[number])
         frame = frame.narrow((*self.kernel.axes_of[number], *frame.free)) if stationary else own
 
         def make() -> Panel:
-            self._for_matmul = True
             panel = self._fetch(number, own) if isinstance(op, Halo) or as_load(self.kernel, number) else None
             if panel is None or tfloat or (stationary and not _in_line(panel, frame)):
                 panel = self.builder.panel("operand", dtype, frame, tfloat=tfloat)
                 self.stage(number, frame, panel)
-            self._for_matmul = False
             return panel
 
         return self.builder.once(

@@ -6,21 +6,33 @@ A row that fits is read once, however many reductions and results use it. A long
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import ClassVar
 
 from ranvier.base.dtypes import DType
 from ranvier.graph import build
 from ranvier.graph.ops import Chip, Fn
 from ranvier.kernel.ir import Axes, Contract, Fold, Kernel
-from ranvier.machine.ir import Buffer, Piece
-from ranvier.schedule.arithmetic import Arithmetic, Operand, Step
+from ranvier.machine.ir import Piece
 from ranvier.schedule.builder import Builder
-from ranvier.schedule.evaluate import Evaluator, as_load
-from ranvier.schedule.plan import Machine
-from ranvier.schedule.tiles import Box, Frame, Lanes, Panel, Sizes, box_of, dense_strides, extents, sizes_of, tile_count
-from ranvier.schedule.transfer import close_store, open_store, store_order
+from ranvier.schedule.builder.arithmetic import Arithmetic, Operand, Step
+from ranvier.schedule.builder.evaluate import Evaluator, as_load
+from ranvier.schedule.builder.transfer import close_store, open_store, store_order
+from ranvier.schedule.operands import Operands
+from ranvier.schedule.plan import Budget
+from ranvier.schedule.tiles import (
+    Box,
+    Frame,
+    Lanes,
+    Panel,
+    Sizes,
+    box_of,
+    dense_strides,
+    extents,
+    sizes_of,
+    sizes_text,
+    tile_count,
+)
 
 UNROLLED_CHUNKS = 4
 
@@ -60,20 +72,24 @@ class Tiling:
 
 @dataclass(frozen=True)
 class GeneralPlan:
-    family: ClassVar[str] = "general"
     parts: tuple[Tiling, ...]
     estimated_ns: float
 
-    def build(self, operands: Sequence[Buffer], machine: Machine) -> list[Piece]:
-        return [piece for tiling in self.parts for piece in _Rows(tiling, operands, machine).build()]
+    def describe(self) -> str:
+        tiling = self.parts[0]
+        along = sizes_text(tiling.across | tiling.along)
+        return f"A tile is {sizes_text(tiling.lanes)} across the partitions, by {along} along them."
+
+    def build(self, operands: Operands, budget: Budget) -> list[Piece]:
+        return [piece for tiling in self.parts for piece in _Rows(tiling, operands, budget).build()]
 
 
 class _Rows:
-    def __init__(self, tiling: Tiling, operands: Sequence[Buffer], machine: Machine) -> None:
+    def __init__(self, tiling: Tiling, operands: Operands, budget: Budget) -> None:
         self.tiling, self.kernel = tiling, tiling.kernel
         self.rows, self.columns = row_axes(self.kernel)
         labels = dict.fromkeys(self.columns, "col") | dict.fromkeys(self.rows, "row")
-        self.builder = Builder(self.kernel, operands, machine, labels)
+        self.builder = Builder(self.kernel, operands, budget, labels)
         self.evaluator = Evaluator(self.builder)
         self.row_tile = {axis: (tiling.lanes | tiling.across).get(axis, 1) for axis in tiling.block}
         self.column_tile = {axis: 1 for axis in self.columns if axis not in tiling.along} | tiling.along

@@ -1,15 +1,18 @@
 """Writes the loops and instructions of one kernel, and hoists what a loop does not change."""
 
 import itertools
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ranvier.base.affine import Affine, Var, ceil_div
 from ranvier.base.dtypes import DType
 from ranvier.kernel.ir import Axis, Kernel
-from ranvier.machine.ir import Allocate, Buffer, Copy, Engine, Loop, Memory, Memset, Piece, Statement
-from ranvier.schedule.plan import Machine
+from ranvier.machine.ir import CORE, Allocate, Buffer, Copy, Dma, Engine, Loop, Memory, Memset, Piece, Statement
+from ranvier.schedule.operands import Operands
+from ranvier.schedule.plan import Budget
+from ranvier.schedule.routes import can_start
 from ranvier.schedule.tiles import (
     Box,
     Frame,
@@ -27,7 +30,7 @@ from ranvier.target import PARTITIONS, PATTERN_FREE_DIMS
 FEW_PARTS = 3
 
 
-class Run(NamedTuple):
+class Stretch(NamedTuple):
     """`count` tiles of `size` elements, one after another."""
 
     start: int
@@ -35,7 +38,7 @@ class Run(NamedTuple):
     size: int
 
 
-def runs(extent: int, tile: int, *, head: int = 0, tail: int = 0, unit: int = 1) -> list[Run]:
+def runs(extent: int, tile: int, *, head: int = 0, tail: int = 0, unit: int = 1) -> list[Stretch]:
     """Covers [0, extent) with whole tiles and then shorter ones, of which all but the last are multiples of `unit`.
 
     A tile that touches the first `head` or the last `tail` elements is a run by itself.
@@ -43,10 +46,10 @@ def runs(extent: int, tile: int, *, head: int = 0, tail: int = 0, unit: int = 1)
     whole, rest = divmod(extent, tile)
     first = min(whole, ceil_div(head, tile))
     last = max(first, min(whole, (extent - tail) // tile))
-    found = [Run(number * tile, 1, tile) for number in range(first)]
-    found.append(Run(first * tile, last - first, tile))
-    found += [Run(number * tile, 1, tile) for number in range(last, whole)]
-    found += [Run(whole * tile, 1, rest - rest % unit), Run(extent - rest % unit, 1, rest % unit)]
+    found = [Stretch(number * tile, 1, tile) for number in range(first)]
+    found.append(Stretch(first * tile, last - first, tile))
+    found += [Stretch(number * tile, 1, tile) for number in range(last, whole)]
+    found += [Stretch(whole * tile, 1, rest - rest % unit), Stretch(extent - rest % unit, 1, rest % unit)]
     return [run for run in found if run.count and run.size]
 
 
@@ -57,14 +60,13 @@ class _Scope:
 
 
 class Builder:
-    def __init__(self, kernel: Kernel, operands: Sequence[Buffer], machine: Machine, labels: dict[Axis, str]) -> None:
+    def __init__(self, kernel: Kernel, operands: Operands, budget: Budget, labels: dict[Axis, str]) -> None:
         """`labels` name the loops over each axis."""
-        self.kernel, self.operands, self.machine, self.target = kernel, operands, machine, machine.target
+        self.kernel, self.operands, self.budget, self.target = kernel, operands, budget, budget.target
         self.pieces: list[Piece] = []
         self._labels = labels
         self._scopes: list[_Scope] = []
-        self._levels: dict[Var, int] = {}
-        self._names: dict[str, int] = {}
+        self._levels: dict[Var, int] = {CORE: 0}
         self._edges = _edges(kernel)
 
     @property
@@ -74,16 +76,12 @@ class Builder:
     def emit(self, statement: Statement) -> None:
         self._scopes[-1].statements.append(statement)
 
-    def _name(self, stem: str) -> str:
-        self._names[stem] = self._names.get(stem, -1) + 1
-        return f"{stem}{self._names[stem]}"
-
     def _counter(self, axis: Axis, count: int) -> Var:
-        var = Var(self._name(self._labels.get(axis, "i")), count)
+        var = Var(self.operands.fresh_name(self._labels.get(axis, "i")), count)
         self._levels[var] = len(self._scopes)
         return var
 
-    def _runs(self, axis: Axis, span: Span, tile: int, *, blocks: bool, unit: int = 1) -> list[Run]:
+    def _runs(self, axis: Axis, span: Span, tile: int, *, blocks: bool, unit: int = 1) -> list[Stretch]:
         """Blocks at the edge of a halo differ from the others, so each is built by itself."""
         if not blocks or axis not in self._edges or span.start.terms:
             return runs(span.size, tile, unit=unit)
@@ -94,9 +92,9 @@ class Builder:
     def grid(self, box: Box, sizes: Sizes) -> Iterator[Box]:
         """Independent parts of `box`. Each combination of runs becomes a piece.
 
-        A few parts on one core make a single piece instead, and so share what is hoisted from them.
+        A few parts make a single piece instead, and so share what is hoisted from them.
         """
-        if self.machine.cores == 1 and tile_count(sizes_of(box), sizes_of(box) | sizes) <= FEW_PARTS:
+        if tile_count(sizes_of(box), sizes_of(box) | sizes) <= FEW_PARTS:
             self._scopes = [_Scope()]
             yield from self.cover(box, sizes, blocks=True)
             self.pieces.append(Piece((), (), tuple(self._scopes[0].statements)))
@@ -139,6 +137,13 @@ class Builder:
             if body:
                 self.emit(Loop(var, tuple(body)))
 
+    @contextmanager
+    def writing(self, statements: list[Statement]) -> Iterator[None]:
+        """Inside the block, code goes to `statements`, outside every loop."""
+        scopes, self._scopes = self._scopes, [_Scope(statements)]
+        yield
+        self._scopes = scopes
+
     def recall(self, key: Hashable) -> Panel | None:
         for scope in self._scopes:
             if key in scope.known:
@@ -163,7 +168,7 @@ class Builder:
         self, name: str, dtype: DType, size: int, memory: Memory = Memory.SBUF, *, tfloat: bool = False
     ) -> Buffer:
         """A tile has all the partitions, since the vendor may start a shorter one on any, and operands must agree."""
-        buffer = Buffer(self._name(name), memory, dtype, PARTITIONS, size, tfloat)
+        buffer = Buffer(self.operands.fresh_name(name), memory, dtype, PARTITIONS, size, tfloat)
         self.emit(Allocate(buffer))
         return buffer
 
@@ -189,7 +194,9 @@ class Builder:
     def copy(self, dst: Panel, src: Panel | float, box: Box) -> None:
         for frame in self.frames(box, dst.lanes, dst):
             if isinstance(src, Panel):
-                self.emit(Copy(Engine.VECTOR, *aligned(frame, dst, src)))
+                by_engine = all(can_start(panel.first_partition, frame.partitions) for panel in (dst, src))
+                out, source = aligned(frame, dst, src)
+                self.emit(Copy(Engine.VECTOR, out, source) if by_engine else Dma(Engine.DMA, out, source))
             else:
                 self.emit(Memset(Engine.VECTOR, dst.access(frame), src))
 
@@ -207,8 +214,8 @@ def _edges(kernel: Kernel) -> dict[Axis, tuple[int, int]]:
     """For each axis that slides a halo, how many of its first and last places reach into the padding."""
     edges = {}
     for halo in kernel.halos:
-        for inner, position in halo.positions:
-            low, high = position.bounds()
+        for (inner, position), core_step in zip(halo.positions, halo.core_steps, strict=True):
+            low, high = (position + Affine.of(CORE, core_step)).bounds()
             for axis, step in position.terms.items():
                 if axis in kernel.axes:
                     edges[axis] = ceil_div(max(0, -low), step), ceil_div(max(0, high - inner.extent + 1), step)

@@ -7,12 +7,11 @@ from typing import TYPE_CHECKING, NamedTuple
 from ranvier.base.dtypes import DType
 from ranvier.graph.ops import Chip
 from ranvier.kernel.ir import Apply, Contract, Index, Literal, Op
-from ranvier.machine.ir import Memory
-from ranvier.schedule.arithmetic import ARITHMETIC, BITWISE, COMMUTATIVE, COMPARISONS, Arithmetic, Operand, Step
+from ranvier.schedule.builder.arithmetic import ARITHMETIC, BITWISE, COMMUTATIVE, COMPARISONS, Arithmetic, Operand, Step
 from ranvier.schedule.tiles import Frame, Panel
 
 if TYPE_CHECKING:
-    from ranvier.schedule.evaluate import Evaluator
+    from ranvier.schedule.builder.evaluate import Evaluator
 
 
 class _Peeled(NamedTuple):
@@ -68,7 +67,7 @@ class Selection:
         op, raw_args, _ = self.kernel.values[number]
         args = [self.evaluator.skip_copies(arg) for arg in raw_args]
         if isinstance(op, Index):
-            self.emit.count(dst, op.index)
+            self.emit.count(dst, op.index, op.core_step)
         elif not isinstance(op, Apply):
             panel, step = self.evaluator.deferred[number]
             self.emit.with_scalars(dst, panel, [step])
@@ -126,21 +125,12 @@ class Selection:
         Arithmetic(self.builder, single).binary(result, Chip.MULTIPLY, column, -1.0)
         return result
 
-    def _read_once(self, number: int) -> bool:
-        """Whether nothing else needs the sum in PSUM that a value is made from, so that it may be overwritten."""
-        reached = self.kernel.reach(number, stop=Contract)
-        return all(self.kernel.use_counts[source] == 1 for source in reached if self.evaluator.pinned[source])
-
     def _combine(self, fn: Chip, args: list[int], dst: Panel) -> None:
-        """Two whole tiles. Vector can do a scalar step on the way, but then forgoes its 16-bit and PSUM speed-ups."""
-        if fn in ARITHMETIC and dst.dtype.bytes == 4:
-            for left, right in (args, args[::-1]) if fn in COMMUTATIVE else (args,):
-                peeled = self._absorb(left)
-                if peeled and self.kernel.use_counts[left] == 1:
-                    data, other = self._value(peeled.data), self._value(right)
-                    if not any(isinstance(x, Panel) and x.buffer.memory is Memory.PSUM for x in (data, other)):
-                        return self.emit.binary(dst, fn, data, other, self._step(peeled))
-                    if isinstance(data, Panel) and data.buffer.memory is Memory.PSUM and self._read_once(left):
-                        self.emit.with_scalars(data, data, [self._step(peeled)])
-                        return self.emit.binary(dst, fn, data, other)
+        """Two whole tiles. Vector can do a scalar step on the way, but then forgoes its 16-bit speed-up."""
+        for left, right in ((args, args[::-1]) if fn in COMMUTATIVE else (args,)) if fn in ARITHMETIC else ():
+            peeled = self._absorb(left)
+            if peeled and self.kernel.use_counts[left] == 1:
+                from_psum = isinstance(self.kernel.values[peeled.data].op, Contract)
+                if dst.dtype.bytes == 4 or (from_psum and dst.dtype.is_float):
+                    return self.emit.binary(dst, fn, self._value(peeled.data), self._value(right), self._step(peeled))
         return self.emit.binary(dst, fn, self._value(args[0]), self._value(args[1]))

@@ -129,13 +129,14 @@ class Arithmetic:
         src = x.access(self.frame, [*inner, *along])
         self.builder.emit(ir.Reduce(Engine.VECTOR, dst.access(rows, outer), fn, src, len(along)))
 
-    def count(self, dst: Panel, index: Affine) -> None:
+    def count(self, dst: Panel, index: Affine, core_step: int) -> None:
         """`dst = index`. An iota is linear in the partition, so each further lane axis needs its own quotient."""
         builder, frame = self.builder, self.frame
         lanes = [(index.terms.get(axis, 0), tile) for axis, tile in reversed(frame.lanes.items())]
         steps = tuple(coalesce((index.terms.get(axis, 0), frame.box[axis].size) for axis in frame.free)) or ((1, 1),)
         partition_step = lanes[0][0] if lanes else 0
-        builder.emit(ir.Iota(Engine.GPSIMD, dst.access(frame), start_of(index, frame.box), steps, partition_step))
+        start = start_of(index, frame.box) + Affine.of(ir.CORE, core_step)
+        builder.emit(ir.Iota(Engine.GPSIMD, dst.access(frame), start, steps, partition_step))
         single = Frame({axis: frame.box[axis] for axis in frame.lanes}, frame.lanes, ())
         below = 1
         for (inner_step, tile), (step, _) in pairwise(lanes):

@@ -6,21 +6,20 @@ as tiles leave PSUM. A convolution is the same nest, with its taps as further su
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar
 
 from ranvier.base.affine import Affine
 from ranvier.base.dtypes import DType
 from ranvier.graph.ops import Chip
 from ranvier.kernel.ir import Axes, Kernel
-from ranvier.machine.ir import Buffer, Engine, Matmul, Memory, Piece
-from ranvier.schedule.arithmetic import Arithmetic
+from ranvier.machine.ir import Engine, Matmul, Memory, Piece
 from ranvier.schedule.builder import Builder
-from ranvier.schedule.evaluate import Evaluator
-from ranvier.schedule.plan import Machine
-from ranvier.schedule.tiles import Box, Frame, Lanes, Panel, Sizes, box_of
-from ranvier.schedule.transfer import close_store, open_store
+from ranvier.schedule.builder.arithmetic import Arithmetic
+from ranvier.schedule.builder.evaluate import Evaluator
+from ranvier.schedule.builder.transfer import close_store, open_store
+from ranvier.schedule.operands import Operands
+from ranvier.schedule.plan import Budget
+from ranvier.schedule.tiles import Box, Frame, Lanes, Panel, Sizes, box_of, sizes_text
 
 
 def multiply(
@@ -45,7 +44,6 @@ def multiply(
 
 @dataclass(frozen=True)
 class ContractionPlan:
-    family: ClassVar[str] = "contraction"
     kernel: Kernel
     stationary: int
     moving: int
@@ -60,12 +58,18 @@ class ContractionPlan:
     summed_block: Sizes
     estimated_ns: float
 
-    def build(self, operands: Sequence[Buffer], machine: Machine) -> list[Piece]:
+    def describe(self) -> str:
+        return (
+            f"v{self.stationary} is stationary. One matmul sums {sizes_text(self.depth)} into "
+            f"{sizes_text(self.lanes)} by {sizes_text(self.free)}. A block is {sizes_text(self.block)}."
+        )
+
+    def build(self, operands: Operands, budget: Budget) -> list[Piece]:
         kernel = self.kernel
         labels = dict.fromkeys(kernel.axes, "b") | dict.fromkeys(self.summed_block, "k")
         mine, theirs = kernel.axes_of[self.stationary], kernel.axes_of[self.moving]
         labels |= {axis: "m" if axis in mine else "n" for axis in kernel.axes if (axis in mine) != (axis in theirs)}
-        builder = Builder(kernel, operands, machine, labels)
+        builder = Builder(kernel, operands, budget, labels)
         evaluator = Evaluator(builder)
         for item in builder.grid(box_of(kernel.axes), self.item):
             evaluator.item = item

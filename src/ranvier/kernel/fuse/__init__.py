@@ -13,12 +13,12 @@ from ranvier.errors import InternalError
 from ranvier.graph import build, ops
 from ranvier.graph.ir import Graph, Node
 from ranvier.kernel import ir
-from ranvier.kernel.draft import Draft, Kind, Role, Use, Write
-from ranvier.kernel.layout import choose_layouts
-from ranvier.kernel.reductions import can_centre, expect_rows, fuse_reduction
+from ranvier.kernel.fuse.centres import can_centre, expect_rows, fuse_reduction
+from ranvier.kernel.fuse.draft import Draft, Role, Use, Write
+from ranvier.kernel.fuse.traits import Traits
+from ranvier.kernel.ir import Kind
 from ranvier.kernel.space import covers, view_walk
 from ranvier.kernel.steps import Block, Control, Run, Tensor
-from ranvier.kernel.traits import Traits
 
 KERNEL_VALUES_MAX = 64
 KERNEL_STORES_MAX = 8
@@ -61,13 +61,13 @@ class _Fusion:
         donated = set(self.aliases.values())
         kept = [tensor for number, tensor in enumerate(parameters) if number not in donated]
         stand_ins = self._update_in_place({*kept, *outputs})
-        choose_layouts(self.drafts, self.row_major)
         steps: list[tuple[tuple[int, int], Run | Control]] = [(d.position, d.finish(stand_ins)) for d in self.drafts]
         for position, control in self.controls:
             arguments = tuple(stand_ins.get(tensor, tensor) for tensor in control.arguments)
             steps.append((position, Control(control.op, control.blocks, arguments, control.results)))
         steps.sort(key=lambda step: step[0])
-        return Block(parameters, tuple(step for _, step in steps), tuple(stand_ins.get(t, t) for t in outputs))
+        results = tuple(stand_ins.get(tensor, tensor) for tensor in outputs)
+        return Block(parameters, tuple(step for _, step in steps), results, frozenset(self.row_major))
 
     def _needs_own_tensor(self, number: int, node: Node, repeated: bool) -> bool:
         """The values that a loop carries, or that replace donated ones, never share a tensor."""
@@ -82,7 +82,7 @@ class _Fusion:
         if node not in self.tensors:
             recipe = node.op.recipe if isinstance(node.op, ops.Prepared) else None
             recipe = node if isinstance(node.op, ops.Constant) else recipe
-            self.tensors[node] = Tensor(node.size, node.dtype, node.source, recipe)
+            self.tensors[node] = Tensor(node.size, node.dtype, node.source, recipe, _name(node))
         return self.tensors[node]
 
     def _in_hbm(self, node: Node) -> Tensor:
@@ -187,6 +187,8 @@ class _Fusion:
         elif not fuse_reduction(use, node, self._demand):
             return False
         draft.answered += [use, *(arg for arg in use.args if arg.op)]
+        if isinstance(op, ops.Dot | ops.Conv | ops.Attend) and op.precise:
+            draft.precise = True
         if use.args:
             draft.sources.append(node.source)
         return True
@@ -200,7 +202,7 @@ class _Fusion:
             strides, offset = row_major(node.shape), 0
             for part in node.args:
                 draft = self._store(part, tensor, list(zip(strides, part.shape, strict=True)), offset)
-                draft.sources, draft.joint = [node.source], (strides[op.axis], strides[op.axis] * node.shape[op.axis])
+                draft.sources = [node.source]
                 offset += part.shape[op.axis] * strides[op.axis]
         elif isinstance(op, ops.Pad):
             self._pad(node, op, tensor)
@@ -245,7 +247,7 @@ class _Fusion:
         if updates:
             self.table_copies.append(self._store(table, tensor, [(1, table.size)], 0))
         draft = self._draft(rows.size, node)
-        draft.kind = Kind.INDIRECT
+        draft.kind = Kind.SCATTER if updates else Kind.GATHER
         parts = draft.space.divmod(draft.root, rows.shape[1])
         assert parts is not None
         row = self._demand(draft, index, parts[0], Role.ADDRESS)
@@ -310,6 +312,15 @@ def _storage(node: Node) -> Node:
     return node
 
 
+def _name(node: Node) -> str:
+    """What the model calls a parameter, or the weight from which a prepared tensor is made."""
+    if isinstance(node.op, ops.Prepared):
+        node = node.op.recipe
+        while node.args:
+            node = node.args[0]
+    return node.op.name if isinstance(node.op, ops.Parameter | ops.Weight) else ""
+
+
 def _is_literal(node: Node) -> bool:
     return isinstance(node.op, ops.Constant) and node.size == 1
 
@@ -332,5 +343,5 @@ def _can_store(use: Use, node: Node) -> bool:
     index = draft.space.resolve(use.index)
     if use.role is not Role.BODY or len(draft.writes) >= KERNEL_STORES_MAX or not covers(index, node.size):
         return False
-    axes, along = set(draft.axes), set(draft.space.axes(draft.reduced) if draft.reduced else ())
+    axes, along = set(draft.axes), set(draft.space.axes(draft.along) if draft.along else ())
     return set(index.terms) in ((axes | along, axes - along) if draft.kind is Kind.ROWS else (axes,))

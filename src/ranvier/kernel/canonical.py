@@ -1,0 +1,57 @@
+"""Names a kernel's axes by its structure alone, so that kernels that do the same work compare equal."""
+
+import math
+
+from ranvier.base.affine import ZERO, Affine
+from ranvier.kernel.ir import Axes, Axis, Kernel, Reduction
+
+
+def merge_axes(kernel: Kernel) -> Kernel:
+    """Joins the axes that every index walks as one, and numbers the rest."""
+    groups, axes = _groups(kernel), all_axes(kernel)
+    indices = [index.terms for index in kernel.indices()]
+    strides = {axis: [terms.get(axis, 0) for terms in indices] for axis in axes}
+    membership = {axis: [axis in group for group in groups] for axis in axes}
+    chains = [[axis] for axis in axes]
+
+    def chain_around(inner: list[Axis]) -> list[Axis] | None:
+        wanted = [stride * inner[0].extent for stride in strides[inner[0]]]
+        for outer in chains:
+            if (
+                outer
+                and outer is not inner
+                and (strides[outer[-1]], membership[outer[-1]]) == (wanted, membership[inner[0]])
+            ):
+                return outer
+        return None
+
+    for inner in chains:
+        while inner and inner[0] not in kernel.window_axes and (outer := chain_around(inner)):
+            inner[:0] = outer
+            outer.clear()
+    return _numbered(kernel, [chain for chain in chains if chain])
+
+
+def number_axes(kernel: Kernel) -> Kernel:
+    return _numbered(kernel, [[axis] for axis in all_axes(kernel)])
+
+
+def all_axes(kernel: Kernel) -> list[Axis]:
+    """Those that the stores cover, and then those that are reduced."""
+    return list(dict.fromkeys(axis for group in _groups(kernel) for axis in group))
+
+
+def _groups(kernel: Kernel) -> list[Axes]:
+    groups = [kernel.axes, kernel.along]
+    for op, _, _ in kernel.values:
+        if isinstance(op, Reduction):
+            groups += [op.over, op.kept]
+    return groups
+
+
+def _numbered(kernel: Kernel, chains: list[list[Axis]]) -> Kernel:
+    renaming: dict[Axis, Affine] = {}
+    for number, chain in enumerate(chains):
+        renaming |= dict.fromkeys(chain, ZERO)
+        renaming[chain[-1]] = Affine.of(Axis(f"i{number}", math.prod(axis.extent for axis in chain)))
+    return kernel.substitute(renaming)

@@ -1,0 +1,258 @@
+"""Owns the order of a function's instructions, which real engines keep.
+
+Each loop becomes a pipeline: its body is cut into stages, and each stage runs one iteration behind the one before.
+Loads lead, stores trail, and further cuts go where the busiest engine would wait for another. All of this is done on
+rolled loops, so it costs the same at any size.
+"""
+
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
+
+from ranvier.machine import ir
+from ranvier.machine.balance import balance
+from ranvier.machine.footprint import Footprint, Life, footprint, occupancy
+from ranvier.machine.ir import Body, Buffer, Engine, Memory
+from ranvier.machine.timeline import Task, Timeline, task_of, timeline
+from ranvier.target import PSUM_BANKS, Target, ranges
+
+STAGES_MAX = 8
+WORTH_A_STAGE = 0.97
+"""A cut must bring the time of a loop down to this share."""
+STALLS_TRIED = 3
+SLACK_NS = 500
+"""A loop that ends no later than this after its busiest engine could is left as it is."""
+
+_ADDRESSING = {Engine.GPSIMD, Engine.SYNC}
+
+
+def order(body: Body, target: Target, sbuf_bytes: int) -> Body:
+    """The same work, in the order in which it should run, within `sbuf_bytes` of tiles."""
+    queued = ir.map_instructions(body, lambda instruction: [_queued(instruction, target)])
+    free, balanced = Footprint(sbuf_bytes, PSUM_BANKS, 0), balance(queued, target)
+    orderings = [_Ordering(_with_unique_tiles(queued, Counter(), {}), target, free, trips=1)]
+    if balanced is not queued and footprint(balanced).sbuf_bytes <= sbuf_bytes:
+        # Sharing work with Scalar pays only where it overlaps with Vector's, and not along a chain.
+        orderings.insert(0, _Ordering(_with_unique_tiles(balanced, Counter(), {}), target, free, trips=1))
+    return min(orderings, key=lambda each: each.play(each.cuts, 1).done_ns).laid_out()[0]
+
+
+def _queued(instruction: ir.Instruction, target: Target) -> ir.Instruction:
+    """Loads get a queue of their own where the chip has one, so that none waits behind a store."""
+    if not (isinstance(instruction, ir.Dma) and _is_load(instruction) and target.hardware_dge):
+        return instruction
+    plain = not instruction.src.shift and instruction.src.dtype is instruction.dst.dtype
+    return replace(instruction, issuer=Engine.SYNC) if plain else instruction
+
+
+def _is_load(instruction: ir.Instruction) -> bool:
+    into_sbuf = instruction.dst.buffer.memory is Memory.SBUF
+    return isinstance(instruction, ir.Dma) and into_sbuf and instruction.src.buffer.memory is Memory.HBM
+
+
+def _is_store(instruction: ir.Instruction) -> bool:
+    return isinstance(instruction, ir.Dma) and instruction.dst.buffer.memory is Memory.HBM
+
+
+def _with_unique_tiles(body: Body, seen: Counter[str], outer: Mapping[Buffer, Buffer]) -> Body:
+    """Parts of one piece allocate the same tiles. Moving one part's statements must not mix them up."""
+    fresh = dict(outer)
+    statements: list[ir.Statement] = []
+    for statement in body:
+        if isinstance(statement, ir.Allocate):
+            buffer = statement.buffer
+            if seen[buffer.name]:
+                fresh[buffer] = replace(buffer, name=f"{buffer.name}_{seen[buffer.name]}")
+            seen[buffer.name] += 1
+            statements.append(ir.Allocate(fresh.get(buffer, buffer)))
+        elif isinstance(statement, ir.Loop):
+            statements.append(replace(statement, body=_with_unique_tiles(statement.body, seen, fresh)))
+        else:
+            statements += ir.rebound((statement,), fresh) if fresh else [statement]
+    return tuple(statements)
+
+
+class _Ordering:
+    """Orders one body, which runs `trips` times in a row."""
+
+    def __init__(self, body: Body, target: Target, free: Footprint, trips: int) -> None:
+        self.target, self.free = target, free
+        self.local = {statement.buffer for statement in body if isinstance(statement, ir.Allocate)}
+        work = tuple(statement for statement in body if not isinstance(statement, ir.Allocate))
+        self.tasks = self._tasks(work, trips)
+        self.cuts: list[int] = []
+        self._gather_tables()
+        loads = self._hoist_loads()
+        if trips > 1:
+            self._try_cut(loads)
+            self._try_cut(self._first_trailing_store())
+            self._cut_at_stalls(trips)
+
+    def _tasks(self, work: Body, trips: int) -> list[Task]:
+        if not any(isinstance(statement, ir.Loop) for statement in work):
+            return [task_of(each, self.target) for each in work if isinstance(each, ir.Instruction)]
+        sbuf, psum = self._occupancy([ir.buffers(statement) for statement in work], ())
+        tasks = []
+        for place, statement in enumerate(work):
+            if isinstance(statement, ir.Loop):
+                free = Footprint(self.free.sbuf_bytes - sbuf[place], self.free.psum_banks - psum[place], 0)
+                runs_on = len(work) == 1 and not self.local
+                tasks.append(self._loop(statement, free, trips if runs_on else 1))
+            elif isinstance(statement, ir.Instruction):
+                tasks.append(task_of(statement, self.target))
+        return tasks
+
+    def _loop(self, loop: ir.Loop, free: Footprint, outer_trips: int) -> Task:
+        """A loop that is all of an outer one keeps its pipeline running from one of those trips to the next."""
+        inner = _Ordering(loop.body, self.target, free, 1 if loop.on_device else loop.var.extent * outer_trips)
+        played, busy = inner.play(inner.cuts, loop.var.extent), inner.busy_ns()
+        body, cuts = inner.laid_out()
+        return Task(
+            replace(loop, body=body, cuts=cuts),
+            frozenset().union(*(task.uses for task in inner.tasks)) - inner.local,
+            frozenset().union(*(task.writes for task in inner.tasks)) - inner.local,
+            played.holds,
+            played.done_ns,
+            {engine: loop.var.extent * ns for engine, ns in busy.items()},
+            inner.peak(inner.tasks, inner.cuts),
+        )
+
+    def _occupancy(self, used: Sequence[Collection[Buffer]], cuts: Sequence[int]) -> tuple[list[int], list[int]]:
+        first: dict[Buffer, int] = {}
+        last: dict[Buffer, int] = {}
+        for place, buffers in enumerate(used):
+            for buffer in self.local.intersection(buffers):
+                first.setdefault(buffer, place)
+                last[buffer] = place
+        return occupancy((Life(buffer, first[buffer], last[buffer]) for buffer in first), len(used), cuts)
+
+    def peak(self, tasks: Sequence[Task], cuts: Sequence[int]) -> Footprint:
+        sbuf, psum = self._occupancy([task.uses for task in tasks], cuts)
+        return Footprint(
+            max((size + task.inner.sbuf_bytes for size, task in zip(sbuf, tasks, strict=True)), default=0),
+            max((banks + task.inner.psum_banks for banks, task in zip(psum, tasks, strict=True)), default=0),
+            0,
+        )
+
+    def _fits(self, tasks: Sequence[Task], cuts: Sequence[int]) -> bool:
+        peak = self.peak(tasks, cuts)
+        return peak.sbuf_bytes <= self.free.sbuf_bytes and peak.psum_banks <= self.free.psum_banks
+
+    def play(self, cuts: Sequence[int], trips: int) -> Timeline:
+        return timeline(self.tasks, cuts, trips, self.local)
+
+    def busy_ns(self) -> dict[Engine, float]:
+        busy: dict[Engine, float] = defaultdict(float)
+        for task in self.tasks:
+            for engine, ns in task.busy_ns.items():
+                busy[engine] += ns
+        return busy
+
+    def _gather_tables(self) -> None:
+        """Moves an activation up to the last one that shares its tables, if another set would be loaded between."""
+        sets = {id(task): _table_sets(task) for task in self.tasks}
+        for task in [task for task in self.tasks if sets[id(task)]]:
+            place = next(number for number, other in enumerate(self.tasks) if other is task)
+            between = False
+            for earlier in range(place - 1, -1, -1):
+                other = self.tasks[earlier]
+                if between and sets[id(other)] & sets[id(task)]:
+                    moved = [
+                        *self.tasks[: earlier + 1],
+                        task,
+                        *self.tasks[earlier + 1 : place],
+                        *self.tasks[place + 1 :],
+                    ]
+                    self.tasks = moved if self._fits(moved, ()) else self.tasks
+                if other.conflicts(task) or sets[id(other)] & sets[id(task)]:
+                    break
+                between = between or bool(sets[id(other)])
+
+    def _hoist_loads(self) -> int:
+        """Moves loads to the top, with whatever computes their addresses. Says how many statements that is."""
+        wanted: set[int] = set()
+        needed: set[Buffer] = set()
+        for place, task in reversed(list(enumerate(self.tasks))):
+            addresses = task.holds.keys() <= _ADDRESSING and not task.writes.isdisjoint(needed)
+            if task.writes <= self.local and (addresses or self._all(task, _is_load)):
+                wanted.add(place)
+                needed |= task.uses - task.writes
+        early: list[Task] = []
+        late: list[Task] = []
+        used_late: set[Buffer] = set()
+        written_late: set[Buffer] = set()
+        for place, task in enumerate(self.tasks):
+            if place in wanted and task.writes.isdisjoint(used_late) and task.uses.isdisjoint(written_late):
+                early.append(task)
+            else:
+                late.append(task)
+                used_late |= task.uses
+                written_late |= task.writes
+        if early and self._fits([*early, *late], ()):
+            self.tasks = [*early, *late]
+            return len(early)
+        return 0
+
+    @staticmethod
+    def _all(task: Task, holds: Callable[[ir.Instruction], bool]) -> bool:
+        return all(holds(instruction) for instruction, _ in ir.instructions((task.statement,)))
+
+    def _first_trailing_store(self) -> int:
+        place = len(self.tasks)
+        while place and self._all(self.tasks[place - 1], _is_store):
+            place -= 1
+        return place
+
+    def _can_cut(self, place: int) -> bool:
+        """Iterations overlap at a cut, so nothing that outlives one and is written may be used on both sides."""
+        if not 0 < place < len(self.tasks) or place in self.cuts:
+            return False
+        before, after = (
+            frozenset().union(*(task.uses for task in side)) for side in (self.tasks[:place], self.tasks[place:])
+        )
+        written = frozenset().union(*(task.writes for task in self.tasks))
+        for buffer in before & after:
+            tile = buffer.memory in (Memory.SBUF, Memory.PSUM)
+            if buffer in written and not (tile and buffer in self.local):
+                return False
+        return self._fits(self.tasks, [*self.cuts, place])
+
+    def _try_cut(self, place: int) -> None:
+        if self._can_cut(place):
+            self.cuts = sorted([*self.cuts, place])
+
+    def _cut_at_stalls(self, trips: int) -> None:
+        """One cut may gain nothing until another is made, so the search goes on past it and keeps the best."""
+        floor = trips * max(self.busy_ns().values(), default=0)
+        played = self.play(self.cuts, trips)
+        best, best_ns, patience = self.cuts, played.done_ns, 2
+        while patience and len(self.cuts) + 1 < STAGES_MAX and WORTH_A_STAGE * best_ns > floor + SLACK_NS:
+            places = (place for ns, place in sorted(played.stalls, reverse=True) if ns > 0 and self._can_cut(place))
+            options = [sorted([*self.cuts, place]) for place in itertools.islice(places, STALLS_TRIED)]
+            if not options:
+                break
+            played, self.cuts = min(
+                ((self.play(cuts, trips), cuts) for cuts in options), key=lambda pair: pair[0].done_ns
+            )
+            patience -= 1
+            if played.done_ns < WORTH_A_STAGE * best_ns:
+                best, best_ns, patience = self.cuts, played.done_ns, 2
+        self.cuts = best
+
+    def laid_out(self) -> tuple[Body, tuple[int, ...]]:
+        """The statements, each tile allocated where it is first used, and the places of the cuts among them."""
+        statements: list[ir.Statement] = []
+        cuts, pending = [], set(self.local)
+        for place, task in enumerate(self.tasks):
+            if place in self.cuts:
+                cuts.append(len(statements))
+            fresh = sorted(task.uses & pending, key=lambda buffer: buffer.name)
+            pending.difference_update(fresh)
+            statements += [*map(ir.Allocate, fresh), task.statement]
+        return tuple(statements), tuple(cuts)
+
+
+def _table_sets(task: Task) -> frozenset[frozenset[str]]:
+    statement = task.statement
+    return (isinstance(statement, ir.Activation) and ranges.table_sets(statement.fn)) or frozenset()

@@ -1,0 +1,99 @@
+"""When a body's statements would run, given that each engine keeps their order. `order` steers by this."""
+
+from collections.abc import Collection, KeysView, Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+from ranvier.machine import cost, ir
+from ranvier.machine.footprint import Footprint
+from ranvier.machine.ir import Buffer, Engine, Memory
+from ranvier.target import Target, cycles
+
+SETTLING_STEPS = 3
+
+
+class Task(NamedTuple):
+    """A statement, as its neighbours see it. Times are from its own start."""
+
+    statement: ir.Statement
+    uses: frozenset[Buffer]
+    writes: frozenset[Buffer]
+    holds: dict[Engine, tuple[float, float]]
+    """From the first to the last moment at which it needs each engine."""
+    done_ns: float
+    """When its results can be used."""
+    busy_ns: dict[Engine, float]
+    inner: Footprint = Footprint(0, 0, 0)
+
+    def conflicts(self, other: "Task") -> bool:
+        return not (self.writes.isdisjoint(other.uses) and other.writes.isdisjoint(self.uses))
+
+
+def task_of(instruction: ir.Instruction, target: Target) -> Task:
+    uses = frozenset(access.buffer for access in ir.accesses(instruction))
+    writes = frozenset(access.buffer for access in ir.results(instruction))
+    busy = cost.instruction_ns(instruction, target)
+    if isinstance(instruction, ir.Dma | ir.Swap):
+        issuer, issuing = cost.issue(instruction, target)
+        return Task(
+            instruction,
+            uses,
+            writes,
+            {issuer: (0, issuing)},
+            target.dma_latency_ns + busy,
+            {issuer: issuing, Engine.DMA: busy},
+        )
+    done = busy + cycles.latency_ns(instruction.engine, target)
+    return Task(instruction, uses, writes, {instruction.engine: (0, busy)}, done, {instruction.engine: busy})
+
+
+class Timeline(NamedTuple):
+    holds: dict[Engine, tuple[float, float]]
+    done_ns: float
+    stalls: list[tuple[float, int]]
+    """How long some engine idles before the task at each place, in the last step."""
+
+
+def timeline(tasks: Sequence[Task], cuts: Sequence[int], trips: int, fresh: Collection[Buffer]) -> Timeline:
+    """Plays a few iterations, each task as soon as it can be, and extends that to `trips`.
+
+    Each iteration has its own of the `fresh` tiles.
+    """
+    stages = list(pairwise((0, *cuts, len(tasks))))
+    played = min(trips, len(stages) + SETTLING_STEPS)
+    holds: dict[Engine, tuple[float, float]] = {}
+    written: dict[tuple[Buffer, int], tuple[float, KeysView[Engine]]] = {}
+    clocks: list[dict[Engine, tuple[float, float]]] = []
+    stalls: dict[int, float] = {}
+    done = 0.0
+    for step in range(played + len(cuts)):
+        for lag, (first, end) in enumerate(stages):
+            trip = step - lag
+            for place in range(first, end) if 0 <= trip < played else ():
+                task = tasks[place]
+                free_at = [holds[engine][1] - begin for engine, (begin, _) in task.holds.items() if engine in holds]
+                start = max(free_at, default=0.0)
+                for buffer in task.uses:
+                    last = written.get((buffer, trip if buffer in fresh else 0))
+                    if last and last[0] > start and not _follows(task, buffer, last[1]):
+                        start = last[0]
+                if step < played or place not in stalls:
+                    stalls[place] = start - min(free_at, default=start)
+                for engine, (begin, finish) in task.holds.items():
+                    holds[engine] = holds[engine][0] if engine in holds else start + begin, start + finish
+                for buffer in task.writes:
+                    written[buffer, trip if buffer in fresh else 0] = start + task.done_ns, task.holds.keys()
+                done = max(done, start + task.done_ns)
+        clocks.append(dict(holds))
+    period = 0.0
+    if played > len(stages) + 1:
+        early, late = clocks[played - 3], clocks[played - 1]
+        period = max(((late[engine][1] - finish) / 2 for engine, (_, finish) in early.items()), default=0)
+    more = (trips - played) * period
+    extended = {engine: (begin, finish + more) for engine, (begin, finish) in holds.items()}
+    return Timeline(extended, done + more, [(ns, place) for place, ns in stalls.items()])
+
+
+def _follows(task: Task, buffer: Buffer, writers: KeysView[Engine]) -> bool:
+    """Whether a task need not wait for an earlier write: both store to HBM, or both write from the same engines."""
+    return buffer in task.writes and (buffer.memory is Memory.HBM or task.holds.keys() == writers)

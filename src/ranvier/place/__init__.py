@@ -1,0 +1,51 @@
+"""Gives each tensor a home, by cost and before any kernel is planned.
+
+A home is three choices, made in turn: the `layouts`, the split between two `cores`, and the `memory`.
+"""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache, partial
+
+from ranvier.kernel.ir import Kernel
+from ranvier.kernel.steps import Block, Control, Run, Tensor
+from ranvier.place.cores import Splitter
+from ranvier.place.layouts import Layouts
+from ranvier.place.memory import Memory
+from ranvier.schedule.choose import sketch_ns
+from ranvier.schedule.plan import Budget
+
+
+def place(block: Block, budget: Budget, has_plan: Callable[[Run], bool]) -> Block:
+    """Kernels come back with their indices in the tensors' new order, and on two cores as one core's share."""
+    cost: Callable[[Kernel], float] = cache(partial(sketch_ns, budget=budget))
+    layouts, splitter, memory = Layouts(budget, cost), Splitter(budget, cost), Memory(budget, has_plan)
+
+    def placed(block: Block) -> Block:
+        runs = [step for step in block.steps if isinstance(step, Run)]
+        laid = iter(layouts.choose(runs, block.row_major, _across_control(block)))
+        steps: list[Run | Control] = []
+        for is_run, group in itertools.groupby(block.steps, key=lambda step: isinstance(step, Run)):
+            if is_run:
+                stretch = [next(laid) for _ in group]
+                steps += memory.settle(splitter.split(stretch) if budget.cores > 1 else stretch)
+            else:
+                controls = (step for step in group if isinstance(step, Control))
+                steps += [replace(control, blocks=tuple(map(placed, control.blocks))) for control in controls]
+        return replace(block, steps=tuple(steps))
+
+    return placed(block)
+
+
+def _across_control(block: Block) -> set[Tensor]:
+    """The tensors used on both sides of a loop or a branch, which run on the host."""
+    first: dict[Tensor, int] = {}
+    crossing: set[Tensor] = set()
+    stretch = 0
+    for step in block.steps:
+        if isinstance(step, Control):
+            stretch += 1
+        else:
+            crossing.update(tensor for tensor in step.tensors if first.setdefault(tensor, stretch) != stretch)
+    return crossing

@@ -1,0 +1,145 @@
+"""Chooses the order in which each intermediate tensor lies, and whether it should be in SBUF.
+
+One walk goes from the last tensor to the first. Each takes the layout under which the kernels that use it are
+quickest, given the layouts already chosen. Those still to come count as being whatever suits their kernel.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import replace
+from functools import cache
+from typing import NamedTuple
+
+from ranvier.base.affine import ceil_div
+from ranvier.kernel.canonical import merge_axes
+from ranvier.kernel.ir import Axes, Axis, Kernel, Reduction, Reference, Store
+from ranvier.kernel.steps import Run, Tensor
+from ranvier.place.digits import Digit, Front, cut_at_rows, digits_of, reorder, row_length
+from ranvier.place.memory import HOME_BYTES_MAX
+from ranvier.schedule.cost import round_trip_ns
+from ranvier.schedule.plan import Budget
+from ranvier.target import PARTITIONS
+
+INTERLEAVED_BYTES = 64
+"""Parts that are joined more finely than this may be stored apart, and interleaved on chip by their reader."""
+
+
+class Layout(NamedTuple):
+    front: Front = ()
+    on_chip: bool = False
+
+
+Choices = tuple[Layout | None, ...]
+"""For each operand of a kernel, its layout, or None while that is open."""
+
+
+class Layouts:
+    def __init__(self, budget: Budget, cost: Callable[[Kernel], float]) -> None:
+        self._budget, self._cost = budget, cost
+        self._reordered, self._laid = cache(self._reorder), cache(self._lay)
+        self._time, self._wishes = cache(self._time_of), cache(self._wishes_of)
+
+    def choose(self, runs: Sequence[Run], row_major: Collection[Tensor], in_hbm: Collection[Tensor]) -> list[Run]:
+        users: dict[Tensor, list[tuple[Run, int]]] = defaultdict(list)
+        for run in runs:
+            for operand, tensor in enumerate(run.tensors):
+                users[tensor].append((run, operand))
+        written = [run.tensors[store.operand] for run in runs for store in run.kernel.stores]
+        chosen: dict[Tensor, Layout | None] = dict.fromkeys(users, Layout())
+        chosen |= dict.fromkeys(tensor for tensor in written if tensor not in row_major)
+
+        def choices(run: Run) -> Choices:
+            return tuple(chosen[tensor] for tensor in run.tensors)
+
+        for tensor in reversed(written):
+            if chosen[tensor] is None:
+                wishes = (self._wishes(run.kernel, choices(run), operand) for run, operand in users[tensor])
+                fronts = dict.fromkeys([(), *(front for some in wishes for front in some)])
+                times = {}
+                for layout in self._candidates(tensor, list(fronts), tensor not in in_hbm):
+                    chosen[tensor] = layout
+                    times[layout] = sum(self._time(run.kernel, choices(run)) for run, _ in users[tensor])
+                    times[layout] += 0 if layout.on_chip else round_trip_ns(0, self._budget.target)
+                chosen[tensor] = min(times, key=times.__getitem__)
+        return [replace(run, kernel=self._laid(run.kernel, choices(run))) for run in runs]
+
+    def _candidates(self, tensor: Tensor, fronts: Sequence[Front], may_be_on_chip: bool) -> Iterator[Layout]:
+        for front in fronts:
+            yield Layout(front)
+            length = row_length(front, tensor.size)
+            if may_be_on_chip and length:
+                columns = ceil_div(tensor.size // length, PARTITIONS) * length
+                if columns * tensor.dtype.bytes <= self._budget.cores * HOME_BYTES_MAX:
+                    yield Layout(front, on_chip=True)
+
+    def _reorder(self, kernel: Kernel, fronts: tuple[Front, ...]) -> Kernel | None:
+        """`fronts` are those of the first few operands."""
+        if not fronts:
+            return kernel
+        earlier = self._reordered(kernel, fronts[:-1])
+        return reorder(earlier, len(fronts) - 1, fronts[-1]) if earlier and fronts[-1] else earlier
+
+    def _moved(self, kernel: Kernel, choices: Choices) -> Kernel | None:
+        return self._reordered(kernel, tuple(layout.front if layout else () for layout in choices))
+
+    def _lay(self, kernel: Kernel, choices: Choices) -> Kernel:
+        """An operand whose layout is open is marked as packable: it lies in whatever order is best."""
+        moved = self._moved(kernel, choices)
+        assert moved is not None
+        operands = []
+        for operand, layout in zip(kernel.operands, choices, strict=True):
+            if layout is None:
+                operand = operand._replace(packable=True)
+            elif layout.on_chip:
+                operand = operand._replace(home=row_length(layout.front, operand.size))
+            operands.append(operand)
+        return merge_axes(replace(moved, operands=tuple(operands)))
+
+    def _time_of(self, kernel: Kernel, choices: Choices) -> float:
+        if self._moved(kernel, choices) is None:
+            return math.inf
+        time = self._cost(cut_at_rows(self._laid(kernel, choices)))
+        return round(time) if time < math.inf else time
+
+    def _wishes_of(self, kernel: Kernel, choices: Choices, operand: int) -> list[Front]:
+        """The fronts that would put on the partitions what the kernel might."""
+        moved = self._moved(kernel, choices)
+        assert moved is not None
+        groups = _axes_by_role(moved)
+        for number, layout in enumerate(choices):
+            if layout and layout.front:
+                length = row_length(layout.front, moved.operands[number].size)
+                index = moved.references[number][0].index
+                groups.append(tuple(axis for axis, stride in index.terms.items() if stride >= length))
+        reference = moved.references[operand][0]
+        fronts = [digits_of(reference.index, axes) for axes in groups]
+        return [*fronts, *_apart(reference, moved.operands[operand].dtype.bytes)]
+
+
+def _axes_by_role(kernel: Kernel) -> list[Axes]:
+    """A kernel's axes, grouped by whether they are reduced and by which arguments of its reductions they move."""
+    roles: dict[Axis, list[bool]] = defaultdict(list)
+    centres = [value for value in kernel.values if isinstance(value.op, Reduction)]
+    reduced = [axis for op, _, _ in centres if isinstance(op, Reduction) for axis in op.over]
+    for axis in dict.fromkeys((*kernel.axes, *reduced)):
+        if axis not in kernel.window_axes:
+            roles[axis] += [axis in reduced, axis in kernel.along]
+            roles[axis] += [axis in kernel.axes_of[arg] for _, args, _ in centres for arg in args]
+    groups: dict[tuple[bool, ...], list[Axis]] = defaultdict(list)
+    for axis, role in roles.items():
+        groups[tuple(role)].append(axis)
+    if len(groups) == 1:
+        return [(axis,) for axis in roles]
+    return [tuple(axes) for axes in groups.values()]
+
+
+def _apart(reference: Reference, item_bytes: int) -> list[Front]:
+    """For one part of a fine concatenation, the digit along which the parts alternate."""
+    run = 1
+    for stride, extent in sorted((stride, axis.extent) for axis, stride in reference.index.terms.items()):
+        if stride > run:
+            fine = isinstance(reference, Store) and stride * item_bytes <= INTERLEAVED_BYTES
+            return [(Digit(1, stride),)] if fine else []
+        run *= extent
+    return []

@@ -1,0 +1,126 @@
+"""Budgets SBUF over the tensors' lifetimes. What is left at each kernel is that kernel's to work in."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cache
+from typing import NamedTuple
+
+from ranvier.base.affine import Affine
+from ranvier.kernel.canonical import merge_axes
+from ranvier.kernel.ir import Kernel, Kind, Load, Operand
+from ranvier.kernel.steps import Run, Tensor
+from ranvier.place.digits import cut_at_rows, halve, in_hbm, own_half, space_of, with_splits
+from ranvier.schedule.plan import Budget
+from ranvier.schedule.seats import home_columns, seat_of
+from ranvier.target import PARTITIONS, PATTERN_STRIDE_MAX
+
+HOME_BYTES_MAX = 64 << 10
+"""Of each partition, for one tensor."""
+WORKING_BYTES_MIN = 72 << 10
+WORKING_BYTES_STEP = 8 << 10
+"""A kernel's room is rounded down to this, so that equal layers stay equal."""
+
+_IN_HBM, _WHOLE = -1, 0
+
+
+class _Home(NamedTuple):
+    half: int
+    """The stride of the digit by which the cores halve it, or `_WHOLE` if each holds all."""
+    bytes: int
+    life: range
+
+
+def is_seated(kernel: Kernel, operand: int) -> bool:
+    """Whether every load and store of an operand in SBUF is a plain pattern there."""
+    return all(seat_of(kernel, reference) for reference in kernel.references[operand])
+
+
+class Memory:
+    def __init__(self, budget: Budget, has_plan: Callable[[Run], bool]) -> None:
+        self._budget, self._has_plan = budget, has_plan
+        self._settled, self._held = cache(_settled), cache(_held)
+
+    def settle(self, runs: Sequence[Run]) -> list[Run]:
+        """As a register allocator does, this spills what is in the way of a kernel that has no plan, and goes round."""
+        wanted = self._wanted(runs)
+        while True:
+            homes, taken = self._admit(wanted, len(runs))
+            kernels = [
+                self._settled(run.kernel, tuple(homes[t].half if t in homes else _IN_HBM for t in run.tensors))
+                for run in runs
+            ]
+            most: dict[Kernel, int] = defaultdict(int)
+            for kernel, size in zip(kernels, taken, strict=True):
+                most[kernel] = max(most[kernel], size)
+            roomed = {kernel: replace(kernel, sbuf_bytes=self._room(size)) for kernel, size in most.items()}
+            settled = [replace(run, kernel=roomed[kernel]) for run, kernel in zip(runs, kernels, strict=True)]
+            spilled: set[Tensor] = set()
+            for place, run in enumerate(settled):
+                if not self._has_plan(run):
+                    own = [tensor for tensor in run.tensors if tensor in homes]
+                    spilled.update(own or (tensor for tensor, home in homes.items() if place in home.life))
+            if not spilled:
+                return settled
+            wanted = {tensor: home for tensor, home in wanted.items() if tensor not in spilled}
+
+    def _room(self, taken: int) -> int:
+        return self._budget.sbuf_bytes - (taken + -taken % WORKING_BYTES_STEP)
+
+    def _wanted(self, runs: Sequence[Run]) -> dict[Tensor, _Home]:
+        users: dict[Tensor, list[tuple[int, int]]] = defaultdict(list)
+        for place, run in enumerate(runs):
+            for number, (tensor, operand) in enumerate(zip(run.tensors, run.kernel.operands, strict=True)):
+                if operand.home:
+                    users[tensor].append((place, number))
+        homes = {}
+        for tensor, uses in users.items():
+            half, *others = {own_half(runs[place].kernel, number) for place, number in uses}
+            half = _WHOLE if others else half
+            held = [self._held(runs[place].kernel, number, half) for place, number in uses]
+            if all(held) and held[0]:
+                columns = home_columns(held[0])
+                size = columns * tensor.dtype.bytes
+                if columns <= PATTERN_STRIDE_MAX and size <= HOME_BYTES_MAX:
+                    homes[tensor] = _Home(half, size + -size % 4, range(uses[0][0], uses[-1][0] + 1))
+        return homes
+
+    def _admit(self, wanted: dict[Tensor, _Home], length: int) -> tuple[dict[Tensor, _Home], list[int]]:
+        """Those that fit, and the bytes that they take at each kernel. The shortest lives come first."""
+        limit = self._budget.sbuf_bytes - WORKING_BYTES_MIN
+        homes, taken = {}, [0] * length
+        for tensor, home in sorted(wanted.items(), key=lambda pair: len(pair[1].life)):
+            if max(taken[home.life.start : home.life.stop]) + home.bytes <= limit:
+                homes[tensor] = home
+                for place in home.life:
+                    taken[place] += home.bytes
+        return homes, taken
+
+
+def _held(kernel: Kernel, operand: int, half: int) -> Operand | None:
+    """The operand as one core would hold it, if the kernel can use it so."""
+    kernel = cut_at_rows(merge_axes(halve(kernel, operand, half)) if half else kernel)
+    return kernel.operands[operand] if is_seated(kernel, operand) else None
+
+
+def _settled(kernel: Kernel, halves: tuple[int, ...]) -> Kernel:
+    for operand, half in enumerate(halves):
+        if half == _IN_HBM and kernel.operands[operand].home:
+            kernel = in_hbm(kernel, operand)
+        elif half > 0:
+            kernel = halve(kernel, operand, half)
+    return _in_strips(cut_at_rows(merge_axes(kernel)))
+
+
+def _in_strips(kernel: Kernel) -> Kernel:
+    """Cuts a contraction's weight into strips of 128 features. Packed strip by strip, it suits blocks of any size."""
+    if kernel.kind not in (Kind.MATMUL, Kind.CONVOLUTION):
+        return kernel
+    space, args = space_of(kernel), kernel.values[kernel.reductions[0]].args
+    for weight, other in args, args[::-1]:
+        op = kernel.values[weight].op
+        if isinstance(op, Load) and kernel.operands[op.operand].packable:
+            for axis in op.index.terms:
+                if axis in kernel.axes and axis not in kernel.axes_of[other] and axis.extent % PARTITIONS == 0:
+                    space.divmod(Affine.of(axis), PARTITIONS)
+    return with_splits(kernel, space)

@@ -1,0 +1,162 @@
+"""Proposes how many heads, queries and keys attention holds on chip at once."""
+
+from collections.abc import Iterator
+
+from ranvier.base.affine import Affine, ceil_div
+from ranvier.base.dtypes import DType
+from ranvier.kernel.ir import Attend, Axis, Contract, Kernel
+from ranvier.schedule.attention import AttentionPlan, Scoring
+from ranvier.schedule.contraction.plans import main_index, matmuls_ns
+from ranvier.schedule.cost import Cost, pass_ns, product_ns
+from ranvier.schedule.estimate import applied, block_cost, duration, fetch_cost, fetched, staging_cost
+from ranvier.schedule.plan import Budget
+from ranvier.schedule.tiles import Sizes, by_stride, extents, fill, ladder, pick_lanes, tile_count, volume
+from ranvier.target import MATMUL_MOVING_MAX, PARTITIONS, PATTERN_FREE_DIMS
+
+KEY_BLOCK_MAX = 4608
+KEY_BYTES = 24
+"""The SBUF that one key's score takes in all its forms, with room for the next queries' too."""
+GROUP_SCORES = 2048
+ROW_INSTRUCTIONS = 8
+"""What each tile of queries spends on its maximum, its total and its scale."""
+SCORE_PASSES = 2.5
+"""Every score leaves PSUM and is exponentiated, and leaves PSUM again, 16 bits wide, once transposed."""
+CROWDING = 0.25
+"""What a plan loses by needing twice the SBUF that there is, were each block to have a second buffer."""
+
+
+def propose(kernel: Kernel, budget: Budget) -> Iterator[AttentionPlan]:
+    search = _Search(kernel, budget)
+    plans = [plan for keys in search.key_blocks() for plan in search.plans(keys)]
+    yield from sorted(plans, key=lambda plan: plan.estimated_ns)[:6]
+
+
+def sketch(kernel: Kernel, budget: Budget) -> Cost:
+    """As if one block held everything."""
+    search = _Search(kernel, budget)
+    per_keys, per_block, per_both = search.costs(extents(kernel.axes), extents(search.keys))
+    return per_keys.plus(per_block).plus(per_both)
+
+
+def _scoring(kernel: Kernel, over: tuple[Axis, ...]) -> Scoring | None:
+    op, args, _ = kernel.values[kernel.reductions[0]]
+    if not isinstance(op, Contract):
+        return None
+    queries, keys = sorted(args, key=lambda arg: volume(extents(axis for axis in over if axis in kernel.axes_of[arg])))
+    order = by_stride(op.over, main_index(kernel, keys) or Affine())
+    return Scoring(kernel.reductions[0], queries, keys, op.over, pick_lanes(order, extents(order)))
+
+
+class _Search:
+    def __init__(self, kernel: Kernel, budget: Budget) -> None:
+        self.kernel, self.budget, axes_of = kernel, budget, kernel.axes_of
+        op, (self.scores, self.values), _ = kernel.values[kernel.reductions[-1]]
+        assert isinstance(op, Attend)
+        self.scoring = scoring = _scoring(kernel, op.over)
+        output, values = kernel.stores[-1].index, main_index(kernel, self.values) or Affine()
+        keyed = {*axes_of[self.values], *(axes_of[scoring.keys] if scoring else ())}
+        self.queries = by_stride([axis for axis in kernel.axes if axis not in keyed], output)
+        self.lanes = pick_lanes(self.queries, extents(self.queries))
+        wide = by_stride([axis for axis in kernel.axes if axis in keyed and axis not in axes_of[self.scores]], output)
+        self.width = fill(wide, extents(wide), MATMUL_MOVING_MAX)
+        self.heads = by_stride([axis for axis in kernel.axes if axis in keyed and axis not in self.width], values)
+        self.keys = by_stride(op.over, values)
+        self.key_lanes = fill(self.keys, extents(self.keys), PARTITIONS, balanced=False)
+        self.matched = [axis for axis in self.keys if not scoring or axis not in axes_of[scoring.queries]]
+        self.steps = len(applied(kernel, [self.scores]))
+        self.score_loads = fetched(kernel, [self.scores])
+        self.result_loads = fetched(kernel, [store.value for store in kernel.stores])
+
+    def key_blocks(self) -> list[Sizes]:
+        blocks = [
+            block
+            for block in ladder(self.keys, self.key_lanes)
+            if volume(block) <= KEY_BLOCK_MAX and sum(size > 1 for size in block.values()) <= PATTERN_FREE_DIMS
+        ]
+        roomy = [block for block in blocks if KEY_BYTES * volume(block) <= self.budget.sbuf_bytes] or blocks[:1]
+        return roomy[::-1][: 1 + self.budget.optlevel]
+
+    def plans(self, keys: Sizes) -> Iterator[AttentionPlan]:
+        one_head = dict.fromkeys(self.heads, 1)
+        blocks = [one_head | queries for queries in ladder(self.queries, self.lanes)]
+        blocks += [heads | extents(self.queries) for heads in ladder(self.heads, {})[1:]]
+        for block in blocks:
+            block = dict(reversed((self.width | {axis: block[axis] for axis in (*self.queries, *self.heads)}).items()))
+            priced = self._price(block, keys)
+            if priced is None:
+                return
+            yield AttentionPlan(
+                kernel=self.kernel,
+                scoring=self.scoring,
+                lanes=self.lanes,
+                width=self.width,
+                key_tile=fill(self.matched, keys, MATMUL_MOVING_MAX),
+                key_lanes=self.key_lanes,
+                key_block=dict(reversed(keys.items())),
+                item=priced[1],
+                block=block,
+                group=self._group(block, keys),
+                estimated_ns=priced[0],
+            )
+
+    def _group(self, block: Sizes, keys: Sizes) -> Sizes:
+        """As many tiles of queries as have about one long row of scores between them."""
+        tile = self.lanes | self.width
+        counts = {axis: ceil_div(size, tile.get(axis, 1)) for axis, size in block.items()}
+        at_once = fill(list(reversed(block)), counts, GROUP_SCORES // volume(keys), len(block))
+        return {axis: min(size, tile.get(axis, 1) * at_once.get(axis, 1)) for axis, size in block.items()}
+
+    def costs(self, block: Sizes, keys: Sizes) -> tuple[Cost, Cost, Cost]:
+        """What is spent once on a block of keys, once on a block of queries, and on each pair of those."""
+        kernel, budget, scoring, target = self.kernel, self.budget, self.scoring, self.budget.target
+        dtype, key_tile = kernel.values[self.values].dtype, fill(self.matched, keys, MATMUL_MOVING_MAX)
+        sizes = block | keys | extents(scoring.summed if scoring else ())
+        online = keys != extents(keys)
+        rows, turns = tile_count(block, self.lanes | self.width), tile_count(keys, self.key_lanes)
+
+        per_keys = staging_cost(kernel, self.values, sizes, self.key_lanes, budget)
+        per_block = block_cost(kernel, self.result_loads, sizes, self.lanes, budget)
+        if online:
+            per_block = per_block.plus(Cost(sbuf_bytes=DType.F32.bytes * rows * (volume(self.width) + 2)))
+        queries, wide = volume(self.lanes), dtype is DType.F32
+        tensor_ns = (
+            rows * turns * product_ns(queries, volume(self.key_lanes), queries, target, fp32=wide, transpose=True)
+        )
+        tensor_ns += matmuls_ns(block | keys, self.key_lanes, self.lanes, self.width, dtype, budget)
+        depth = 0
+        if scoring:
+            per_keys = per_keys.plus(staging_cost(kernel, scoring.keys, sizes, scoring.depth, budget))
+            per_block = per_block.plus(staging_cost(kernel, scoring.queries, sizes, scoring.depth, budget))
+            scored = {axis: size for axis, size in sizes.items() if axis not in self.width}
+            tensor_ns += matmuls_ns(scored, scoring.depth, self.lanes, key_tile, dtype, budget)
+            depth = tile_count(extents(scoring.summed), scoring.depth)
+
+        tiles, small = tile_count(keys, key_tile), ROW_INSTRUCTIONS * (2 if online else 1)
+        score_ns = tiles * pass_ns(volume(key_tile), target) * (SCORE_PASSES + self.steps)
+        grouped = tile_count(self._group(block, keys), self.lanes | self.width)
+        scratch = grouped * volume(keys) * (DType.F32.bytes + 2 * dtype.bytes)
+        per_both = Cost(
+            tensor_ns=tensor_ns,
+            vector_ns=rows * (score_ns + small * pass_ns(1, target) / grouped),
+            sbuf_bytes=scratch + DType.F32.bytes * MATMUL_MOVING_MAX * self.steps,
+            instructions=rows * (tiles * (depth + 2 + 2 * self.steps) + 3 * turns + small),
+        )
+        for number in self.score_loads:
+            per_both = per_both.plus(fetch_cost(kernel, number, sizes, self.lanes, budget))
+        return per_keys, per_block, per_both
+
+    def _price(self, block: Sizes, keys: Sizes) -> tuple[float, Sizes] | None:
+        """The time of a plan and what one point of its grid takes, unless it is too large."""
+        budget, (per_keys, per_block, per_both) = self.budget, self.costs(block, keys)
+        first = per_keys.plus(per_block).plus(per_both)
+        if first.room > budget.sbuf_bytes or first.instructions > budget.block_instructions:
+            return None
+        rounds, blocks = tile_count(extents(keys), keys), tile_count(extents(block), block)
+        counts = {axis: ceil_div(axis.extent, block[axis]) for axis in self.queries}
+        at_once = budget.block_instructions // first.instructions if rounds == 1 else 1
+        together = fill(self.queries, counts, at_once, len(counts))
+        item = {axis: min(axis.extent, size * together.get(axis, 1)) for axis, size in block.items()}
+        points = tile_count(extents(item), item)
+        total = Cost().plus(per_keys, points * rounds).plus(per_block, blocks).plus(per_both, blocks * rounds)
+        crowding = max(0.0, (first.room + first.sbuf_bytes + per_both.sbuf_bytes) / budget.sbuf_bytes - 1)
+        return duration(total) * (1 + CROWDING * crowding) + first.dma_ns, item

@@ -1,0 +1,147 @@
+"""Loads and stores of blocks, wherever their tensors lie."""
+
+import math
+
+from ranvier.base.affine import Affine, coalesce
+from ranvier.base.dtypes import DType
+from ranvier.kernel.ir import Axes, Axis, Load, Store
+from ranvier.machine.ir import CORE, Access, Dma, Engine, Iota, Memory, Pick, whole
+from ranvier.schedule.builder import Builder
+from ranvier.schedule.builder.homes import load_from_home, store_to_home
+from ranvier.schedule.builder.transpose import transpose
+from ranvier.schedule.packing import image_of
+from ranvier.schedule.routes import DMA_DIMS, free_sizes, hull, is_fetched_ahead, route
+from ranvier.schedule.seats import seat_of
+from ranvier.schedule.tiles import (
+    Box,
+    Frame,
+    Lanes,
+    Panel,
+    Sizes,
+    box_of,
+    by_stride,
+    coalesce_together,
+    narrow,
+    sizes_of,
+    start_of,
+    strides_in,
+)
+
+
+def load(builder: Builder, op: Load, dtype: DType, frame: Frame) -> Panel:
+    """All of `frame.box`, converted to `dtype` on the way. Its free axes are innermost if there is a choice."""
+    operand = builder.kernel.operands[op.operand]
+    if operand.packable:
+        return _load_weight(builder, op, dtype, frame)
+    if seat := seat_of(builder.kernel, op):
+        return load_from_home(builder, seat, builder.operands.own[op.operand], dtype, frame)
+    way = route(op.index, sizes_of(frame.box), frame.lanes, operand.dtype, builder.budget)
+    panel = _load_hull(builder, op, dtype, frame.box, way.lanes)
+    return transpose(builder, panel, frame) if way.turns else panel
+
+
+def _load_weight(builder: Builder, op: Load, dtype: DType, frame: Frame) -> Panel:
+    operands, lanes = builder.operands, frame.lanes
+    image = image_of(builder.kernel, op, lanes)
+    buffer = operands.packed(op.operand, image.packing, image.size)
+    everything = narrow(box_of(op.index.terms), op.index.terms, lanes)
+    far = Panel(buffer, buffer.dtype, everything, lanes, image.strides, Affine.of(CORE, image.core_step))
+    if not is_fetched_ahead(image, buffer.dtype, builder.budget):
+        strides, size = strides_in(image.order, sizes_of(frame.box), lanes)
+        near = Panel(builder.buffer("weights", dtype, size), dtype, frame.box, lanes, strides)
+        _transfer(builder, near, far, image.partition_strides, storing=False)
+        return near
+    key = op, dtype, *lanes.items()
+    if key not in operands.fetched:
+        strides, size = strides_in(image.order, sizes_of(everything), lanes)
+        operands.fetched[key] = Panel(operands.tile_for(op.operand, dtype, size), dtype, everything, lanes, strides)
+        with builder.writing(operands.fetch):
+            _transfer(builder, operands.fetched[key], far, image.partition_strides, storing=False)
+    return operands.fetched[key].over(frame.box)
+
+
+def _in_hbm(builder: Builder, reference: Load | Store, strides: Sizes, start: Affine, near: Panel) -> Panel:
+    """A block of a tensor in HBM, tiled as `near` is."""
+    buffer = builder.operands.own[reference.operand]
+    tiled = {axis: stride * near.lanes.get(axis, 1) for axis, stride in strides.items()}
+    return Panel(buffer, buffer.dtype, near.box, near.lanes, tiled, start + Affine.of(CORE, reference.core_step))
+
+
+def _load_hull(builder: Builder, op: Load, dtype: DType, box: Box, lanes: Lanes) -> Panel:
+    index = op.index
+    free = free_sizes(index, sizes_of(box), lanes)
+    dims, strides = hull(index, free, builder.kernel.operands[op.operand].dtype.bytes)
+    backwards = [axis for axis in free if index.terms[axis] < 0]
+    first = start_of(index, box) + sum(index.terms[axis] * (free[axis] - 1) for axis in backwards)
+    walk = {Axis(f"run{number}", count): stride for number, (stride, count) in enumerate(dims) if count > 1}
+    raw = builder.panel("tile", dtype, Frame({axis: box[axis] for axis in lanes} | box_of(walk), lanes, tuple(walk)))
+    walk |= {axis: index.terms[axis] for axis in lanes if axis in index.terms}
+    _transfer(builder, raw, _in_hbm(builder, op, walk, first, raw), walk, storing=False)
+    tiles = {axis: stride for axis, stride in raw.strides.items() if axis in lanes}
+    signed = {axis: -stride if axis in backwards else stride for axis, stride in strides.items()}
+    last = sum(strides[axis] * (free[axis] - 1) for axis in backwards)
+    panel = Panel(raw.buffer, dtype, box, lanes, tiles | signed, Affine(last))
+    return _forwards(builder, panel, math.prod(count for _, count in dims)) if backwards else panel
+
+
+def _forwards(builder: Builder, panel: Panel, tile_size: int) -> Panel:
+    """A copy of `panel` with no negative stride, since the vendor does not document those."""
+    result = builder.panel("reversed", panel.dtype, Frame(panel.box, panel.lanes, ()))
+    for box in builder.cover(panel.box, panel.lanes):
+        origin = panel.start(panel.box | {axis: box[axis] for axis in panel.lanes}) - panel.offset
+        for frame in builder.frames(box, panel.lanes, result):
+            dst = result.access(frame)
+            picks = whole(builder.buffer("picks", DType.U32, dst.count), frame.partitions)
+            steps = tuple(coalesce(panel.dims(frame))) or ((1, 1),)
+            builder.emit(Iota(Engine.GPSIMD, picks, panel.start(frame.box) - origin, steps, 0))
+            src = Access(panel.buffer, panel.dtype, origin, ((1, tile_size),), frame.partitions)
+            builder.emit(Pick(Engine.GPSIMD, dst, src, picks))
+    return result
+
+
+def store_order(store: Store) -> Axes:
+    return tuple(reversed(by_stride(store.index.terms, store.index)))
+
+
+def open_store(builder: Builder, store: Store, block: Box, lanes: Lanes) -> Panel:
+    """Room for a block of output: its home if that will do, or else a tile in the order in which it will leave."""
+    box, seat = narrow(block, store.index.terms, lanes), seat_of(builder.kernel, store)
+    if seat and seat.is_direct(lanes):
+        return seat.panel(builder.operands.own[store.operand], box)
+    return builder.panel("result", builder.kernel.operands[store.operand].dtype, Frame(box, lanes, store_order(store)))
+
+
+def close_store(builder: Builder, store: Store, panel: Panel) -> None:
+    buffer, box = builder.operands.own[store.operand], panel.box
+    if buffer.memory is Memory.SBUF:
+        seat = seat_of(builder.kernel, store)
+        assert seat is not None
+        if panel.buffer is not buffer:
+            store_to_home(builder, seat, buffer, panel)
+        return
+    way = route(store.index, sizes_of(box), panel.lanes, panel.dtype, builder.budget, storing=True)
+    if way.turns:
+        panel = transpose(builder, panel, Frame(box, way.lanes, store_order(store)))
+    far = _in_hbm(builder, store, store.index.terms, start_of(store.index, box), panel)
+    _transfer(builder, panel, far, store.index.terms, storing=True)
+
+
+def _transfer(builder: Builder, near: Panel, far: Panel, partition_strides: Sizes, *, storing: bool) -> None:
+    """Moves a gapless panel in as few DMAs as the limit on dimensions and a ragged last tile allow."""
+    box, lanes = near.box, near.lanes
+    free = sorted(near.strides, key=lambda axis: -near.strides[axis])
+
+    def far_walk(frame: Frame) -> list[tuple[int, int]]:
+        return coalesce_together([near.dims(frame), far.dims(frame)])[1]
+
+    looped = {}
+    while len(far_walk(Frame(box, lanes, tuple(free)))) + max(1, len(lanes)) > DMA_DIMS:
+        axis = free.pop(0)
+        looped[axis] = lanes.get(axis, 1)
+    whole_tiles = {axis: box[axis].size - box[axis].size % lanes[axis] for axis in free if axis in lanes}
+    for part in builder.cover(box, looped | whole_tiles, units=lanes):
+        frame = Frame(part, lanes, tuple(free))
+        across = coalesce((partition_strides.get(axis, 0), min(tile, part[axis].size)) for axis, tile in lanes.items())
+        dims = (*(across or [(1, 1)]), *(far_walk(frame) or [(1, 1)]))
+        outside, inside = Access(far.buffer, far.dtype, far.start(part), dims), near.access(frame)
+        builder.emit(Dma(Engine.DMA, outside, inside) if storing else Dma(Engine.DMA, inside, outside))

@@ -1,0 +1,102 @@
+"""Moves a panel's values from one set of lanes to another."""
+
+from ranvier.base.affine import ZERO, coalesce
+from ranvier.base.dtypes import DType
+from ranvier.kernel.ir import Axis
+from ranvier.machine.ir import Access, Engine, Memory, Transpose
+from ranvier.schedule.builder import Builder
+from ranvier.schedule.routes import Turn, turn_for
+from ranvier.schedule.tiles import Box, Frame, Panel, Span, box_of, volume
+from ranvier.target import PATTERN_STRIDE_MAX, PSUM_BANK_BYTES, VECTOR_TRANSPOSE_MAX
+
+_WORD = Axis("word", 2)
+
+
+def transpose(
+    builder: Builder, source: Panel, frame: Frame, *, into: Panel | None = None, finite: bool = False, unroll: int = 1
+) -> Panel:
+    """The values of `source` over `frame.box`, across `frame.lanes`, which share no axis with its own.
+
+    Some chips transpose by a product with the identity, which spreads Inf and NaN. `finite` promises there are none.
+    """
+    old, new, dtype = source.lanes, frame.lanes, source.dtype
+    free = (*(axis for axis in old if axis not in frame.free), *frame.free)
+    result = into or builder.panel("turned", dtype, frame._replace(free=free))
+    turn = Turn.TENSOR if finite and dtype.bytes > 1 else turn_for(dtype, old, new, builder.target)
+    if turn is Turn.WORDS and dtype.bytes == 4 and 2 * max(source.buffer.size, result.buffer.size) > PATTERN_STRIDE_MAX:
+        turn = Turn.SQUARES
+    if turn is Turn.WORDS:
+        words = _as_words(result)
+        _by_tiles(builder, words, _as_words(source), frame.box | box_of({_WORD} & words.box.keys()), turn, unroll)
+    else:
+        _by_tiles(builder, result, source, frame.box, turn, unroll)
+    return result
+
+
+def _as_words(panel: Panel) -> Panel:
+    """The same bits as small unsigned integers, which float32 holds exactly."""
+    if panel.dtype.bytes < 4:
+        return panel._replace(dtype=DType.U8 if panel.dtype.bytes == 1 else DType.U16)
+    strides = {axis: 2 * stride for axis, stride in panel.strides.items()} | {_WORD: 1}
+    return panel._replace(dtype=DType.U16, box=panel.box | box_of([_WORD]), strides=strides, offset=panel.offset * 2)
+
+
+def _by_tiles(builder: Builder, result: Panel, source: Panel, box: Box, turn: Turn, unroll: int) -> None:
+    old, new = source.lanes, result.lanes
+    keeps_type = turn is Turn.SQUARES or (turn is Turn.TENSOR and builder.target.exact_tensor_transpose)
+    landing_type = source.dtype if keeps_type else DType.F32
+    memory = Memory.SBUF if turn is Turn.SQUARES else Memory.PSUM
+
+    # Several tiles land side by side, since leaving PSUM has a cost for each instruction.
+    tile = {axis: (old | new).get(axis, 1) for axis in sorted(box, key=lambda axis: -result.strides.get(axis, 0))}
+    tile_bytes = landing_type.bytes * volume(old)
+    room = PSUM_BANK_BYTES // tile_bytes if tile_bytes % 4 == 0 else 1
+    if turn is Turn.WORDS:
+        room = min(room, PSUM_BANK_BYTES // (landing_type.bytes * volume(new)))
+    group = dict(tile)
+    for axis in [axis for axis in reversed(tile) if box[axis].size >= 2 * tile[axis]][:2]:
+        count = min(room, box[axis].size // tile[axis])
+        group[axis] *= count
+        room //= count
+    for part in builder.cover(box, group, units=tile, unroll=unroll):
+        departing = source
+        if turn is Turn.WORDS:
+            departing = builder.panel("words", DType.F32, Frame(part, old, tuple(new)))
+            builder.copy(departing, source, part)
+        landing = builder.panel("landing", landing_type, Frame(part, new, tuple(old)), memory)
+        for one in builder.cover(part, tile):
+            src = _in_one_line(builder, departing, Frame(one, old, tuple(new)))
+            dst = landing.access(Frame(one, new, tuple(old)))
+            if turn is Turn.SQUARES:
+                _by_squares(builder, dst, src)
+            else:
+                builder.emit(Transpose(Engine.TENSOR, dst, src))
+        builder.copy(result, landing, part)
+
+
+def _in_one_line(builder: Builder, source: Panel, frame: Frame) -> Access:
+    """The Tensor engine's stationary operand has a single free dimension."""
+    dims = coalesce(source.dims(frame))
+    if len(dims) > 1 or (dims and dims[0][0] == 0):
+        line = builder.panel("line", source.dtype, frame)
+        builder.copy(line, source, frame.box)
+        source = line
+    return source.access(frame)
+
+
+def _by_squares(builder: Builder, dst: Access, src: Access) -> None:
+    rows, columns = Axis("rows", src.partitions), Axis("columns", dst.partitions)
+
+    def square(access: Access, across: Span, along: Span) -> Access:
+        ((stride, _),) = access.dims
+        return access._replace(
+            offset=access.offset + along.start * stride,
+            dims=((stride, along.size),),
+            partitions=across.size,
+            first_partition=across.start,
+        )
+
+    box = {axis: Span(ZERO, axis.extent) for axis in (rows, columns)}
+    for part in builder.cover(box, dict.fromkeys(box, VECTOR_TRANSPOSE_MAX)):
+        row, column = part[rows], part[columns]
+        builder.emit(Transpose(Engine.VECTOR, square(dst, column, row), square(src, row, column)))

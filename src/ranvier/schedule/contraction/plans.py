@@ -1,0 +1,275 @@
+"""Proposes which operand of a contraction is stationary, which stays resident, and how large their blocks are."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ranvier.base.affine import Affine, ceil_div
+from ranvier.base.dtypes import DType
+from ranvier.kernel.ir import Axis, Contract, Kernel, Load
+from ranvier.schedule.builder.evaluate import is_small
+from ranvier.schedule.contraction import ContractionPlan
+from ranvier.schedule.cost import Cost, pass_ns, product_ns
+from ranvier.schedule.estimate import (
+    STEPS_IN_A_PASS,
+    applied,
+    block_cost,
+    duration,
+    fetch_cost,
+    fetched,
+    staging_cost,
+)
+from ranvier.schedule.plan import Budget
+from ranvier.schedule.seats import seated_lanes
+from ranvier.schedule.tiles import Lanes, Sizes, by_stride, extents, fill, ladder, pick_lanes, tile_count, volume
+from ranvier.target import PARTITIONS
+
+NEAR_THE_FLOOR = 1.15
+"""The search for a depth ends at a plan that takes no more than this many times its matmuls' own time."""
+SHALLOW_SUM = 8 * PARTITIONS
+OPERAND_ROOM = 0.6
+"""The most of SBUF that a block of one operand may take."""
+SMALL_LOAD_SHARE = 0.1
+"""A small load of the epilogue is hoisted, so about one block in ten pays for it."""
+INTERLEAVED_EXTENT = 16
+
+
+def main_index(kernel: Kernel, number: int) -> Affine | None:
+    """The index of the largest tensor beneath a value whose order in HBM is not ours to choose."""
+    ops = [kernel.values[source].op for source in kernel.reach(number)]
+    indices = [op.index for op in ops if isinstance(op, Load) and not kernel.operands[op.operand].packable]
+    return max(indices, key=lambda index: volume(extents(index.terms)), default=None)
+
+
+def matmuls_ns(sizes: Sizes, depth: Lanes, lanes: Lanes, free: Sizes, dtype: DType, budget: Budget) -> float:
+    """For all of `sizes`, given the axes that lie across partitions on either side, and the moving tile."""
+    columns = {axis: sizes[axis] for axis in free}
+    width = volume(columns) // tile_count(columns, free)
+    each = product_ns(volume(depth), volume(lanes), width, budget.target, fp32=dtype is DType.F32 and not budget.tfloat)
+    return each * tile_count(sizes, depth | lanes | free)
+
+
+def searches(kernel: Kernel, budget: Budget) -> list["Search"]:
+    """One for each choice of what lies on the partitions."""
+    (number,) = kernel.reductions
+    op, args, _ = kernel.values[number]
+    assert isinstance(op, Contract)
+    indices = [main_index(kernel, arg) or Affine() for arg in args]
+    deep = [axis for axis in op.over if axis not in kernel.window_axes]
+    order = by_stride(deep, max(indices, key=lambda index: volume(extents(index.terms))))
+    depths = [fill(order[first:], extents(order), PARTITIONS, balanced=False) for first in range(max(1, len(order)))]
+    fewest = min(tile_count(extents(order), depth) for depth in depths)
+    depths = [depth for depth in depths if tile_count(extents(order), depth) <= 4 * fewest][: 1 + budget.optlevel]
+    return [
+        Search(kernel, budget, (stationary, moving), depth, order, lanes)
+        for stationary, moving in (args, args[::-1])
+        if all(axis in op.over or axis not in kernel.window_axes for axis in kernel.axes_of[stationary])
+        for lanes in _lane_choices(kernel, _own_axes(kernel, stationary, moving))
+        for depth in with_seated(kernel, depths, deep)
+    ]
+
+
+def propose(kernel: Kernel, budget: Budget) -> Iterator[ContractionPlan]:
+    best = math.inf
+    for search in sorted(searches(kernel, budget), key=lambda search: search.work.tensor_ns):
+        if duration(search.work) < best:
+            plans = sorted(search.plans(), key=lambda plan: plan.estimated_ns)[:4]
+            best = min([best, *(plan.estimated_ns for plan in plans)])
+            yield from plans
+
+
+def with_seated(kernel: Kernel, choices: list[Lanes], axes: list[Axis]) -> list[Lanes]:
+    """`choices`, and the lanes among `axes` that some operand in SBUF already has."""
+    seated = [lanes for lanes in seated_lanes(kernel) if lanes and all(axis in axes for axis in lanes)]
+    return [dict(items) for items in dict.fromkeys(tuple(lanes.items()) for lanes in (*seated, *choices))]
+
+
+def _own_axes(kernel: Kernel, operand: int, other: int) -> list[Axis]:
+    """The output's axes that only `operand` varies along, innermost in memory first."""
+    mine, theirs = kernel.axes_of[operand], kernel.axes_of[other]
+    return by_stride([axis for axis in kernel.axes if axis in mine and axis not in theirs], kernel.stores[-1].index)
+
+
+def _lane_choices(kernel: Kernel, own: list[Axis]) -> list[Lanes]:
+    """Short inner axes may be better walked than spread, where the output interleaves them with the other side's."""
+    inner, outer = pick_lanes(own, extents(own)), pick_lanes(own[::-1], extents(own))
+    interleaved = outer.keys() != inner.keys() and own[0].extent < INTERLEAVED_EXTENT
+    return with_seated(kernel, [inner, outer] if interleaved else [inner], own)
+
+
+def _interleaves(index: Affine, batch: list[Axis], others: list[Axis]) -> bool:
+    """Whether a batch axis lies inside the matrices in memory, so that small blocks of them gain by spanning it."""
+    return bool(batch and others) and index.terms[batch[0]] < max(index.terms[axis] for axis in others)
+
+
+def _passes(kernel: Kernel, steps: list[int], free: Sizes) -> int:
+    """Instructions to take a tile out of PSUM. A step whose operands both vary along it needs one to itself."""
+    tiles = 0
+    for step in steps:
+        varying = [arg for arg in kernel.values[step].args if any(axis in free for axis in kernel.axes_of[arg])]
+        tiles += len(varying) > 1
+    return max(1, tiles + ceil_div(len(steps) - tiles, STEPS_IN_A_PASS))
+
+
+class _Side(NamedTuple):
+    """A block of one operand."""
+
+    sizes: Sizes
+    count: int  # type: ignore[assignment]
+    cost: Cost
+
+
+class Search:
+    """Block sizes, for one choice of what lies on the partitions."""
+
+    def __init__(
+        self, kernel: Kernel, budget: Budget, operands: tuple[int, int], depth: Lanes, deep: list[Axis], lanes: Lanes
+    ) -> None:
+        self.kernel, self.budget, self.operands = kernel, budget, operands
+        self.depth, self.deep, self.lanes = depth, deep, lanes
+        op = kernel.values[kernel.reductions[0]].op
+        assert isinstance(op, Contract)
+        self.summed = extents(op.over)
+        stationary, moving = operands
+        mine, theirs = kernel.axes_of[stationary], kernel.axes_of[moving]
+        self.own = _own_axes(kernel, stationary, moving), _own_axes(kernel, moving, stationary)
+        shared = [axis for axis in kernel.axes if (axis in mine) == (axis in theirs)]
+        self.batch = by_stride(shared, kernel.stores[-1].index)
+        self.free = fill(self.own[1], extents(self.own[1]), budget.target.matmul_moving_max)
+        self.tile = self.lanes | self.free
+        results = [store.value for store in kernel.stores]
+        self.loads = fetched(kernel, results)
+        self.passes = _passes(kernel, applied(kernel, results), self.free)
+        everything = extents(kernel.axes)
+        self.eviction = Cost(vector_ns=tile_count(everything, self.tile) * pass_ns(volume(self.free), budget.target))
+        tensor_ns = matmuls_ns(everything | self.summed, depth, lanes, self.free, kernel.values[moving].dtype, budget)
+        self.work = Cost(tensor_ns=tensor_ns).plus(self.eviction, self.passes)
+        self._outputs: dict[tuple[int, ...], Cost] = {}
+
+    @property
+    def fill(self) -> int:
+        """How much of the array one matmul uses."""
+        return volume(self.depth) * max(volume(self.lanes), volume(self.free))
+
+    def sketch(self) -> Cost:
+        """As if one block held everything."""
+        everything = extents(self.kernel.axes)
+        cost = self.work.plus(block_cost(self.kernel, self.loads, everything, self.lanes, self.budget))
+        for operand in self.operands:
+            cost = cost.plus(staging_cost(self.kernel, operand, everything | self.summed, self.depth, self.budget))
+        return cost
+
+    def plans(self) -> Iterator[ContractionPlan]:
+        """Whole sums where they fit, since a partial sum costs Vector a pass. Otherwise the deepest blocks that do."""
+        found = 0
+        for summed in reversed(ladder(self.deep, self.depth)):
+            plans = list(self._with_depth(self.summed | summed))
+            yield from plans
+            if plans:
+                found += 1
+                good_enough = min(plan.estimated_ns for plan in plans) < NEAR_THE_FLOOR * duration(self.work)
+                if good_enough or found > self.budget.optlevel or volume(summed) <= SHALLOW_SUM:
+                    return
+
+    def _sides(self, side: int, shared: Sizes, blocks: list[Sizes]) -> list[_Side]:
+        sides = []
+        for sizes in blocks:
+            cost = staging_cost(self.kernel, self.operands[side], shared | sizes, self.depth, self.budget)
+            if cost.room > self.budget.sbuf_bytes * OPERAND_ROOM:
+                break
+            sides.append(_Side(sizes, tile_count(extents(sizes), sizes), cost))
+        return sides
+
+    def _with_depth(self, summed: Sizes) -> Iterator[ContractionPlan]:
+        ladders = [ladder(own, self.tile) for own in self.own]
+        scattered = _interleaves(self.kernel.stores[-1].index, self.batch, [*self.own[0], *self.own[1]])
+        for rung, batch in enumerate(ladder(self.batch, {})):
+            options = [
+                self._sides(side, summed | batch, blocks[-1:] if rung and not scattered else blocks)
+                for side, blocks in enumerate(ladders)
+            ]
+            pairs = [
+                pair
+                for one, other in itertools.product(*options)
+                if one.cost.room + other.cost.room < self.budget.sbuf_bytes
+                for pair in ((one, other), (other, one))
+            ]
+            if not pairs:
+                return
+            # The output's cost only adds, so a pair that is already slower without it need not be priced.
+            bounds = [self._price(batch, summed, *pair, Cost())[0] for pair in pairs]
+            best = math.inf
+            for bound, (resident, sweeping) in sorted(zip(bounds, pairs, strict=True), key=lambda each: each[0]):
+                if bound >= best:
+                    break
+                block = dict(reversed((sweeping.sizes | resident.sizes | batch).items()))
+                time, sweep = self._price(batch, summed, resident, sweeping, self._output(block))
+                if time < best:
+                    best = time
+                    yield ContractionPlan(
+                        kernel=self.kernel,
+                        stationary=self.operands[0],
+                        moving=self.operands[1],
+                        depth=self.depth,
+                        lanes=self.lanes,
+                        free=self.free,
+                        item=block | sweep,
+                        block=block,
+                        summed_block=summed,
+                        estimated_ns=time,
+                    )
+
+    def _output(self, block: Sizes) -> Cost:
+        kernel, key = self.kernel, tuple(block[axis] for axis in self.kernel.axes)
+        if key not in self._outputs:
+            cost = block_cost(kernel, (), block, self.lanes, self.budget)
+            cost = cost.plus(Cost(sbuf_bytes=DType.F32.bytes * volume(self.free) * self.passes))
+            for number in self.loads:
+                share = SMALL_LOAD_SHARE if is_small(kernel.axes_of[number], extents(kernel.axes), self.lanes) else 1
+                cost = cost.plus(fetch_cost(kernel, number, block, self.lanes, self.budget), share)
+            self._outputs[key] = cost
+        return self._outputs[key]
+
+    def _price(
+        self, batch: Sizes, summed: Sizes, resident: _Side, sweeping: _Side, output: Cost
+    ) -> tuple[float, Sizes]:
+        """The time of a plan, and how much of the sweep one point of its grid takes."""
+        budget = self.budget
+        rounds = tile_count(self.summed, summed)
+        tiles = tile_count(batch | resident.sizes | sweeping.sizes, self.tile)
+        length = tiles * (tile_count(summed, self.depth) + 2 * self.passes)
+        length += output.instructions + sweeping.cost.instructions
+        partial_sums = DType.F32.bytes * tiles * volume(self.free) if rounds > 1 else 0
+        spare = budget.sbuf_bytes - resident.cost.room - sweeping.cost.room - output.room - partial_sums
+        allowance = budget.block_instructions - resident.cost.instructions
+        if spare < 0 or length > allowance:
+            return math.inf, {}
+
+        counts = {axis: ceil_div(axis.extent, size) for axis, size in sweeping.sizes.items()}
+        together = fill(list(counts), counts, allowance // length if rounds == 1 else 1, len(counts))
+        outer = tile_count(extents(batch), batch) * resident.count
+        points, blocks = outer * tile_count(counts, together), outer * sweeping.count
+        hoisted = rounds == 1 and outer == resident.count
+        streams = (
+            (output, blocks),
+            (sweeping.cost, 1 if hoisted and sweeping.count == 1 else blocks * rounds),
+            (resident.cost, 1 if hoisted and resident.count == 1 else points * rounds),
+        )
+        total = self.work.plus(self.eviction, rounds) if rounds > 1 else self.work
+        waiting = 0.0
+        for cost, times in streams:
+            total = total.plus(cost, times)
+            waiting += cost.serial_ns
+            if times > 1 and cost.sbuf_bytes:
+                waiting += (times - 1) * _stall_ns(cost, spare, budget)
+                spare = max(0, spare - cost.sbuf_bytes)
+        sweep = {axis: min(axis.extent, size * together.get(axis, 1)) for axis, size in sweeping.sizes.items()}
+        return duration(total) + waiting, sweep
+
+
+def _stall_ns(block: Cost, spare: int, budget: Budget) -> float:
+    """What the matmuls wait for the next block, which can only move meanwhile if it has room of its own."""
+    if block.sbuf_bytes <= spare:
+        return 0
+    return block.dma_ns + budget.target.dma_latency_ns if block.dma_ns else block.serial_ns

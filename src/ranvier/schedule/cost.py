@@ -1,0 +1,81 @@
+"""The currency in which plans are priced, and the price of one instruction in it."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import lru_cache
+
+from ranvier.schedule.plan import Budget
+from ranvier.target import PARTITIONS, Target, cycles
+
+
+@dataclass(slots=True)
+class Cost:
+    dma_ns: float = 0
+    tensor_ns: float = 0
+    vector_ns: float = 0
+    """Of the work that Vector and Scalar share, were Vector to do it all."""
+    sbuf_bytes: int = 0
+    fetched_bytes: int = 0
+    """Room for weights that are loaded ahead, and so never need a second buffer."""
+    instructions: int = 0
+
+    def plus(self, other: Cost, times: float = 1) -> Cost:
+        """The time of `other` is spent `times` over; its room and its instructions are counted once."""
+        return Cost(
+            self.dma_ns + other.dma_ns * times,
+            self.tensor_ns + other.tensor_ns * times,
+            self.vector_ns + other.vector_ns * times,
+            self.sbuf_bytes + other.sbuf_bytes,
+            self.fetched_bytes + other.fetched_bytes,
+            self.instructions + other.instructions,
+        )
+
+    @property
+    def room(self) -> int:
+        return self.sbuf_bytes + self.fetched_bytes
+
+    @property
+    def serial_ns(self) -> float:
+        """Its time if nothing overlaps."""
+        return self.dma_ns + self.tensor_ns + self.vector_ns
+
+
+IMPOSSIBLE = Cost(dma_ns=math.inf)
+
+
+@lru_cache(maxsize=4096)
+def pass_ns(elements: int, target: Target, *, narrow: bool = False) -> float:
+    """One Vector instruction over this many elements of each partition, from PSUM or else between 16-bit tiles."""
+    tiles = (cycles.Tile("bfloat16"),) * 2 if narrow else (cycles.Tile("float32"), cycles.Tile("float32", in_psum=True))
+    return cycles.stream_ns(cycles.Stream("tensor_copy", "vector", elements, tiles), target)
+
+
+@lru_cache(maxsize=4096)
+def product_ns(depth: int, rows: int, columns: int, target: Target, *, fp32: bool, transpose: bool = False) -> float:
+    return cycles.product_ns(cycles.Product(depth, rows, columns, fp32, transpose), target)
+
+
+def transfers_ns(
+    partitions: int, runs: int, run_bytes: int, transfers: int, budget: Budget, *, storing: bool = False
+) -> float:
+    """`runs` are those of one partition, in all the transfers together."""
+    transfer = cycles.Transfer(partitions, runs, run_bytes, reads_hbm=not storing, writes_hbm=storing)
+    moving = cycles.transfer_occupancy(transfer, budget.target).ns(budget.cores)
+    return max(moving, transfers * budget.target.dma_issue_ns)
+
+
+def exchange_ns(size: int, target: Target) -> float:
+    """For the cores to swap this many bytes of SBUF."""
+    moving = cycles.Transfer(PARTITIONS, 1, size // PARTITIONS, reads_hbm=False)
+    return target.dma_latency_ns + cycles.transfer_occupancy(moving, target).ns()
+
+
+def barrier_ns(target: Target) -> float:
+    return target.costs.core_barrier_ns
+
+
+def round_trip_ns(size: int, target: Target) -> float:
+    """For this many bytes to go to HBM and come back."""
+    return 2 * exchange_ns(size, target)

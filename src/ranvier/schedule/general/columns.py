@@ -1,0 +1,200 @@
+"""Norms whose rows run down the partitions, as a matmul leaves them and as the next one wants them.
+
+A product with ones sums each row, and gives that sum to every partition. Nothing is transposed, and a scale or an
+offset for each feature is one number to a partition.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from ranvier.base.affine import Affine, ceil_div
+from ranvier.base.dtypes import DType
+from ranvier.graph.ops import Fn
+from ranvier.kernel.ir import Apply, Axes, Fold, Index, Kernel, Kind
+from ranvier.machine.ir import Engine, Matmul, Memory, Memset, Piece, whole
+from ranvier.schedule.builder import Builder
+from ranvier.schedule.builder.arithmetic import Arithmetic
+from ranvier.schedule.builder.evaluate import Evaluator
+from ranvier.schedule.builder.transfer import close_store, open_store
+from ranvier.schedule.cost import Cost, pass_ns, product_ns
+from ranvier.schedule.estimate import block_cost, duration
+from ranvier.schedule.general import row_axes
+from ranvier.schedule.general.plans import PIPELINE_DEPTH, STEPS_IN_AN_INSTRUCTION, all_loads
+from ranvier.schedule.operands import Operands
+from ranvier.schedule.plan import Budget
+from ranvier.schedule.seats import seated_lanes
+from ranvier.schedule.tiles import (
+    Box,
+    Frame,
+    Lanes,
+    Panel,
+    Sizes,
+    box_of,
+    by_stride,
+    extents,
+    fill,
+    sizes_text,
+    tile_count,
+    volume,
+)
+from ranvier.target import MATMUL_MOVING_MAX, PARTITIONS, PATTERN_FREE_DIMS, PSUM_ELEMENTS_MAX
+
+_SUMMED_AS_THEY_ARE = (DType.F32, DType.BF16, DType.F16)
+STATISTICS_IN_PSUM_MAX = 2
+
+
+@dataclass(frozen=True)
+class ColumnsPlan:
+    kernel: Kernel
+    lanes: Lanes
+    across: Sizes
+    """The rows that lie side by side in each partition."""
+    estimated_ns: float
+
+    def describe(self) -> str:
+        return f"Rows run down the partitions, {sizes_text(self.across)} side by side, and Tensor sums them."
+
+    def build(self, operands: Operands, budget: Budget) -> list[Piece]:
+        rows, columns = row_axes(self.kernel)
+        builder = Builder(self.kernel, operands, budget, dict.fromkeys(columns, "col") | dict.fromkeys(rows, "row"))
+        evaluator = Evaluator(builder)
+        for block in builder.grid(box_of(rows), {axis: self.across.get(axis, 1) for axis in rows}):
+            _Columns(self, evaluator, block).build()
+        return builder.pieces
+
+
+class _Columns:
+    def __init__(self, plan: ColumnsPlan, evaluator: Evaluator, block: Box) -> None:
+        self.plan, self.kernel, self.evaluator, self.builder = plan, plan.kernel, evaluator, evaluator.builder
+        self.rows, self.columns = row_axes(self.kernel)
+        self.slab = {axis: plan.lanes.get(axis, 1) for axis in self.columns}
+        slabs = tuple(axis for axis in self.columns if self.slab[axis] < axis.extent)
+        self.whole = Frame(block | box_of(self.columns), plan.lanes, (*slabs, *plan.across))
+        self.statistics = self.whole.narrow(self.rows)
+        evaluator.block = self.whole.box
+
+    def build(self) -> None:
+        builder, evaluator, kernel = self.builder, self.evaluator, self.kernel
+        results = [open_store(builder, store, self.whole.box, self.plan.lanes) for store in kernel.stores]
+        spread = self._spread()[:STATISTICS_IN_PSUM_MAX]
+        for number in sorted({*kernel.reductions, *spread}):
+            if number in kernel.reductions:
+                evaluator.bind(number, self.statistics, self._sum(kernel.values[number].args[0]))
+            else:  # Vector takes two operands in one cycle if one of them is in PSUM.
+                panel = builder.panel("statistic", DType.F32, self.statistics, Memory.PSUM)
+                evaluator.write(number, self.statistics, panel)
+                evaluator.supply(number, self.statistics, panel)
+        for store, result in zip(kernel.stores, results, strict=True):
+            body = self._beneath_features(store.value)
+            if body == store.value or tile_count(extents(self.columns), self.slab) > volume(self.plan.across):
+                evaluator.write_store(store, self.whole, result)
+            else:
+                normalised = evaluator.value(body, self.whole)
+                assert isinstance(normalised, Panel)
+                for box in builder.cover(self.whole.box, self.slab):
+                    frame = Frame(box, self.plan.lanes, tuple(self.plan.across))
+                    evaluator.supply(body, frame, normalised)
+                    evaluator.write(store.value, frame, result)
+            close_store(builder, store, result)
+
+    def _varies(self, number: int, axes: Axes) -> bool:
+        return any(axis in axes for axis in self.kernel.axes_of[number])
+
+    def _spread(self) -> list[int]:
+        """The statistics that meet whole rows."""
+        found = []
+        for number, (op, args, _) in enumerate(self.kernel.values):
+            if isinstance(op, Apply) and len(args) == 2 and self._varies(number, self.columns):
+                found += [arg for arg in map(self.evaluator.skip_copies, args) if self._is_statistic(arg)]
+        return list(dict.fromkeys(found))
+
+    def _is_statistic(self, number: int) -> bool:
+        op, args, dtype = self.kernel.values[number]
+        plain = isinstance(op, Apply) and len(args) <= 2 and dtype is DType.F32
+        return (
+            plain
+            and self.evaluator.pinned[number]
+            and self._varies(number, self.rows)
+            and not self._varies(number, self.columns)
+        )
+
+    def _beneath_features(self, number: int) -> int:
+        """The value to which only a scale and an offset for each feature are still to be applied."""
+        op, args, _ = self.kernel.values[number]
+        by_row = [self.evaluator.skip_copies(arg) for arg in args if self._varies(arg, self.rows)]
+        if isinstance(op, Apply) and len(args) == 2 and len(by_row) == 1 and self._varies(by_row[0], self.columns):
+            return self._beneath_features(by_row[0])
+        return number
+
+    def _sum(self, number: int) -> Panel:
+        builder, lanes = self.builder, self.plan.lanes
+        terms = self.evaluator.value(number, self.whole)
+        if not isinstance(terms, Panel) or terms.dtype not in _SUMMED_AS_THEY_ARE or terms.buffer.memory is Memory.PSUM:
+            terms = Arithmetic(builder, self.whole).typed(terms, DType.F32)
+        dtype, height = terms.dtype, volume(lanes)
+
+        def make_ones() -> Panel:
+            ones = builder.buffer("ones", dtype, height)
+            builder.emit(Memset(Engine.VECTOR, whole(ones, height), 1.0))
+            return Panel(ones, dtype, {}, {}, {})
+
+        ones = whole(builder.once(("ones", dtype), {}, make_ones).buffer, height)
+        total = builder.panel("sum", DType.F32, self.statistics, Memory.PSUM)
+        for box in builder.cover(self.whole.box, self.slab):
+            step = Affine.combine((box[axis].start.exactly_over(tile), 1) for axis, tile in self.slab.items())
+            moving = terms.access(Frame(box, lanes, tuple(self.plan.across)))
+            builder.emit(Matmul(Engine.TENSOR, total.access(self.statistics), ones, moving, step))
+        return total
+
+
+def _arrangements(kernel: Kernel, budget: Budget) -> Iterator[tuple[Lanes, Sizes, Cost]]:
+    """Lanes, the rows side by side, and the cost of one block of those."""
+    if kernel.kind is not Kind.ROWS or not kernel.reductions:
+        return
+    rows, columns = row_axes(kernel)
+    sums = all(op.fn is Fn.ADD and dtype.is_float for op, _, dtype in kernel.values if isinstance(op, Fold))
+    wide = all(axis in store.index.terms for store in kernel.stores for axis in columns)
+    if not (columns and sums and wide) or any(isinstance(value.op, Index) for value in kernel.values):
+        return
+    order, target = by_stride(rows, kernel.stores[-1].index), budget.target
+    along = by_stride(columns, kernel.stores[-1].index)
+    natural = fill(along, extents(along), PARTITIONS, balanced=False)
+    for items in dict.fromkeys(tuple(lanes.items()) for lanes in (*seated_lanes(kernel), natural)):
+        lanes = dict(items)
+        if not lanes or any(axis not in columns or axis.extent % tile for axis, tile in items):
+            continue
+        slabs, dims = tile_count(extents(columns), lanes), sum(lanes.get(axis, 1) < axis.extent for axis in columns)
+        if slabs > PSUM_ELEMENTS_MAX or dims >= PATTERN_FREE_DIMS:
+            continue
+        wanted = max(PARTITIONS, ceil_div(volume(extents(rows)), PIPELINE_DEPTH))
+        most = min(MATMUL_MOVING_MAX, PSUM_ELEMENTS_MAX // slabs)
+        across = fill(
+            order,
+            extents(order),
+            most if 2 * wanted > volume(extents(rows)) else min(most, wanted),
+            PATTERN_FREE_DIMS - dims,
+        )
+        width, height = volume(across), volume(lanes)
+        sizes = dict.fromkeys(rows, 1) | across | extents(columns)
+        cost = block_cost(kernel, all_loads(kernel), sizes, lanes, budget)
+        for number, (op, args, _) in enumerate(kernel.values):
+            if isinstance(op, Fold):
+                each = product_ns(height, height, width, target, fp32=kernel.values[args[0]].dtype.bytes != 2)
+                cost = cost.plus(Cost(tensor_ns=slabs * each, instructions=slabs))
+            elif isinstance(op, Apply):
+                elements = width * (slabs if any(axis in columns for axis in kernel.axes_of[number]) else 1)
+                cost = cost.plus(Cost(vector_ns=pass_ns(elements, target) / STEPS_IN_AN_INSTRUCTION, instructions=1))
+        yield lanes, across, cost
+
+
+def sketches(kernel: Kernel, budget: Budget) -> Iterator[Cost]:
+    for _, across, cost in _arrangements(kernel, budget):
+        yield Cost().plus(cost, tile_count(extents(row_axes(kernel)[0]), across))
+
+
+def propose(kernel: Kernel, budget: Budget) -> Iterator[ColumnsPlan]:
+    for lanes, across, cost in _arrangements(kernel, budget):
+        blocks = tile_count(extents(row_axes(kernel)[0]), across)
+        yield ColumnsPlan(kernel, lanes, across, duration(Cost().plus(cost, blocks)) + cost.dma_ns)

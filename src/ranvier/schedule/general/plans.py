@@ -1,0 +1,205 @@
+"""Proposes tilings for the general lowering."""
+
+import math
+from collections.abc import Iterator
+
+from ranvier.base.affine import Affine, ceil_div
+from ranvier.base.dtypes import DType
+from ranvier.kernel.ir import Apply, Axis, Kernel, Load
+from ranvier.schedule.cost import Cost, pass_ns
+from ranvier.schedule.estimate import block_cost, duration, fetch_cost, fetched, store_cost
+from ranvier.schedule.general import GeneralPlan, Tiling, row_axes
+from ranvier.schedule.plan import Budget
+from ranvier.schedule.seats import seat_of, seated_lanes
+from ranvier.schedule.tiles import Lanes, Sizes, by_stride, doubled, extents, fill, pick_lanes, tile_count, volume
+from ranvier.target import PARTITIONS, PATTERN_FREE_DIMS
+
+TILE_MAX = 2048
+TILE_MIN = 512
+ROW_MAX = 8192
+LONG_ENOUGH = 192
+"""A row this long is worth an instruction to itself. Half as long will do if statistics are applied to it."""
+PIPELINE_DEPTH = 4
+STEPS_IN_AN_INSTRUCTION = 1.5
+COMBINING_PASSES = 3
+"""Only Vector combines two whole tiles, and at half its speed."""
+SHORT_ROW = 16
+WELL_FILLED = 0.8
+"""With fewer of the partitions in use, a long axis is cut up to fill them."""
+NO_SECOND_BUFFER = 1.6
+"""How much slower a plan is if the next block cannot load while this one is worked on."""
+WORTH_GROWING = 0.97
+
+
+def propose(kernel: Kernel, budget: Budget) -> Iterator[GeneralPlan]:
+    for tilings in _arrangements(kernel, budget):
+        parts = [_with_blocks(tiling, budget) for tiling in tilings]
+        yield GeneralPlan(tuple(tiling for tiling, _ in parts), sum(time for _, time in parts))
+
+
+def sketches(kernel: Kernel, budget: Budget) -> Iterator[Cost]:
+    """As if one block held everything."""
+    for tilings in _arrangements(kernel, budget):
+        cost = Cost()
+        for tiling in tilings:
+            part = tiling.kernel
+            everything = extents(axis for axes in row_axes(part) for axis in axes)
+            cost = cost.plus(_work(tiling, budget)).plus(
+                block_cost(part, all_loads(part), everything, tiling.lanes, budget)
+            )
+        yield cost
+
+
+def all_loads(kernel: Kernel) -> list[int]:
+    reduced = [arg for number in kernel.reductions for arg in kernel.values[number].args]
+    return fetched(kernel, [*reduced, *(store.value for store in kernel.stores)])
+
+
+def _arrangements(kernel: Kernel, budget: Budget) -> Iterator[list[Tiling]]:
+    """One for each order in which the large operands lie, and each way to walk a row."""
+    rows, columns = row_axes(kernel)
+    indices = [
+        op.index for op, _, _ in kernel.values if isinstance(op, Load) and not kernel.operands[op.operand].packable
+    ]
+    positions = {inner: position for halo in kernel.halos for inner, position in halo.positions}
+    indices = [index.substitute(positions) for index in indices]
+    indices = sorted([kernel.stores[-1].index, *indices], key=lambda index: -volume(extents(index.terms)))
+    large = [index for index in indices if 4 * volume(extents(index.terms)) >= volume(extents(rows))]
+    column_order = by_stride(columns, indices[0])
+    stored = by_stride(rows, kernel.stores[-1].index)
+    orders = dict.fromkeys(tuple(by_stride(stored, index)) for index in large)
+    walks = [column_order]
+    if columns:
+        contiguous = abs(indices[0].terms.get(column_order[0], 0)) == 1
+        if kernel.halos or volume(extents(columns)) <= SHORT_ROW or not contiguous:
+            walks.append([])
+    for walk in walks:
+        for lanes in seated_lanes(kernel):
+            if all(axis in rows for axis in lanes):
+                yield list(_tilings(kernel, stored, walk, budget, lanes))
+        for order in list(orders)[: budget.optlevel]:
+            yield list(_tilings(kernel, list(order), walk, budget))
+
+
+def _live_tiles(kernel: Kernel) -> int:
+    """About how many results of instructions are alive at once."""
+    last_use = {arg: number for number, value in enumerate(kernel.values) for arg in value.args}
+    computed = [number for number, value in enumerate(kernel.values) if isinstance(value.op, Apply)]
+    return 1 + max((sum(early <= now < last_use.get(early, 0) for early in computed) for now in computed), default=0)
+
+
+def _tilings(
+    kernel: Kernel, order: list[Axis], walk: list[Axis], budget: Budget, lanes: Lanes | None = None
+) -> Iterator[Tiling]:
+    """Tilings that together cover the kernel. `order` has the row axes, innermost in memory first."""
+    room = max(1, budget.sbuf_bytes // (DType.F32.bytes * (_live_tiles(kernel) + 2 * len(kernel.operands))))
+    along = fill(walk, extents(walk), min(ROW_MAX, room))
+    sliding = [axis for axis in order if axis in kernel.window_axes]
+    order = sliding + [axis for axis in order if axis not in sliding]
+    long_enough = LONG_ENOUGH // 2 if len(kernel.axes) > len(order) else LONG_ENOUGH
+    if volume(along) >= long_enough:
+        size = volume(along)
+    elif lanes is not None:
+        size = min(room, TILE_MAX)
+    else:
+        per_partition = ceil_div(volume(extents(order)) * volume(along), PARTITIONS)
+        size = min(room, TILE_MAX, max(per_partition // PIPELINE_DEPTH, min(per_partition, TILE_MIN), LONG_ENOUGH // 2))
+    if sliding:
+        size = max(size, min(room, TILE_MIN))
+    unspread = [axis for axis in order if axis not in (lanes or ())]
+    across = fill(unspread, extents(order), size // volume(along), PATTERN_FREE_DIMS - len(along))
+    if lanes is None:
+        others = [axis for axis in order if axis not in across and axis not in sliding]
+        lanes = pick_lanes(others, extents(others))
+        edge = next(iter(across), None)
+        filled = volume(extents(others)) / (PARTITIONS * tile_count(extents(others), lanes))
+        if (
+            edge
+            and edge not in sliding
+            and across[edge] < edge.extent
+            and filled < WELL_FILLED
+            and not seated_lanes(kernel)
+        ):
+            place = order.index(edge)
+            for part, axes in _split(kernel, edge, across[edge]):
+                yield from _tilings(part, [*order[:place], *axes, *order[place + 1 :]], walk, budget)
+            return
+    tile = lanes | across
+    yield Tiling(kernel, lanes, across, along, {axis: tile.get(axis, 1) for axis in reversed(order)}, resident=False)
+
+
+def _split(kernel: Kernel, axis: Axis, limit: int) -> Iterator[tuple[Kernel, list[Axis]]]:
+    """Cuts `axis` into runs of at most `limit`, whose numbers can then lie across partitions."""
+    inner = next((size for size in range(limit, limit // 2, -1) if axis.extent % size == 0), limit)
+    count, rest = divmod(axis.extent, inner)
+    low, high = Axis(axis.name + "a", inner), Axis(axis.name + "b", count)
+    yield kernel.substitute({axis: Affine.of(high, inner) + Affine.of(low)}), [a for a in (low, high) if a.extent > 1]
+    if rest:
+        tail = Axis(axis.name + "c", rest)
+        yield kernel.substitute({axis: Affine.of(tail) + count * inner}), [tail] if rest > 1 else []
+
+
+def _work(tiling: Tiling, budget: Budget) -> Cost:
+    """The arithmetic of the whole kernel."""
+    kernel, tile = tiling.kernel, tiling.lanes | tiling.across | tiling.along
+    rows, columns = row_axes(kernel)
+    work = Cost()
+    for number, value in enumerate(kernel.values):
+        reduces = number in kernel.reductions
+        if reduces or isinstance(value.op, Apply):
+            axes = (*rows, *columns) if reduces else kernel.axes_of[number]
+            count = tile_count(extents((*rows, *axes)), tile) * max(1, len(value.args) - 1)
+            elements = volume({axis: size for axis, size in tile.items() if axis in axes and axis not in tiling.lanes})
+            if reduces and not tiling.along:
+                each = pass_ns(COMBINING_PASSES * elements, budget.target)
+            else:
+                each = pass_ns(elements, budget.target) / STEPS_IN_AN_INSTRUCTION
+            work = work.plus(Cost(vector_ns=count * each, instructions=count))
+    return work
+
+
+def _with_blocks(tiling: Tiling, budget: Budget) -> tuple[Tiling, float]:
+    """Grows the block, an axis at a time, for as long as longer DMAs pay."""
+    kernel, lanes = tiling.kernel, tiling.lanes
+    rows, columns = row_axes(kernel)
+    tile = lanes | tiling.across | tiling.along
+    everything, loads, work = extents((*rows, *columns)), all_loads(kernel), _work(tiling, budget)
+    temporaries = DType.F32.bytes * _live_tiles(kernel) * volume(tiling.across | tiling.along)
+
+    def price(block: Sizes, resident: bool) -> float:
+        sizes = block | (extents(columns) if resident else {axis: tile.get(axis, 1) for axis in columns})
+        points, moves = tile_count(extents(rows), block), tile_count(everything, sizes)
+        rounds = 1 if resident else max(1, len(kernel.reductions) + (len(kernel.axes) > len(rows)))
+        total, first = Cost(vector_ns=work.vector_ns), Cost()
+        for number in loads:
+            cost = fetch_cost(kernel, number, sizes, lanes, budget)
+            hoisted = all(sizes[axis] == axis.extent for axis in kernel.axes_of[number])
+            total, first = total.plus(cost, 1 if hoisted else moves * rounds), first.plus(cost)
+        for store in kernel.stores:
+            cost = store_cost(kernel, store, sizes, lanes, budget)
+            total = total.plus(cost, moves if len(store.index.terms) > len(rows) else points)
+            first = first.plus(cost)
+        spare = budget.sbuf_bytes - total.room - temporaries
+        if (
+            spare < 0
+            or total.instructions + (work.instructions / points if resident else 0) > budget.block_instructions
+        ):
+            return math.inf
+        return (duration(total) + first.dma_ns) * (NO_SECOND_BUFFER if total.sbuf_bytes > spare else 1)
+
+    block = tiling.block
+    for seat in filter(None, (seat_of(kernel, store) for store in kernel.stores)):
+        for axis in seat.lanes.keys() & block.keys():
+            if not seat.covers_whole_tiles(axis, block[axis]):
+                block = block | {axis: min(axis.extent, math.lcm(block[axis], seat.lanes[axis]))}
+    time = price(block, resident=True)
+    resident = bool(kernel.halos) or time < math.inf
+    if not resident:
+        time = price(block, resident=False)
+    while resident:
+        larger = [doubled(block, axis, tile) for axis, size in block.items() if size < axis.extent]
+        best_time, best = min(((price(b, True), b) for b in larger), key=lambda pair: pair[0], default=(time, block))
+        if not best_time < WORTH_GROWING * time:
+            break
+        time, block = best_time, best
+    return Tiling(kernel, lanes, tiling.across, tiling.along, block, resident), time

@@ -1,0 +1,65 @@
+"""The form in which a weight is stored: an image of the tile that would hold all of it.
+
+The form depends on which axes lie across the partitions, and on nothing else of a plan. A matmul's weight always has
+its summed axis there, so every batch size and length shares one copy.
+"""
+
+from typing import NamedTuple
+
+from ranvier.base.affine import Affine, ceil_div, coalesce
+from ranvier.kernel.ir import Axis, Kernel, Reference
+from ranvier.machine.code import Packing
+from ranvier.machine.ir import CORE
+from ranvier.schedule.tiles import Lanes, Sizes, extents, strides_in, tile_count, volume
+from ranvier.target import PARTITIONS
+
+
+class Image(NamedTuple):
+    packing: Packing
+    order: tuple[Axis, ...]
+    """The axes along a partition, outermost first. A lane axis here walks over its tiles."""
+    strides: Sizes
+    core_step: int
+    partition_strides: Sizes
+    size: int
+    columns: int
+    """The elements that one core loads into each partition."""
+
+    def run(self, sizes: Sizes, lanes: Lanes) -> int:
+        """How many elements of a block of these sizes are contiguous."""
+        run = 1
+        for axis in reversed(self.order):
+            if self.strides[axis] == run:
+                run *= ceil_div(sizes[axis], lanes.get(axis, 1))
+        return run
+
+
+def image_of(kernel: Kernel, load: Reference, lanes: Lanes) -> Image:
+    """Strips of features are outermost, then what is summed, then the features of one strip."""
+    steps = (load.index + Affine.of(CORE, load.core_step)).terms
+    held = {axis: tile for axis, tile in lanes.items() if axis in steps}
+    free = sorted((axis for axis in steps if axis not in held), key=lambda axis: -abs(steps[axis]))
+    strips = [axis for axis in free if axis in kernel.axes or axis == CORE]
+    summed = [axis for axis in free if axis not in strips]
+    features: list[Axis] = []
+    while strips and strips[-1] != CORE and (not features or volume(extents([*features, strips[-1]])) <= PARTITIONS):
+        features.insert(0, strips.pop())
+    spanning = [axis for axis, tile in held.items() if tile < axis.extent]
+    order = [*strips, *spanning, *summed, *features]
+    strides, length = strides_in(order, extents(order), held)
+
+    partition_strides, size = {}, length
+    for axis in reversed(held):
+        partition_strides[axis] = size
+        size *= held[axis]
+    across = [(steps[axis], tile) for axis, tile in held.items()]
+    along = [(steps[axis] * held.get(axis, 1), ceil_div(axis.extent, held.get(axis, 1))) for axis in order]
+    if spanning and spanning[0].extent % held[spanning[0]]:
+        place = len(across) + len(strips)
+        dims = [(steps[spanning[0]], spanning[0].extent), *across[1:], *along[: len(strips)], *along[len(strips) + 1 :]]
+        packing = Packing(load.index.constant, tuple(dims), held[spanning[0]], place)
+    else:
+        packing = Packing(load.index.constant, tuple(coalesce(across + along)))
+    mine = tuple(axis for axis in order if axis != CORE)
+    core_step = strides.pop(CORE, 0)
+    return Image(packing, mine, strides, core_step, partition_strides, size, tile_count(extents(mine), held))
