@@ -6,7 +6,7 @@ from ranvier.cli.explain import catalogue
 from tests.support.command import ranvier
 
 ROOT = Path(__file__).parents[2]
-TAKES_A_CODE = re.compile(r".*(Error|Doubt|Fault|Origin|__init__)")
+TAKES_A_CODE = re.compile(r".*(Error|Doubt|Fault|Origin|Refusal|__init__)")
 CODE = re.compile(r"[a-z0-9]+(-[a-z0-9]+)*")
 
 

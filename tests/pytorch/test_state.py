@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import ranvier.torch
-from ranvier import InputError, Notice
+from ranvier import InputError
 from ranvier.torch import BucketModelConfig, Example
 from tests.pytorch.support import assert_same
 
