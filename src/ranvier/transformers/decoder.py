@@ -1,0 +1,148 @@
+"""Gives the logits of any rows of tokens, by the fewest calls of the compiled steps.
+
+The cache on the device only saves work. Each request names all its tokens, and those that the cache lacks are run
+again, so no order of calls can give one request another's keys.
+"""
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ranvier.errors import notify
+from ranvier.torch import TracedModule
+from ranvier.torch.errors import InputValueError
+from ranvier.transformers.common import lengthened
+
+
+@dataclass(frozen=True, slots=True)
+class Sizes:
+    max_length: int
+    batch_size: int
+    buckets: list[int]
+    """The widths of the prefill entry points, from the narrowest, which is also that of `extend`."""
+    spans: list[int]
+    """How much of the cache each decode entry point reads, from the least. The last reads all of it."""
+    source_length: int | None
+    masks_source: bool
+    counts_padding: bool
+    """Whether padding takes up positions, when the model is given none."""
+
+    @property
+    def can_extend(self) -> bool:
+        return self.max_length > self.buckets[0]
+
+
+@dataclass(frozen=True, slots=True)
+class Rows:
+    """All that the logits depend on."""
+
+    tokens: Tensor
+    positions: Tensor
+    mask: Tensor
+    source: Tensor | None = None
+    source_mask: Tensor | None = None
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Rows":
+        parts: list[Any] = [getattr(self, field.name) for field in fields(self)]
+        return Rows(*(part if part is None else function(part) for part in parts))
+
+    def start_of(self, row: int, count: int) -> list[Tensor]:
+        sources = [part[row] for part in (self.source_mask, self.source) if part is not None]
+        return [part[row, :count] for part in (self.tokens, self.positions, self.mask)] + sources
+
+    def prefill_inputs(self, end: int, width: int) -> tuple[Any, ...]:
+        columns = (lengthened(part[:, :end], width) for part in (self.tokens, self.positions))
+        mask = lengthened(self.mask[:, :end], width, 1)
+        return *columns, mask, torch.tensor([end - 1]), self.source, self.source_mask
+
+    def extend_inputs(self, start: int, end: int, width: int, span: int) -> tuple[Any, ...]:
+        columns = (lengthened(part[:, start:end], width) for part in (self.tokens, self.positions))
+        last = torch.tensor([end - start - 1]) if width > 1 else None
+        return *columns, lengthened(self.mask[:, :end], span, 1), torch.tensor(start), last, self.source_mask
+
+
+def default_positions(mask: Tensor, counts_padding: bool) -> Tensor:
+    return ((torch.ones_like(mask) if counts_padding else mask).cumsum(1) - 1).clamp(min=0)
+
+
+class Decoder:
+    def __init__(self, steps: TracedModule, sizes: Sizes) -> None:
+        self.steps, self.sizes = steps, sizes
+        self._cached: Rows | None = None
+        self._lock = threading.Lock()
+
+    def logits(self, rows: Rows, seen: int, keep: int) -> Tensor:
+        """Of the last `keep` columns. The first `seen` columns were in an earlier request."""
+        (count, length), size = rows.tokens.shape, self.sizes.batch_size
+        if length > self.sizes.max_length:
+            what = "the prompt and the new tokens have reached" if seen else "the prompt has"
+            problem = f"{what} {length} tokens, and the model was loaded with max_length={self.sizes.max_length}"
+            advice = "Lower max_new_tokens" if seen else "Shorten the prompt"
+            raise InputValueError("too-long", f"{problem}. {advice}, or load the model with a larger max_length.")
+        if seen and count > size:
+            notify(
+                f"the cache holds {size} of these {count} sequences, so each new token runs its whole sequence again. "
+                f"Load the model with batch_size={count}, which counts beams too."
+            )
+        results = []
+        with self._lock:
+            for first in range(0, count, size):
+                chosen = torch.arange(first, first + size).clamp(max=count - 1)
+                results.append(self._run(rows.map(lambda part: part[chosen]), seen, keep))  # noqa: B023
+        return torch.cat(results)[:count]
+
+    def _run(self, rows: Rows, seen: int, keep: int) -> Tensor:
+        cached, self._cached = self._cached, None  # It stays unknown if a step fails.
+        order = _find(rows, cached, seen) if cached and seen else None
+        if order is not None and order != sorted(set(order)):
+            self.steps.reorder(torch.tensor(order))
+        done, length = 0 if order is None else seen, rows.tokens.shape[1]
+        results = []
+        for end in range(length - keep + 1, length + 1):  # A step gives one column's logits.
+            while done < end:
+                done, logits = self._step(rows, done, end)
+            results.append(logits)
+        self._cached = rows
+        return torch.cat(results, 1)
+
+    def _step(self, rows: Rows, done: int, end: int) -> tuple[int, Tensor]:
+        """Gives how many columns are in the cache afterwards, and the logits of the last of them."""
+        sizes, chunk = self.sizes, self.sizes.buckets[0]
+        if not done or (end - done > 1 and not sizes.can_extend):
+            # A bucket that is a quarter empty costs about what the chunks after a narrower one would.
+            width = max([chunk, *(width for width in sizes.buckets if 3 * width <= 4 * end)])
+            end = min(end, width)
+            return end, getattr(self.steps, f"prefill_{width}")(*rows.prefill_inputs(end, width))
+        if end - done == 1:
+            span = next(span for span in sizes.spans if span >= end)
+            return end, getattr(self.steps, f"decode_{span}")(*rows.extend_inputs(done, end, 1, span))
+        start = min(done, sizes.max_length - chunk)  # The last chunk steps back, to stay inside the cache.
+        end = min(end, start + chunk)
+        return end, self.steps.extend(*rows.extend_inputs(start, end, chunk, sizes.max_length))
+
+    def save(self, path: Path) -> None:
+        """Empties the cache first, since a prompt could be recovered from it."""
+        with self._lock:
+            self._cached, package = None, self.steps.package
+            for port in package.state:
+                if port.name.startswith(("own.", "cross.")):
+                    package.write_state({port.name: np.zeros(port.shape, port.dtype.numpy)})
+            self.steps.save(path)
+
+
+def _find(rows: Rows, cached: Rows, count: int) -> list[int] | None:
+    """For each row, one in the cache that starts with the same `count` columns: if possible, its own."""
+    order, size = [], len(rows.tokens)
+    for row in range(size):
+        wanted = rows.start_of(row, count)
+        matches = (x for x in (row, *range(size)) if all(map(torch.equal, cached.start_of(x, count), wanted)))
+        if (match := next(matches, None)) is None:
+            return None
+        order.append(match)
+    return order

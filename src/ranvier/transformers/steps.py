@@ -1,0 +1,157 @@
+"""The calls of a generating model that are traced: each is the model's own `forward`, over a cache of fixed size."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from transformers import Cache, EncoderDecoderCache, PreTrainedModel
+from transformers.cache_utils import CacheLayerMixin
+from transformers.modeling_outputs import BaseModelOutput
+
+from ranvier.transformers.common import takes
+
+
+class Store(nn.Module):
+    """One layer's keys and values, as [batch, heads, length, features]. The first that it is given tell their shape."""
+
+    keys: Tensor | None
+    values: Tensor | None
+
+    def __init__(self, length: int) -> None:
+        super().__init__()
+        self.length = length
+        self.register_buffer("keys", None, persistent=False)
+        self.register_buffer("values", None, persistent=False)
+
+    def allocate(self, batch_size: int, keys: Tensor, values: Tensor) -> None:
+        self.keys, self.values = (x.new_zeros(batch_size, x.shape[1], self.length, x.shape[3]) for x in (keys, values))
+
+
+class _Layer(CacheLayerMixin):
+    """Writes to a store from `offset` on, and reads its first `span` slots. Without an offset, it starts afresh."""
+
+    is_compileable = True
+    is_sliding = False  # The model's mask keeps the window, so a slot's number is always its token's.
+
+    def __init__(self, store: Store, offset: Tensor | None, span: int) -> None:
+        self.store, self.offset, self.span, self.is_initialized = store, offset, span, True
+        self.keys, self.values = store.keys, store.values
+
+    def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
+        self.store.allocate(len(key_states), key_states, value_states)
+        self.keys, self.values = self.store.keys, self.store.values
+
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        if self.keys is None:
+            self.lazy_initialization(key_states, value_states)
+        assert self.keys is not None and self.values is not None
+        count = key_states.shape[2]
+        if self.offset is None:
+            # A mask would not hide a NaN that an earlier prompt left in the other slots.
+            rest = (0, 0, 0, self.store.length - count)
+            self.keys.copy_(functional.pad(key_states, rest))
+            self.values.copy_(functional.pad(value_states, rest))
+            return key_states, value_states
+        slots = torch.arange(count, device=key_states.device) + self.offset
+        self.keys.index_copy_(2, slots, key_states)
+        self.values.index_copy_(2, slots, value_states)
+        return self.keys[:, :, : self.span], self.values[:, :, : self.span]
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        return self.span, 0
+
+    def get_seq_length(self) -> Any:
+        return 0 if self.offset is None else self.offset
+
+    def get_max_length(self) -> int:
+        return self.store.length
+
+
+class Steps(nn.Module):
+    """`source` is what the encoder of an encoder-decoder gave, and has `source_shape` in each row."""
+
+    def __init__(self, model: PreTrainedModel, layers: int, length: int, source_shape: tuple[int, int] | None) -> None:
+        super().__init__()
+        self.model, self.source_shape = model, source_shape
+        self.own = nn.ModuleList(Store(length) for _ in range(layers))
+        self.cross = nn.ModuleList(Store(source_shape[0]) for _ in range(layers)) if source_shape else nn.ModuleList()
+
+    def stores(self) -> list[Any]:
+        """Those that the model has written to."""
+        return [store for store in (*self.own, *self.cross) if store.keys is not None]
+
+    def prefill(
+        self,
+        tokens: Tensor,
+        positions: Tensor,
+        mask: Tensor | None,
+        last: Tensor,
+        source: Tensor | None = None,
+        source_mask: Tensor | None = None,
+    ) -> Tensor:
+        """Starts the cache with `tokens`, and gives the logits of column `last`. `mask` is as wide as they are."""
+        return self._logits(tokens, positions, mask, None, last, source, source_mask)
+
+    def extend(
+        self,
+        tokens: Tensor,
+        positions: Tensor,
+        mask: Tensor,
+        offset: Tensor,
+        last: Tensor | None = None,
+        source_mask: Tensor | None = None,
+    ) -> Tensor:
+        """Writes `tokens` to the cache from slot `offset` on. `mask` is as wide as the part that is read."""
+        unread = None
+        if self.source_shape:  # Cross-attention reads the cache, but tells that it is cross-attention by its source.
+            unread = torch.zeros(len(tokens), *self.source_shape, dtype=self.model.dtype, device=tokens.device)
+        return self._logits(tokens, positions, mask, offset, last, unread, source_mask)
+
+    def reorder(self, rows: Tensor) -> None:
+        for store in self.stores():
+            store.keys.copy_(store.keys.index_select(0, rows))
+            store.values.copy_(store.values.index_select(0, rows))
+
+    def _logits(
+        self,
+        tokens: Tensor,
+        positions: Tensor,
+        mask: Tensor | None,
+        offset: Tensor | None,
+        last: Tensor | None,
+        source: Tensor | None,
+        source_mask: Tensor | None,
+    ) -> Tensor:
+        def cache_of(stores: Any, offset: Tensor | None) -> Cache:
+            span = (tokens if mask is None else mask).shape[1]
+            return Cache(layers=[_Layer(store, offset, span) for store in stores])
+
+        cache = cache_of(self.own, offset)
+        if self.source_shape:
+            cache = EncoderDecoderCache(cache, cache_of(self.cross, None))
+            cache.is_updated = dict.fromkeys(range(len(self.cross)), offset is not None)
+        arguments = arguments_for(self.model, tokens, positions, mask, source, source_mask)
+        if last is not None and takes(self.model.forward, "logits_to_keep"):
+            arguments["logits_to_keep"] = last
+        logits: Tensor = self.model(**arguments, cache=cache, use_cache=True).logits
+        return logits if last is None or logits.shape[1] == 1 else logits.index_select(1, last)
+
+
+def arguments_for(
+    model: PreTrainedModel,
+    tokens: Tensor,
+    positions: Tensor | None,
+    mask: Tensor | None,
+    source: Tensor | None,
+    source_mask: Tensor | None,
+) -> dict[str, Any]:
+    prefix = "" if source is None else "decoder_"
+    arguments: dict[str, Any] = {f"{prefix}input_ids": tokens, f"{prefix}attention_mask": mask, "return_dict": True}
+    if takes(model.forward, f"{prefix}position_ids"):
+        arguments[f"{prefix}position_ids"] = positions
+    if source is not None:
+        arguments["encoder_outputs"] = BaseModelOutput(last_hidden_state=source)  # type: ignore[arg-type]
+    if source_mask is not None:
+        arguments["attention_mask"] = source_mask
+    return arguments

@@ -1,0 +1,154 @@
+"""`generate()` on compiled language models, against the same call in eager PyTorch."""
+
+import copy
+import json
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer, StaticCache, pipeline
+
+import ranvier
+from ranvier.transformers import CompiledModel, decoding, load
+from tests.transformers.support import GROUPED, assert_close, assert_generates_alike, prompts, tiny
+
+EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
+LATENT = {"q_lora_rank": 16, "kv_lora_rank": 16, "qk_rope_head_dim": 4, "qk_nope_head_dim": 8, "v_head_dim": 6}
+FAMILIES = {
+    "qwen3": GROUPED,
+    "mistral": GROUPED | {"sliding_window": 6},
+    "gemma2": GROUPED | {"sliding_window": 6},
+    "qwen3_moe": GROUPED | EXPERTS | {"num_experts": 4},
+    "gpt2": {},
+    "phi3": {},
+    "opt": {"ffn_dim": 48, "word_embed_proj_dim": 32, "init_std": 0.2},
+    "gpt_neox": {},
+    "bloom": {},
+    "falcon": {},
+    "gpt_oss": GROUPED | {"sliding_window": 6, "num_local_experts": 4, "num_experts_per_tok": 2},
+    "deepseek_v3": LATENT
+    | EXPERTS
+    | {"n_routed_experts": 4, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1, "num_key_value_heads": 4},
+}
+
+
+@pytest.fixture(scope="module")
+def llama():
+    """Its chunks and spans are short, so that a few tokens reach every entry point."""
+    model = tiny("llama", **GROUPED, num_hidden_layers=1)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(decoding, "CHUNK", 8)
+        patch.setattr(decoding, "_SPANS", (12,))
+        return load(model, max_length=28, batch_size=2), model
+
+
+def test_it_stands_in_for_the_model(llama):
+    compiled, model = llama
+    assert isinstance(compiled, CompiledModel) and isinstance(compiled, type(model))
+    assert set(compiled.packages) == {"prefill_8", "extend", "decode_12", "decode_28", "reorder"}
+    assert compiled.to("cpu").eval() is compiled
+
+
+@pytest.mark.parametrize("lengths", [(25,), (3,), (11, 4), (1,)])
+def test_greedy_tokens_equal_eagers(llama, lengths):
+    assert_generates_alike(*llama, prompts(*lengths))
+
+
+@pytest.mark.parametrize("options", [{"do_sample": True, "top_k": 9}, {"num_beams": 2}, {"use_cache": False}], ids=str)
+def test_other_ways_to_generate(llama, options):
+    assert_generates_alike(*llama, prompts(5), **options)
+
+
+def test_more_rows_than_the_cache_holds(llama):
+    with pytest.warns(ranvier.Notice, match="batch_size=3"):
+        assert_generates_alike(*llama, prompts(5, 2, 3), max_new_tokens=2)
+
+
+def test_a_cache_still_holds_after_another_prompt(llama):
+    compiled, model = llama
+    tokens = prompts(6).get("input_ids")
+    cache = compiled(tokens[:, :4], logits_to_keep=1).cache
+    compiled(tokens.flip(1), logits_to_keep=1)
+    assert_close(compiled(tokens[:, 4:], cache=copy.deepcopy(cache)).logits, model(tokens).logits[:, 4:].detach())
+
+
+def test_decoding_moves_neither_weights_nor_cache(llama):
+    compiled, _ = llama
+    cache = compiled(**prompts(4), logits_to_keep=1).cache
+    package = compiled.packages["decode_12"]
+    compiled(torch.tensor([[5]]), cache=cache)
+    package.traffic.reset()
+    compiled(torch.tensor([[5]]), cache=cache)
+    assert 0 < package.traffic.uploaded_bytes < 512
+    assert package.traffic.downloaded_bytes < 2 * 97 * 4 + 64
+
+
+def test_a_saved_model_needs_no_more_arguments_and_holds_no_prompt(llama, tmp_path):
+    compiled, model = llama
+    compiled.generate(**prompts(7), max_new_tokens=1)
+    compiled.save_pretrained(tmp_path)
+    loaded = load(tmp_path)
+    state = loaded.packages["extend"].read_state()
+    assert state and not any(array.any() for array in state.values())
+    assert_generates_alike(loaded, model, prompts(10, 3))
+    with pytest.raises(ranvier.InputError, match="not with max_length=64"):
+        load(tmp_path, max_length=64)
+    manifest = json.loads((tmp_path / "ranvier.json").read_text())
+    for change, code in ({"format": 99}, "newer-package"), ({"decoder": {}}, "damaged-package"):
+        (tmp_path / "ranvier.json").write_text(json.dumps(manifest | change))
+        with pytest.raises(ranvier.InputError, match=code):
+            load(tmp_path)
+
+
+def test_what_does_not_fit_is_refused(llama):
+    compiled, model = llama
+    with pytest.raises(ValueError, match=r"the prompt has 29 tokens.*max_length=28"):
+        compiled.generate(**prompts(29), max_new_tokens=1)
+    with pytest.raises(ValueError, match="Lower max_new_tokens"):
+        compiled.generate(**prompts(28), max_new_tokens=2)
+    with pytest.raises(ValueError, match="does not take inputs_embeds"):
+        compiled(inputs_embeds=torch.zeros(1, 2, 32))
+    with pytest.raises(ValueError, match="cannot use a StaticCache"):
+        compiled(**prompts(2), cache=StaticCache(model.config, 8))
+    with pytest.raises(ranvier.InputError):
+        compiled(torch.tensor([[97]]))
+    with pytest.raises(RuntimeError, match="cannot run by itself"):
+        compiled.lm_head(torch.zeros(32))
+    with pytest.raises(RuntimeError, match=r"compiled for torch\.float32"):
+        compiled.half()
+    assert_generates_alike(compiled, model, prompts(2), max_new_tokens=2)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({}, "needs a max_length"), ({"max_length": 0}, "positive integer"), ({"max_length": 17}, "fewer positions")],
+)
+def test_bad_options(options, message):
+    with pytest.raises(ValueError, match=message):
+        load(tiny("gpt2", n_positions=16), **options)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", FAMILIES)
+def test_families(kind, tmp_path):
+    model = tiny(kind, **FAMILIES[kind])
+    compiled = load(model, max_length=24, batch_size=1)
+    assert_generates_alike(compiled, model, prompts(13))
+    assert_generates_alike(compiled, model, prompts(3), max_new_tokens=6)
+    compiled.save_pretrained(tmp_path)
+    padded = {name: x[1:] for name, x in prompts(9, 5).items()}
+    assert_generates_alike(load(tmp_path), model, padded)
+
+
+@pytest.mark.slow
+def test_smollm2(tmp_path):
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(name, dtype="float32"), AutoTokenizer.from_pretrained(name)
+    compiled = load(name, max_length=64, dtype="float32")
+    for text in "The capital of France is", "A compiler is a program that turns source code into":
+        assert_generates_alike(compiled, model, tokenizer(text, return_tensors="pt"), max_new_tokens=3)
+    compiled.save_pretrained(tmp_path)
+    chat, options = [{"role": "user", "content": "Name a colour."}], {"max_new_tokens": 3, "do_sample": False}
+    found, expected = (
+        pipeline("text-generation", x, tokenizer=tokenizer)(chat, **options) for x in (load(tmp_path), model)
+    )
+    assert found == expected
