@@ -127,6 +127,8 @@ class Target:
     separate_ports: bool
     """Vector has ports of its own. Otherwise it takes turns with GpSimd at SBUF, and with Scalar at PSUM."""
     fp32_transpose_passes: int
+    array_columns_min: int
+    """The side of the smallest part of the Tensor engine's array that runs a matmul of its own."""
 
     matmul_moving_max: int = MATMUL_MOVING_MAX
     dma_latency_ns: float = 1300
@@ -190,6 +192,7 @@ _TRN1 = Target(
     fast_vector_modes=False,
     separate_ports=False,
     fp32_transpose_passes=4,
+    array_columns_min=64,
 )
 _TRN2 = Target(
     name="trn2",
@@ -242,6 +245,7 @@ _TRN2 = Target(
     fast_vector_modes=True,
     separate_ports=True,
     fp32_transpose_passes=2,
+    array_columns_min=32,
 )
 TARGETS = {
     "inf2": replace(_TRN1, name="inf2"),

@@ -107,7 +107,7 @@ def _check_transposed_type(dst: NkiTensor, data: NkiTensor) -> None:
 def _array_tile(position: Any, size: Any) -> tuple[int, int]:
     if len(position or ()) != 2 or len(size or ()) != 2:
         raise KernelError("nki-operand", here("`tile_position` and `tile_size` come together, each as (row, column)"))
-    sizes = (32, 64, 128) if tracer().generation >= 3 else (64, 128)
+    sizes = tuple(size for size in (32, 64, 128) if size >= tracer().target.array_columns_min)
     for start, extent in zip(position, size, strict=True):
         if extent not in sizes:
             raise KernelError("nki-shape", here(f"`tile_size` is {tuple(size)}, but each must be one of {sizes}"))
