@@ -59,6 +59,9 @@ def _transfers() -> Iterator[Check]:
     yield Check("dma_copy scattering rows, one out of bounds", "scatter_rows", (x, index, updates), scattered)
     half = x.astype(ml_dtypes.bfloat16)
     yield Check("dma_transpose", "transposing_load", (half,), half.T, generations=(3,))
+    blocks = uniform(1, (128, 3 * 128)).astype(ml_dtypes.bfloat16)
+    turned = blocks.reshape(128, 3, 128).T.reshape(blocks.shape)
+    yield Check("dma_transpose of blocks within SBUF", "transposing_blocks", (blocks,), turned, generations=(3,))
     for queue in "sync", "scalar":
         yield Check(f"dma_copy issued by {queue}", "load_on_queue", (x, queue), x, generations=(3,))
     yield Check("dma_copy to an argument", "update_in_place", (x,), x + 1)
@@ -71,6 +74,13 @@ def _matmuls() -> Iterator[Check]:
         expected = 2 * operands[0].astype(np.float64).T @ operands[1].astype(np.float64)
         yield Check(f"nc_matmul of {dtype.__name__}, accumulating", "matmul_twice", operands, expected, _ROUNDING)
     yield Check("nc_matmul of tfloat32", "matmul_tfloat", (left, right), left.T @ right, 2e-3)
+    ones = integers(2, 2, dtype=np.float32)
+    yield Check("nc_matmul of float32 by ones and zeros", "matmul_by_ones", (ones, right), ones.T @ right, _ROUNDING)
+    wide, other = (integers(seed, 4, (128, 128), ml_dtypes.bfloat16) for seed in (3, 4))
+    twice = 2 * wide.astype(np.float32).T @ other.astype(np.float32)
+    for width, generations in (64, (2, 3)), (32, (3,)):
+        name = f"nc_matmul on {width} columns of the array"
+        yield Check(name, "matmul_in_columns", (wide, other, width), twice, 0, generations)
 
 
 def _movements() -> Iterator[Check]:

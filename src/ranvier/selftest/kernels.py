@@ -172,6 +172,15 @@ def transposing_load(x: Tensor) -> Tensor:
 
 
 @nki.jit
+def transposing_blocks(x: Tensor) -> Tensor:
+    """Each block of 128 columns is transposed where it lies."""
+    shape = (x.shape[0], 1, x.shape[1] // 128, 128)
+    result = tile(x.shape, x.dtype)
+    nisa.dma_transpose(dst=result.reshape(shape), src=load(x).reshape(shape))
+    return store(result)
+
+
+@nki.jit
 def update_in_place(x: Tensor) -> Tensor:
     if is_first_core():
         values = load(x)
@@ -186,6 +195,34 @@ def matmul_twice(stationary: Tensor, moving: Tensor) -> Tensor:
     total = nl.ndarray((left.shape[1], right.shape[1]), dtype=nl.float32, buffer=nl.psum)
     nisa.nc_matmul(dst=total, stationary=left, moving=right, accumulate=False)
     nisa.nc_matmul(dst=total, stationary=left, moving=right, accumulate=True)
+    return evict(total)
+
+
+@nki.jit
+def matmul_in_columns(stationary: Tensor, moving: Tensor, width: int) -> Tensor:
+    """Each part of the array, `width` columns wide, sums into the partitions below it, in a tensor of its own."""
+    left, right = load(stationary), load(moving)
+    result = tile((128, right.shape[1]), nl.float32)
+    for first in range(0, 128, width):
+        total = nl.ndarray(result.shape, dtype=nl.float32, buffer=nl.psum)
+        for term in range(2):
+            nisa.nc_matmul(
+                dst=total[first : first + width, :],
+                stationary=left[:, first : first + width],
+                moving=right,
+                accumulate=term > 0,
+                tile_position=(0, first),
+                tile_size=(128, width),
+            )
+        nisa.tensor_copy(dst=result[first : first + width, :], src=total[first : first + width, :])
+    return store(result)
+
+
+@nki.jit
+def matmul_by_ones(stationary: Tensor, moving: Tensor) -> Tensor:
+    left, right = load(stationary), load(moving)
+    total = nl.ndarray((left.shape[1], right.shape[1]), dtype=nl.float32, buffer=nl.psum)
+    nisa.nc_matmul(dst=total, stationary=left, moving=right, is_stationary_onezero=True, accumulate=False)
     return evict(total)
 
 
