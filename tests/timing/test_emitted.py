@@ -62,8 +62,28 @@ def test_random_model(seed, tested_forms):
     assert sum(kernel.work.time_ns for kernel in profile.kernels) == pytest.approx(profile.work.time_ns)
 
 
+def layers(x, *weights):
+    for weight in weights:
+        x = cases.matmul(x, weight)
+    return x
+
+
 def test_the_barriers_between_two_cores_are_not_listed_as_a_kernel():
-    compiled = cases.compiled(lambda x, w: cases.softmax(cases.matmul(x, w)), [256, 256], [256, 2048], lnc=2)
+    def read_both_ways(tall, wide):
+        large = cases.matmul(tall, wide)
+        return cases.matmul(wide, large), cases.matmul(large, tall)
+
+    compiled = cases.compiled(read_both_ways, [4096, 128], [128, 4096], lnc=2)
     profile = timing.profile(compiled)
     assert "core_barrier" in compiled.source and all(kernel.name != "launch_0" for kernel in profile.kernels)
     assert sum(kernel.work.instructions for kernel in profile.kernels) == profile.work.instructions
+
+
+@pytest.mark.parametrize("lnc", [1, 2])
+def test_a_layer_is_one_call_on_any_number_of_cores_and_has_the_loads_of_its_weights(lnc):
+    compiled = cases.compiled(layers, [256, 256], *[cases.Known((256, 256))] * 5, lnc=lnc)
+    profile = timing.profile(compiled)
+    assert "_weights(" in compiled.source
+    assert not any(kernel.name.endswith("_weights") for kernel in profile.kernels)
+    assert sum(kernel.calls for kernel in profile.kernels) == 5
+    assert all(kernel.work.hbm_bytes >= kernel.calls * 256 * 256 * 2 for kernel in profile.kernels)

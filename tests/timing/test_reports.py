@@ -11,6 +11,9 @@ from ranvier import timing
 from ranvier.base.location import Source
 from ranvier.runtime.package import Package
 from ranvier.runtime.program import If, KernelCall, Repeat, While
+from ranvier.sim.trace import Call
+from ranvier.timing import summary
+from ranvier.timing.work import Work
 from tests.support import handmade
 from tests.support.command import ranvier, ranvier_process
 from tests.support.handmade import call, port
@@ -76,6 +79,14 @@ def test_each_entry_point_can_be_profiled(tmp_path):
     assert wrong.status and "['once', 'twice']" in wrong.err
 
 
+def test_a_kernel_in_parts_has_the_loads_of_its_weights(once):
+    names = "rows_1_weights", "rows_1_part0", "rows_1_weights", "rows_1_part1"
+    calls = [Call(name, number // 2 if name == names[0] else 0) for number, name in enumerate(names)]
+    launch = replace(once.runs[0].launch, calls={call: Work(hbm_bytes=10**n) for n, call in enumerate(calls)})
+    run = summary.Run(launch, 1, tuple(KernelCall(name, ()) for name in names))
+    assert [(name, work.hbm_bytes) for name, _, work in summary._kernels_of(run)] == [(names[1], 11), (names[3], 1100)]
+
+
 def test_json(saved):
     report = json.loads(ranvier("profile", saved, "--json").out)
     assert report["modelled"] and report["launch_count"] == 4
@@ -131,7 +142,8 @@ def test_a_program_without_launches(tmp_path):
     assert outcome.status == 0 and "0 ns" in outcome.out
 
 
-def test_exec_profiles_kernels_and_packages_and_keeps_the_scripts_status(saved, tmp_path):
+def test_exec_profiles_kernels_and_packages_and_keeps_the_scripts_status(saved, tmp_path, monkeypatch):
+    monkeypatch.delenv("RANVIER_CAUTIOUS")
     (tmp_path / "script.py").write_text(
         handmade.SOURCE
         + "import sys, numpy, ranvier\n"

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+import re
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -14,7 +15,7 @@ from ranvier.base.ports import Port
 from ranvier.base.units import share
 from ranvier.options import Options
 from ranvier.runtime import program
-from ranvier.sim.trace import Trace
+from ranvier.sim.trace import Call, Trace
 from ranvier.target import TARGETS, Target
 from ranvier.timing.engines import TABLES
 from ranvier.timing.host import HostTraffic, host_traffic
@@ -23,6 +24,8 @@ from ranvier.timing.work import Work
 
 _LOADER_SUFFIX = "_weights"
 """The function that loads a kernel's weights ahead of it has the kernel's name and this."""
+_PART_SUFFIX = re.compile(r"_part\d+$")
+"""A kernel that is cut into several functions has one loader for them all."""
 _NAMES_SHOWN = 3
 _ADVICE_SHOWN = 4
 _ADVICE_SHARE = 0.05
@@ -252,13 +255,19 @@ def _kernels_of(run: Run) -> Iterator[tuple[str, tuple[Source, ...], Work]]:
     if not run.kernels:
         yield run.launch.name, (), run.launch.work
         return
-    named: dict[str, list[program.KernelCall]] = defaultdict(list)
-    for kernel in run.kernels:
-        named[kernel.function].append(kernel)
     works = dict(run.launch.calls)
-    for call in run.launch.calls:
-        user = call._replace(function=call.function.removesuffix(_LOADER_SUFFIX))
-        if user != call and user in works:
-            works[user] = works[user].plus(works.pop(call))
-    for (function, number), work in works.items():
-        yield function, named[function][number].sources if 0 <= number < len(named[function]) else (), work
+    made: Counter[str] = Counter()
+    sources: dict[Call, tuple[Source, ...]] = {}
+    loaders: dict[str, deque[Call]] = defaultdict(deque)
+    for kernel in run.kernels:
+        call = Call(kernel.function, made[kernel.function])
+        made[kernel.function] += 1
+        sources[call] = kernel.sources
+        if call not in works:
+            continue
+        if kernel.function.endswith(_LOADER_SUFFIX):
+            loaders[kernel.function.removesuffix(_LOADER_SUFFIX)].append(call)
+        elif waiting := loaders[_PART_SUFFIX.sub("", kernel.function)]:
+            works[call] = works[call].plus(works.pop(waiting.popleft()))
+    for call, work in works.items():
+        yield call.function, sources.get(call, ()), work
