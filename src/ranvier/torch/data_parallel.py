@@ -40,7 +40,7 @@ class DataParallel(nn.Module):
         count = placing.core_count(runtime.packages[0])
         self.module, self.dim = model, dim
         self.device_ids = list(range(count)) if device_ids is None else [_core(each, count) for each in device_ids]
-        if not self.device_ids or runtime.is_stateful or any(plan.writes for plan in runtime.plans):
+        if not self.device_ids or runtime.is_stateful or any(plan.changed_inputs for plan in runtime.plans):
             problem = "DataParallel needs at least one core, and a model that keeps no state and writes no input"
             raise InputValueError("bad-option", f"{problem}. Load one copy of such a model for each core.")
         self.num_workers = 2 * len(self.device_ids)

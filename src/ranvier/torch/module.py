@@ -189,7 +189,7 @@ def dynamic_batch(neuron_script: Any) -> Any:
 
 
 def enable_batching(runtime: Runtime, batching: Batching) -> None:
-    if runtime.is_stateful or any(plan.writes or plan.strides for plan in runtime.plans):
+    if runtime.is_stateful or any(plan.changed_inputs or plan.strides for plan in runtime.plans):
         problem = "the model keeps state, writes its inputs or reads their memory, so its batch cannot be cut up"
         raise InputValueError("wrong-inputs", f"{problem}. Trace it at each batch size with bucket_model_trace.")
     for plan in runtime.plans:

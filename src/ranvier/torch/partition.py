@@ -203,6 +203,7 @@ def compile_plan(captured: Captured, settings: Settings, phase: Mapping[fx.Node,
         state_types={captured.names[node]: _type(node) for node in captured.state},
         strides={name(node): tuple(x) for node, x in captured.strides.items() if node in captured.inputs},
         from_start=[name(node) for node in captured.from_start if node in captured.inputs],
+        reshaped={name(node): axes for node, axes in captured.reshaped.items() if node in captured.inputs},
         tied=dict(captured.tied),
         constants={captured.names[node]: storage.digest(to_array(x)) for node, x in captured.constants.items()},
     )

@@ -106,6 +106,12 @@ class Plan:
     """Keys of the state dict that were one tensor with a weight, and that weight."""
     constants: Mapping[str, bytes] = field(default_factory=dict)
     """The digest of each tensor that the model holds outside its state dict, and that is compiled in."""
+    reshaped: Mapping[str, Sequence[int | None]] = field(default_factory=dict)
+    """Inputs whose shape the model changes in place. Each new axis is that old one, or if None has one element."""
+
+    @property
+    def changed_inputs(self) -> list[str]:
+        return list(dict.fromkeys([*self.writes, *self.reshaped]))
 
     @property
     def packages(self) -> list[Package]:
@@ -125,6 +131,8 @@ class Plan:
         with torch.no_grad():
             for name, new in self.writes.items():
                 tensors[name].copy_(values[new])
+            for name, axes in self.reshaped.items():
+                _reshape_in_place(tensors[name], axes)
         return [values[name] if name.startswith("%") else values[name].clone() for name in self.outputs]
 
     def check(self, tensors: Mapping[str, Tensor]) -> None:
@@ -137,7 +145,7 @@ class Plan:
             check_type(name, tensors[name], expected)
         for name, strides in self.strides.items():
             _check_layout(name, tensors[name], strides, name in self.from_start)
-        for name in self.writes:
+        for name in self.changed_inputs:
             if others := [x for x in self.inputs if x != name and _overlap(tensors[name], tensors[x])]:
                 problem = f"the model writes the argument {name}, which shares its memory with {others[0]}"
                 raise InputValueError("wrong-inputs", f"{problem}. Pass a .clone() for one of them.")
@@ -212,6 +220,11 @@ def _overlap(first: Tensor, second: Tensor) -> bool:
         return to_array(tensor.conj() if tensor.is_conj() else tensor)
 
     return bool(np.shares_memory(memory(first), memory(second)))
+
+
+def _reshape_in_place(tensor: Tensor, axes: Sequence[int | None]) -> None:
+    shape = [1 if axis is None else tensor.shape[axis] for axis in axes]
+    tensor.as_strided_(shape, [1 if axis is None else tensor.stride(axis) for axis in axes])
 
 
 def _check_layout(name: str, tensor: Tensor, strides: Sequence[int], from_start: bool) -> None:

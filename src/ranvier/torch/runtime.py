@@ -154,7 +154,7 @@ class Runtime:
             problem = f"the bucket kernel chose bucket {chosen} of {len(self.plans)}, and gave {len(padded)} tensors"
             raise InputError("wrong-inputs", f"{problem}. It must give a traced bucket and {len(paths)} tensors.")
         for path, before, after in zip(paths, given, padded, strict=True):
-            if path in self.plans[chosen].writes and not _is_alias(before, after):
+            if path in self.plans[chosen].changed_inputs and not _is_alias(before, after):
                 problem = f"the model writes the argument {path}, and the bucket kernel gave it a copy"
                 raise InputError("wrong-inputs", f"{problem}. Pad that argument before the call.")
         if buckets.preprocessor and chosen != buckets.current:

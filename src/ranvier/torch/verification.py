@@ -82,8 +82,8 @@ def verify(function: Any, example: Example, captured: Captured, runtime: Runtime
 
     def run_compiled(call: Example) -> list[Tensor]:
         given = arguments.by_name(*call)
-        results = replace(runtime).run(given)
-        return [tensor.clone() for tensor in (*results, *(arguments.bind(given)[name] for name in plan.writes))]
+        tensors, results = arguments.bind(given), replace(runtime).run(given)
+        return [tensor.clone() for tensor in (*results, *(tensors[name] for name in plan.writes))]
 
     trial = partial(_state_kept, function, example, captured, runtime)
     with trial():

@@ -98,7 +98,6 @@ def _paired(snapshot: Snapshot, name: str, old: Any, new: Any, depth: int = 4) -
 
 def _add_rebindings(recorder: Recorder, snapshot: Snapshot, rebindings: Sequence[Rebinding], effects: Effects) -> None:
     """A rebinding is a write, unless another name keeps the old memory, or shares the new and is written through."""
-    used = set(map(id, recorder.held.used()))
     rebindings = [x for x in rebindings if x.new[:2] != recorder.held.original(x.old)[:2]]
     by_old: dict[int, list[Rebinding]] = {}
     for rebinding in rebindings:
@@ -109,7 +108,7 @@ def _add_rebindings(recorder: Recorder, snapshot: Snapshot, rebindings: Sequence
     for key, each in by_old.items():
         change, name, old, new = each[-1]
         first = recorder.held.original(old)
-        if change is not None and key not in used and not _is_kept(recorder, name, new):
+        if change is not None and not recorder.held.is_used(old) and not _is_kept(recorder, name, new):
             continue
         others = _other_names(recorder, snapshot, old, each)
         if others or any(x.new[:2] != new[:2] for x in each if x.change):

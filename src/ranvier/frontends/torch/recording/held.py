@@ -76,6 +76,8 @@ class Holdings:
         self.assigned: dict[int, tuple[Tensor, View]] = {}
         """What each real tensor shows since its `.data` was assigned, by its id."""
         self._views: dict[int, tuple[Tensor, View]] = {}
+        self._used: set[int] = set()
+        """The ids of those that the function itself has used. The audit looks at others too."""
         self.names: defaultdict[Hashable, list[str]] = defaultdict(list)
         self._covers: dict[int, Tensor] = {}
         for name, tensor in catalogue.named.items():
@@ -84,6 +86,7 @@ class Holdings:
                 self._covers.setdefault(storage_of(tensor), tensor)
 
     def view(self, tensor: Tensor) -> View:
+        self._used.add(id(tensor))
         return self.assigned[id(tensor)][1] if id(tensor) in self.assigned else self.original(tensor)
 
     def original(self, tensor: Tensor) -> View:
@@ -99,7 +102,7 @@ class Holdings:
         return [tensor for tensor, _ in self._views.values()]
 
     def is_used(self, tensor: Tensor) -> bool:
-        return id(tensor) in self._views
+        return id(tensor) in self._used
 
     def begin_call(self) -> None:
         self.assigned.clear()

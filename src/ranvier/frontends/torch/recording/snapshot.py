@@ -176,8 +176,6 @@ class Snapshot:
         self.tensors: list[tuple[str, Tensor, Scope]] = []
         self.arrays: list[np.ndarray] = []
         self.layers: dict[int, tuple[str, nn.Module]] = {}
-        self.has_iterators = False
-        """If so, there is state that cannot be seen."""
         self.by_container: dict[int, Holder] = {}
         self.places: dict[int, list[Holder]] = {}
         """What holds each tensor, by the tensor's id."""
@@ -254,7 +252,6 @@ class Snapshot:
         elif issubclass(kind, type):
             self._visit_class(value)
         elif not self._visit_opaque(path, value, scope):
-            self.has_iterators |= hasattr(kind, "__next__") and not hasattr(kind, "fileno")
             self._visit_object(path, value, scope)
 
     def _visit_object(self, path: str, value: Any, scope: Scope) -> None:

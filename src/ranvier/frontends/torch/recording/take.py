@@ -1,4 +1,4 @@
-"""One recording of a function: a call, and further calls if that one has left anything behind."""
+"""One recording of a function: a call, and a second that shows any state which no audit can reach."""
 
 from collections import deque
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
@@ -136,7 +136,7 @@ class Take:
         with self.leaving_no_trace():
             first = self.call([self.before])
             self._check_reach(first)
-            if not self.recorder.held.entangled() and self._leaves_something(first):
+            if not (self.recorder.held.entangled() or self.recorder.knows_all):
                 self._check_repeats(first)
             return first
 
@@ -196,22 +196,6 @@ class Take:
             elif scope is Scope.ARGUMENT or (varies and (scope is Scope.ELSEWHERE or self.subject.is_training)):
                 problem = f"it sets {change.name}, which compiled code cannot do, as it runs no Python"
                 raise refusal(change, problem, "Return the value.")
-
-    def _leaves_something(self, call: Call) -> bool:
-        recorder = self.recorder
-        if recorder.knows_all:
-            return False
-        accounted = {view.cell for view in (*call.owners, *call.final_inputs, *self.input_views.values())}
-        for change in call.effects.rebound:
-            accounted |= {x.seen.cell for x in tensors_in(change.new)}
-        accounted |= {view.cell for _, view in recorder.held.assigned.values()}
-        # Autograd keeps tensors alive too, so in training this would always hold.
-        has_escaped = not self.subject.is_training and any(
-            not (cell.outlives_calls or cell in accounted or cell.value.meta["known"]) for cell in recorder.cells.alive
-        )
-        is_unnamed = any(not held.is_named for held in call.effects.updates)
-        is_unsure = recorder.draws.has_seeded or self.before.has_iterators or is_unnamed or has_escaped
-        return bool(call.effects.python) or is_unsure
 
     def _check_repeats(self, first: Call) -> None:
         """A second call must do what the first did, and leave Python's values as it found them."""

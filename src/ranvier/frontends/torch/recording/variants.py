@@ -14,14 +14,23 @@ _TENSOR_OPTIONS = ("dtype", "layout", "device", "pin_memory")
 _IRREGULAR = {aten._index_put_impl_.default: aten.index_put.default, aten.bernoulli_.float: aten.bernoulli.p}
 
 
+def _is_foreach(op: Any) -> bool:
+    """On the CPU, such an op calls the plain one for each tensor of its lists."""
+    return bool(op.name().startswith("aten::_foreach_"))
+
+
 @cache
 def is_composite(op: Any) -> bool:
     """Whether PyTorch runs it as other ops."""
+    if _is_foreach(op):
+        return True
     return op._can_decompose() and not torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "CPU")
 
 
 def decompose(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """Prefers the kernel that eager PyTorch runs. Those in Python may copy where it gives a view."""
+    if _is_foreach(op):
+        return op._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
     if torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), _COMPOSITE):
         return op._op_dk(_COMPOSITE, *args, **kwargs)
     return op.decompose(*args, **kwargs)
@@ -38,7 +47,7 @@ def may_stay_whole(op: Any) -> bool:
     schema = op._schema
     gives_tensors = bool(schema.returns) and all("Tensor" in str(result.type) for result in schema.returns)
     hides_effects = torch.Tag.maybe_aliasing_or_mutating in op.tags or op.overloadpacket is aten._batch_norm_impl_index
-    return gives_tensors and not (hides_effects or schema.is_mutable or op.is_view)
+    return gives_tensors and not (hides_effects or schema.is_mutable or op.is_view or _is_foreach(op))
 
 
 def by_name(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
