@@ -108,10 +108,10 @@ def parting_two_views(self, x):
 )
 def test_another_effect_is_refused_with_its_line_and_name(step, name):
     model = Holder(step)
-    cache = model.cache
+    cache, row = model.cache, model.row
     with pytest.raises(InputError, match=rf"test_effects.py:{step.__code__.co_firstlineno + 1}: .*\b{name}\b"):
         ranvier.torch.trace(model, torch.ones(3))
-    assert (model.calls, model.history, model.cache is cache, model.row._base is cache) == (0, [], True, True)
+    assert (model.calls, model.history, model.cache is cache, model.row is row) == (0, [], True, True)
 
 
 @pytest.mark.parametrize("step", [lambda self, x: x * next(self.ticks), lambda self, x: x * random.random()])

@@ -27,10 +27,10 @@ def test_analyze_lists_each_operator():
     report = ranvier.torch.analyze(Spectrum(), torch.randn(4, 4))
     assert report["supported_operators"]["aten::linear"] == 2
     failures = {failure["kind"]: failure for failure in report["unsupported_operators"]}
-    assert set(failures) == {"aten::linalg_eigvalsh", "aten::index", "aten::mul"}
+    assert set(failures) == {"aten::linalg_eigvalsh"}
     assert f"{__file__}:{Spectrum.forward.__code__.co_firstlineno + 2}" in failures["aten::linalg_eigvalsh"]["call"]
     supported = sum(report["supported_operators"].values())
-    assert report["support_percentage"] == f"{100 * supported / (supported + 3):.2f}%"
+    assert report["support_percentage"] == f"{100 * supported / (supported + 1):.2f}%"
 
 
 def test_fallback_says_what_ran_where_and_saves_as_one_module(tmp_path):

@@ -13,7 +13,7 @@ def eigenvalues(x):
 
 
 def positive_elements(x):
-    return x[x > 0]
+    return torch.fft.fft(x[x > 0])
 
 
 def branch(x):

@@ -20,8 +20,8 @@ import nki.language as nl
 
 def combine(result, left, right, op):
     size = left.shape[0]
-    first = nl.ndarray((1, size), left.dtype, buffer=nl.sbuf)
-    second = nl.ndarray((1, size), right.dtype, buffer=nl.sbuf)
+    first = nl.ndarray((128, size), left.dtype, buffer=nl.sbuf)[0:1]
+    second = nl.ndarray((128, size), right.dtype, buffer=nl.sbuf)[0:1]
     both = nl.ndarray((1, size), result.dtype, buffer=nl.sbuf)
     nisa.dma_copy(dst=first, src=left.reshape((1, size)))
     nisa.dma_copy(dst=second, src=right.reshape((1, size)))

@@ -55,7 +55,7 @@ if __name__ == "__main__":
     parser.add_argument("--count", type=int, default=5000)
     parser.add_argument("--finds", type=Path, default=Path("build/torch_fuzz"), help="where to store them")
     arguments = parser.parse_args()
-    os.environ.update(RANVIER_DEVICE="sim", RANVIER_STRICT="0", RANVIER_CAUTIOUS="1")
+    os.environ.update(RANVIER_DEVICE="sim", RANVIER_CAUTIOUS="1")
     faulthandler.enable()
     torch.set_printoptions(threshold=40)
     gc.freeze()  # Each full collection would otherwise walk all of PyTorch.

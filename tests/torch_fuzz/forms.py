@@ -2,8 +2,8 @@
 
 `x`, `f`, `i` and `b` are a tensor of any, float, integer or boolean type, and the first one named is the *subject*.
 `s` is a tensor that the model holds. Most other blanks suit the subject: `y` and `z` broadcast to it, `same` has its
-shape and type, `mask` its shape, `d` and `e` are its axes, and `k`, `n`, `index` and `order` are a position, the
-length, positions and a permutation along `d`.
+shape and type, `mask` its shape, `rows` its first axis, `d` and `e` are its axes, and `k`, `n`, `index` and `order` are
+a position, the length, positions and a permutation along `d`.
 """
 
 VIEWS = """
@@ -108,6 +108,8 @@ WRITES = """
 {x}.fill_diagonal_({number})
 {x}.masked_fill_({mask}, {number})
 {x}[{mask}] = {number}
+{x}[{mask}] = {same}[{mask}] * 2
+{x}[{rows}] += 1
 {x}[{slices}] = {number}
 {x}[{slices}] += 1
 {x}[{slices}] = {same}[{slices}].clone()
@@ -131,6 +133,29 @@ torch._foreach_add_([{x}], 1)
 {s}[{slices}] = {same}[{slices}].clone()
 """
 
+SELECTIONS = """
+{x}[{mask}]
+{x}[{mask}]
+{x}[{rows}]
+{x}[{rows}]
+{x}.masked_select({mask})
+{mask}.nonzero()
+torch.where({mask})[0]
+{i}.unique()
+{x}.unique_consecutive(return_counts=True)[1]
+{x}.repeat_interleave({same}.argsort(dim={d}, stable=True).flatten() % 3)
+{x}[: {mask}.sum()]
+"""
+"""Their shapes depend on data."""
+
+CONTROL = """
+cond({x}.sum() > 0, lambda t: t + 1, lambda t: t * {number}, ({x},))
+while_loop(lambda n, t: n < {i}.flatten()[0] % 3, lambda n, t: (n + 1, t + {same}), (torch.tensor(0), {x}))[1]
+scan(lambda total, row: (total + row, total * 2), {x}[0].clone(), {x})[{bit}]
+torch.vmap(lambda t: t.flip(0) + t.sum(), in_dims={d})({x})
+torch.func.grad(lambda t: (t * t * {same}).sum())({f})
+"""
+
 ROUNDED = """
 {f}.to(F32).softmax({d})
 {f}.to(F32).tanh()
@@ -152,5 +177,7 @@ STATEMENTS = [
     (3, ["{new} = " + form for form in listed(VIEWS)]),
     (4, ["{new} = " + form for form in listed(VALUES)]),
     (4, listed(WRITES)),
+    (0.7, ["{new} = " + form for form in listed(SELECTIONS)]),
+    (0.3, ["{new} = " + form for form in listed(CONTROL)]),
 ]
 """Each group, after its weight."""

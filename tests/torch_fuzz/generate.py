@@ -15,6 +15,7 @@ from tests.torch_fuzz.program import CALLS, FLOATS, INTEGERS, TYPES, Program, he
 
 _WORDS = {
     "small": ["-1", "0", "1", "2"],
+    "bit": ["0", "1"],
     "count": ["1", "2", "3"],
     "flag": ["True", "False"],
     "compare": ["<", "<=", "==", "!=", ">", ">="],
@@ -75,6 +76,9 @@ class Blanks(dict):
     def _mask(self):
         name = self._pick(lambda _, x: x.shape == self.subject.shape)
         return name if self.values[name].dtype is torch.bool else f"({name} {self['compare']} {self['count']})"
+
+    def _rows(self):
+        return self["mask"] + "[..., 0]" * (self.subject.ndim - 1)
 
     def _number(self):
         special = ["0.5", "-1.5", "inf", "-inf", "nan"] if self.subject.is_floating_point() else []
@@ -153,7 +157,7 @@ def _values_if_exact(program):
 
 def _filled(rng, values, form):
     try:
-        return form.format_map(Blanks(rng, values, form)).replace("; ", "\n")
+        return form.format_map(Blanks(rng, values, form))
     except IndexError:
         return None
 
@@ -176,5 +180,4 @@ def generate(seed):
     unused = [name for name in variables if len(re.findall(rf"\b{name}\b", program.text)) == 1]
     results = dict.fromkeys([*unused[-3:], *variables[-1:], *rng.sample(list(values), 2)])
     rounded = rng.random() < 0.25 and _filled(rng, values, rng.choice(forms.listed(forms.ROUNDED)))
-    rounded = rounded and all(x.numel() for x in values.values()) and rounded
     return replace(program, results=(*results, *([rounded] if rounded else [])))

@@ -1,8 +1,10 @@
 """Traces a program, and compares several calls with eager PyTorch's: the results, the arguments and the state."""
 
+import os
 import traceback
 import warnings
 from typing import NamedTuple
+from unittest.mock import patch
 
 import torch
 
@@ -39,7 +41,7 @@ def _difference(actual, expected):
 
 
 def _seen(results, arguments, state):
-    named = {f"result {index}": x for index, x in enumerate(results[:-1])} | {"last": x for x in results[-1:]}
+    named = {"last" if index == len(results) - 1 else f"result {index}": x for index, x in enumerate(results)}
     named |= {f"x{index}": x for index, x in enumerate(arguments)} | state
     return {name: x.clone() for name, x in named.items()}
 
@@ -52,7 +54,7 @@ def _eager_calls(text):
 
 
 def _compare(text, flags, expected):
-    model, inputs = load(text)
+    model, inputs = load(text, is_traced=True)
     example = inputs(CALLS)
     try:
         traced = ranvier.torch.trace(model, example, compiler_args=f"{flags} --no_cache")
@@ -71,7 +73,7 @@ def _compare(text, flags, expected):
 
 @torch.no_grad()
 def judge(text, flags):
-    with warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings(action="ignore"), patch.dict(os.environ, RANVIER_STRICT="0"):
         # The simulator's doubts are faults, but these programs make NaN on purpose.
         warnings.filterwarnings("error", r"(?!\[nki-nan\])", KernelWarning)
         try:

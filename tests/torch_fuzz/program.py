@@ -56,16 +56,35 @@ class Program:
                 yield replace(self, **{field: items[:index] + items[index + 1 :]})
 
 
-def names(*, wide=False):
+def _while_loop(holds, step, carried):
+    while holds(*carried):
+        carried = step(*carried)
+    return [x.clone() for x in carried]
+
+
+def _scan(combine, total, rows):
+    results = []
+    for row in rows:
+        total, result = combine(total, row)
+        results.append(result)
+    return total, torch.stack(results)
+
+
+_PLAIN = {"cond": lambda test, then, other, x: (then if test else other)(*x), "while_loop": _while_loop, "scan": _scan}
+"""In eager PyTorch these ops start Dynamo at each use, so the reference has them in plain Python."""
+
+
+def names(*, wide, is_traced):
     """What a program's text may use. If `wide`, every float type is float64."""
+    control = {"cond": torch.cond, "while_loop": torch.while_loop, "scan": scan} if is_traced else _PLAIN
     types = TYPES | (dict.fromkeys(FLOATS, torch.float64) if wide else {})
-    helpers = {"data": data, "scan": scan, "inf": torch.inf, "nan": torch.nan}
+    helpers = {"data": data, "inf": torch.inf, "nan": torch.nan, **control}
     return {"torch": torch, "nn": nn, "F": nn.functional, **helpers, **types}
 
 
-def load(text, *, wide=False):
+def load(text, *, wide=False, is_traced=False):
     """A fresh model, and the function that makes each call's arguments."""
-    scope = names(wide=wide)
+    scope = names(wide=wide, is_traced=is_traced)
     exec(compile(text, "program.py", "exec"), scope)
     return scope["Model"](), scope["inputs"]
 

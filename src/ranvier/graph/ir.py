@@ -144,6 +144,8 @@ class Model:
     """
     seed: int | None = None
     """A parameter, uint32 of `SEED_SHAPE`, that the caller never sees. The host draws fresh bits for each run."""
+    lengths: tuple[tuple[int, int], ...] = ()
+    """Each output and axis that is padded at its end. Their true lengths are one int32 output, before any status."""
     complex_inputs: frozenset[int] = frozenset()
     complex_outputs: frozenset[int] = frozenset()
     """Those that are complex to the caller. The graph has their real and imaginary parts along a last axis."""

@@ -51,6 +51,10 @@ def describe(model: "Model", compiled: "Compiled", originals: Mapping[str, tuple
         inputs[model.seed]["role"] = "seed"
     if model.checks:
         outputs[-1]["role"] = "status"
+    if model.lengths:
+        outputs[-2 if model.checks else -1]["role"] = "lengths"
+    for output, axis in model.lengths:
+        outputs[output].setdefault("padded", []).append(axis)
     sources: dict[Source, int] = {}
     steps = _write_steps(program.steps, sources)
     checks = [_write_check(check, sources) for check in model.checks]

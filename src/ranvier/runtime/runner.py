@@ -164,7 +164,17 @@ class _Run:
         if manifest["checks"] and (failed := int(outputs.pop().get())):
             check = manifest["checks"][failed - 1]
             raise CheckError(check["kind"], explain(manifest, check))
+        if any("padded" in output.port for output in outputs):
+            lengths = iter(outputs.pop().get().tolist())
+            outputs = [self._trimmed(output, lengths) if "padded" in output.port else output for output in outputs]
         return tuple(outputs)
+
+    def _trimmed(self, output: DeviceArray, lengths: Iterator[int]) -> DeviceArray:
+        """Without its padding, and so on the host."""
+        port = output.port
+        shape = [next(lengths) if axis in port["padded"] else extent for axis, extent in enumerate(port["shape"])]
+        kept = output.flat().reshape(*port["shape"], 2 if port["encoding"] == "pair" else 1)[tuple(map(slice, shape))]
+        return DeviceArray(kept.flatten(), port | {"shape": shape}, None, self.traffic)
 
     def _execute(self, steps: Sequence[Json]) -> None:
         tensors = self.tensors

@@ -14,7 +14,7 @@ from torch.utils import _pytree as pytree
 
 from ranvier.base.compare import relative_error, tolerance_for
 from ranvier.base.torch_tensors import element_type, to_array
-from ranvier.frontends.torch import Captured, has_values, source_of
+from ranvier.frontends.torch import Captured, has_values, is_static, source_of
 from ranvier.torch import independence
 from ranvier.torch.calling.outputs import describe
 from ranvier.torch.capture import owner_of
@@ -58,7 +58,7 @@ def common(batchings: Sequence[Batching]) -> Batching:
 
 def batching_for(captured: Captured, function: Callable[..., Any], example: Any) -> Batching:
     batch = next((int(node.meta["val"].shape[0]) for node in captured.inputs if node.meta["val"].ndim), 0)
-    if not batch or captured.state:
+    if not batch or captured.state or not is_static([node.meta["val"] for node in captured.outputs]):
         return Batching(axes=[None] * len(captured.outputs))
     places, culprit = independence.follow(captured, batch)
     axes: list[int | None] = []

@@ -71,7 +71,9 @@ def phases(captured: Captured, on_host: Collection[fx.Node]) -> dict[fx.Node, in
         earliest = max((phase.get(operand, 0) for operand in node.all_input_nodes), default=0)
         examples = [x.meta.get("val") for x in (node, *node.all_input_nodes) if x.op != "get_attr"]
         # Only tensors of known shape can cross between the two.
-        stranded = bool(on_host) and not all(_is_plain_tensor(x) or isinstance(x, tuple | list) for x in examples)
+        stranded = bool(on_host) and not all(
+            _is_plain_tensor(x) or (isinstance(x, tuple | list) and is_static(x)) for x in examples
+        )
         is_host = node in on_host or stranded
         phase[node] = earliest if node.target is operator.getitem else earliest + (earliest + is_host) % 2
     return phase

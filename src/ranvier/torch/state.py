@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, fx, nn
 
 from ranvier.errors import InputError
-from ranvier.frontends.torch import Captured, memory_of
+from ranvier.frontends.torch import Captured, is_static, memory_of
 
 
 def with_aliases(
@@ -33,7 +33,7 @@ def with_aliases(
             problem = f"{name} is aliased to output {index!r}, and the model returns {len(captured.outputs)} tensors"
             raise InputError("wrong-state", f"{problem}. Give each state an output of its own, counting from 0.")
         new = captured.outputs[index].meta["val"]
-        if (new.shape, new.dtype) != (tensor.shape, tensor.dtype):
+        if not is_static(new) or (new.shape, new.dtype) != (tensor.shape, tensor.dtype):
             problem = (
                 f"{name} is {tensor.dtype}{list(tensor.shape)}, but output {index} is {new.dtype}{list(new.shape)}"
             )

@@ -34,7 +34,14 @@ def needed(graph: fx.Graph) -> list[fx.Node]:
 def is_static(example: Any) -> bool:
     """Whether every tensor in a node's example value has a known shape."""
     tensors = [leaf for leaf in pytree.tree_leaves(example) if isinstance(leaf, torch.Tensor)]
-    return not any(isinstance(extent, torch.SymInt) and free_symbols(extent) for x in tensors for extent in x.shape)
+    return not any(map(varying_axes, tensors))
+
+
+def varying_axes(example: torch.Tensor) -> list[int]:
+    """Those whose size depends on data."""
+    return [
+        axis for axis, extent in enumerate(example.shape) if isinstance(extent, torch.SymInt) and free_symbols(extent)
+    ]
 
 
 def is_operator(node: fx.Node) -> bool:

@@ -13,6 +13,7 @@ from ranvier.base.dtypes import DType
 from ranvier.base.torch_tensors import element_type, to_array
 from ranvier.errors import InternalError, UnsupportedError
 from ranvier.frontends.torch import rules  # noqa: F401  (registers them)
+from ranvier.frontends.torch.bounded import lowering as bounded
 from ranvier.frontends.torch.captured import is_static, needed
 from ranvier.frontends.torch.decompose import Expander, by_schema
 from ranvier.frontends.torch.recording.draws import Draw
@@ -59,10 +60,12 @@ class Lowering:
         self._draws_from: Node | None = None
         """Stands in for the generator, for an op that repeats an earlier draw or has a seed of its own."""
         self._expanding: list[fx.GraphModule | None] = []
+        self._symbols: dict[fx.Graph, bounded.Symbols] = {}
 
     def graph(self, module: fx.GraphModule, inputs: Sequence[Value]) -> list[Value]:
         """The flattened outputs of `module`, whose nodes have example values in `meta["val"]`."""
         values = dict(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True))
+        self._symbols.pop(module.graph, None)
         for node in needed(module.graph):
             values[node] = self.call(node, values)
         return pytree.tree_leaves(fx.map_arg(module.graph.output_node().args[0], values.__getitem__))
@@ -87,6 +90,10 @@ class Lowering:
             raise error.with_traceback(None) from None
         except build.TypeMismatch as error:
             raise InternalError("internal", f"the rule for {source} built an ill-typed graph: {error}") from error
+
+    def true_size(self, node: fx.Node, axis: int) -> Node:
+        """Of a node that has been lowered, and whose value is padded along `axis`."""
+        return bounded.true_size(node.meta["val"].shape[axis], self._symbols[node.graph], self._inner_graph)
 
     def nested(self) -> "Lowering":
         """A lowering for the body of a branch or loop, which cannot reach the seed."""
@@ -118,15 +125,12 @@ class Lowering:
             return example
         computed_numbers = any(isinstance(x, _SYMBOLS) for x in operands)
         is_dynamic = node.meta.get("dynamic") or not is_static([example, operands])
-        if is_dynamic or (computed_numbers and node.target not in TAKES_COMPUTED_NUMBERS):
-            raise UnsupportedError(
-                "dynamic-shape",
-                "a shape or position here depends on a tensor's values, and every shape must be known when tracing. "
-                f"Keep the full size and mask with torch.where, {_FALLBACK}.",
-            )
         tensors = [x for x in pytree.tree_leaves([example, operands]) if isinstance(x, torch.Tensor)]
         if any(x.layout is not torch.strided for x in tensors):
             raise UnsupportedError("unsupported-type", "the chip has no sparse tensors. Use .to_dense() beforehand.")
+        symbols = self._symbols.setdefault(node.graph, bounded.Symbols(self.checks))
+        if is_dynamic or (computed_numbers and node.target not in TAKES_COMPUTED_NUMBERS):
+            return bounded.lower(call, symbols, self._inner_graph)
         args, kwargs = fx.map_arg((node.args, node.kwargs), call.values.__getitem__)
         table = COMPLEX_RULES if any(x.is_complex() for x in tensors) else RULES
         result = NotImplemented
@@ -137,7 +141,17 @@ class Lowering:
             result = self._expand(
                 node, [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, Node | Complex)]
             )
+        if isinstance(example, torch.SymInt):
+            symbols.add(example, result)
         return _conform(result, example)
+
+    def _inner_graph(self, module: fx.GraphModule, inputs: Sequence[Value]) -> list[Value]:
+        """Its nodes are credited to the op that is being lowered."""
+        self._expanding.append(None)
+        try:
+            return self.graph(module, inputs)
+        finally:
+            self._expanding.pop()
 
     def _expand(self, node: fx.Node, operands: list[Value]) -> Value:
         failure = UnsupportedError(

@@ -1,22 +1,25 @@
 """Finds the line of the user's code, and the layer, behind an op or an exception."""
 
-import contextlib
 import os
 import re
 import sys
+import sysconfig
 import traceback
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 from types import FrameType
 from typing import Any
 
+import sympy
 import torch
 from torch import fx, nn
 
 import ranvier
 from ranvier.base.location import Source
 
-_PACKAGES = [os.path.join(package.__path__[0], "") for package in (torch, ranvier)]
-_LIBRARIES = (*_PACKAGES, contextlib.__file__, "<eval_with_key>", "<frozen", "<string>")
+_PACKAGES = [os.path.join(package.__path__[0], "") for package in (torch, sympy, ranvier)]
+_LIBRARIES = (*_PACKAGES, "<eval_with_key>", "<frozen", "<string>")
+_STANDARD = os.path.join(sysconfig.get_path("stdlib"), "")
 _FRAME = re.compile(r'^\s*File "(.+)", line (\d+)', re.MULTILINE)
 _LAYER_CALL = nn.Module._call_impl.__code__
 _NODE_CALL = fx.Interpreter.run_node.__code__
@@ -24,8 +27,13 @@ _NODE_CALL = fx.Interpreter.run_node.__code__
 Place = tuple[str, int]
 
 
+@lru_cache(maxsize=1024)
+def _is_users_file(file: str) -> bool:
+    return not (file.startswith(_LIBRARIES) or (file.startswith(_STANDARD) and "-packages" not in file))
+
+
 def _first_of_user(places: Iterable[Place]) -> Place:
-    return next((place for place in places if not place[0].startswith(_LIBRARIES)), ("", 0))
+    return next((place for place in places if _is_users_file(place[0])), ("", 0))
 
 
 def op_name(target: Any) -> str:
@@ -34,7 +42,7 @@ def op_name(target: Any) -> str:
 
 
 def is_users_frame(frame: FrameType) -> bool:
-    return not frame.f_code.co_filename.startswith(_LIBRARIES)
+    return _is_users_file(frame.f_code.co_filename)
 
 
 def user_frame() -> FrameType | None:

@@ -11,7 +11,7 @@ from ranvier.base.dtypes import DType
 from ranvier.base.location import Source
 from ranvier.base.torch_tensors import to_array
 from ranvier.errors import UnsupportedError
-from ranvier.frontends.torch.captured import Captured, has_values, is_static, needed
+from ranvier.frontends.torch.captured import Captured, has_values, is_static, needed, varying_axes
 from ranvier.frontends.torch.lower import Lowering, Value, constant, leaf
 from ranvier.frontends.torch.registry import Complex
 from ranvier.frontends.torch.rules.complex_numbers import to_pairs
@@ -86,6 +86,10 @@ def to_model(captured: Captured, stage: Stage | None = None) -> Model:
     for node, old in zip(state, parameters[len(stage.inputs) :], strict=False):
         new = result(stage.updates.get(node, node))
         outputs.append(build.broadcast_to(build.convert(new, old.dtype), old.shape))
+    padded = [(index, axis) for index, node in enumerate(stage.outputs) for axis in varying_axes(node.meta["val"])]
+    if padded:
+        sizes = [lowering.true_size(stage.outputs[index], axis) for index, axis in padded]
+        outputs.append(build.concatenate([build.reshape(build.convert(x, DType.S32), [1]) for x in sizes], 0))
     graph = Graph(tuple(parameters), tuple(outputs))
     weights: dict[str, torch.Tensor] = {captured.names[n]: x for n, x in captured.weights.items() if n in read}
     model = Model(
@@ -95,6 +99,7 @@ def to_model(captured: Captured, stage: Stage | None = None) -> Model:
         aliases=aliases,
         state=frozenset(aliases.values()),
         seed=len(parameters) - 1 if len(parameters) > len(stage.inputs) + len(state) else None,
+        lengths=tuple(padded),
         macs=_macs(graph),
         histogram=captured.histogram,
     )

@@ -46,7 +46,7 @@ def answering(is_compiled: bool, asked: list[Place]) -> Iterator[None]:
 
     def whether_in_dynamo(module: str, _: str) -> bool | None:
         """Told so, `cond` and its kin hand over their functions without compiling them first."""
-        return True if module.startswith("torch._higher_order_ops.") else None
+        return True if module.startswith(("torch._higher_order_ops.", "torch.nn.attention.flex_attention")) else None
 
     with (
         replaced("is_compiling", whether_compiled),

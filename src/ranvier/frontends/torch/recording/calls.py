@@ -9,16 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._dispatch.python import enable_python_dispatcher
+from torch._functorch.autograd_function import custom_function_call
 from torch.autograd import forward_ad
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from ranvier.frontends.torch.recording import control
+from ranvier.frontends.torch.recording import control, packed
 from ranvier.frontends.torch.recording.numbers import SYMBOLS
 from ranvier.frontends.torch.recording.recorder import Recorder
 from ranvier.frontends.torch.recording.refusals import Refusal, effect
 from ranvier.frontends.torch.recording.shapes import leaves
 from ranvier.frontends.torch.recording.tensor import Recorded
+from ranvier.frontends.torch.recording.varying import is_mask
 
 Function = Callable[..., Any]
 
@@ -36,6 +38,7 @@ class Calls(TorchFunctionMode):
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()
         self._recorder = recorder
+        self._packing = packed.Packing(recorder)
         self._handlers: dict[Any, Function] = {
             **dict.fromkeys(_BACKWARD, self._with_autograd),
             **dict.fromkeys(_READS_MEMORY, self._read_memory),
@@ -45,6 +48,9 @@ class Calls(TorchFunctionMode):
             **dict.fromkeys(_collectives(), self._collective),
             **dict.fromkeys((functional.dropout, torch.dropout), self._dropout),
             **dict.fromkeys((Tensor.__repr__, Tensor.__format__), self._read_memory),
+            **dict.fromkeys(packed.RECURRENT, self._recurrent),
+            torch._pack_padded_sequence: lambda _, *args: self._in_python(self._packing.pack, *args),
+            torch._pad_packed_sequence: lambda _, *args: self._in_python(self._packing.pad, *args),
             Tensor.__bool__: self._truth,
             Tensor.__getitem__: self._get_item,
             Tensor.__setitem__: self._set_item,
@@ -56,7 +62,7 @@ class Calls(TorchFunctionMode):
         kwargs = kwargs or {}
         if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE):
             return func(*args, **kwargs)
-        if isinstance(func, torch._ops.HigherOrderOperator):
+        if isinstance(func, torch._ops.HigherOrderOperator) and func is not custom_function_call:
             with self:
                 return control.run(self._recorder, func, args, kwargs)
         if "memory_format" in kwargs and func is Tensor.to:
@@ -77,6 +83,14 @@ class Calls(TorchFunctionMode):
         # PyTorch's decompositions in Python choose the fused ops, such as native_dropout.
         with enable_python_dispatcher():
             return func(*args, **kwargs)
+
+    def _in_python(self, function: Function, /, *args: Any) -> Any:
+        with self:
+            return function(*args)
+
+    def _recurrent(self, func: Function, /, *args: Any, **kwargs: Any) -> Any:
+        is_packed = len(args) > 3 and isinstance(args[3], list | tuple)
+        return self._in_python(self._packing.recur, func, *args) if is_packed else self._plainly(func, *args, **kwargs)
 
     def _dropout(self, func: Function, /, *args: Any, **kwargs: Any) -> Any:
         """Inactive dropout gives its very operand, where the decomposition in Python gives a copy."""
@@ -142,22 +156,24 @@ class Calls(TorchFunctionMode):
         self._plainly(_collectives()[func], **named | reduction)
 
     def _get_item(self, func: Function, /, tensor: Tensor, index: Any) -> Any:
+        if isinstance(index, int) and index == 0 and (batch := self._packing.batch_of(tensor)):
+            return self._plainly(torch.full, (), batch)
         return self._plainly(func, *self._selected(tensor, index))
 
     def _set_item(self, func: Function, /, tensor: Tensor, index: Any, value: Any) -> Any:
         if isinstance(value, SYMBOLS):
             value = torch.full((), value, dtype=tensor.dtype, device="cpu")
         tensor, index = self._selected(tensor, index)
-        if _is_mask(index) and index.ndim == 0:
+        if is_mask(index) and index.ndim == 0:
             tensor, index = tensor[None], index[None]
         return self._plainly(func, tensor, index, value)
 
     def _selected(self, tensor: Tensor, index: Any) -> tuple[Tensor, Any]:
         """Applies the positions that are computed, which PyTorch's own indexing would ask the value of."""
-        items = list(index) if isinstance(index, tuple) else [index]
+        items = [_with_numbers(item) for item in (index if isinstance(index, tuple) else [index])]
         if not any(map(_is_position, items)):
-            return tensor, index
-        widths = [0 if x is None or isinstance(x, bool | EllipsisType) else x.ndim if _is_mask(x) else 1 for x in items]
+            return tensor, tuple(items) if isinstance(index, tuple) else items[0]
+        widths = [0 if x is None or isinstance(x, bool | EllipsisType) else x.ndim if is_mask(x) else 1 for x in items]
         widths = [tensor.ndim - sum(widths) if x is ... else width for x, width in zip(items, widths, strict=True)]
         for at in reversed(range(len(items))):
             if _is_position(items[at]):
@@ -170,14 +186,18 @@ def _is_subclass(tensor: Tensor) -> bool:
     return not isinstance(tensor, Recorded) and type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
-def _is_mask(item: Any) -> bool:
-    return isinstance(item, Tensor) and item.dtype in (torch.bool, torch.uint8)
+def _with_numbers(item: Any) -> Any:
+    if not isinstance(item, slice):
+        return item
+    return slice(
+        *(x.item() if isinstance(x, Tensor) and _is_position(x) else x for x in (item.start, item.stop, item.step))
+    )
 
 
 def _is_position(item: Any) -> bool:
     if isinstance(item, Tensor):
         is_batched = torch._C._functorch.is_functorch_wrapped_tensor(item)
-        return item.ndim == 0 and not (is_batched or item.is_floating_point() or _is_mask(item))
+        return item.ndim == 0 and not (is_batched or item.is_floating_point() or is_mask(item))
     return isinstance(item, torch.SymInt)
 
 

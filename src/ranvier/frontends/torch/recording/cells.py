@@ -9,12 +9,10 @@ from typing import NamedTuple
 import torch
 from torch import fx
 
-from ranvier.frontends.torch.recording import strided
+from ranvier.frontends.torch.recording import computed_views, strided
 from ranvier.frontends.torch.recording.geometry import Geometry
 from ranvier.frontends.torch.recording.refusals import effect
 from ranvier.frontends.torch.recording.tape import Tape
-
-aten = torch.ops.aten
 
 
 class Contents(NamedTuple):
@@ -24,7 +22,7 @@ class Contents(NamedTuple):
     """The value of `whole`, and of each other view that has been taken since the last write."""
     writes: int = 0
     taken_from: fx.Node | None = None
-    """For a row, the value of its parent that it was read from."""
+    """For a derived cell, the value of its parent that it was read from."""
 
 
 @dataclass(eq=False)
@@ -39,7 +37,7 @@ class Cell:
     """Whether the true storage has more in it, which the cell knows nothing of."""
     unwritable: str = ""
     """Why a write could not be reproduced."""
-    row: "Row | None" = None
+    derived: "Derived | None" = None
     laid_out_by: frozenset["Cell"] = frozenset()
     """The arguments and buffers whose strides decide this cell's."""
     maybe_shared: dict[int, int] = field(default_factory=dict)
@@ -57,12 +55,12 @@ class View(NamedTuple):
     """See `layouts`."""
 
 
-class Row(NamedTuple):
-    """A cell that is `parent.select(axis, index)`, for an index that is computed when the model runs."""
+class Derived(NamedTuple):
+    """A view whose place or shape depends on data is a cell of its own, kept in step with its parent."""
 
     parent: View
-    axis: int
-    position: fx.Node
+    node: fx.Node
+    """The view op, or one of its results."""
 
 
 class Cells:
@@ -80,13 +78,15 @@ class Cells:
         self.alive.add(cell)
         return View(cell, geometry)
 
-    def row(self, parent: View, axis: int, position: fx.Node) -> View:
-        assert parent.geometry
-        shape, strides = ((*sizes[:axis], *sizes[axis + 1 :]) for sizes in parent.geometry[:2])
-        geometry = Geometry(shape, strides, 0, parent.geometry.dtype)
-        view = self.new(position, Geometry.dense(shape, geometry.dtype) if geometry.repeats else geometry)
-        view.cell.row, view.cell.is_part = Row(parent, axis, position), True
-        view.cell.unwritable = "repeats elements" if parent.geometry.repeats else ""
+    def derived(self, parent: View, node: fx.Node, geometry: Geometry | None) -> View:
+        """The view that `node` takes of the present value of `parent`."""
+        repeats = any(each and each.repeats for each in (geometry, parent.geometry))
+        view = self.new(node, geometry and (Geometry.dense(geometry.shape, geometry.dtype) if repeats else geometry))
+        cell = view.cell
+        cell.derived, cell.is_part = Derived(parent, node), True
+        cell.contents = cell.contents._replace(taken_from=self.read(parent))
+        if repeats or not computed_views.can_be_written(node):
+            cell.unwritable = "repeats elements" if repeats else "is such a view of a shape that depends on data"
         return view
 
     def read(self, view: View) -> fx.Node:
@@ -113,18 +113,19 @@ class Cells:
         whole, views = old.whole, {geometry: value}
         if geometry != whole:
             assert geometry and whole
-            if geometry.covers(cell.storage_bytes) and not cell.row:
+            if geometry.covers(cell.storage_bytes) and not cell.derived:
                 whole = geometry
             else:
                 memory = strided.scatter(self._tape, self._memory(cell, geometry.dtype), geometry, value)
                 views[whole] = strided.gather(self._tape, strided.retyped(self._tape, memory, whole.dtype), whole)
         cell.contents = Contents(whole, views, old.writes + 1)
-        if cell.row:
-            parent, axis, position = cell.row
-            before = self.read(parent)
-            shape = before.meta["val"].shape
-            after = self._tape.shaped(aten.select_scatter.default, before, cell.value, axis, position, shape=shape)
-            self.write(parent, after)
+        if cell.derived:
+            parent, node = cell.derived
+            self.write(parent, computed_views.written(self._tape, node, self.read(parent), cell.value))
+
+    @property
+    def is_in_scope(self) -> bool:
+        return bool(self._scopes)
 
     @contextmanager
     def scope(self) -> Iterator[dict[Cell, Contents]]:
@@ -142,11 +143,9 @@ class Cells:
         if self._scopes and cell not in self._scopes[-1]:
             self._scopes[-1][cell] = cell.contents
             cell.contents = cell.contents._replace(views=dict(cell.contents.views))
-        if cell.row and (parent := self.read(cell.row.parent)) is not cell.contents.taken_from:
-            whole = cell.contents.whole
-            assert whole
-            row = self._tape.shaped(aten.select.int, parent, cell.row.axis, cell.row.position, shape=whole.shape)
-            cell.contents = Contents(whole, {whole: row}, cell.contents.writes, parent)
+        if cell.derived and (parent := self.read(cell.derived.parent)) is not cell.contents.taken_from:
+            whole, value = cell.contents.whole, computed_views.taken_again(self._tape, cell.derived.node, parent)
+            cell.contents = Contents(whole, {whole: value}, cell.contents.writes, parent)
         return cell.contents
 
     def _memory(self, cell: Cell, dtype: torch.dtype) -> fx.Node:

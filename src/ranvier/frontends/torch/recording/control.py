@@ -1,4 +1,4 @@
-"""Records `cond`, `while_loop` and `scan`. A body may use and write any tensor from outside it."""
+"""Records `cond`, `while_loop` and their kin. A body may use and write any tensor from outside it."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -40,7 +40,13 @@ class _Body:
 
 
 def run(recorder: Recorder, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    handlers: dict[str, Function] = {"cond": _cond, "while_loop": _while_loop, "scan": _scan}
+    handlers: dict[str, Function] = {
+        "cond": _cond,
+        "while_loop": _while_loop,
+        "scan": scan,
+        "map_impl": _map,
+        "flex_attention": _flex_attention,
+    }
     if op.name() not in handlers:
         raise _unsupported(f"Ranvier has no {op.name()}", "Write it with torch.cond, torch.while_loop or other ops.")
     return handlers[op.name()](recorder, *args, **kwargs)
@@ -79,7 +85,7 @@ def _record(recorder: Recorder, function: Callable[[], Any], carried: Mapping[Vi
 
             def is_written(cell: Cell) -> bool:
                 is_outside = cell.born < older or cell.outlives_calls
-                return is_outside and not cell.row and cell.contents.writes > counts.get(cell, before[cell].writes)
+                return is_outside and not cell.derived and cell.contents.writes > counts.get(cell, before[cell].writes)
 
             views = [View(cell, before[cell].whole) for cell in before if is_written(cell)]
             with torch._C.DisableTorchFunction():
@@ -171,7 +177,7 @@ def _while_loop(
     return tuple(results)
 
 
-def _scan(
+def scan(
     recorder: Recorder,
     combine: Function,
     initial: Sequence[Tensor],
@@ -202,3 +208,21 @@ def _scan(
 
     start = torch.ones((), dtype=torch.int64)
     return [*_while_loop(recorder, lambda index, *_: index < steps, step, [start, *carried])[1:], *stacked]
+
+
+def _map(recorder: Recorder, function: Function, rows: Sequence[Tensor], others: Sequence[Any]) -> Any:
+    structures = []
+
+    def flat(*operands: Any) -> list[Any]:
+        results, structure = pytree.tree_flatten(function(*operands))
+        structures.append(structure)
+        return results
+
+    results = scan(recorder, flat, [], rows, others)
+    return pytree.tree_unflatten(results, structures[0])
+
+
+def _flex_attention(_: Recorder, *args: Any, **kwargs: Any) -> Any:
+    from ranvier.frontends.torch.recording.flexible import flex_attention  # It imports Dynamo, which takes seconds.
+
+    return flex_attention(*args, **kwargs)

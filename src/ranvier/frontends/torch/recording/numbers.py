@@ -8,8 +8,8 @@ import dis
 import math
 import operator
 import sys
-from collections.abc import Callable
-from functools import lru_cache, reduce
+from collections.abc import Callable, Iterator
+from functools import lru_cache, partial, reduce
 from itertools import takewhile
 from traceback import walk_stack
 from types import CodeType, FrameType
@@ -19,7 +19,9 @@ import torch
 from torch import fx
 from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
+from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
+from ranvier.frontends.torch.recording.emptiness import Tests, summarised
 from ranvier.frontends.torch.recording.geometry import Geometry
 from ranvier.frontends.torch.recording.refusals import data_dependent
 from ranvier.frontends.torch.recording.tape import Tape
@@ -27,6 +29,7 @@ from ranvier.frontends.torch.sources import is_users_frame
 
 SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 FAILED = "the model's own check fails"
+_SIZES_DIFFER = "sizes that depend on data do not fit each other. One that is 1 only by chance does not broadcast"
 
 aten = torch.ops.aten
 
@@ -66,6 +69,8 @@ class Symbols(ShapeEnv):
     """Reports what is asserted of a symbol, since from then on PyTorch takes it for true."""
 
     on_assertion: Callable[[Any], None] = staticmethod(lambda _: None)
+    on_question: Callable[[Any], bool | None] = staticmethod(lambda _: None)
+    """Asked about a condition that the symbols' ranges do not settle."""
 
     def guard_or_defer_runtime_assert(self, orig_expr: Any, *args: Any, **kwargs: Any) -> Any:
         if _callers(torch.SymFloat.__pow__.__code__):
@@ -81,47 +86,53 @@ class Symbols(ShapeEnv):
             asked = sys._getframe()
             while asked.f_back and asked.f_code.co_name != "__bool__":
                 asked = asked.f_back
-            expected = expected_truth(asked.f_back) if asked.f_back else None
-            if expected is None or sym_node.pytype is not bool:
+            if sym_node.pytype is not bool:
                 raise
-            self.on_assertion(sym_node.expr if expected else ~sym_node.expr)
-            return expected
+            if (expected := expected_truth(asked.f_back) if asked.f_back else None) is not None:
+                self.on_assertion(sym_node.expr if expected else ~sym_node.expr)
+                return expected
+            if (answer := self.on_question(sym_node.expr)) is None:
+                raise
+            return answer
 
 
 class Numbers:
     def __init__(self, tape: Tape, symbols: Symbols) -> None:
         self._tape, self._symbols = tape, symbols
         self._makers: dict[Any, Callable[[], fx.Node]] = {}
-        self._sizes: set[Any] = set()
+        self.deciders: dict[Any, fx.Node] = {}
+        """For each symbol that is a size, the node that decides it."""
+        self._masks: dict[Any, fx.Node] = {}
+        """For each symbol that counts a mask, that mask."""
+        self.tests = Tests()
         self.is_inferring = False
         """Whether PyTorch is working out an op's shapes, and so any assertion is that op's own."""
-        symbols.on_assertion = self._assert
+        symbols.on_assertion, symbols.on_question = self._assert, self._answer
 
     def item(self, x: fx.Node) -> Any:
         dtype = x.meta["val"].dtype
         if dtype.is_complex:
             raise data_dependent()
         if dtype is torch.bool:
-            return self.item(self._as_integers(x)) != 0
+            return self._item(self._as_integers(x), summarised(x)) != 0
+        return self._item(x, summarised(x))
+
+    def _item(self, x: fx.Node, mask: fx.Node | None) -> Any:
+        dtype = x.meta["val"].dtype
         symbols = self._symbols
         number = symbols.create_unbacked_symfloat() if dtype.is_floating_point else symbols.create_unbacked_symint()
         node = self._tape.call(aten._local_scalar_dense.default, [x], {}, number)
         self._makers[number.node.expr] = lambda: node
+        if mask:
+            self._masks[number.node.expr] = mask
         return number
 
-    def bind_sizes(self, result: fx.Node, mask: fx.Node | None) -> None:
-        """Notes where the sizes of `result` come from. If one `mask` sets them, the chip can count it."""
-
-        def size(axis: int, number: torch.SymInt) -> fx.Node:
-            if mask is None:
-                return self._tape.call(aten.sym_size.int, [result, axis], {}, number)
-            total = self._tape.shaped(aten.sum.default, self._as_integers(mask), shape=())
-            return self._tape.call(aten._local_scalar_dense.default, [total], {}, number)
-
+    def bind_sizes(self, result: fx.Node) -> None:
+        """Notes the sizes of `result` that are new."""
         for axis, number in enumerate(result.meta["val"].shape):
             if isinstance(number, torch.SymInt) and number.node.expr.is_Symbol and number.node.expr not in self._makers:
-                self._makers[number.node.expr] = lambda axis=axis, number=number: size(axis, number)  # type: ignore[misc]
-                self._sizes.add(number.node.expr)
+                self._makers[number.node.expr] = partial(self._tape.call, aten.sym_size.int, [result, axis], {}, number)
+                self.deciders[number.node.expr] = result
 
     def node(self, number: Any) -> Any:
         """The node for a symbolic number, or a plain number if it has no symbols left."""
@@ -156,10 +167,33 @@ class Numbers:
         symbolic = {int: torch.SymInt, float: torch.SymFloat, bool: torch.SymBool}[kind]
         return self._tape.call(function, operands, {}, symbolic(SymNode(expression, self._symbols, kind, None)))
 
+    def _answer(self, condition: Any) -> bool | None:
+        """For a test of whether a size is 0. PyTorch's own are short cuts, as are its shape rules' tests for 1."""
+        symbols, selections = condition.free_symbols, self.deciders | self._masks
+        if not symbols <= selections.keys():
+            return None
+        ranges = {x: self._symbols.var_to_range[x] for x in symbols}
+
+        def given_at_least(least: int) -> bool | None:
+            narrowed = {x: ValueRanges(max(least, old.lower), max(least, old.upper)) for x, old in ranges.items()}
+            found = bound_sympy(condition, narrowed)
+            return bool(found.lower) if found.is_singleton() else None
+
+        if self.is_inferring or _is_inside_an_op():
+            answer = given_at_least(1)
+            return given_at_least(2) if answer is None and self.is_inferring else answer
+        if len(symbols) != 1 or (answer := given_at_least(1)) is None:
+            return None
+        (symbol,) = symbols
+        return bool(condition.xreplace({symbol: 0})) if self.tests.is_empty(selections[symbol]) else answer
+
     def _assert(self, condition: Any) -> None:
-        if self.is_inferring and not condition.free_symbols <= self._makers.keys() - self._sizes:
-            return  # An op whose shapes depend on data runs on the host, and checks them itself.
-        message = FAILED if self.is_inferring else _message()
+        if not self.is_inferring:
+            message = _message()
+        elif condition.free_symbols <= self._makers.keys() and not self._symbols._maybe_evaluate_static(condition):
+            message = FAILED if self.deciders.keys().isdisjoint(condition.free_symbols) else _SIZES_DIFFER
+        else:
+            return  # It is about a size that this op decides, or it follows from what has been asserted.
         self._tape.locate()
         check = self._tape.call(aten._assert_scalar.default, [self._node(condition), message], {}, None)
         self._tape.assertions.append(check)
@@ -169,10 +203,17 @@ def _type_of(expression: Any) -> type:
     return bool if expression.is_Boolean or expression.is_Relational else int if expression.is_integer else float
 
 
+def _library_frames() -> Iterator[FrameType]:
+    """Those that run for the user's present line."""
+    return takewhile(lambda frame: not is_users_frame(frame), (frame for frame, _ in walk_stack(sys._getframe())))
+
+
 def _callers(code: CodeType) -> list[FrameType]:
-    """The frames of PyTorch's that run `code` for the user's present line."""
-    frames = takewhile(lambda frame: not is_users_frame(frame), (frame for frame, _ in walk_stack(sys._getframe())))
-    return [frame for frame in frames if frame.f_code is code]
+    return [frame for frame in _library_frames() if frame.f_code is code]
+
+
+def _is_inside_an_op() -> bool:
+    return any(frame.f_code.co_name in ("__torch_function__", "__torch_dispatch__") for frame in _library_frames())
 
 
 def _message() -> str:

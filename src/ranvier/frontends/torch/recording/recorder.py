@@ -1,5 +1,6 @@
 """The dispatch mode that turns each op into reads and writes of cells."""
 
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from types import FrameType
@@ -11,6 +12,7 @@ from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ranvier.base.location import Source
+from ranvier.frontends.torch.bounded import handler_of
 from ranvier.frontends.torch.captured import has_values, is_static
 from ranvier.frontends.torch.recording import variants, writes
 from ranvier.frontends.torch.recording.cells import Cell, Cells, View
@@ -20,18 +22,18 @@ from ranvier.frontends.torch.recording.held import Catalogue, Holdings, new_cell
 from ranvier.frontends.torch.recording.layouts import Layouts
 from ranvier.frontends.torch.recording.numbers import FAILED, SYMBOLS, Numbers, Symbols, expected_truth
 from ranvier.frontends.torch.recording.refusals import NEEDS_VALUES, data_dependent, effect
-from ranvier.frontends.torch.recording.shapes import Shapes, geometry_of, leaves, mapped
+from ranvier.frontends.torch.recording.shapes import Shapes, geometry_of, is_placed, leaves, mapped
 from ranvier.frontends.torch.recording.special import SPECIAL
 from ranvier.frontends.torch.recording.tape import Tape, cone, digest_of
 from ranvier.frontends.torch.recording.tensor import Recorded
 from ranvier.frontends.torch.recording.values import evaluate, for_real
+from ranvier.frontends.torch.recording.varying import Varying, depends_on_data
 from ranvier.frontends.torch.sources import Place, op_name, source_from
 
 aten = torch.ops.aten
 
 _CPU = torch.device("cpu")
 _BY_VALUES = (torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output)
-_COUNTS_A_MASK = (aten.nonzero.default, aten.index.Tensor)
 
 
 class Recorder(TorchDispatchMode):
@@ -45,6 +47,7 @@ class Recorder(TorchDispatchMode):
         self.numbers = Numbers(self.tape, symbols)
         self.shapes = Shapes(self.tape, self.numbers)
         self.held = Holdings(self.tape, self.cells, catalogue, knows_all=knows_all)
+        self.varying = Varying(self)
         self.knows_all = knows_all
         self.is_recording = self.is_training = False
         self.input_cells: set[Cell] = set()
@@ -65,12 +68,14 @@ class Recorder(TorchDispatchMode):
         self.cells.call_began = self.cells.made
         self.held.begin_call()
         self.draws.begin_call()
+        self.varying.begin_call()
+        self.numbers.tests.made = {}
 
     @contextmanager
     def active(self) -> Iterator[None]:
         self.is_recording = True
         try:
-            with self:
+            with self, self.varying.active():
                 yield
         finally:
             self.is_recording = False
@@ -101,9 +106,13 @@ class Recorder(TorchDispatchMode):
                 return variants.decompose(op, args, kwargs)
         if op._schema.is_mutable:
             return writes.run(self, op, args, kwargs)
+        if (result := self.varying.taken_apart(op, args, kwargs)) is not NotImplemented:
+            return result
         return self.tensors(self.apply(op, *self.views([args, kwargs])))
 
     def view_of(self, tensor: Tensor) -> View:
+        if not isinstance(tensor, Recorded) and tensor._is_zerotensor():
+            return self.view_of(self.run(aten.zeros.default, [list(tensor.shape)], {"dtype": tensor.dtype}))
         if not isinstance(tensor, Recorded):
             return self.held.view(tensor)
         if tensor.recorder is self:
@@ -180,43 +189,38 @@ class Recorder(TorchDispatchMode):
             raise data_dependent()
         if not isinstance(example, Tensor):
             return example
-        geometry = geometry_of(example)
+        geometry, is_computed = geometry_of(example), not is_placed(example)
         if geometry:
             node.meta["val"] = self.tape.example(geometry)
         elif example.layout is torch.strided:
-            node.meta["dynamic"] = True
-            self.numbers.bind_sizes(node, self._counted_mask(op, operands))
+            for each in node, *(node.all_input_nodes if node.target is operator.getitem else ()):
+                each.meta["dynamic"] = True
+            self.numbers.bind_sizes(node)
+            self.varying.seen()
         if variants.is_view(op):
-            return self._view(node, operands[0], geometry)
+            return self._view(node, operands[0], geometry, is_computed=is_computed)
         if geometry and geometry.repeats:
             geometry = Geometry.dense(geometry.shape, geometry.dtype)
         view = self.cells.new(node, geometry and geometry._replace(offset=0))
         self.layouts.follow(op, operands, view)
         return view
 
-    def _view(self, node: fx.Node, base: View, geometry: Geometry | None) -> View:
-        if geometry is None or base.geometry is None:
-            view = self.cells.new(node, geometry and Geometry.dense(geometry.shape, geometry.dtype))
-            view.cell.unwritable = base.cell.unwritable = "has a view whose shape or position depends on data"
-            return view
+    def _view(self, node: fx.Node, base: View, geometry: Geometry | None, *, is_computed: bool) -> View:
+        if geometry is None or base.geometry is None or is_computed:
+            return self.cells.derived(base, node, geometry and geometry._replace(offset=0))
         shift = base.geometry.offset * base.geometry.dtype.itemsize // geometry.dtype.itemsize
         view = base._replace(geometry=geometry._replace(offset=geometry.offset + shift))
         self.cells.note(view, node)
         return view
 
-    def _counted_mask(self, op: Any, operands: Sequence[View]) -> fx.Node | None:
-        masks = [x for x in operands[op is aten.index.Tensor :] if x.geometry and x.geometry.dtype is torch.bool]
-        is_alone = len(operands) == 1 + (op is aten.index.Tensor)
-        return self.cells.read(masks[0]) if op in _COUNTS_A_MASK and masks and is_alone else None
-
     def _stays_whole(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
-        if not variants.may_stay_whole(op):
+        if not variants.may_stay_whole(op) or (depends_on_data([args, kwargs]) and handler_of(op) is None):
             return False
         try:
             inferred = self.shapes.infer(op, *self.views([args, kwargs]))
         except NEEDS_VALUES:
             return False  # Its parts may turn out to be known.
-        return not inferred.is_aliased and is_static(inferred.results)
+        return not inferred.is_aliased and (is_static(inferred.results) or handler_of(op) is not None)
 
     def _seeded(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], operands: Sequence[View]) -> Any:
         """Eager PyTorch's own numbers, where they are the same in every call."""
@@ -304,6 +308,8 @@ class Recorder(TorchDispatchMode):
             if expected is not None:
                 torch._assert_async(tensor if expected else tensor.logical_not(), FAILED)
                 return expected
+            if (answer := self.numbers.tests.truth(self.cells.read(tensor.seen))) is not None:
+                return answer
         return tensor.converted(bool)
 
     def to_list(self, tensor: Recorded) -> Any:

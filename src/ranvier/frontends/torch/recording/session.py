@@ -14,6 +14,7 @@ from ranvier.frontends.torch.captured import Captured, has_values
 from ranvier.frontends.torch.recording import paths
 from ranvier.frontends.torch.recording.answers import settings
 from ranvier.frontends.torch.recording.effects import Unreproducible, line_that_makes
+from ranvier.frontends.torch.recording.empty_paths import check_empty_paths
 from ranvier.frontends.torch.recording.geometry import Geometry
 from ranvier.frontends.torch.recording.held import memory_of
 from ranvier.frontends.torch.recording.refusals import Refusal, effect, explain
@@ -75,6 +76,7 @@ def _run(subject: Subject, asked: list[Place], *, is_compiled: bool, knows_all: 
         finally:
             asked += take.asked
         if not (entangled := take.recorder.held.entangled()):
+            check_empty_paths(take, call)
             return take, call
         shared |= entangled
 

@@ -35,7 +35,15 @@ def leaves(value: Any) -> list[Any]:
 
 
 def geometry_of(example: Tensor) -> Geometry | None:
-    return Geometry.of(example) if example.layout is torch.strided and is_static(example) else None
+    if example.layout is not torch.strided or not is_static(example):
+        return None
+    return Geometry.of(example) if is_placed(example) else Geometry.dense(tuple(map(int, example.shape)), example.dtype)
+
+
+def is_placed(example: Tensor) -> bool:
+    """Whether its strides and offset are known."""
+    numbers = [*example.stride(), example.storage_offset()] if example.layout is torch.strided else []
+    return not any(isinstance(x, torch.SymInt) and x.node.expr.free_symbols for x in numbers)
 
 
 class Inferred(NamedTuple):

@@ -1,5 +1,6 @@
 """The ops that the recorder cannot take at their schema's word. A handler may decline with `NotImplemented`."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +12,7 @@ from ranvier.frontends.torch.recording import writes
 from ranvier.frontends.torch.recording.geometry import Geometry
 from ranvier.frontends.torch.recording.refusals import effect
 from ranvier.frontends.torch.recording.values import for_real
+from ranvier.frontends.torch.recording.varying import depends_on_data, is_mask
 
 if TYPE_CHECKING:
     from ranvier.frontends.torch.recording.recorder import Recorder
@@ -46,6 +48,13 @@ def _item(recorder: "Recorder", x: Tensor) -> Any:
         return recorder.numbers.item(recorder.read(recorder.view_of(x)))
     with for_real():
         return value.item()
+
+
+@_special(aten._efficientzerotensor.default)
+def _absent_tangent(recorder: "Recorder", *args: Any, **kwargs: Any) -> Any:
+    """It stays real, since PyTorch leaves out a product with it, even by Inf."""
+    with for_real():
+        return aten._efficientzerotensor(*args, **kwargs)
 
 
 @_special(aten.detach.default, aten.alias.default)
@@ -101,26 +110,54 @@ def _select(recorder: "Recorder", x: Tensor, axis: int, index: Any) -> Any:
     position = recorder.numbers.node(index)
     if isinstance(position, int):
         return recorder.run(aten.select.int, [x, axis, position], {})
-    recorder.shapes.infer(aten.select.int, [base, axis, 0], {})
-    recorder.layouts.read(base)
-    return recorder.tensors(recorder.cells.row(base, axis % x.ndim, position))
+    row = recorder.shapes.infer(aten.select.int, [base, axis, 0], {}).results
+    node = recorder.tape.shaped(aten.select.int, recorder.read(base), axis % x.ndim, position, shape=row.shape)
+    return recorder.tensors(recorder.cells.derived(base, node, Geometry.of(row)._replace(offset=0)))
+
+
+@_special(aten.nonzero.default)
+def _nonzero(recorder: "Recorder", x: Tensor) -> Any:
+    return recorder.varying.nonzero(x)
 
 
 @_special(aten.index.Tensor)
 def _index(recorder: "Recorder", x: Tensor, indices: Sequence[Tensor | None]) -> Any:
-    """A mask that is known becomes positions, whose number is then known too."""
-    positions: list[Tensor | None] = []
-    for index in indices:
-        is_mask = index is not None and index.dtype in (torch.bool, torch.uint8)
-        if index is None or not is_mask or (mask := recorder.value(index)) is None:
-            positions.append(index)
-            continue
-        if mask.shape != x.shape[len(positions) : len(positions) + mask.ndim]:
-            raise IndexError(f"a mask of shape {list(mask.shape)} cannot index a tensor of shape {list(x.shape)}")
-        with for_real():
-            parts = [part.contiguous() for part in mask.nonzero(as_tuple=True)]
-        positions += [recorder.tensors(recorder.constant(part)) for part in parts]
+    positions = recorder.varying.without_masks(x, indices)
     return recorder.tensors(recorder.apply(aten.index.Tensor, recorder.views([x, positions]), {}))
+
+
+@_special(aten.index_put.default)
+def _index_put(recorder: "Recorder", x: Tensor, indices: Sequence[Tensor | None], values: Tensor, *rest: Any) -> Any:
+    """A mask stays a mask where the write is a select."""
+    given = [index for index in indices if index is not None]
+    if not any(map(is_mask, given)):
+        return NotImplemented
+    if not depends_on_data([x, given, values]):
+        many = [index for index in given if is_mask(index) or index.numel() != 1]
+        if len(given) == 1 or values.numel() == len(many) == 1:
+            return NotImplemented
+    return recorder.run(aten.index_put.default, [x, recorder.varying.without_masks(x, indices), values, *rest], {})
+
+
+@_special(aten.masked_select.default)
+def _masked_select(recorder: "Recorder", x: Tensor, mask: Tensor) -> Any:
+    if mask.dtype is not torch.bool:
+        return NotImplemented
+    with recorder:
+        x, mask = torch.broadcast_tensors(x, mask)
+        return aten.index.Tensor(x, [mask]) if mask.ndim else aten.index.Tensor(x[None], [mask[None]])
+
+
+@_special(aten.scaled_dot_product_attention.default)
+def _attention(recorder: "Recorder", *args: Any, **kwargs: Any) -> Any:
+    """PyTorch chooses among its kernels by the sizes."""
+    if not depends_on_data(args):
+        return NotImplemented
+    with recorder:
+        operands = list(args)
+        if len(args) > 3 and args[3] is not None and args[3].dtype is torch.bool:
+            operands[3] = torch.where(args[3], 0.0, -math.inf).to(args[0].dtype)
+        return aten._scaled_dot_product_attention_math(*operands, **kwargs)[0]
 
 
 @_special(aten.copy_.default)

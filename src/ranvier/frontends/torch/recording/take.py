@@ -64,6 +64,8 @@ class Call:
     final_inputs: list[View]
     assertions: list[fx.Node]
     effects: Effects
+    tests: dict[fx.Node, Place]
+    """The selections that it has tested for being empty."""
     left: dict[Change, fx.Node] = field(default_factory=dict)
 
     @property
@@ -164,7 +166,16 @@ class Take:
                 held.is_state = True
             self._check_consulted()
             final = [tensor.seen for tensor in inputs]
-            return Call(outputs, owners, description, written, final, recorder.tape.assertions, effects)
+            return Call(
+                outputs,
+                owners,
+                description,
+                written,
+                final,
+                recorder.tape.assertions,
+                effects,
+                recorder.numbers.tests.made,
+            )
 
     def _check_consulted(self) -> None:
         """A number was read from a tensor that then turned out to be state."""

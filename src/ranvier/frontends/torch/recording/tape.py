@@ -14,7 +14,7 @@ from torch.fx._lazy_graph_module import _LazyGraphModule
 from ranvier.frontends.torch.recording.geometry import Geometry
 from ranvier.frontends.torch.sources import credit
 
-_KEPT = ("val", "place", "nn_module_stack", "draw", "dynamic", "digest", "asserts")
+_KEPT = ("val", "place", "nn_module_stack", "draw", "dynamic", "digest", "asserts", "unused_if_empty")
 
 
 class Tape:
@@ -131,7 +131,14 @@ class Digests:
 
     def of(self, root: fx.Node) -> str:
         for node in cone([root], self._texts.__contains__):
-            operands = fx.map_arg((node.args, node.kwargs), self._texts.__getitem__)
-            text = node.meta.get("digest") or f"{node.target}{operands}{node.meta.get('draw')}"
-            self._texts[node] = hashlib.sha256(text.encode()).hexdigest()
+            self._texts[node] = self._text(node)
         return self._texts[root]
+
+    def _text(self, node: fx.Node) -> str:
+        """Its operands have theirs."""
+        operands = fx.map_arg((node.args, node.kwargs), self._texts.__getitem__)
+        return self._hashed(node.meta.get("digest") or f"{node.target}{operands}{node.meta.get('draw')}")
+
+    @staticmethod
+    def _hashed(text: str) -> str:
+        return hashlib.sha256(text.encode()).hexdigest()
