@@ -139,8 +139,8 @@ SELECTIONS = """
 {x}[{rows}]
 {x}[{rows}]
 {x}.masked_select({mask})
-{mask}.nonzero()
-torch.where({mask})[0]
+({x} > {small}).nonzero()
+torch.where({x} {compare} {small})[0]
 {i}.unique()
 {x}.unique_consecutive(return_counts=True)[1]
 {x}.repeat_interleave({same}.argsort(dim={d}, stable=True).flatten() % 3)

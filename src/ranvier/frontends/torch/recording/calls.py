@@ -153,7 +153,7 @@ class Calls(TorchFunctionMode):
         if named.get("async_op"):
             raise Refusal("unsupported-op", f"{func.__name__} cannot be traced with async_op. Leave that out.")
         reduction = {"op": REDUCE_OP_TO_STR[named["op"]]} if "op" in named else {}
-        self._plainly(_collectives()[func], **named | reduction)
+        self._with_autograd(_collectives()[func], **named | reduction)  # They ask for the Python dispatcher.
 
     def _get_item(self, func: Function, /, tensor: Tensor, index: Any) -> Any:
         if isinstance(index, int) and index == 0 and (batch := self._packing.batch_of(tensor)):
