@@ -51,6 +51,14 @@ def test_a_model_that_padding_would_change_is_not_padded(kind, sizes):
 
 
 @pytest.mark.slow
+def test_rounding_does_not_hide_what_padding_changes():
+    model = tiny("convbert", AutoModel, num_hidden_layers=1, embedding_size=32, initializer_range=0.1).bfloat16()
+    assert list(load(model, example_kwargs=prompts(60)).packages) == [
+        "forward(attention_mask: int64[batch, 60], input_ids: int64[batch, 60], token_type_ids: int64[batch, 60])"
+    ]
+
+
+@pytest.mark.slow
 def test_images_of_a_new_size_compile_after_saving(tmp_path):
     model = tiny("resnet", AutoModel, embedding_size=4, hidden_sizes=[8], depths=[1], layer_type="basic")
     compiled = load(model)

@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, StaticCache, pipel
 
 import ranvier
 from ranvier.transformers import CompiledModel, decoding, load
+from tests.support.ranks import torchrun
 from tests.transformers.support import GROUPED, assert_close, assert_generates_alike, prompts, tiny
 
 EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
@@ -28,6 +29,15 @@ FAMILIES = {
     "deepseek_v3": LATENT
     | EXPERTS
     | {"n_routed_experts": 4, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1, "num_key_value_heads": 4},
+}
+DELTA = {f"linear_{part}_head_dim": 8 for part in ("key", "value")} | {
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 2,
+}
+RECURRENT = {
+    "mamba": {"state_size": 4},
+    "lfm2": {"layer_types": ["conv", "full_attention"], "num_key_value_heads": 2},
+    "qwen3_5_text": GROUPED | DELTA | {"layer_types": ["linear_attention", "full_attention"], "head_dim": 32},
 }
 
 
@@ -137,6 +147,36 @@ def test_families(kind, tmp_path):
     compiled.save_pretrained(tmp_path)
     padded = {name: x[1:] for name, x in prompts(9, 5).items()}
     assert_generates_alike(load(tmp_path), model, padded)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", RECURRENT)
+def test_recurrent_families(kind, tmp_path):
+    model = tiny(kind, **RECURRENT[kind])
+    load(model, max_length=16, batch_size=2).save_pretrained(tmp_path)
+    compiled = load(tmp_path)
+    assert_generates_alike(compiled, model, prompts(11, 1))
+    assert_generates_alike(compiled, model, prompts(3), num_beams=2)
+    with pytest.raises(ValueError, match="padded on the left"):
+        compiled(**prompts(3, 1))
+
+
+@pytest.mark.slow
+def test_a_16_bit_model_stays_near_its_float32_self():
+    model = tiny("llama", **GROUPED).bfloat16()
+    found = load(model, max_length=8)(**prompts(6)).logits
+    own, exact = model(**prompts(6)).logits, model.float()(**prompts(6)).logits
+    assert found.dtype is torch.bfloat16 and (found - exact).norm() < 2 * (own - exact).norm()
+
+
+@pytest.mark.slow
+def test_two_ranks_give_the_tokens_of_one(tmp_path):
+    pytest.importorskip("accelerate")
+    tiny("llama", **GROUPED, vocab_size=98).save_pretrained(tmp_path)
+    done = torchrun(2, "tests.transformers.ranks", tmp_path, timeout=600)
+    assert done.stdout.count("passed") == 2, done.stderr
+    with pytest.raises(ValueError, match="torchrun --nproc-per-node 2"):
+        load(tmp_path / "compiled")
 
 
 @pytest.mark.slow

@@ -6,25 +6,45 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
 
 Flags = str | Sequence[str] | None
 
-_TOLERANCE = {torch.bfloat16: 0.15, torch.float16: 0.03}
-"""Of the relative distance between two eager results that differ only in the order of their sums."""
+_TOLERANCE = 1e-4
+"""Of the relative distance between two float32 results that differ only in the order of their sums."""
+_HALVES = (torch.bfloat16, torch.float16)
+
+
+class InFloat32(TorchDispatchMode):
+    """Runs a 16-bit model without its rounding, which would hide a real difference. It widens one weight at a time."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def widened(value: Any) -> Any:
+            if isinstance(value, Tensor):
+                return value.float() if value.dtype in _HALVES else value
+            return torch.float32 if isinstance(value, torch.dtype) and value in _HALVES else value
+
+        args, kwargs = pytree.tree_map(widened, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+
+def moved_to(device: torch.device, inputs: Any) -> Any:
+    return pytree.tree_map_only(Tensor, lambda x: x.to(device), inputs)
 
 
 def takes(function: Callable[..., Any], name: str) -> bool:
     return name in inspect.signature(function).parameters
 
 
-def agree(found: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
-    """Whether two results of a model that computes in `dtype` differ by no more than its rounding."""
+def agree(found: Tensor, expected: Tensor) -> bool:
+    """Whether two results differ by no more than float32's rounding."""
     if found.shape != expected.shape:
         return False
     differs = found != expected
     distance = (found[differs].double() - expected[differs].double()).norm()
     size = expected.double().nan_to_num(0, 0, 0).norm()
-    return bool(distance <= _TOLERANCE.get(dtype, 1e-4) * size)
+    return bool(distance <= _TOLERANCE * size)
 
 
 def lengthened(tensor: Tensor, length: int, value: int | None = None, axis: int = 1) -> Tensor:

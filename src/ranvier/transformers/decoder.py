@@ -17,7 +17,9 @@ from torch import Tensor
 from ranvier.errors import notify
 from ranvier.torch import TracedModule
 from ranvier.torch.errors import InputValueError
+from ranvier.transformers import ranks
 from ranvier.transformers.common import lengthened
+from ranvier.transformers.steps import STATE
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,17 +27,22 @@ class Sizes:
     max_length: int
     batch_size: int
     buckets: list[int]
-    """The widths of the prefill entry points, from the narrowest, which is also that of `extend`."""
+    """The widths of the entry points that take a prompt, from the narrowest."""
     spans: list[int]
-    """How much of the cache each decode entry point reads, from the least. The last reads all of it."""
+    """The keys that each decode entry point reads, from the fewest. With no attention, the only one is 0."""
     source_length: int | None
     masks_source: bool
     counts_padding: bool
     """Whether padding takes up positions, when the model is given none."""
+    is_recurrent: bool
+    ranks: int
 
     @property
     def can_extend(self) -> bool:
         return self.max_length > self.buckets[0]
+
+    def span_for(self, length: int) -> int:
+        return next(span for span in self.spans if span >= length or not span)
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,6 +99,8 @@ class Decoder:
             )
         results = []
         with self._lock:
+            if self.sizes.ranks > 1:
+                ranks.check_alike(rows.tokens, rows.positions, rows.mask, torch.tensor([seen, keep]))
             for first in range(0, count, size):
                 chosen = torch.arange(first, first + size).clamp(max=count - 1)
                 results.append(self._run(rows.map(lambda part: part[chosen]), seen, keep))  # noqa: B023
@@ -99,7 +108,7 @@ class Decoder:
 
     def _run(self, rows: Rows, seen: int, keep: int) -> Tensor:
         cached, self._cached = self._cached, None  # It stays unknown if a step fails.
-        order = _find(rows, cached, seen) if cached and seen else None
+        order = _find(rows, cached, seen) if cached and self._can_resume(cached, seen) else None
         if order is not None and order != sorted(set(order)):
             self.steps.reorder(torch.tensor(order))
         done, length = 0 if order is None else seen, rows.tokens.shape[1]
@@ -111,6 +120,9 @@ class Decoder:
         self._cached = rows
         return torch.cat(results, 1)
 
+    def _can_resume(self, cached: Rows, seen: int) -> bool:
+        return seen > 0
+
     def _step(self, rows: Rows, done: int, end: int) -> tuple[int, Tensor]:
         """Gives how many columns are in the cache afterwards, and the logits of the last of them."""
         sizes, chunk = self.sizes, self.sizes.buckets[0]
@@ -120,7 +132,7 @@ class Decoder:
             end = min(end, width)
             return end, getattr(self.steps, f"prefill_{width}")(*rows.prefill_inputs(end, width))
         if end - done == 1:
-            span = next(span for span in sizes.spans if span >= end)
+            span = sizes.span_for(end)
             return end, getattr(self.steps, f"decode_{span}")(*rows.extend_inputs(done, end, 1, span))
         start = min(done, sizes.max_length - chunk)  # The last chunk steps back, to stay inside the cache.
         end = min(end, start + chunk)
@@ -131,7 +143,7 @@ class Decoder:
         with self._lock:
             self._cached, package = None, self.steps.package
             for port in package.state:
-                if port.name.startswith(("own.", "cross.")):
+                if port.name.startswith(f"{STATE}."):
                     package.write_state({port.name: np.zeros(port.shape, port.dtype.numpy)})
             self.steps.save(path)
 

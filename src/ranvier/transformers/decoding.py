@@ -1,78 +1,100 @@
-"""Compiles the steps of a generating model, once it has shown that they give the model's own logits."""
+"""Chooses the entry points of a generating model, and compiles them."""
 
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.utils import _pytree as pytree
 from transformers import DynamicCache, PreTrainedModel
 from transformers.cache_utils import DummyLayer, DynamicLayer, DynamicSlidingWindowLayer
 
 from ranvier.errors import Error, UnsupportedError
 from ranvier.torch import Example, trace_module
-from ranvier.torch.errors import InputValueError
-from ranvier.transformers.common import Flags, agree
-from ranvier.transformers.decoder import Decoder, Rows, Sizes, default_positions
-from ranvier.transformers.steps import Steps, arguments_for
+from ranvier.transformers import recurrent, trial
+from ranvier.transformers.common import Flags, InFloat32, moved_to
+from ranvier.transformers.decoder import Decoder, Rows, Sizes
+from ranvier.transformers.recurrent import RecurrentDecoder, RecurrentSteps
+from ranvier.transformers.steps import Steps
+from ranvier.transformers.trial import TRIAL_LENGTH, refusal
 
 CHUNK = 256
 """With fewer tokens, a step waits for its weights and takes hardly less time."""
 _GROWTH = (1, 4, 16)
 _SPANS = (1024, 4096, 16384)
-TRIAL_LENGTH = 8
-_TRIAL_SOURCE = 4
+_KEYS_AND_VALUES = {DynamicLayer, DynamicSlidingWindowLayer, DummyLayer}
+
+Calls = dict[str, tuple[str, tuple[Any, ...]]]
+"""For each entry point, the method of the steps and its example inputs."""
 
 
-def compile_decoder(model: PreTrainedModel, max_length: int, batch_size: int, flags: Flags) -> Decoder:
+def compile_decoder(model: PreTrainedModel, max_length: int, batch_size: int, ranks: int, flags: Flags) -> Decoder:
     _check_rotations(model, max_length)
     source_shape = _source_shape(model, max_length) if model.config.is_encoder_decoder else None
     masks_source = source_shape is not None and model.get_encoder().main_input_name == "input_ids"
-    steps = Steps(model, _count_layers(model), max_length, source_shape)
-    rows = _trial_rows(model, source_shape, masks_source)
+    rows, counts_padding = trial.trial_rows(model, source_shape, masks_source), True
     try:
-        counts_padding = _try_out(steps, rows, max_length)
-    except Error:
+        steps = _shaped_steps(model, rows, max_length, source_shape)
+        if model.device.type != "meta":
+            with InFloat32():
+                counts_padding = trial.try_out(_shaped_steps(model, rows, TRIAL_LENGTH, source_shape), rows)
+            trial.check_last_position(steps, rows, max_length)
+    except (Error, MemoryError):
         raise
     except Exception as error:
-        raise _refusal(model, f"it fails with a cache of fixed size ({type(error).__name__}: {error})") from error
-    for store in steps.stores():
-        store.allocate(batch_size, store.keys, store.values)
+        raise refusal(model, f"it fails with a cache of fixed size ({type(error).__name__}: {error})") from error
+    steps.resize(batch_size)
 
-    buckets = [CHUNK * factor for factor in _GROWTH if CHUNK * factor <= max_length] or [max_length]
-    spans = [*(span for span in _SPANS if 2 * span <= max_length), max_length]
+    is_recurrent = isinstance(steps, RecurrentSteps)
+    widths = recurrent.WIDTHS if is_recurrent else [CHUNK * factor for factor in _GROWTH]
     sizes = Sizes(
-        max_length, batch_size, buckets, spans, source_shape and source_shape[0], masks_source, counts_padding
+        max_length=max_length,
+        batch_size=batch_size,
+        buckets=[width for width in widths if width <= max_length] or [max_length],
+        spans=[*(span for span in _SPANS if 2 * span <= max_length), max_length] if steps.has_keys else [0],
+        source_length=source_shape and source_shape[0],
+        masks_source=masks_source,
+        counts_padding=counts_padding,
+        is_recurrent=is_recurrent,
+        ranks=ranks,
     )
     rows = rows.map(lambda part: part[[0] * batch_size])
-
-    def example(method: str, *inputs: Any) -> Example:
-        return Example(method, *_on(model.device, inputs))
-
-    examples = {f"prefill_{width}": example("prefill", *rows.prefill_inputs(1, width)) for width in buckets}
-    examples |= {f"decode_{span}": example("extend", *rows.extend_inputs(1, 2, 1, span)) for span in spans}
-    if sizes.can_extend:
-        examples["extend"] = example("extend", *rows.extend_inputs(0, 2, buckets[0], max_length))
+    calls = _recurrent_calls(sizes, rows) if is_recurrent else _calls(sizes, rows)
     if batch_size > 1:
-        examples["reorder"] = example("reorder", torch.arange(batch_size))
-    return Decoder(trace_module(steps, examples, compiler_args=flags), sizes)
+        calls["reorder"] = "reorder", (torch.arange(batch_size),)
+    examples = {name: Example(method, *moved_to(model.device, inputs)) for name, (method, inputs) in calls.items()}
+    return (RecurrentDecoder if is_recurrent else Decoder)(trace_module(steps, examples, compiler_args=flags), sizes)
 
 
-def _on(device: torch.device, inputs: Any) -> Any:
-    return pytree.tree_map_only(Tensor, lambda x: x.to(device), inputs)
+def _calls(sizes: Sizes, rows: Rows) -> Calls:
+    calls = {f"prefill_{width}": ("prefill", rows.prefill_inputs(1, width)) for width in sizes.buckets}
+    calls |= {f"decode_{span}": ("extend", rows.extend_inputs(1, 2, 1, span)) for span in sizes.spans}
+    if sizes.can_extend:
+        calls["extend"] = "extend", rows.extend_inputs(0, 2, sizes.buckets[0], sizes.max_length)
+    return calls
 
 
-def _refusal(model: PreTrainedModel, cause: str) -> UnsupportedError:
-    advice = "ranvier.torch.trace can still compile a call with use_cache=False."
-    return UnsupportedError("unsupported-model", f"{type(model).__name__} cannot generate, because {cause}. {advice}")
+def _recurrent_calls(sizes: Sizes, rows: Rows) -> Calls:
+    calls = {f"decode_{span}": ("extend", recurrent.inputs_for(rows, 1, 2, 1, span)) for span in sizes.spans}
+    for width in sizes.buckets:
+        calls[f"extend_{width}"] = "extend", recurrent.inputs_for(rows, 0, 2, width, sizes.spans[-1])
+    return calls | {"clear": ("clear", ())}
 
 
-def _count_layers(model: PreTrainedModel) -> int:
-    layers = DynamicCache(config=model.config).layers
-    others = {type(layer) for layer in layers} - {DynamicLayer, DynamicSlidingWindowLayer, DummyLayer}
-    if others:
-        kinds = ", ".join(sorted(kind.__name__ for kind in others))
-        raise _refusal(model, f"its cache holds more than keys and values for each token ({kinds})")
-    return len(layers)
+def _shaped_steps(model: PreTrainedModel, rows: Rows, length: int, source_shape: tuple[int, int] | None) -> Steps:
+    """Runs the model on two tokens, which tells the shape of all that it caches."""
+    cache = DynamicCache(config=model.config)
+    kinds = {type(layer) for layer in cache.layers} - _KEYS_AND_VALUES
+    if others := sorted(kind.__name__ for kind in (kinds if source_shape else kinds - recurrent.LAYERS)):
+        raise refusal(model, f"its cache holds more than keys, values and recurrent state ({', '.join(others)})")
+    tokens, positions, _, last, source, _ = moved_to(model.device, rows.prefill_inputs(2, 2))
+    steps: Steps
+    if kinds:
+        model(input_ids=tokens, cache=cache, use_cache=True)
+        steps = RecurrentSteps(model, cache, length)
+    else:
+        steps = Steps(model, len(cache.layers), length, source_shape)
+        steps.prefill(tokens, positions, None, last, source)
+    if not list(steps.cache.buffers()):
+        raise refusal(model, "it keeps nothing in the cache that it is given")
+    return steps
 
 
 def _check_rotations(model: PreTrainedModel, max_length: int) -> None:
@@ -99,64 +121,4 @@ def _source_shape(model: PreTrainedModel, max_length: int) -> tuple[int, int]:
         return length, width
     if length := getattr(config, "max_source_positions", None):
         return length, config.hidden_size
-    raise _refusal(model, f"its config does not fix the length of its {kind}")
-
-
-def _trial_rows(model: PreTrainedModel, source_shape: tuple[int, int] | None, masks_source: bool) -> Rows:
-    """One row, padded on the left. Its source is padded on the right."""
-    generator = torch.Generator().manual_seed(0)
-    vocabulary = model.config.get_text_config(decoder=True).vocab_size
-    tokens = torch.randint(min(vocabulary, 1000), (1, TRIAL_LENGTH), generator=generator)
-    mask = (torch.arange(TRIAL_LENGTH)[None] > 0).long()
-    source = source_mask = None
-    if source_shape:
-        source = torch.randn(1, *source_shape, generator=generator).to(model.dtype)
-        source_mask = (torch.arange(source_shape[0])[None] < _TRIAL_SOURCE).long() if masks_source else None
-    return Rows(tokens, default_positions(mask, True), mask, source, source_mask)
-
-
-def _try_out(steps: Steps, rows: Rows, max_length: int) -> bool:
-    """Runs each step in eager PyTorch, which also shapes the stores. Gives `Sizes.counts_padding`."""
-    model = steps.model
-    tokens, positions, _, last, source, _ = _on(model.device, rows.prefill_inputs(2, 2))
-    steps.prefill(tokens, positions, None, last, source)
-    if not steps.stores():
-        raise _refusal(model, "it keeps no keys and values in the cache that it is given")
-    if model.device.type == "meta":
-        return True
-
-    def own_logits(positions: Tensor | None) -> Tensor:
-        source = rows.source if rows.source is None or rows.source_mask is None else rows.source[:, :_TRIAL_SOURCE]
-        arguments = arguments_for(model, rows.tokens, positions, rows.mask, source, None)
-        logits: Tensor = model(**arguments, use_cache=False).logits
-        return logits
-
-    expected = own_logits(rows.positions)
-    found = [
-        steps.prefill(*rows.prefill_inputs(3, 5)),
-        steps.extend(*rows.extend_inputs(3, 6, 4, max_length)),
-        steps.extend(*rows.extend_inputs(6, 7, 1, TRIAL_LENGTH)),
-    ]
-    if not all(agree(x[:, 0], expected[:, end - 1], model.dtype) for x, end in zip(found, (3, 6, 7), strict=True)):
-        cause = (
-            "its logits change with a cache of fixed size: a token sees later ones, or depends on the cache's length"
-        )
-        raise _refusal(model, cause)
-    _check_last_position(steps, rows, max_length)
-    by_default = own_logits(None)[:, 1:]
-    if agree(expected[:, 1:], by_default, torch.float32):
-        return True
-    if agree(own_logits(default_positions(rows.mask, False))[:, 1:], by_default, torch.float32):
-        return False
-    raise _refusal(model, "it numbers its positions in a way of its own")
-
-
-def _check_last_position(steps: Steps, rows: Rows, max_length: int) -> None:
-    """A table of positions that is too short would otherwise show only in the middle of a long answer."""
-    last = torch.tensor(max_length - 1)
-    mask = torch.ones(1, max_length, dtype=torch.long)
-    try:
-        steps.extend(rows.tokens[:, :1], last.view(1, 1), mask, last, None, rows.source_mask)
-    except (IndexError, RuntimeError) as error:
-        problem = f"{type(steps.model).__name__} has fewer positions than max_length={max_length} ({error})"
-        raise InputValueError("bad-option", f"{problem}. Its config gives their number.") from error
+    raise refusal(model, f"its config does not fix the length of its {kind}")

@@ -6,7 +6,7 @@ PyTorch has shown that this leaves the result as it was.
 
 import threading
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -15,23 +15,26 @@ from torch.utils import _pytree as pytree
 from transformers import PreTrainedModel
 
 from ranvier.errors import InputError
+from ranvier.runtime.package import Package
 from ranvier.torch import TracedModule, dynamic_batch, trace
 from ranvier.torch.errors import InputValueError
-from ranvier.transformers.common import Flags, agree, lengthened, takes
+from ranvier.torch.module import runtime_of
+from ranvier.transformers.common import Flags, InFloat32, agree, lengthened, moved_to, takes
 
 NARROWEST = 128
 """The chip's tiles have this many rows, so fewer tokens take hardly less time."""
-_KEPT = 16
-"""Each compiled shape holds its own packed weights, so the one that was used longest ago makes room."""
+_KEPT = 32
+"""Beyond this many compiled shapes, the one that was used longest ago makes room."""
 
 Arguments = dict[str, Any]
+TokenAxes = list[list[int]] | None
+"""If the tokens are padded, the axes of each output that run along them."""
 
 
 @dataclass(frozen=True, slots=True)
 class Shape:
     traced: TracedModule
-    token_axes: list[list[int]] | None
-    """If the tokens are padded, the axes of each output that run along them."""
+    token_axes: TokenAxes
 
 
 class Encoder:
@@ -48,7 +51,24 @@ class Encoder:
         if is_text and self.max_length and not self.model.config.sub_configs:
             for width in self._buckets(self.max_length):
                 tokens = torch.arange(self.batch_size * width).view(-1, width) % self.model.config.vocab_size
-                self._shape_for("forward", self._completed("forward", {"input_ids": tokens.to(self.model.device)}))
+                self.compile_for({"input_ids": tokens})
+
+    def compile_for(self, arguments: Arguments) -> None:
+        self._shape_for("forward", self._completed("forward", moved_to(self.model.device, arguments)))
+
+    def joined(self) -> tuple[TracedModule | None, dict[str, TokenAxes]]:
+        """One module with a method for each shape, and what else `restore` needs."""
+        with self._lock:
+            if not self.shapes:
+                return None, {}
+            numbered = enumerate(self.shapes.values())
+            first, *others = (replace(runtime_of(x.traced), name=f"shape_{number}") for number, x in numbered)
+            module = TracedModule.of(replace(first, others={other.name: other for other in others}))
+            return module, {key: shape.token_axes for key, shape in self.shapes.items()}
+
+    def restore(self, module: TracedModule, axes: Mapping[str, TokenAxes]) -> None:
+        for key, method in zip(axes, runtime_of(module).methods.values(), strict=True):
+            self.shapes[key] = Shape(TracedModule.of(replace(method, name="forward", others={})), axes[key])
 
     def call(self, method: str, arguments: Arguments) -> Any:
         arguments = self._completed(method, arguments)
@@ -113,7 +133,7 @@ class Encoder:
                 return self.shapes[key]
         return None
 
-    def _compile(self, label: str, method: str, arguments: Arguments, axes: list[list[int]] | None) -> Shape:
+    def _compile(self, label: str, method: str, arguments: Arguments, axes: TokenAxes) -> Shape:
         function = self.model if method == "forward" else getattr(self.model, method)
         is_meta = self.model.device.type == "meta"
         traced, key = None, _key(label, arguments)
@@ -129,12 +149,14 @@ class Encoder:
         self.shapes[key] = Shape(traced, axes)
         if len(self.shapes) > _KEPT:
             del self.shapes[next(iter(self.shapes))]
+        packages = {f"shape_{number}": shape.traced.package for number, shape in enumerate(self.shapes.values())}
+        Package.combine(packages, share_state=False)  # So that they share their weights.
         return self.shapes[key]
 
     def _one_batch(self, tensor: Tensor) -> Tensor:
         return tensor[torch.arange(self.batch_size) % len(tensor)]
 
-    def _token_axes(self, method: str, arguments: Arguments) -> list[list[int]] | None:
+    def _token_axes(self, method: str, arguments: Arguments) -> TokenAxes:
         """Compares the start of these tokens with and without padding. Gives `None` if the results differ."""
         if self.model.device.type == "meta":
             return None
@@ -143,7 +165,8 @@ class Encoder:
         short = arguments | {name: x[:, :length] for name, x in _by_token(arguments).items()}
         short["attention_mask"] = torch.ones_like(short["attention_mask"])
         try:
-            expected, found = (pytree.tree_leaves(function(**x)) for x in (short, self._padded(short, width)))
+            with InFloat32():
+                expected, found = (pytree.tree_leaves(function(**x)) for x in (short, self._padded(short, width)))
         except (IndexError, RuntimeError, ValueError):  # The model does not take one of these lengths.
             return None
         token_axes: list[list[int]] = []
@@ -152,7 +175,7 @@ class Encoder:
                 token_axes.append([])
                 continue
             axes = [axis for axis, size in enumerate(padded.shape) if (plain.shape[axis], size) == (length, width)]
-            if not agree(_trimmed(padded, axes, length), plain, self.model.dtype):
+            if not agree(_trimmed(padded, axes, length), plain):
                 return None
             token_axes.append(axes)
         return token_axes

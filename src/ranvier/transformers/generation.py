@@ -35,10 +35,10 @@ def forward(decoder: Decoder, encoder: Encoder | None, arguments: dict[str, Any]
     if source is not None and len(source) != len(tokens):
         raise _wrong(f"the encoder's input has {len(source)} rows, and decoder_input_ids has {len(tokens)}.")
 
-    old_tokens, old_positions = _history(cache, len(tokens))
+    old_tokens, old_positions, old_mask = _history(cache, len(tokens))
     seen, new = old_tokens.shape[1], tokens.shape[1]
     tokens = torch.cat([old_tokens, tokens.long()], 1)
-    mask = torch.ones_like(tokens) if mask is None else (mask != 0).long()
+    mask = lengthened(old_mask, seen + new, 1) if mask is None else (mask != 0).long()
     if mask.shape != tokens.shape:
         raise _wrong(f"{prefix}attention_mask is {list(mask.shape)}, and must be {list(tokens.shape)} with the cache.")
     if positions is None:
@@ -98,25 +98,25 @@ def _parts(cache: Any) -> list[Any]:
     return [cache.self_attention_cache, cache.cross_attention_cache] if is_pair else [cache]
 
 
-def _history(cache: Any, count: int) -> tuple[Tensor, Tensor]:
-    """The tokens and positions that `cache` stands for."""
+def _history(cache: Any, count: int) -> tuple[Tensor, ...]:
+    """The tokens, positions and mask that `cache` stands for."""
     if cache is not None and not isinstance(own := _parts(cache)[0], DynamicCache):
         problem = f"a compiled model has its cache on the device, and cannot use a {type(own).__name__}"
         raise _wrong(f"{problem}. Leave out cache and cache_implementation.")
     if cache is None or not cache.get_seq_length():
-        return (torch.zeros(count, 0, dtype=torch.long),) * 2
+        return (torch.zeros(count, 0, dtype=torch.long),) * 3
     layer = _parts(cache)[0].layers[0]
     if layer.keys.dtype is not torch.long:
         raise _wrong("the cache was filled by a model that is not compiled. Leave it out, and give all the tokens.")
     if len(layer.keys) != count:
         raise _wrong(f"the cache has {len(layer.keys)} rows, and the new tokens have {count}.")
-    return layer.keys[:, 0, :, 0], layer.values[:, 0, :, 0]
+    return layer.keys[:, 0, :, 0], *layer.values[:, 0].unbind(2)
 
 
 def _record(cache: Any, rows: Rows) -> None:
+    keys, values = rows.tokens[:, None, :, None], torch.stack([rows.positions, rows.mask], 2)[:, None]
     for part in _parts(cache):
         # Plain layers, since one with a sliding window would forget tokens. Some callers count on one for each.
         part.layers = [DynamicLayer() for _ in range(len(part.layers) or 1)]
         for layer in part.layers:
-            layer.keys, layer.values = rows.tokens[:, None, :, None], rows.positions[:, None, :, None]
-            layer.is_initialized = True
+            layer.keys, layer.values, layer.is_initialized = keys, values, True

@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 from ranvier.base import files
 from ranvier.runtime.package import Package
 from ranvier.torch.errors import InputRuntimeError, InputTypeError
-from ranvier.transformers import generation, saving
+from ranvier.transformers import generation, ranks, saving
 from ranvier.transformers.saving import Parts
 
 _PARTIAL_CALL = re.compile(r"get_\w+_features|get_image_embeddings")
@@ -79,6 +79,8 @@ def compiled_model(skeleton: PreTrainedModel, parts: Parts) -> Any:
         run = functools.partial(encoder.call, "forward")
         source_reader.forward = _method(type(source_reader).forward, run).__get__(source_reader)
     methods = {name: _method(getattr(own, name), run) for name, run in runners.items()}
+    if decoder and decoder.sizes.ranks > 1:
+        methods["generate"] = ranks.drawing_alike()(own.generate)  # type: ignore[attr-defined]
     # Pipelines tell what a model can do by the name of its class.
     skeleton.__class__ = type(own.__name__, (CompiledModel, own), methods | {"__module__": own.__module__})
     vars(skeleton)["_parts"] = parts

@@ -19,14 +19,16 @@ from transformers import GenerationConfig, PreTrainedModel
 import ranvier.torch
 from ranvier.base import files
 from ranvier.errors import InputError
+from ranvier.transformers import ranks
 from ranvier.transformers.common import Flags
 from ranvier.transformers.decoder import Decoder, Sizes
-from ranvier.transformers.encoder import Encoder, Shape
+from ranvier.transformers.encoder import Encoder
+from ranvier.transformers.recurrent import RecurrentDecoder
 
 MANIFEST = "ranvier.json"
 _FORMAT = 1
-_DECODER = "ranvier-decoder.pt"
-_SHAPE = "ranvier-shape-{}.pt"
+_DECODER = "ranvier-decoder-{rank}.pt"
+_SHAPES = "ranvier-encoder.pt"
 _WEIGHTS = "ranvier-encoder.safetensors"
 
 
@@ -42,8 +44,10 @@ class Parts:
 
 def skeleton_of(kind: type[PreTrainedModel], config: Any) -> Any:
     """The model without its weights."""
+    config = copy.deepcopy(config)
+    vars(config).pop("distributed_config", None)
     with torch.device("meta"):
-        return kind(copy.deepcopy(config)).eval()
+        return kind(config).eval()
 
 
 def for_encoding(model: Any) -> Any:
@@ -57,7 +61,7 @@ def for_encoding(model: Any) -> Any:
 
 
 def save(model: Any, parts: Parts, folder: files.StrPath) -> None:
-    """The files are moved into place only once all are written."""
+    """The files are moved into place only once all are written. Each rank writes all that it needs."""
     with files.writing(folder):
         os.makedirs(folder, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder, prefix=".ranvier-") as staging:
@@ -65,9 +69,6 @@ def save(model: Any, parts: Parts, folder: files.StrPath) -> None:
             names = sorted(os.listdir(staging), key=lambda name: name == MANIFEST)
             for name in names:
                 os.replace(Path(staging, name), Path(folder, name))
-        for old in Path(folder).glob(_SHAPE.format("*")):
-            if old.name not in names:
-                old.unlink()
 
 
 def _write(model: Any, parts: Parts, folder: Path) -> None:
@@ -85,19 +86,16 @@ def _write(model: Any, parts: Parts, folder: Path) -> None:
     if parts.decoder:
         # Its own save_pretrained refuses settings that generate() accepts, such as a temperature without sampling.
         model.generation_config.to_json_file(folder / "generation_config.json")
-        parts.decoder.save(folder / _DECODER)
+        parts.decoder.save(folder / _DECODER.format(rank=ranks.join(parts.decoder.sizes.ranks)))
         manifest["decoder"] = asdict(parts.decoder.sizes)
     if parts.encoder:
-        shapes = dict(parts.encoder.shapes)
-        for number, shape in enumerate(shapes.values()):
-            shape.traced.save(folder / _SHAPE.format(number))
         tensors = _tensors_in(parts.encoder.model)
         if any(tensor.is_meta for tensor in tensors.values()):
             raise InputError("wrong-weights", "the model is on the meta device, so it has no weights to save.")
-        save_file(
-            {name: x.clone(memory_format=torch.contiguous_format) for name, x in tensors.items()}, folder / _WEIGHTS
-        )
-        manifest["shapes"] = {key: shape.token_axes for key, shape in shapes.items()}
+        save_file(_unshared(tensors), folder / _WEIGHTS)
+        module, manifest["shapes"] = parts.encoder.joined()
+        if module is not None:
+            module.save(folder / _SHAPES)
     (folder / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
 
 
@@ -124,7 +122,9 @@ def _read(folder: Path, manifest: dict[str, Any]) -> tuple[Any, Parts]:
     encoder = decoder = None
     if "decoder" in manifest:
         skeleton.generation_config = GenerationConfig.from_pretrained(folder)
-        decoder = Decoder(ranvier.torch.load(folder / _DECODER), Sizes(**manifest["decoder"]))
+        sizes = Sizes(**manifest["decoder"])
+        steps = ranvier.torch.load(folder / _DECODER.format(rank=ranks.join(sizes.ranks)))
+        decoder = (RecurrentDecoder if sizes.is_recurrent else Decoder)(steps, sizes)
     if "shapes" in manifest:
         model = skeleton_of(kind, config)
         model = model.get_encoder() if decoder else model
@@ -134,8 +134,8 @@ def _read(folder: Path, manifest: dict[str, Any]) -> tuple[Any, Parts]:
             tensor = nn.Parameter(saved[name], requires_grad=False) if isinstance(old, nn.Parameter) else saved[name]
             setattr(model.get_submodule(path), attribute, tensor)
         encoder = Encoder(for_encoding(model), *settings)
-        for number, (key, axes) in enumerate(manifest["shapes"].items()):
-            encoder.shapes[key] = Shape(ranvier.torch.load(folder / _SHAPE.format(number)), axes)
+        if manifest["shapes"]:
+            encoder.restore(ranvier.torch.load(folder / _SHAPES), manifest["shapes"])
     return skeleton, Parts(encoder, decoder, getattr(torch, manifest["dtype"]), *settings)
 
 
@@ -147,6 +147,13 @@ def _tensors_in(model: nn.Module) -> dict[str, Tensor]:
         for name, value in (vars(module) | module._parameters | module._buffers).items()
         if isinstance(value, Tensor)
     }
+
+
+def _unshared(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """A safetensors file takes no two tensors from one storage."""
+    owners = {tensor.untyped_storage().data_ptr(): name for name, tensor in tensors.items()}
+    kept = set(owners.values())
+    return {name: (tensor if name in kept else tensor.clone()).contiguous() for name, tensor in tensors.items()}
 
 
 def _name_of(kind: type) -> list[str]:

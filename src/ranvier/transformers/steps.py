@@ -11,6 +11,9 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from ranvier.transformers.common import takes
 
+STATE = "cache"
+"""The start of the name of every tensor on the device that a prompt leaves its mark on."""
+
 
 class Store(nn.Module):
     """One layer's keys and values, as [batch, heads, length, features]. The first that it is given tell their shape."""
@@ -24,11 +27,11 @@ class Store(nn.Module):
         self.register_buffer("keys", None, persistent=False)
         self.register_buffer("values", None, persistent=False)
 
-    def allocate(self, batch_size: int, keys: Tensor, values: Tensor) -> None:
-        self.keys, self.values = (x.new_zeros(batch_size, x.shape[1], self.length, x.shape[3]) for x in (keys, values))
+    def allocate(self, keys: Tensor, values: Tensor) -> None:
+        self.keys, self.values = (x.new_zeros(*x.shape[:2], self.length, x.shape[3]) for x in (keys, values))
 
 
-class _Layer(CacheLayerMixin):
+class Layer(CacheLayerMixin):
     """Writes to a store from `offset` on, and reads its first `span` slots. Without an offset, it starts afresh."""
 
     is_compileable = True
@@ -39,7 +42,7 @@ class _Layer(CacheLayerMixin):
         self.keys, self.values = store.keys, store.values
 
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
-        self.store.allocate(len(key_states), key_states, value_states)
+        self.store.allocate(key_states, value_states)
         self.keys, self.values = self.store.keys, self.store.values
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
@@ -74,12 +77,19 @@ class Steps(nn.Module):
     def __init__(self, model: PreTrainedModel, layers: int, length: int, source_shape: tuple[int, int] | None) -> None:
         super().__init__()
         self.model, self.source_shape = model, source_shape
-        self.own = nn.ModuleList(Store(length) for _ in range(layers))
-        self.cross = nn.ModuleList(Store(source_shape[0]) for _ in range(layers)) if source_shape else nn.ModuleList()
+        own = nn.ModuleList(Store(length) for _ in range(layers))
+        cross = nn.ModuleList(Store(source_shape[0]) for _ in range(layers)) if source_shape else nn.ModuleList()
+        self.cache: Any = nn.ModuleDict({"own": own, "cross": cross})
 
-    def stores(self) -> list[Any]:
-        """Those that the model has written to."""
-        return [store for store in (*self.own, *self.cross) if store.keys is not None]
+    @property
+    def has_keys(self) -> bool:
+        return any(store.keys is not None for store in self.cache.own)
+
+    def resize(self, batch_size: int) -> None:
+        """Empties the cache, and gives it that many rows."""
+        for part in self.cache.modules():
+            for name, tensor in list(part.named_buffers(recurse=False)):
+                setattr(part, name, tensor.new_zeros(batch_size, *tensor.shape[1:]))
 
     def prefill(
         self,
@@ -109,9 +119,11 @@ class Steps(nn.Module):
         return self._logits(tokens, positions, mask, offset, last, unread, source_mask)
 
     def reorder(self, rows: Tensor) -> None:
-        for store in self.stores():
-            store.keys.copy_(store.keys.index_select(0, rows))
-            store.values.copy_(store.values.index_select(0, rows))
+        for tensor in self.cache.buffers():
+            tensor.copy_(tensor.index_select(0, rows))
+
+    def own_layers(self, offset: Tensor | None, width: int, mask_width: int) -> list[Any]:
+        return [Layer(store, offset, mask_width) for store in self.cache.own]
 
     def _logits(
         self,
@@ -123,14 +135,12 @@ class Steps(nn.Module):
         source: Tensor | None,
         source_mask: Tensor | None,
     ) -> Tensor:
-        def cache_of(stores: Any, offset: Tensor | None) -> Cache:
-            span = (tokens if mask is None else mask).shape[1]
-            return Cache(layers=[_Layer(store, offset, span) for store in stores])
-
-        cache = cache_of(self.own, offset)
+        width = tokens.shape[1]
+        cache = Cache(layers=self.own_layers(offset, width, width if mask is None else mask.shape[1]))
         if self.source_shape:
-            cache = EncoderDecoderCache(cache, cache_of(self.cross, None))
-            cache.is_updated = dict.fromkeys(range(len(self.cross)), offset is not None)
+            cross: list[Any] = [Layer(store, None, store.length) for store in self.cache.cross]
+            cache = EncoderDecoderCache(cache, Cache(layers=cross))
+            cache.is_updated = dict.fromkeys(range(len(cross)), offset is not None)
         arguments = arguments_for(self.model, tokens, positions, mask, source, source_mask)
         if last is not None and takes(self.model.forward, "logits_to_keep"):
             arguments["logits_to_keep"] = last
