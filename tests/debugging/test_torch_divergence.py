@@ -11,7 +11,7 @@ from ranvier.torch import trace
 
 class Fickle(nn.Module):
     def forward(self, x):
-        return x * (2 if torch.compiler.is_exporting() else 3)
+        return x * (2 if type(x) is not torch.Tensor else 3)
 
 
 def net(middle):

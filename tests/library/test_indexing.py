@@ -1,7 +1,5 @@
 """Gathers, scatters and dynamic slices."""
 
-import math
-
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -174,12 +172,14 @@ def test_a_cache_update_writes_only_its_rows():
     assert (scatter.args[0], scatter.args[2].shape) == (graph.parameters[0], (16, 64))
 
 
-def test_a_scatter_add_grows_no_faster_than_n_log_n():
+def test_a_large_scatter_add_does_linear_work():
     def cost(count):
         types = ([10**7, 64], DType.F32), ([count], DType.S32), ([count, 64], DType.F32)
         graph = graph_of(lambda x, i, u: library.put_points(x, [i], [0], u, Fn.ADD), *types)
-        return len(graph.nodes), max(node.size for node in graph.nodes if node.shape != (10**7, 64))
+        sizes = [x.size for x in graph.nodes if x.shape != (10**7, 64) and not isinstance(x.op, ops.View)]
+        return len(graph.nodes), sum(sizes), max(sizes)
 
-    (few_nodes, _), (nodes, largest) = cost(10**4), cost(10**6)
-    assert nodes <= few_nodes * math.log(10**6) / math.log(10**4)
-    assert largest == 64 * 10**6
+    (few_nodes, little_work, _), (nodes, work, largest) = cost(10**6), cost(4 * 10**6)
+    assert nodes <= few_nodes + 2 * 60  # Each doubling adds one level to the scan.
+    assert work <= 4 * little_work
+    assert largest == 64 * 4 * 10**6
