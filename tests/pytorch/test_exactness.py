@@ -58,6 +58,22 @@ def test_roots_and_quotients():
     assert_equal(lambda n: (n / 7, n.rsqrt() == 0.25), WHOLE)
 
 
+def test_roots_of_squares_as_integers():
+    def roots(n):
+        root = (n * n).sqrt()
+        return root.long(), root.max().int(), root.cumsum(0).long(), torch.hypot(3.0 * n, 4.0 * n).long()
+
+    assert_equal(roots, WHOLE.long())
+
+
+def test_ldexp_and_frexp_over_the_whole_range():
+    assert_equal(
+        lambda x, n: (torch.ldexp(x * 2.0**-140, 2 * n), torch.ldexp(x * 2.0**120, -2 * n), *(x * 2.0**-140).frexp()),
+        WHOLE,
+        WHOLE.long(),
+    )
+
+
 def test_where_a_cholesky_factorisation_fails():
     assert_equal(lambda x: torch.linalg.cholesky_ex(x.diag_embed()).info, tensor([[1.0, 2, -1], [1, 0, 1], [1, 1, 1]]))
 

@@ -2,13 +2,16 @@
 
 from ranvier.frontends.torch.decompositions import (  # noqa: F401
     bags,
+    bessel,
     checked,
     elementary,
     experts,
+    gamma,
     gradients,
     indexing,
     linear_algebra,
     sampling,
+    segments,
     statistics,
     transformer,
 )

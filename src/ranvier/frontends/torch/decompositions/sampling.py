@@ -1,4 +1,4 @@
-"""Grid sampling and patch extraction. PyTorch's decompositions gather single elements; these move whole rows."""
+"""Grid sampling, patches and fractional pooling. Where PyTorch has a decomposition, it gathers single elements."""
 
 import itertools
 import math
@@ -72,3 +72,28 @@ def patches(
         windows = windows.unfold(lead + axis, (kernel[axis] - 1) * dilation[axis] + 1, stride[axis])
     windows = windows[..., :: dilation[0], :: dilation[1]].movedim((-2, -1), (lead, lead + 1))
     return windows.flatten(-2).flatten(lead - 1, lead + 1)
+
+
+@decomposition(aten.fractional_max_pool2d.default, aten.fractional_max_pool3d.default)
+def fractional_max_pool(x: Tensor, kernel: Sequence[int], sizes: Sequence[int], draws: Tensor) -> tuple[Tensor, Tensor]:
+    """`draws` has a number for each plane and axis, which shifts where the windows start."""
+    axes, space = len(kernel), x.shape[-len(kernel) :]
+    planes = x.reshape(-1, math.prod(space))
+    draws = draws.reshape(-1, axes)[: len(planes)]
+    places = torch.zeros((), dtype=torch.int64)
+    for axis, (extent, window, size) in enumerate(zip(space, kernel, sizes, strict=True)):
+        draw = at_least_float32(draws[:, 1 - axis if axes == 2 else axis, None])
+        pace, steps = (extent - window) / max(size - 1, 1), torch.arange(size)
+        starts = torch.where(steps == size - 1, extent - window, ((steps + draw) * pace).int() - (draw * pace).int())
+        shape = [len(planes), *[1] * 2 * axes]
+        shape[1 + axis], shape[1 + axes + axis] = size, window
+        places = places * extent + (starts[..., None] + torch.arange(window)).view(shape)
+    places = places.flatten(-axes)
+    values, chosen = planes.gather(1, places.flatten(1)).view(places.shape).max(-1, keepdim=True)
+    return values.view(*x.shape[:-axes], *sizes), places.gather(-1, chosen).view(*x.shape[:-axes], *sizes)
+
+
+@decomposition(aten.fractional_max_pool2d_backward.default, aten.fractional_max_pool3d_backward.default)
+def fractional_max_pool_backward(gradient: Tensor, x: Tensor, kernel: Sequence[int], _: Any, places: Tensor) -> Tensor:
+    blank, places, gradient = (each.flatten(-len(kernel)) for each in (torch.zeros_like(x), places, gradient))
+    return blank.scatter_add(-1, places, gradient).view(x.shape)

@@ -65,6 +65,39 @@ def histogram(x: Tensor, bins: int, low: Any, high: Any) -> Tensor:
     return (chosen == torch.arange(bins)[:, None]).sum(1)
 
 
+def _counted(points: Tensor, edges: Sequence[Tensor], weight: Tensor | None, density: bool) -> Tensor:
+    """`points` has a column for each tensor of edges. The last bin of an axis holds both its ends."""
+    shape = [len(each) - 1 for each in edges]
+    cells, inside = torch.zeros(len(points), dtype=torch.int64), torch.ones(len(points), dtype=torch.bool)
+    volumes = points.new_ones(())
+    for x, bounds, extent in zip(points.unbind(1), edges, shape, strict=True):
+        cells = cells * extent + (torch.searchsorted(bounds, x.contiguous(), right=True) - 1).clamp(0, extent - 1)
+        inside = inside & (x >= bounds[0]) & (x <= bounds[-1])
+        volumes = volumes[..., None] * bounds.diff()
+    amounts = torch.where(inside, 1 if weight is None else weight.flatten(), 0).to(points.dtype)
+    counts = points.new_zeros(volumes.numel()).index_add(0, cells, amounts).view(shape)
+    return counts / counts.sum() / volumes if density else counts
+
+
+def _even_edges(x: Tensor, bins: int, limits: Sequence[float] | None) -> Tensor:
+    if limits is None and x.numel():
+        low, high = x.min(), x.max()
+        require(low.isfinite() & high.isfinite(), "the range of the histogram is not finite")
+    else:
+        low, high = (x.new_full((), limit) for limit in limits or (0, 1))
+    low, high = torch.where(low == high, low - 0.5, low), torch.where(low == high, high + 0.5, high)
+    places, step = torch.arange(bins + 1), (high - low) / bins
+    return torch.where(places < (bins + 1) // 2, low + step * places, high - step * (bins - places))
+
+
+@decomposition(aten.histogram.bins_tensor, aten.histogram.bin_ct)
+def weighted_histogram(
+    x: Tensor, bins: Tensor | int, *, weight: Tensor | None, density: bool, **limits: Sequence[float] | None
+) -> tuple[Tensor, Tensor]:
+    edges = bins if isinstance(bins, Tensor) else _even_edges(x, bins, limits["range"])
+    return _counted(x.reshape(x.numel(), 1), [edges], weight, density), edges
+
+
 @decomposition(aten._cdist_forward)
 def distances(first: Tensor, second: Tensor, p: float, compute_mode: int | None) -> Tensor:
     distance: Tensor = torch.linalg.vector_norm(first.unsqueeze(-2) - second.unsqueeze(-3), p, dim=-1)

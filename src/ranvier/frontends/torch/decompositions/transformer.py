@@ -1,12 +1,13 @@
 """The fused ops that PyTorch's transformer layers call in inference, which reach us through `torch.compile`."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ranvier.frontends.torch.registry import aten, decomposition
+from ranvier.frontends.torch.registry import at_least_float32, aten, decomposition
 
 _KEY_PADDING = 1
 
@@ -76,3 +77,29 @@ def encoder_layer(
         else:
             x = functional.layer_norm(x + block(x), [width], scale, shift, epsilon)
     return x
+
+
+@decomposition("torch_nn::_linear_cross_entropy_batch_chunked")
+def linear_cross_entropy(
+    x: Tensor, weight: Tensor, target: Tensor, bias: Tensor | None, classes: Tensor | None, *settings: Any
+) -> tuple[Tensor, ...]:
+    """The op gives the gradients along with the loss. Its chunks only save memory."""
+    reduction, ignored, *_, of_x, of_weight, of_bias = settings
+    logits = at_least_float32(functional.linear(x, weight, bias))
+    classes = logits.new_ones(len(weight)) if classes is None else classes.to(logits.dtype)
+    loss = functional.cross_entropy(logits, target, classes, ignore_index=ignored, reduction=reduction)
+    shares = torch.where(target == ignored, 0, classes[target.clamp(0, len(weight) - 1)])
+    shares = shares / shares.sum() if reduction == "mean" else shares
+    misses = logits.softmax(1) - (target[:, None] == torch.arange(len(weight))).float()
+    slopes = (misses * shares[:, None]).to(x.dtype)
+    gradients = (of_x, slopes @ weight), (of_weight, slopes.T @ x), (of_bias, slopes.sum(0))
+    return loss, *(each if wanted else each.new_zeros([0] * each.ndim) for wanted, each in gradients)
+
+
+@decomposition("torch_nn::_linear_cross_entropy_batch_chunked_no_reduction")
+def linear_cross_entropies(
+    x: Tensor, weight: Tensor, target: Tensor, bias: Tensor | None, classes: Tensor | None, ignored: int, *_: Any
+) -> Tensor:
+    logits = at_least_float32(functional.linear(x, weight, bias))
+    classes = None if classes is None else classes.to(logits.dtype)
+    return functional.cross_entropy(logits, target, classes, ignore_index=ignored, reduction="none")

@@ -15,6 +15,7 @@ from ranvier.frontends.torch.rules import (  # noqa: F401
     norms,
     numbers,
     pointwise,
+    polynomials,
     pooling,
     recurrent,
     reductions,

@@ -1,11 +1,15 @@
 """The factorisations and the triangular solve that the rest of linear algebra decomposes into."""
 
+import math
 from typing import Any
 
 from ranvier.base.dtypes import DType
-from ranvier.frontends.torch.registry import Call, aten, rule, widened
+from ranvier.errors import UnsupportedError
+from ranvier.frontends.torch.registry import Call, as_node, aten, rule, widened
 from ranvier.graph import build, library
 from ranvier.graph.ir import Node
+from ranvier.graph.library import factorisations
+from ranvier.graph.library.common import ramp
 from ranvier.graph.ops import Fn
 
 
@@ -68,3 +72,95 @@ def lu_factor(call: Call, a: Node, *, pivot: bool, check_errors: bool) -> Any:
     if check_errors:
         call.checks.holds(build.equal(info, 0), "the matrix is singular")
     return factors, pivots, info
+
+
+@rule(aten.lu_unpack.default)
+def lu_unpack(call: Call, factors: Node, pivots: Node, unpack_data: bool, unpack_pivots: bool) -> list[Node]:
+    *batch, height, width = factors.shape
+    size = min(height, width)
+    lower = build.slice_axis(factors, factors.rank - 1, 0, size)
+    upper = build.slice_axis(factors, factors.rank - 2, 0, size)
+    rows, columns = ramp(2, 0, height), ramp(2, 1, size)
+    lower = build.select(build.greater(rows, columns), lower, build.convert(build.equal(rows, columns), lower.dtype))
+    upper = build.select(build.less_equal(ramp(2, 0, size), ramp(2, 1, width)), upper, 0)
+
+    def swap(step: Node, places: Node, pivots: Node) -> list[Node]:
+        other = build.subtract(library.take(pivots, build.reshape(step, [1]), pivots.rank - 1), 1)
+        moved = build.select(build.equal(places, step), other, build.select(build.equal(places, other), step, places))
+        return [build.add(step, 1), moved, pivots]
+
+    state = [build.scalar(0, DType.S32), build.iota([*batch, height], len(batch)), pivots]
+    if unpack_pivots and pivots.size:
+        call.checks.index(pivots, 1, height, what="a pivot")
+        state = build.repeat(size, build.function(state, swap), state)
+    return [build.equal(build.reshape(state[1], [*batch, height, 1]), ramp(2, 1, height)), lower, upper]
+
+
+@rule(aten.geqrf.default)
+def reflections(call: Call, a: Node) -> tuple[Node, Node]:
+    return factorisations.reflections(a)
+
+
+@rule(aten.ormqr.default)
+def apply_reflections(call: Call, reflectors: Node, factors: Node, x: Node, left: bool, transpose: bool) -> Node:
+    if left:
+        return factorisations.apply_reflections(reflectors, factors, x, transpose=transpose)
+    return _swapped(factorisations.apply_reflections(reflectors, factors, _swapped(x), transpose=not transpose))
+
+
+@rule(aten.linalg_matrix_exp.default)
+def matrix_exponential(call: Call, a: Node) -> Node:
+    return factorisations.exponential(a) if a.size else a
+
+
+def _swapped(x: Node) -> Node:
+    return build.move_axis(x, x.rank - 1, x.rank - 2)
+
+
+def _symmetric(a: Node, *, lower: bool) -> Node:
+    rows, columns = ramp(2, 0, a.shape[-1]), ramp(2, 1, a.shape[-1])
+    return build.select(build.apply(Fn.GREATER if lower else Fn.LESS, rows, columns), a, _swapped(a))
+
+
+def _checked_finite(call: Call, a: Node) -> Node:
+    finite = build.less(build.apply(Fn.ABS, a), math.inf)
+    call.checks.holds(finite, "the matrix holds an infinity or a NaN")
+    return build.select(finite, a, 0)
+
+
+def _without_vectors(call: Call, place: int, values: Node | None) -> list[Node]:
+    """The results of a factorisation, of which only the one at `place` may be used."""
+    examples = call.node.meta["val"]
+    used = {user.args[1] for user in call.node.users if user.users}
+    if any(index in used and x.numel() for index, x in enumerate(examples) if index != place):
+        problem = "each eigenvector or singular vector has an arbitrary sign, and the chip's would not be the CPU's"
+        advice = "The values alone compile, and so does pinv. For the vectors, pass partitioner_config to trace."
+        raise UnsupportedError("unsupported-op", f"{problem}. {advice}")
+    blanks = [build.full(tuple(map(int, x.shape)), 0, call.dtype) for x in examples]
+    return [*blanks[:place], values or blanks[place], *blanks[place + 1 :]]
+
+
+@rule(aten._linalg_svd.default, aten.linalg_svd.default, aten.svd.default)
+def singular_values(call: Call, a: Node, *_: Any, **__: Any) -> list[Node]:
+    return _without_vectors(call, 1, factorisations.singular_values(_checked_finite(call, a)) if a.size else None)
+
+
+@rule(aten._linalg_eigh.default, aten.linalg_eigh.default)
+def eigenvalues(call: Call, a: Node, triangle: str, *_: Any) -> list[Node]:
+    if not a.size:
+        return _without_vectors(call, 0, None)
+    whole = _checked_finite(call, _symmetric(a, lower=triangle.upper() == "L"))
+    return _without_vectors(call, 0, factorisations.symmetric_eigenvalues(whole))
+
+
+@rule(aten.linalg_pinv.atol_rtol_tensor, aten.linalg_pinv.atol_rtol_float)
+def pseudo_inverse(
+    call: Call, a: Node, *, atol: Node | float | None, rtol: Node | float | None, hermitian: bool
+) -> Node:
+    if not a.size:
+        return a
+    absolute = as_node(0 if atol is None else atol, a.dtype)
+    usual = build.scalar(max(a.shape[-2:]) * 2.0**-23, a.dtype)
+    relative = build.select(build.greater(absolute, 0), 0, usual) if rtol is None else as_node(rtol, a.dtype)
+    whole = _checked_finite(call, _symmetric(a, lower=True) if hermitian else a)
+    return factorisations.pseudo_inverse(whole, absolute, relative)
