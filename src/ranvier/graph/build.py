@@ -8,6 +8,7 @@ import numpy as np
 
 from ranvier.base.dtypes import Array, DType
 from ranvier.graph import ops
+from ranvier.graph.handwritten import Handwritten
 from ranvier.graph.ir import Graph, Node
 from ranvier.graph.ops import Chip, Fn, Window
 
@@ -384,3 +385,10 @@ def if_(predicate: Node, then: Graph, otherwise: Graph, operands: Sequence[Node]
     _require_same_types("both branches must take the operands", operands, then.parameters, otherwise.parameters)
     _require_same_types("both branches must give the same types", then.outputs, otherwise.outputs)
     return _control(ops.If(then, otherwise), (predicate, *operands), then.outputs)
+
+
+def custom(kernel: Handwritten, operands: Sequence[Node]) -> list[Node]:
+    fits = tuple((x.shape, x.dtype) for x in operands) == kernel.operands
+    require(fits, f"the kernel {kernel.name} was traced for other operands", *operands)
+    node = Node(ops.Custom(kernel), operands, (), DType.PRED)
+    return [Node(ops.Result(index), (node,), x.shape, x.dtype) for index, x in enumerate(kernel.outputs)]

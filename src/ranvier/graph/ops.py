@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from enum import StrEnum, auto
 from typing import TYPE_CHECKING
 
+from ranvier.graph.handwritten import Handwritten
+
 if TYPE_CHECKING:
     from ranvier.graph.ir import Graph, Node
 
@@ -393,7 +395,14 @@ class If(Op):
 
 
 @dataclass(frozen=True, slots=True)
+class Custom(Op):
+    """The user's own kernel. Its values are the kernel's outputs, which only the chip or the simulator can compute."""
+
+    kernel: Handwritten
+
+
+@dataclass(frozen=True, slots=True)
 class Result(Op):
-    """One of the values of a `Repeat`, `While` or `If`, whose own type means nothing."""
+    """One of the values of a `Repeat`, `While`, `If` or `Custom`, whose own type means nothing."""
 
     index: int

@@ -17,7 +17,7 @@ _MOST_GROWTH = 8
 """Beyond that, how many times the size of its largest weight an intermediate value may be."""
 
 _FUSING = (ops.Elementwise, ops.Convert, ops.Bitcast, ops.Softmax)
-_RUN_TIME = (ops.Parameter, ops.Collective, ops.Repeat, ops.While, ops.If)
+_RUN_TIME = (ops.Parameter, ops.Collective, ops.Repeat, ops.While, ops.If, ops.Custom)
 
 
 @dataclass(frozen=True, slots=True)

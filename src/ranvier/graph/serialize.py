@@ -14,6 +14,7 @@ from ranvier.base.dtypes import DType
 from ranvier.base.location import Source
 from ranvier.errors import InputError
 from ranvier.graph import ops
+from ranvier.graph.handwritten import Handwritten
 from ranvier.graph.ir import Graph, Node, located, ordered
 
 Data = dict[str, Any]
@@ -81,6 +82,8 @@ def _encode(value: Any, numbers: dict[Node, int]) -> Any:
             return base64.b64encode(value).decode()
         case Node():
             return numbers[value]
+        case Handwritten():
+            return value.key
         case Graph() | ops.Window():
             return {field.name: _encode(getattr(value, field.name), numbers) for field in fields(value)}
     return operator.index(value)
@@ -91,6 +94,8 @@ def _decode(value: Any, kind: Any, nodes: dict[int, Node]) -> Any:
         return tuple(_decode(item, typing.get_args(kind)[0], nodes) for item in value)
     if kind is bytes:
         return base64.b64decode(value, validate=True)
+    if kind is Handwritten:
+        raise ValueError("it calls a hand-written kernel, whose source it does not hold")
     if kind is Node:
         return nodes[value]
     if kind in (Graph, ops.Window):

@@ -30,7 +30,7 @@ def _lines(title: str, graph: Graph, indent: str, numbers: Iterator[int], source
         names[node] = f"%{next(numbers)}"
         nested = _nested(node.op)
         operands = ", ".join([*(names[arg] for arg in node.args), *_attributes(node, skip=nested)])
-        typed = "" if isinstance(node.op, ops.Repeat | ops.While | ops.If) else f": {node.type}"
+        typed = "" if isinstance(node.op, ops.Repeat | ops.While | ops.If | ops.Custom) else f": {node.type}"
         origin = f"  # {' '.join(str(node.source).split())}" if sources and str(node.source) else ""
         yield f"{indent}  {names[node]}{typed} = {op_name(node.op)}({operands}){origin}"
         for role, inner in nested.items():

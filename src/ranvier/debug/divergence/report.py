@@ -7,9 +7,10 @@ from ranvier.base.location import Source
 from ranvier.debug.divergence.ranking import rank_layers
 from ranvier.debug.divergence.search import Departure, first_miscompiled, worst_error
 from ranvier.errors import printable
+from ranvier.graph import ops
 from ranvier.graph.interpret import evaluate
 from ranvier.graph.ir import Model
-from ranvier.graph.optimize.cast import layer_of
+from ranvier.graph.optimize.cast import every_node, layer_of
 from ranvier.options import Options
 from ranvier.runtime import program
 from ranvier.runtime.package import Package
@@ -31,6 +32,8 @@ def describe_mismatch(
     device: str | None = None,
 ) -> str:
     """`arguments` are for all the graph's parameters. `expected` are the framework's values of its first outputs."""
+    if not _can_interpret(model):
+        return "The first wrong op is not looked for in a model that has collectives or kernels of its own."
     if worst_error(evaluate(model.graph, arguments, model.weights)[: len(expected)], expected) > tolerance:
         departure = locate_misreading()
         cause = (
@@ -48,6 +51,10 @@ def describe_mismatch(
         lines += [f"  in kernel {kernel.function}, which computes:", *(f"    {s}" for s in sources[:_SOURCES_SHOWN])]
         lines += [f"    and {len(sources) - _SOURCES_SHOWN} more"] * (len(sources) > _SOURCES_SHOWN)
     return printable("\n".join([*lines, f"  {cause}"]))
+
+
+def _can_interpret(model: Model) -> bool:
+    return not any(isinstance(node.op, ops.Collective | ops.Custom) for node in every_node(model.graph))
 
 
 def _kernels(steps: Sequence[program.Step]) -> Iterator[program.KernelCall]:
@@ -68,7 +75,8 @@ def _kernel_of(package: Package, source: Source) -> program.KernelCall | None:
 
 def describe_cast_errors(model: Model, options: Options, arguments: Sequence[Array]) -> str:
     """Empty if auto-cast changes nothing that the interpreter can see."""
-    ranked = rank_layers(model, options, arguments, _LAYERS_SHOWN) if options.auto_cast != "none" else []
+    is_ranked = options.auto_cast != "none" and _can_interpret(model)
+    ranked = rank_layers(model, options, arguments, _LAYERS_SHOWN) if is_ranked else []
     if not ranked:
         return ""
     lines = [f"layers by the error that casting each alone to {options.auto_cast_type} adds to the outputs:"]

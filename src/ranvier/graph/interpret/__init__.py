@@ -72,6 +72,8 @@ class _Interpreter:
         for node in graph.nodes:
             if isinstance(node.op, ops.Repeat | ops.While | ops.If):
                 results[node] = self.control(node.op, [values[arg] for arg in node.args])
+            elif isinstance(node.op, ops.Custom):
+                raise ContractViolation(node, "only the simulator can run a hand-written kernel")
             else:
                 if isinstance(node.op, ops.Result):
                     values[node] = results[node.args[0]][node.op.index]

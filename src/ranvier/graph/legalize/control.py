@@ -77,6 +77,13 @@ def branch(lower: Lower, node: Node, args: Sequence[Lowered]) -> list[Lowered]:
     return _results(control, op.then.outputs, layouts)
 
 
+def custom(node: Node, args: Sequence[Lowered]) -> list[Lowered]:
+    """A kernel's tensors have the chip's own types, so each stays one tensor."""
+    assert isinstance(node.op, ops.Custom)
+    results = build.custom(node.op.kernel, _flat(args, node.args, [x.range for x in args]))
+    return [storage.assembled([x], x.dtype, LIMITS[x.dtype]) for x in results]
+
+
 def _counter_range(parameter: Node, output: Node, start: Range, steps: int) -> Range | None:
     """Every value of a counter in `steps` steps, if `output` is `parameter` plus a constant."""
     if output.op != ops.Elementwise(Fn.ADD) or parameter not in output.args or not parameter.dtype.is_integer:

@@ -77,6 +77,9 @@ class _Lowering:
             inner = partial(lower, precise_outputs=node in self.precise)
             self.results[node] = (control.branch if isinstance(op, ops.If) else control.loop)(inner, node, args)
             return
+        if isinstance(op, ops.Custom):
+            self.results[node] = control.custom(node, args)
+            return
         value = self._lowered(node, args) if node.size else values.constant(0, STORAGE[node.dtype])
         if isinstance(value, Value):
             if node in self.narrowed:

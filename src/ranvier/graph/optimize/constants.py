@@ -19,7 +19,7 @@ def known_value(node: Node, work: int) -> Array | None:
     while stack:
         inner = stack.pop()
         work -= _work(inner)
-        unknown = isinstance(inner.op, (ops.Parameter, ops.Weight, ops.Prepared, ops.Collective, *CONTROL))
+        unknown = isinstance(inner.op, (ops.Parameter, ops.Weight, ops.Prepared, ops.Collective, ops.Custom, *CONTROL))
         if unknown or work < 0 or len(seen) > _MOST_NODES:
             return None
         stack += [arg for arg in set(inner.args) if arg not in seen]

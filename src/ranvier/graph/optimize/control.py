@@ -45,6 +45,8 @@ def prune_control_flow(graph: Graph) -> Graph:
                 results[node] = _branch(node.op, [new[arg] for arg in node.args], sorted(wanted[node]))
             elif isinstance(node.op, ops.Repeat | ops.While):
                 results[node] = _loop(node.op, {index: new[node.args[index]] for index in sorted(wanted[node])})
+            elif isinstance(node.op, ops.Custom):
+                results[node] = dict(enumerate(build.custom(node.op.kernel, [new[arg] for arg in node.args])))
             elif not isinstance(node.op, ops.Result):
                 new[node] = Node(node.op, [new[arg] for arg in node.args], node.shape, node.dtype)
             elif not node.size:

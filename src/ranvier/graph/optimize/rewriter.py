@@ -130,7 +130,7 @@ class _Walk:
         node = remade(node, args, op)
         if exact:
             self.facts.exact.add(node)
-        if self.facts.static.issuperset(args) and not isinstance(op, ops.Collective):
+        if self.facts.static.issuperset(args) and not isinstance(op, ops.Collective | ops.Custom):
             self.facts.static.add(node)
         for candidate in rules_for(op.fn if type(op) is ops.Elementwise else type(op)):
             if replacement := candidate.apply(node, self.facts):

@@ -10,6 +10,7 @@ from ranvier.frontends.torch.rules import (  # noqa: F401
     dropout,
     gradients,
     indexing,
+    kernels,
     linear_algebra,
     losses,
     norms,
