@@ -13,6 +13,8 @@ import numpy as np
 from ranvier import api, flags
 from ranvier.api.weights import weight_names
 from ranvier.errors import InputError, UsageError
+from ranvier.jax import meshes
+from ranvier.jax.kernels import tracing_kernels
 from ranvier.runtime import storage
 from ranvier.runtime.package import Package
 
@@ -33,7 +35,17 @@ def _to_numpy(leaf: Any) -> np.ndarray[Any, Any]:
 
 def _to_jax(array: np.ndarray[Any, Any], like: Any) -> jax.Array:
     result = jax.numpy.asarray(array)
-    return jax.random.wrap_key_data(result, dtype=like.dtype) if _is_key(like) else result
+    result = jax.random.wrap_key_data(result, dtype=like.dtype) if _is_key(like) else result
+    # On a mesh with explicit axes, the sharding is part of the type.
+    mesh = jax.sharding.get_mesh()
+    return jax.device_put(result, like.sharding.spec) if mesh.explicit_axes and like.sharding else result
+
+
+def _stablehlo(traced: Any) -> str:
+    with jax.set_mesh(None):
+        plain = meshes.on_one_core(traced.jaxpr, traced.fun_name) if meshes.uses_mesh(traced.jaxpr) else traced
+        # For the CPU, JAX would lower linear algebra to calls of LAPACK.
+        return str(plain.lower(lowering_platforms=("tpu",)).as_text(debug_info=True))
 
 
 def _mark(leaf: Any) -> object:
@@ -86,6 +98,10 @@ class Jitted:
         weights = {position: leaf for position, (is_weight, leaf) in enumerate(leaves) if is_weight}
         return [leaf for is_weight, leaf in leaves if not is_weight], weights
 
+    def _traced(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        with tracing_kernels():
+            return self._jitted.trace(*args, **kwargs)
+
     def _compiled(self, traced: Any, weights: Mapping[int, Any]) -> Package:
         abstract = any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in weights.values())
         marks = [None] if abstract else list(map(_mark, weights.values()))
@@ -94,8 +110,7 @@ class Jitted:
         if variant is None or variant.marks != marks:
             arrays = {position: None if abstract else _to_numpy(leaf) for position, leaf in weights.items()}
             if variant is None or abstract:
-                # For the CPU, JAX would lower linear algebra to calls of LAPACK.
-                model = api.read_model(traced.lower(lowering_platforms=("tpu",)).as_text(debug_info=True))
+                model = api.read_model(_stablehlo(traced))
                 package, names = api.build(model, self._settings, weights=arrays or None), weight_names(model)
             else:  # A copy, since another thread may be running the old weights.
                 package, names = copy.deepcopy(variant.package), variant.names
@@ -105,12 +120,12 @@ class Jitted:
 
     def package(self, *args: Any, **kwargs: Any) -> Package:
         """The package for these arguments. It takes and returns their flattened arrays, but for the weights."""
-        return self._compiled(self._jitted.trace(*args, **kwargs), self._leaves(args, kwargs)[1])
+        return self._compiled(self._traced(args, kwargs), self._leaves(args, kwargs)[1])
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         inputs, weights = self._leaves(args, kwargs)
         arrays = list(map(_to_numpy, inputs))
-        traced = self._jitted.trace(*args, **kwargs)
+        traced = self._traced(args, kwargs)
         types, structure = jax.tree.flatten(traced.out_info)
         return jax.tree.unflatten(structure, map(_to_jax, self._compiled(traced, weights).run(*arrays), types))
 
