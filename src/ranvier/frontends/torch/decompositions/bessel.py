@@ -107,8 +107,9 @@ def airy(x: Tensor) -> Tensor:
     for k in range(3, 3 * _SERIES_TERMS):
         terms.append(terms[k - 3] / (k * (k - 1)))
     size = x.abs().clamp(high, 1e20)
-    root = size.sqrt()
-    operand = size * (root + size / root) / 3  # The phase needs a better root than the chip's.
+    estimate = size.rsqrt()
+    root = size * estimate * (1.5 - 0.5 * size * estimate * estimate)  # The phase needs a better root than the chip's.
+    operand = size * root * (2 / 3)
     first, second = _waves(operand.clamp(min=_WAVES_START), 1 / 3)
     left = (first - second / math.sqrt(3)) / 2
     right = _scaled_decay(operand, 1 / 3) * (-operand).exp() / (math.pi * math.sqrt(3))
