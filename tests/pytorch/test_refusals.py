@@ -72,12 +72,12 @@ def test_integers_beyond_32_bits_are_refused():
         traced(torch.tensor([2**32 + 3]))
 
 
-def test_a_growing_cache_is_refused():
-    from transformers import GPT2Config, GPT2Model
+def test_a_cache_that_is_state_cannot_be_returned():
+    from transformers import GPT2Config, StaticCache
 
-    model = GPT2Model(GPT2Config(vocab_size=10, n_embd=8, n_layer=1, n_head=1)).eval()
-    with pytest.raises(InputError, match=r"output\[.*DynamicCache.*use_cache"):
-        ranvier.torch.trace(model, torch.tensor([[1, 2]]))
+    cache = StaticCache(GPT2Config(n_layer=1), max_cache_len=4)
+    with pytest.raises(InputError, match=r"output\[1\] is a StaticCache"):
+        ranvier.torch.trace(lambda x: (x + 1, cache), torch.ones(2))
 
 
 @pytest.mark.parametrize("layer", [nn.Dropout(), nn.BatchNorm1d(3)])

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -25,6 +25,8 @@ class Capture:
     layout: Layout
     function: Callable[..., Any]
     """What was recorded: the user's function, perhaps behind a conversion of its inputs."""
+    work: Hashable
+    """Equal for two captures that compute and return the same."""
 
 
 def owner_of(function: Any) -> nn.Module | None:
@@ -118,4 +120,25 @@ def capture(
             callee = functools.partial(_with_float32_inputs, function)
             recording = record(replace(subject, call=subject_of(callee, example, arguments).call))
     recording.notify_of_training_mode()
-    return Capture(recording.graph, arguments, recording.description, callee)
+    return Capture(recording.graph, arguments, recording.description, callee, _work(recording))
+
+
+def _work(recording: Any) -> Hashable:
+    return recording.summary[0], repr(recording.description)
+
+
+def ignored_arguments(call: Capture, example: Example, state: Collection[Tensor]) -> tuple[str, ...]:
+    """The tensor arguments that the model never looks at. That no op reads one is not enough: its shape may count."""
+    given = call.arguments.by_name(*example)
+    unread = {call.graph.names[node] for node in call.graph.inputs if not node.users}
+    ignored = tuple(name for name, x in given.items() if name in unread and not any(x is each for each in state))
+    if not ignored:
+        return ()
+    values = [None if name in ignored else value for name, value in given.items()]
+    without = values[: len(example[0])], dict(zip(example[1], values[len(example[0]) :], strict=True))
+    subject = subject_of(call.function, without, Arguments.of(call.function, *without))
+    try:
+        with torch.no_grad():
+            return ignored if _work(record(replace(subject, changing=state))) == call.work else ()
+    except InputError:  # It does look at them.
+        return ()

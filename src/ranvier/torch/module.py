@@ -21,20 +21,24 @@ from ranvier.torch.batching import Batching
 from ranvier.torch.calling.outputs import rebuild, with_classes
 from ranvier.torch.errors import InputValueError
 from ranvier.torch.live import LiveTensor
+from ranvier.torch.outline import Outline
 from ranvier.torch.runtime import Runtime
 from ranvier.torch.script import ARCHIVE
 from ranvier.torch.state import held_by
+
+_CONFIGURED_FLAGS = ("return_dict", "output_attentions", "output_hidden_states", "use_cache")
 
 
 class TracedModule(RecursiveScriptModule):
     """Called like the model that it was traced from. It also has that model's `config`, `dtype` and `device`."""
 
     @staticmethod
-    def of(runtime: Runtime, config: Any = None) -> "TracedModule":
+    def of(runtime: Runtime, config: Any = None, outline: Outline | None = None) -> "TracedModule":
         module: TracedModule = script.script_module(runtime)
         object.__setattr__(module, "__class__", TracedModule)
         inside = script.opened(getattr(module, ARCHIVE))
-        own = {"_inside": inside, "_held": script.attribute_names(inside), "config": config}
+        own = {"_inside": inside, "_held": script.attribute_names(inside), "config": config, "_outline": outline}
+        own["_flags"] = {name: getattr(config, name, None) for name in _CONFIGURED_FLAGS}
         for name, value in (own | {"dtype": runtime.dtype, "device": torch.device("cpu")}).items():
             if value is not None:
                 object.__setattr__(module, name, value)
@@ -56,13 +60,24 @@ class TracedModule(RecursiveScriptModule):
     def __getattr__(self, name: str) -> Any:
         if name != "forward" and "_inside" in vars(self) and name in self._inside.runtime.methods:
             return partial(self._call_method, name)
-        return super().__getattr__(name)
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name in (settings := getattr(vars(self).get("_outline"), "__dict__", {})):
+                return settings[name]
+            raise
 
     def _call_method(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
         if torch._C._get_tracing_state():
             return self._c._get_method(name)(*args, **kwargs)
         method = runtime_of(self).methods[name]
+        kwargs = {key: value for key, value in kwargs.items() if not self._is_as_configured(method, key, value)}
         return rebuild(method.layout, self._inside.call(name, self._tensors(), method.arguments.by_name(args, kwargs)))
+
+    def _is_as_configured(self, method: Runtime, key: str, value: Any) -> bool:
+        """A Hugging Face model takes these flags from its config if they are left out. `generate()` gives them."""
+        is_flag = key in _CONFIGURED_FLAGS and method.arguments.frozen.get(key, "None") == "None"
+        return is_flag and isinstance(value, bool) and value is vars(self).get("_flags", {}).get(key)
 
     def _tensors(self) -> list[Tensor]:
         return [self._c.getattr(name) for name in self._held]
@@ -86,10 +101,14 @@ class TracedModule(RecursiveScriptModule):
 
     def __deepcopy__(self, memo: Any) -> "TracedModule":
         held.adopt(self._inside.sources, self._tensors())
-        return TracedModule.of(runtime_of(self).twin(), vars(self).get("config")).train(self.training)
+        return TracedModule.of(runtime_of(self).twin(), vars(self).get("config"), vars(self).get("_outline")).train(
+            self.training
+        )
 
     def __copy__(self) -> "TracedModule":
-        return TracedModule.of(runtime_of(self), vars(self).get("config")).train(self.training)
+        return TracedModule.of(runtime_of(self), vars(self).get("config"), vars(self).get("_outline")).train(
+            self.training
+        )
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         """Also takes the state dict of the model that was traced."""

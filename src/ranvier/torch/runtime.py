@@ -104,7 +104,7 @@ class Runtime:
 
     def run(self, given: Mapping[str, Any]) -> list[Tensor]:
         """The tensors of the model's result, in the order of `layout`."""
-        tensors = self.arguments.bind(given)
+        tensors = self.arguments.bind({**given, **self._stand_ins()})
         with self.lock if self.is_stateful else nullcontext():
             chosen, padded = self.choose(tensors)
             plan = self.plans[chosen]
@@ -120,6 +120,13 @@ class Runtime:
         for index, (name, (shape, dtype)) in sorted(plan.aliased.items()):
             outputs.insert(index, _Output(name, shape, dtype, left[name], self).tensor())
         return outputs
+
+    def _stand_ins(self) -> dict[str, Tensor]:
+        """For the ignored arguments, unless their shapes help to choose a bucket or to cut the batch."""
+        types = {} if self.buckets or self.batching.enabled else self.plans[0].inputs
+        return {
+            name: torch.zeros(types[name][0], dtype=types[name][1]) for name in self.arguments.ignored if name in types
+        }
 
     def _take_state(self, plan: Plan, tensors: Mapping[str, Tensor]) -> dict[str, tuple[Tensor, Tensor]]:
         """An argument that is state replaces it. The last call's own argument, unchanged, stands for what it left."""

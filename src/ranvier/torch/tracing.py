@@ -19,9 +19,10 @@ from ranvier.options import Settings
 from ranvier.torch import partition, verification
 from ranvier.torch.batching import batching_for
 from ranvier.torch.calling.arguments import Arguments, split_example
-from ranvier.torch.capture import capture, owner_of
+from ranvier.torch.capture import capture, ignored_arguments, owner_of
 from ranvier.torch.errors import InputTypeError
 from ranvier.torch.module import TracedModule
+from ranvier.torch.outline import Outline
 from ranvier.torch.partition import PartitionerConfig
 from ranvier.torch.runtime import Runtime
 from ranvier.torch.state import held_by, with_aliases, with_shared
@@ -123,7 +124,7 @@ def compile_call(
     floats = [x.dtype for x in (*captured.weights.values(), *inputs) if x.is_floating_point()]
     own_type = getattr(owner_of(function), "dtype", None)
     runtime = Runtime(
-        call.arguments,
+        replace(call.arguments, ignored=ignored_arguments(call, example, [*(aliases or ()), *changing])),
         call.layout,
         [replace(plan, aliased={index: (name, types[index]) for index, name in aliased.items()})],
         batching_for(captured, call.function, example),
@@ -135,7 +136,8 @@ def compile_call(
 
 
 def module_for(function: Any, runtime: Runtime) -> TracedModule:
-    return TracedModule.of(runtime, config_of(function))
+    outline = Outline(function) if isinstance(function, torch.nn.Module) else None
+    return TracedModule.of(runtime, config_of(function), outline)
 
 
 def config_of(function: Any) -> Any:

@@ -104,6 +104,8 @@ class Arguments:
     """The path of each input of the compiled model."""
     frozen: Mapping[str, str]
     """The value at each other path, from the example or the parameter's default."""
+    ignored: tuple[str, ...] = ()
+    """Those of `tensors` that the model never looks at, so that anything will do for them."""
 
     @staticmethod
     def of(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> "Arguments":

@@ -14,10 +14,11 @@ Layout = dict[str, Any]
 """`kind` is tensor (with `index`), value (with `value`), or tuple, list or dict (with `items`).
 
 A dict also has `keys`. A named tuple, a dataclass or a subclass of dict also has `module` and `name`, and `type` until
-it is saved.
+it is saved. So has an object, which is a dict of its attributes. Those that hold no tensor are apart, in `settings`.
 """
 
 _VALUES = (type(None), bool, int, float, str)
+_CACHES = ("Cache", "CacheLayerMixin")
 
 
 def describe(value: Any, tensors: list[torch.Tensor], path: str = "output") -> Layout:
@@ -45,12 +46,24 @@ def describe(value: Any, tensors: list[torch.Tensor], path: str = "output") -> L
         keeps_class = is_record or kind.__name__ == "OrderedDict"
         return {"kind": "dict", "keys": list(fields), "items": items} | (named if keeps_class else {})
     advice = "Wrap the model so that it returns tensors, in tuples, lists, dicts or dataclasses."
-    if any(base.__name__ == "Cache" for base in kind.__mro__):
-        advice = (
-            "A cache that grows has no fixed shape. Trace with example_kwargs={'use_cache': False}, or keep a "
-            "StaticCache in the module, whose tensors then stay on the device."
-        )
+    if any(base.__name__ in _CACHES and base.__module__.startswith("transformers.") for base in kind.__mro__):
+        if not getattr(value, "is_compileable", False):
+            return _describe_cache(value, tensors, path) | named
+        advice = "A copy would not follow later calls. Keep it in the module, whose tensors stay on the device."
     raise UnsupportedError("unsupported-output", f"{path} is a {kind.__name__}, which cannot be returned. {advice}")
+
+
+def _describe_cache(cache: Any, tensors: list[torch.Tensor], path: str) -> Layout:
+    layout: Layout = {"kind": "dict", "keys": [], "items": [], "settings": {}}
+    for name, value in vars(cache).items():
+        if isinstance(value, type):
+            layout["settings"][name] = {"module": value.__module__, "name": value.__qualname__, "type": value}
+        elif isinstance(value, (*_VALUES, torch.dtype, torch.device)):
+            layout["settings"][name] = {"value": value}
+        else:
+            layout["keys"].append(name)
+            layout["items"].append(describe(value, tensors, f"{path}.{name}"))
+    return layout
 
 
 def rebuild(layout: Layout, tensors: Sequence[torch.Tensor]) -> Any:
@@ -62,6 +75,10 @@ def rebuild(layout: Layout, tensors: Sequence[torch.Tensor]) -> Any:
     kind: Any = layout.get("type")
     if layout["kind"] == "dict":
         fields = dict(zip(layout["keys"], items, strict=True))
+        if kind and "settings" in layout:
+            settings = {name: each.get("type", each.get("value")) for name, each in layout["settings"].items()}
+            vars(made := object.__new__(kind)).update(settings | fields)
+            return made
         return kind(**fields) if hasattr(kind, "__dataclass_fields__") else (kind or dict)(fields)
     if kind is None:
         return tuple(items) if layout["kind"] == "tuple" else items
@@ -70,6 +87,8 @@ def rebuild(layout: Layout, tensors: Sequence[torch.Tensor]) -> Any:
 
 def without_classes(layout: Layout) -> Layout:
     plain = {key: value for key, value in layout.items() if key != "type"}
+    if "settings" in layout:
+        plain["settings"] = {name: without_classes(each) for name, each in layout["settings"].items()}
     return plain | {"items": list(map(without_classes, layout["items"]))} if "items" in layout else plain
 
 
@@ -78,6 +97,8 @@ def with_classes(layout: Layout, missing: list[str]) -> Layout:
     restored = dict(layout)
     if "items" in layout:
         restored["items"] = [with_classes(item, missing) for item in layout["items"]]
+    if "settings" in layout:
+        restored["settings"] = {name: with_classes(each, missing) for name, each in layout["settings"].items()}
     if "name" in layout:
         try:
             restored["type"] = operator.attrgetter(layout["name"])(import_module(layout["module"]))
