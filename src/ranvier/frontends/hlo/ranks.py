@@ -61,6 +61,10 @@ class Grid(NamedTuple):
         return groups
 
 
+def needs_ranks(proto: Proto) -> bool:
+    return proto.opcode in (*_GROUPED, *_WORLD_WIDE)
+
+
 def infer_grid(instructions: Iterable[Proto], stated: Grid | None) -> Grid:
     """A proto does not hold its grid. Groups that name every rank show it; failing that, torchrun does."""
     grid = stated or _inferred(list(instructions))

@@ -75,6 +75,14 @@ def _rms_norm(instruction: Instruction) -> Value:
     )
 
 
+@custom_call("RanvierKernel", "An NKI kernel that is called under `ranvier.jax.jit`, in the same process")
+def _kernel(instruction: Instruction) -> Value:
+    from ranvier.frontends import nki  # Only such a model needs the simulator to be read.
+
+    results: list[Value] = [*b.custom(nki.known(_config(instruction)), instruction.arrays())]
+    return results if isinstance(instruction.type, list) else results[0]
+
+
 def _arg_extreme(fn: Fn, instruction: Instruction) -> Value:
     x, (shape, dtype) = instruction.operand, instruction.result
     return b.reshape(b.convert(library.arg_extreme(fn, x, _axis(instruction, x))[1], dtype), shape)
