@@ -10,12 +10,12 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from ranvier.device.chip import default_chip
-from ranvier.errors import UnsupportedError, UsageError, notify
+from ranvier.device.chip import default_chip, has_chosen_chip
+from ranvier.errors import UsageError, notify
 from ranvier.options import AUTO_CAST_TYPES, AUTO_CASTS, OPTLEVELS, Options, Settings
 from ranvier.target import TARGETS
 
-__all__ = ["add_arguments", "cache_in_environment", "parse", "parse_with", "require_framework", "settings_from"]
+__all__ = ["add_arguments", "add_framework", "cache_in_environment", "parse", "parse_with", "settings_from"]
 
 _DEFAULTS = Options()
 _LEVELS = ("debug", "info", "warning", "error", "critical")
@@ -46,7 +46,10 @@ def _downcasts(value: str) -> str:
 
 
 def _level(value: str) -> int:
-    return int(value) if value.isdecimal() else logging.getLevelNamesMapping()[_one_of(*_LEVELS)(value.lower()).upper()]
+    if value.isdecimal():
+        return int(value)
+    name = "warning" if value.lower() == "warn" else _one_of(*_LEVELS)(value.lower())
+    return logging.getLevelNamesMapping()[name.upper()]
 
 
 # Each flag that changes nothing here: the check of its value, if it takes one, and the reason.
@@ -67,7 +70,6 @@ _NO_EFFECT: dict[str, tuple[Callable[[str], object] | None, str]] = {
     "--dump": (str, "use --dump-ir to keep each stage"),
 }
 _INF1_ONLY: dict[str, str] = {
-    "--io-config": "inputs and outputs are those of the model",
     "--fast-math": "use --auto-cast and --auto-cast-type",
     "--fp32-cast": "use --auto-cast and --auto-cast-type",
     "--neuroncore-pipeline-cores": "a model runs on one logical core",
@@ -82,9 +84,17 @@ class _Note(argparse.Action):
         args.no_effect = args.no_effect | {flag: self.const}
 
 
+def add_framework(add: Callable[..., object]) -> None:
+    def check(value: str) -> str:
+        return _one_of("XLA", "TENSORFLOW")(value.upper())
+
+    add("--framework", type=check, metavar="XLA|TENSORFLOW", help="TENSORFLOW reads a frozen GraphDef (default: XLA)")
+
+
 def add_arguments(parser: argparse.ArgumentParser, *, target: str | None = None) -> None:
     add = parser.add_argument_group("compiler options").add_argument
-    add("--framework", default="XLA", metavar="XLA", help="accepted for neuronx-cc's sake")
+    add_framework(add)
+    add("--io-config", metavar="JSON", help="a TensorFlow model's inputs and outputs: a file, a URL or the JSON itself")
     add(
         "--target",
         default=target,
@@ -191,9 +201,14 @@ def _without_internal(words: Sequence[str]) -> tuple[list[str], list[str]]:
     return [*kept, *remaining], internal
 
 
-def settings_from(args: argparse.Namespace) -> Settings:
-    require_framework(args.framework)
-    target, lnc = default_chip(args.target, args.lnc)
+def settings_from(args: argparse.Namespace, *, reads_tensorflow: bool = False) -> Settings:
+    """`--framework TENSORFLOW` marks a command line for Inf1, whose nearest relative is inf2."""
+    is_for_inf1 = args.framework == "TENSORFLOW" and args.target is None
+    target, lnc = default_chip("inf2" if is_for_inf1 and not has_chosen_chip() else args.target, args.lnc)
+    if is_for_inf1:
+        notify(f"Inf1 cannot run NKI, so --framework TENSORFLOW compiles for {target}. --target chooses another chip.")
+    if args.io_config is not None and not reads_tensorflow:
+        notify("--io-config has no effect here: it is for TensorFlow models.")
     options = Options(
         target=target,
         lnc=lnc,
@@ -208,18 +223,6 @@ def settings_from(args: argparse.Namespace) -> Settings:
     for flag, reason in args.no_effect.items():
         notify(f"{flag} has no effect here: {reason}.")
     return Settings(options, _cache(args), args.dump_ir, args.verbose, args.logfile)
-
-
-def require_framework(framework: str) -> None:
-    if framework.upper() == "TENSORFLOW":
-        raise UnsupportedError(
-            "unsupported-framework",
-            "--framework TENSORFLOW belongs to neuron-cc, the compiler for Inf1, whose cores cannot run NKI. Export "
-            "the model as HLO (tf.function(f, jit_compile=True).experimental_get_compiler_ir(x)('hlo')), and compile "
-            "that with --framework XLA --target inf2.",
-        )
-    if framework.upper() != "XLA":
-        raise UsageError("bad-option", f"the framework must be XLA, not {framework!r}.")
 
 
 class _Parser(argparse.ArgumentParser):

@@ -61,6 +61,8 @@ def test_spellings_that_set_an_option(given, changes):
         "--temp-dir=scratch",
         "--disable-dge",
         "--compile_workdir scratch",
+        "--dump=scratch",
+        "--io-config config.json",
         "--neuroncore-pipeline-cores 4",
         "--fast-math fp32-cast-matmult no-fast-relayout",
     ],
@@ -117,10 +119,16 @@ def test_bad_flags_are_named(given, message):
         flags.parse(given)
 
 
-@pytest.mark.parametrize("given", ["--target inf1", "--framework TENSORFLOW --pipeline compile SaveTemps"])
-def test_inf1_is_refused_with_the_reason_and_the_way_forward(given):
+def test_inf1_is_refused_with_the_reason_and_the_way_forward():
     with pytest.raises(ranvier.UnsupportedError, match=r"cannot run NKI.*inf2"):
-        flags.parse(given)
+        flags.parse("--target inf1")
+
+
+def test_a_command_line_for_tensorflow_compiles_for_inf2_and_says_so():
+    with pytest.warns(ranvier.Notice, match="compiles for inf2"):
+        assert flags.parse("--framework TENSORFLOW --verbose WARN") == flags.parse("--target inf2")
+    with warnings.catch_warnings(action="error"):
+        assert flags.parse("--framework tensorflow --target trn2") == flags.parse(None)
 
 
 @pytest.mark.parametrize("wrong", [{"lnc": "2"}, {"lnc": True}, {"auto_cast": "matmul"}, {"native_int64": "disabled"}])

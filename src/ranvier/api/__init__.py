@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from types import MappingProxyType
+from typing import Any
 
 from ranvier import compiler, reproducer
 from ranvier.api import cache as caches
@@ -16,7 +17,7 @@ from ranvier.base.dtypes import Array
 from ranvier.base.files import StrPath
 from ranvier.base.gc import collector_paused
 from ranvier.device.chip import default_chip
-from ranvier.errors import InputError, InternalError, collecting_notices, notify, require_extra
+from ranvier.errors import InputError, InternalError, UsageError, collecting_notices, notify, require_extra
 from ranvier.graph import text
 from ranvier.graph.ir import Model
 from ranvier.options import Options, Settings
@@ -37,6 +38,8 @@ def compile(
     auto_cast_type: str = _DEFAULTS.auto_cast_type,
     *,
     weights: Weights | None = None,
+    framework: str = "XLA",
+    io_config: StrPath | Mapping[str, Any] | None = None,
     keep_fp32: Iterable[str] = (),
     native_int64: bool = _DEFAULTS.native_int64,
     narrow_float64: bool = _DEFAULTS.narrow_float64,
@@ -49,6 +52,7 @@ def compile(
     """Compiles HLO or StableHLO, given as a path, bytes or text, or the path of a `.pt2` file.
 
     `weights` gives values to parameters, by name or position. They are packed, and `run` takes only the others.
+    A SavedModel's folder is known by its files, and a frozen GraphDef needs `framework="TENSORFLOW"`.
     `cache` is a folder or URL, `True` for the default cache, or `False` for none.
     """
     target, lnc = default_chip(target, lnc)
@@ -69,7 +73,23 @@ def compile(
         dump_ir=None if dump_ir is None else Path(dump_ir),
         verbose=logging.INFO if verbose else logging.WARNING,
     )
-    return build(model, settings, weights=weights)
+    return build(_from_framework(model, framework, io_config), settings, weights=weights)
+
+
+def _from_framework(model: StrPath | bytes, framework: str, io_config: Any) -> StrPath | bytes:
+    from ranvier.frontends import tensorflow
+
+    if (name := str(framework).upper()) not in ("XLA", "TENSORFLOW"):
+        raise UsageError("bad-option", f"the framework must be XLA or TENSORFLOW, not {framework!r}.")
+    if name == "TENSORFLOW" or tensorflow.is_saved_model(model):
+        if not isinstance(model, str | os.PathLike):
+            raise UsageError("bad-option", f"give a TensorFlow model by its path, not as a {type(model).__name__}.")
+        return tensorflow.to_hlo(model, io_config)
+    if io_config is not None:
+        raise UsageError(
+            "bad-option", 'io_config is for TensorFlow models. For a GraphDef, add framework="TENSORFLOW".'
+        )
+    return model
 
 
 def read_model(source: StrPath | bytes) -> Model:

@@ -12,15 +12,15 @@ from ranvier.runtime.adapters import toolchain
 from ranvier.runtime.package import Package
 
 
-def compile_to_neff(path: Path, settings: Settings, weights: Weights | None = None) -> tuple[Package, bytes]:
+def compile_to_neff(source: Path | bytes, settings: Settings, weights: Weights | None = None) -> tuple[Package, bytes]:
     with device.reporting():
         toolchain.versions()
-    model = api.read_model(path)
+    model = api.read_model(source)
     model = model if weights is None else bind(model, weights)
     # No host stands between the framework's tensors and the kernel, to narrow them.
     package = api.build(model, replace(settings, options=replace(settings.options, native_int64=True)))
-    is_hlo = not path.name.endswith((api.PT2_SUFFIX, reproducer.SUFFIX))
-    module = loading.load(path).proto if is_hlo else None
+    is_hlo = isinstance(source, bytes) or not source.name.endswith((api.PT2_SUFFIX, reproducer.SUFFIX))
+    module = loading.load(source).proto if is_hlo else None
     inputs, outputs = neff_names.of(module, len(package.inputs), len(package.outputs))
     with device.reporting():
         return package, single_neff.build(package, model.aliases, inputs, outputs)

@@ -11,11 +11,22 @@ from rich.table import Table
 
 from ranvier.device import DEVICES
 from ranvier.errors import printable
+from ranvier.options import Settings
 
 
 def add_model(parser: argparse.ArgumentParser) -> None:
-    what = "an HLO proto, HLO text, StableHLO, a folder that holds one of those, or a .pt2 file"
+    what = "an HLO proto, HLO text, StableHLO, a folder that holds one of those, a .pt2 file, or a TensorFlow model"
     parser.add_argument("model", type=Path, metavar="MODEL", help=what)
+
+
+def source_and_settings(args: argparse.Namespace) -> tuple[Path | bytes, Settings]:
+    """MODEL and the compiler's flags. A TensorFlow model is given as the HLO that TensorFlow makes of it."""
+    from ranvier import flags
+    from ranvier.frontends import tensorflow
+
+    is_tensorflow = args.framework == "TENSORFLOW" or tensorflow.is_saved_model(args.model)
+    settings = flags.settings_from(args, reads_tensorflow=is_tensorflow)
+    return tensorflow.to_hlo(args.model, args.io_config) if is_tensorflow else args.model, settings
 
 
 def add_device(parser: argparse.ArgumentParser) -> None:

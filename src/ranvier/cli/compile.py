@@ -7,7 +7,7 @@ from ranvier import flags
 from ranvier.base import files
 from ranvier.base.units import counted, size
 from ranvier.cli import overwriting
-from ranvier.cli.common import add_model
+from ranvier.cli.common import add_model, source_and_settings
 from ranvier.errors import notify, printable
 from ranvier.options import Settings
 from ranvier.runtime.adapters import toolchain
@@ -29,11 +29,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    settings = flags.settings_from(args)
     output = args.output or Path(f"{args.model.resolve().name.split('.')[0] or 'model'}.rvr")
     files.require_folder(output)
     overwriting.refuse(argparse.Namespace(**vars(args) | {"output": output}))
-    package = _write(output, settings, args)
+    package = _write(output, *source_and_settings(args), args.weights)
     program, options = package.program, package.options
     counts = f"{counted(program.kernels, 'kernel')} in {counted(len(program.launches), 'launch', 'distinct launches')}"
     print(
@@ -43,17 +42,17 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _write(output: Path, settings: Settings, args: argparse.Namespace) -> Package:
+def _write(output: Path, model: Path | bytes, settings: Settings, weights: Path | None) -> Package:
     from ranvier import api
     from ranvier.api.neff import compile_to_neff
 
     wants_neff = output.suffix.lower() == ".neff"
     if wants_neff and toolchain.is_installed():
-        package, data = compile_to_neff(args.model, settings, args.weights)
+        package, data = compile_to_neff(model, settings, weights)
         with files.replacing(output) as stream:
             stream.write(data)
         return package
-    package = api.build(args.model, settings, weights=args.weights)
+    package = api.build(model, settings, weights=weights)
     package.save(output)
     if wants_neff:
         reason = "the vendor's nki and neuronx-cc, which make those, are not installed"

@@ -3,14 +3,17 @@
 import argparse
 
 from ranvier import flags
+from ranvier.errors import UnsupportedError
 from ranvier.frontends import hlo
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--framework", default="XLA", metavar="XLA", help="accepted for neuronx-cc's sake")
+    flags.add_framework(parser.add_argument)
 
 
 def run(args: argparse.Namespace) -> int:
-    flags.require_framework(args.framework)
+    if args.framework == "TENSORFLOW":
+        problem = "TensorFlow's own bridge decides which of its ops become HLO, and compile names any that does not"
+        raise UnsupportedError("unsupported-framework", f"{problem}. --framework XLA lists the HLO ops.")
     print("\n".join(hlo.operators()))
     return 0

@@ -28,6 +28,8 @@ def _read(given: Mapping[str, object]) -> Iterator[tuple[str, Path]]:
         for item in value if isinstance(value, list) else [value]:
             if name == "script" and isinstance(item, str):
                 yield "script's own file", Path(item)
+            elif name == "io_config" and isinstance(item, str):
+                yield "io-config", Path(item)
             elif isinstance(item, Path) and name not in (*_WRITTEN, "dump_ir"):
                 yield from ((name, path) for path in _files_of(name, item))
 
@@ -36,7 +38,10 @@ def _files_of(name: str, path: Path) -> list[Path]:
     if not path.is_dir():
         return [path]
     if name == "model":
+        from ranvier.frontends import tensorflow
         from ranvier.frontends.hlo import loading
 
+        if tensorflow.is_saved_model(path):
+            return [*path.glob("*.pb"), *path.glob("*.pbtxt"), *path.glob("variables/*"), *path.glob("assets/*")]
         return [loading.model_in(path)]
     return [*path.glob("*.safetensors"), *path.glob("*.json")]
