@@ -128,7 +128,7 @@ def test_check_compares_with_xla():
 def test_list_operators():
     status, out, _ = ranvier("list-operators", "--framework", "XLA")
     assert status == 0 and {"Add", "Dot", "ConvGeneralDilated"} <= set(out.splitlines())
-    assert_refused(ranvier("list-operators", "--framework", "TENSORFLOW"), 1, "cannot run NKI")
+    assert_refused(ranvier("list-operators", "--framework", "TENSORFLOW"), 1, "own bridge")
 
 
 @pytest.mark.parametrize(

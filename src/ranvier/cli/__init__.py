@@ -18,6 +18,7 @@ __all__ = ["main"]
 
 COMMANDS = {
     "compile": "compile a model into a package",
+    "export": "compile a Hugging Face model or pipeline into a folder",
     "build": "have the vendor's toolchain make a package's NEFFs, ahead of time",
     "run": "run a package",
     "check": "compile a model, run it, and compare with the framework's own result",
@@ -93,6 +94,8 @@ def _report_errors(command: str, words: list[str], own: type[Exception]) -> int:
 
 
 def _parse(parser: argparse.ArgumentParser, words: list[str]) -> argparse.Namespace:
+    if parser.get_default("intermixed"):
+        return parser.parse_intermixed_args(words)
     if parser.get_default("no_effect") is None:
         return parser.parse_args(words)
     from ranvier import flags  # The command takes the compiler's flags, which the environment adds to.

@@ -9,7 +9,7 @@ from ranvier import timing
 from ranvier.base import files, progress
 from ranvier.base.units import duration, share, size
 from ranvier.cli.common import add_json, print_json, print_table
-from ranvier.errors import UsageError, printable
+from ranvier.errors import InputError, UsageError, printable
 from ranvier.runtime.package import load
 from ranvier.timing import page, perfetto
 
@@ -17,7 +17,7 @@ _KERNELS_SHOWN = 20
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("package", type=Path, help="a .rvr file, or a saved PyTorch module")
+    parser.add_argument("package", type=Path, help="a .rvr file, a saved PyTorch module, or a pipeline's folder")
     parser.add_argument(
         "--entry-point", metavar="NAME", help="which to profile, if there are several (default: the first)"
     )
@@ -36,6 +36,8 @@ def add_report(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    if (args.package / "model_index.json").is_file():
+        return _profile_pipeline(args)
     package = load(args.package)
     entries = package.entry_points
     if args.entry_point is not None:
@@ -50,6 +52,21 @@ def run(args: argparse.Namespace) -> int:
         note = f"This is the entry point {package.entry_point!r} alone. --entry-point chooses one of {others}."
         profile = replace(profile, notes=(note, *profile.notes))
     report(profile, args.package.name, args)
+    return 0
+
+
+def _profile_pipeline(args: argparse.Namespace) -> int:
+    import ranvier.diffusers
+    from ranvier.diffusers import saving
+
+    if not (args.package / saving.MANIFEST).is_file():
+        raise InputError("not-traced", f"{args.package} is not compiled. Run ranvier export on it first.")
+    if args.json or wants_timeline(args) or args.entry_point or args.reorder is not None:
+        parts = args.package / saving.FOLDER
+        raise UsageError(
+            "bad-option", f"a pipeline's profile takes no flags. Give them with one of the files in {parts}."
+        )
+    print(printable(str(ranvier.diffusers.load(args.package).profile())))
     return 0
 
 

@@ -1,0 +1,94 @@
+"""`load`: from a hub id, a folder or a pipeline to a compiled pipeline."""
+
+import copy
+import inspect
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from diffusers.pipelines.pipeline_utils import DiffusionPipeline
+
+from ranvier import flags
+from ranvier.base import files
+from ranvier.diffusers import parts, saving
+from ranvier.diffusers.pipeline import State, all_parts, networks_of, own_class, rehearse, take_over
+from ranvier.errors import InputError
+from ranvier.options import Settings
+from ranvier.torch.errors import InputTypeError, InputValueError
+
+
+def load(
+    pipeline_or_id: DiffusionPipeline | files.StrPath,
+    *,
+    height: int | None = None,
+    width: int | None = None,
+    batch_size: int | None = None,
+    example_kwargs: Mapping[str, Any] | None = None,
+    compiler_args: str | Sequence[str] | None = None,
+    **pretrained: Any,
+) -> Any:
+    """Gives a `CompiledPipeline`, which is also an instance of the pipeline's own class. The original stays as it is.
+
+    It compiles for a call with `batch_size` prompts, by default 1, and with `example_kwargs`. `height` and `width`
+    become the pipeline's defaults. Other keywords go to `from_pretrained`.
+    """
+    sizes = {"height": height, "width": width}
+    for name, value in (sizes | {"batch_size": batch_size}).items():
+        if value is not None and (type(value) is not int or value < 1):
+            raise InputValueError("bad-option", f"{name} must be a positive integer, and is {value!r}.")
+    settings = flags.parse(compiler_args)
+    # diffusers itself computes rotary embeddings in float32 on a device that has no float64.
+    settings = replace(settings, options=replace(settings.options, narrow_float64=True))
+    manifest = None
+    if isinstance(pipeline_or_id, str | os.PathLike):
+        if Path(pipeline_or_id, saving.MANIFEST).is_file():
+            manifest = saving.Manifest.read(Path(pipeline_or_id))
+            settings = _as_compiled(settings, manifest.options, compiler_args, os.fspath(pipeline_or_id))
+            if "dtype" not in pretrained and "torch_dtype" not in pretrained:
+                dtypes = {name: getattr(torch, dtype) for name, dtype in manifest.dtypes.items()}
+                pretrained["dtype"] = dtypes | {"default": torch.float32}
+        pipeline = _pretrained(os.fspath(pipeline_or_id), pretrained)
+    else:
+        pipeline = _own_copy(pipeline_or_id, pretrained)
+        for part in all_parts(pipeline):
+            settings = _as_compiled(settings, part.settings.options, compiler_args, part.name)
+    takes = inspect.signature(own_class(pipeline).__call__).parameters
+    defaults = {name: value for name, value in sizes.items() if value and name in takes}
+    state = State(settings, (manifest.defaults if manifest else {}) | defaults)
+    take_over(pipeline, state)
+    if manifest:
+        state.calls = manifest.restore(all_parts(pipeline))
+    if not manifest or height or width or batch_size or example_kwargs:
+        size = height or state.defaults.get("height"), width or state.defaults.get("width")
+        rehearse(pipeline, size, batch_size or 1, example_kwargs or {})
+    return pipeline
+
+
+def _as_compiled(settings: Settings, options: Any, compiler_args: object, what: str) -> Settings:
+    if compiler_args and settings.options != options:
+        problem = f"{what} is already compiled, with other flags than {compiler_args!r}"
+        raise InputValueError("bad-option", f"{problem}. Leave them out, or load the original pipeline.")
+    return replace(settings, options=options)
+
+
+def _pretrained(name: str, options: dict[str, Any]) -> Any:
+    try:
+        return DiffusionPipeline.from_pretrained(name, **options)
+    except (OSError, ValueError) as error:
+        raise InputError("unreadable-file", f"diffusers cannot load {name}: {error}") from error
+
+
+def _own_copy(original: Any, pretrained: Mapping[str, Any]) -> Any:
+    """Networks that are compiled already are shared, as `from_pipe` means them to be."""
+    if not isinstance(original, DiffusionPipeline):
+        problem = f"load takes a hub id, a folder or a diffusers pipeline, and got a {type(original).__name__}"
+        raise InputTypeError("bad-option", f"{problem}.")
+    if pretrained:
+        problem = f"{next(iter(pretrained))} would go to from_pretrained, and the pipeline is already loaded"
+        raise InputTypeError("bad-option", f"{problem}. Leave it out, or put it in example_kwargs.")
+    shared = [network for network in networks_of(original).values() if parts.part_of(network)]
+    shared.append(vars(original).get("_ranvier"))
+    return copy.deepcopy(original, {id(each): each for each in shared})
