@@ -85,7 +85,7 @@ def test_names_that_the_model_states_are_kept_and_inputs_may_change_places():
     ("function", "flags", "words"),
     [
         (lambda x: jax.lax.while_loop(lambda x: x.sum() < 9, lambda x: x + 1, x), [], "loop whose end depends on data"),
-        (lambda x: jnp.tanh(x @ x) @ x, ["--max-instructions", 1000], "as --max-instructions is 1,000"),
+        (lambda x: jnp.tanh(jnp.tanh(x @ x) @ x) @ x, ["--max-instructions", 1000], "as --max-instructions is 1,000"),
         (lambda x: x.astype(np.float64) * 1.1, ["--narrow-float64"], "which is float64"),
     ],
 )

@@ -150,7 +150,7 @@ torch.where({x} {compare} {small})[0]
 
 CONTROL = """
 cond({x}.sum() > 0, lambda t: t + 1, lambda t: t * {number}, ({x},))
-while_loop(lambda n, t: n < {i}.flatten()[0] % 3, lambda n, t: (n + 1, t + {same}), (torch.tensor(0), {x}))[1]
+while_loop(lambda n, t: n < {i}.flatten()[0] % 3, lambda n, t: (n + 1, t.maximum({same}) * 2), (torch.tensor(0), {x}))[1]
 scan(lambda total, row: (total + row, total * 2), {x}[0].clone(), {x})[{bit}]
 torch.vmap(lambda t: t.flip(0) + t.sum(), in_dims={d})({x})
 torch.func.grad(lambda t: (t * t * {same}).sum())({f})
@@ -164,7 +164,7 @@ ROUNDED = """
 {f}.to(F32).logsumexp({d})
 {f}.to(F32) / 3
 {f}.to(F32).mean({d})
-F.interpolate({f}.to(F32).reshape(1, 1, -1), scale_factor=1.5)
+F.interpolate(F.pad({f}.to(F32).reshape(1, 1, -1), (1, 0)), scale_factor=1.5)
 """
 """Their results are not exact, so they are only returned."""
 

@@ -64,7 +64,12 @@ def _compare(text, flags, expected):
         return Outcome("wrong", f"after tracing, {found}")
     for call, wanted in enumerate(expected):
         arguments = inputs(call)
-        results = traced(*arguments)
+        try:
+            results = traced(*arguments)
+        except InputError as error:
+            if "only by chance" in str(error):  # The rank of a result, or what broadcasts, may not depend on data.
+                return Outcome("refused", str(error))
+            raise
         state = {name: x for name, x in traced.named_buffers() if name in wanted}
         if found := _difference(_seen(results, arguments, state), wanted):
             return Outcome("wrong", f"in call {call}, {found}")

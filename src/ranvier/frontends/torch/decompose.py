@@ -69,7 +69,7 @@ def _candidates(op: Any) -> Iterator[Callable[..., Any]]:
 
 def _signature(leaf: Any) -> Hashable:
     if isinstance(leaf, torch.Tensor):
-        return tuple(leaf.shape), leaf.dtype
+        return tuple(map(int, leaf.shape)), leaf.dtype
     return repr(leaf)  # Unlike ==, this tells 1 from 1.0 and 0.0 from -0.0.
 
 

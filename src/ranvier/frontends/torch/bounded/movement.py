@@ -77,7 +77,7 @@ def reshape(use: Use, x: Padded, *_: Any) -> Tensor:
 def squeeze(use: Use, x: Padded, dims: Any = None) -> Tensor:
     for axis in x.axes(dims):
         if x.sizes[axis].varies and any(x.sizes[axis].is_same(size) for size in use.sizes):
-            problem = "squeeze meets an axis whose size depends on data and is now 1, so the rank would change"
+            problem = "squeeze would drop an axis whose size depends on data, and is 1 only by chance"
             check(x.sizes[axis].value != 1, f"{problem}. Name another axis to squeeze")
     return reshaped(x, use.sizes).values
 

@@ -17,6 +17,7 @@ as a tensor. Gives tensors, or `Padded` where the op decides a size. It may decl
 Function = TypeVar("Function", bound=Handler)
 
 ELEMENTWISE = "element-wise"
+SIZES_DIFFER = "sizes that depend on data do not fit each other. One that is 1 only by chance does not broadcast"
 STATE_A_BOUND = (
     "State the most that it can be, where it first appears: after y = x[mask], write torch._check(y.shape[0] <= 100)"
 )
@@ -144,7 +145,7 @@ class Padded:
         shape, extra = [], max(self.rank - len(sizes), 0)
         for own, size in zip(self.sizes, [*[ONE] * extra, *sizes][len(sizes) + extra - self.rank :], strict=True):
             if not (own.is_same(ONE) or own.is_same(size)):
-                check(own.value == size.value, "the sizes of its operands depend on data, and differ")
+                check(own.value == size.value, SIZES_DIFFER)
             shape.append(1 if own.is_same(ONE) else size.bound)
         return fitted(self.values, shape).reshape(shape[extra:])
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, fx
 from torch.utils import _pytree as pytree
 
+from ranvier.frontends.torch.captured import is_static
 from ranvier.frontends.torch.recording.cells import Cell, View
 from ranvier.frontends.torch.recording.geometry import Geometry
 from ranvier.frontends.torch.recording.numbers import SYMBOLS
@@ -67,7 +68,10 @@ def _node(recorder: Recorder, value: Any) -> fx.Node:
 
 def _geometry(node: fx.Node) -> Geometry:
     with torch._C.DisableTorchFunction():
-        return Geometry.dense(node.meta["val"].shape, node.meta["val"].dtype)
+        if not is_static(example := node.meta["val"]):
+            problem = "a tensor whose shape depends on data cannot enter or leave a branch or loop"
+            raise Refusal("dynamic-shape", f"{problem}. Select inside it, or after it.")
+        return Geometry.dense(tuple(map(int, example.shape)), example.dtype)
 
 
 def _record(recorder: Recorder, function: Callable[[], Any], carried: Mapping[View, fx.Node]) -> _Body:

@@ -21,6 +21,7 @@ from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
+from ranvier.frontends.torch.bounded.padded import SIZES_DIFFER
 from ranvier.frontends.torch.recording.emptiness import Tests, summarised
 from ranvier.frontends.torch.recording.geometry import Geometry
 from ranvier.frontends.torch.recording.refusals import data_dependent
@@ -29,7 +30,6 @@ from ranvier.frontends.torch.sources import is_users_frame
 
 SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 FAILED = "the model's own check fails"
-_SIZES_DIFFER = "sizes that depend on data do not fit each other. One that is 1 only by chance does not broadcast"
 
 aten = torch.ops.aten
 
@@ -191,7 +191,7 @@ class Numbers:
         if not self.is_inferring:
             message = _message()
         elif condition.free_symbols <= self._makers.keys() and not self._symbols._maybe_evaluate_static(condition):
-            message = FAILED if self.deciders.keys().isdisjoint(condition.free_symbols) else _SIZES_DIFFER
+            message = FAILED if self.deciders.keys().isdisjoint(condition.free_symbols) else SIZES_DIFFER
         else:
             return  # It is about a size that this op decides, or it follows from what has been asserted.
         self._tape.locate()

@@ -1,5 +1,7 @@
 """The errors of a recording. `explain` adds the model's name and the user's line."""
 
+import re
+
 from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
@@ -8,6 +10,7 @@ from ranvier.frontends.torch.sources import Place, place_of
 
 NEEDS_VALUES = (GuardOnDataDependentSymNode, DataDependentOutputException, DynamicOutputShapeException)
 """How PyTorch says that it cannot go on without a tensor's values."""
+_ABOUT_A_SYMBOL = re.compile(r"data-dependent|\(u\d+\)|SymInt|symbolic sizes")
 
 
 class Refusal(UnsupportedError):
@@ -31,7 +34,7 @@ def data_dependent() -> Refusal:
 def explain(error: Exception, name: str) -> Error:
     file, line = getattr(error, "place", None) or place_of(error)
     start = f"cannot trace {name} at {file}:{line}" if file else f"cannot trace {name}"
-    if isinstance(error, NEEDS_VALUES) or "data-dependent" in str(error).partition("\n")[0]:
+    if isinstance(error, NEEDS_VALUES) or _ABOUT_A_SYMBOL.search(str(error).partition("\n")[0]):
         error = error if isinstance(error, Refusal) else data_dependent()
     if isinstance(error, Refusal):
         return UnsupportedError(error.code, f"{start}: {error.message}")
