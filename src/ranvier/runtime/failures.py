@@ -8,6 +8,7 @@ from ranvier.errors import InputError, InternalError
 from ranvier.runtime.adapters import ArgumentError
 from ranvier.runtime.boundary import CheckError, IntegerRangeError
 from ranvier.runtime.memory import StateError
+from ranvier.runtime.own_kernels import users_line
 
 # The simulator's complaints that the user's data or set-up can cause. The verifier should have prevented the others.
 _NOT_OUR_FAULT = ("nki-nan", "nki-collective")
@@ -29,8 +30,8 @@ _BY_KIND = {"assertion": FailedAssertion, "index": FailedIndex, "division": Fail
 
 
 @contextmanager
-def reporting(code: str = "wrong-inputs") -> Iterator[None]:
-    """`code` is for an array that does not fit."""
+def reporting(code: str = "wrong-inputs", source: str = "") -> Iterator[None]:
+    """`code` is for an array that does not fit. `source` is the NKI that runs."""
     try:
         with device.reporting():
             yield
@@ -45,5 +46,7 @@ def reporting(code: str = "wrong-inputs") -> Iterator[None]:
     except InputError as error:
         if not error.code.startswith("nki-") or error.code in _NOT_OUR_FAULT:
             raise
+        if line := users_line(source, error.message):
+            raise InputError(error.code, f"the model's own kernel fails at `{line}`: {error.message}") from None
         advice = "This is a bug in Ranvier. Please report it with the output of `ranvier inspect PACKAGE --source`."
         raise InternalError(error.code, f"a generated kernel breaks a rule: {error.message}\n{advice}") from error

@@ -166,7 +166,7 @@ class Package:
         cost = {launch.name: launch.instructions + 1 for launch in self.program.launches}
         total = sum(cost[name] * count for name, count in self._calls.items())
         with (
-            reporting(),
+            reporting(source=self.source),
             self._simulating(strict, perturb) if device == "sim" else nullcontext(),
             progress.bar("simulating", total) if device == "sim" else nullcontext(_ignore) as advance,
         ):

@@ -19,6 +19,7 @@ from ranvier.frontends.torch.recording.refusals import data_dependent, effect
 from ranvier.frontends.torch.recording.snapshot import Change, Scope, Snapshot, global_generators
 from ranvier.frontends.torch.recording.tape import Digests
 from ranvier.frontends.torch.recording.tensor import Recorded
+from ranvier.frontends.torch.rules.kernels import recording_kernels
 from ranvier.frontends.torch.sources import Place
 
 
@@ -152,7 +153,8 @@ class Take:
         self.input_views = self.input_views or views
         inputs = [Recorded(recorder, view) for view in views.values()]
         layers = (layer for _, layer in self.before.layers.values())
-        with recorder.active(), answering(self.is_compiled, self.asked), encoders_as_in_eager(layers), Calls(recorder):
+        answers = answering(self.is_compiled, self.asked)
+        with recording_kernels(), recorder.active(), answers, encoders_as_in_eager(layers), Calls(recorder):
             results, description = self.subject.call(list(inputs))
             results = [x.wait() if hasattr(x, "trigger_wait") else x for x in results]
         with torch._C.DisableTorchFunction():

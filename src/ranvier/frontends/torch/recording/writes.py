@@ -43,7 +43,9 @@ def run(recorder: "Recorder", op: Any, args: Sequence[Any], kwargs: Mapping[str,
     outs = [argument.name for argument in op._schema.arguments if argument.is_out]
     options = {"dtype": given[outs[0]].dtype} if len(outs) == 1 and isinstance(given[outs[0]], Tensor) else {}
     takes_type = given.get("dtype") is None
-    results = recorder.run(plain, *variants.for_op(plain, given | (options if takes_type else {})))
+    # The two forms may differ in their defaults, as `bernoulli_` and `bernoulli` do.
+    defaults = {x.name: x.default_value for x in op._schema.arguments if not x.kwarg_only}
+    results = recorder.run(plain, *variants.for_op(plain, defaults | given | (options if takes_type else {})))
     results = list(results) if len(plain._schema.returns) > 1 else [results]
     own = len(results) - len(names)
     operands = [recorder.view_of(x) for x in _tensors(given, names)]
