@@ -91,6 +91,7 @@ def writes(x, mask):
     y, whole, front = x[mask], x.clone(), torch.zeros(ROWS, 3)
     y[:, 0] += y[:, 1]
     y[y > 2] = 9
+    y.unbind(1)[2].neg_()
     whole[mask] = y * 2
     front[: len(y)] = y
     rows = mask.nonzero().squeeze(1)
@@ -116,7 +117,7 @@ def distinct_rows(x, mask):
 
 def from_a_number(x, mask):
     count = mask.sum()
-    return x[:count], torch.arange(count), torch.ones(count.item(), 2).sum()
+    return x[:count], x.narrow(0, count - 2, 2), torch.arange(count), torch.ones(count.item(), 2).sum()
 
 
 def losses(x, mask):

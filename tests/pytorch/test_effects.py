@@ -57,6 +57,11 @@ def deriving_an_attribute(self, x):
     return x * self.plain
 
 
+def selecting_by_state(self, x):
+    self.plain[self.plain < 3] += x.abs().sum()
+    return self.plain * 2
+
+
 def seeding(self, x):
     return x + torch.rand(3, generator=torch.Generator().manual_seed(1))
 
@@ -70,6 +75,7 @@ def seeding(self, x):
         by_lists,
         reshaping_the_argument,
         deriving_an_attribute,
+        selecting_by_state,
         seeding,
     ],
 )

@@ -76,7 +76,7 @@ def arange(use: Use, *args: Any, **_: Any) -> Any:
 
 
 @handles(aten.permute, aten.transpose.int, aten.t, aten.tril, aten.triu, aten.view_as_real, aten.view_as_complex)
-@handles(aten._conj_physical)
+@handles(aten._conj_physical, aten.view.dtype)
 def by_position(use: Use, *args: Any, **kwargs: Any) -> Any:
     return use(*args, **kwargs)
 

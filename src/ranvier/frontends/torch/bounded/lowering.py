@@ -27,6 +27,8 @@ _LARGEST_BYTES = 1 << 31
 """Padding may not make a result larger than this, and larger than every operand too."""
 
 _UNLIMITED = 1 << 62
+_CANNOT_PAD = "a shape there depends on a tensor's values, and Ranvier cannot pad this op's operands"
+_UNKNOWN_SIZE = "a size there is decided outside the branch or loop that uses it, or by an op that does not compile"
 _NUMBER_TYPES = {torch.SymInt: torch.int64, torch.SymFloat: torch.float32, torch.SymBool: torch.bool}
 _ARITHMETIC: dict[str, Callable[..., Tensor]] = {
     "Add": operator.add,
@@ -110,8 +112,8 @@ class _Expansion:
         self._operands = call.node.all_input_nodes
         self.results = pytree.tree_leaves(call.node.meta["val"])
         given = [extent for node in self._operands for extent in _extents(node.meta["val"])]
-        if not all(map(symbols.knows, given)):
-            raise _refusal("a size there is decided outside the branch or loop that uses it")
+        if not all(map(symbols.knows, given)) or any(call.values[node] is None for node in self._operands):
+            raise _refusal(_UNKNOWN_SIZE)
         extents = [extent for result in self.results for extent in _extents(result) if not isinstance(extent, int)]
         self.decided = {
             x.node._expr: x for x in extents if x.node._expr.is_Symbol and x.node._expr not in symbols.values
@@ -143,7 +145,7 @@ class _Expansion:
         handler = handler_of(node.target)
         found = handler(self._use(), *args, **kwargs) if handler else NotImplemented
         if found is NotImplemented:
-            raise _refusal("a shape there depends on a tensor's values, and Ranvier cannot pad this op's operands")
+            raise _refusal(_CANNOT_PAD)
         counts: dict[Any, Tensor] = {}
         found = list(found) if isinstance(found, list | tuple) else [found]
         results = [self._result(value, example, counts) for value, example in zip(found, self.results, strict=True)]
@@ -220,7 +222,7 @@ def true_size(extent: torch.SymInt, symbols: Symbols, call_graph: Callable[..., 
     expression = extent.node._expr
     used = sorted(expression.free_symbols, key=str)
     if not expression.free_symbols <= symbols.values.keys():
-        raise _refusal("a size there is decided outside the branch or loop that uses it")
+        raise _refusal(_UNKNOWN_SIZE)
     if expression.is_Symbol:
         return symbols.values[expression]
     examples = [torch.empty((), dtype=torch.int64, device="meta")] * len(used)
@@ -233,7 +235,7 @@ def lower(call: Call, symbols: Symbols, call_graph: Callable[..., list[Any]]) ->
     if node.target is aten.sym_size.int:
         return true_size(call.operands[0].shape[call.operands[1]], symbols, call_graph)
     if handler_of(node.target) is None:
-        raise _refusal("a shape there depends on a tensor's values, and Ranvier cannot pad this op's operands")
+        raise _refusal(_CANNOT_PAD)
     expansion = _Expansion(call, symbols)
     inputs = expansion.inputs
     outputs = call_graph(record_function(expansion, [example for _, example in inputs]), [value for value, _ in inputs])

@@ -55,11 +55,6 @@ def cumulative(use: Use, *args: Any, **kwargs: Any) -> Any:
     return use(*args, **kwargs)
 
 
-@handles(aten.unbind.int, aten.split.Tensor, aten.glu)
-def along_a_fixed_axis(use: Use, x: Padded, *args: Any) -> Any:
-    return NotImplemented if x.varies(x.axes(args[-1])) else use(x, *args)
-
-
 @handles(aten._softmax, aten._log_softmax, aten._safe_softmax)
 def softmax(use: Use, x: Padded, dim: int, *args: Any) -> Any:
     """An empty row keeps one element of its padding, so that no NaN is made."""

@@ -163,13 +163,12 @@ class Calls(TorchFunctionMode):
     def _set_item(self, func: Function, /, tensor: Tensor, index: Any, value: Any) -> Any:
         if isinstance(value, SYMBOLS):
             value = torch.full((), value, dtype=tensor.dtype, device="cpu")
-        tensor, index = self._selected(tensor, index)
-        if is_mask(index) and index.ndim == 0:
-            tensor, index = tensor[None], index[None]
-        return self._plainly(func, tensor, index, value)
+        return self._plainly(func, *self._selected(tensor, index), value)
 
     def _selected(self, tensor: Tensor, index: Any) -> tuple[Tensor, Any]:
         """Applies the positions that are computed, which PyTorch's own indexing would ask the value of."""
+        if is_mask(index) and index.ndim == 0:
+            return tensor[None], index[None]
         items = [_with_numbers(item) for item in (index if isinstance(index, tuple) else [index])]
         if not any(map(_is_position, items)):
             return tensor, tuple(items) if isinstance(index, tuple) else items[0]

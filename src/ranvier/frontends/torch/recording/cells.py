@@ -86,7 +86,7 @@ class Cells:
         cell.derived, cell.is_part = Derived(parent, node), True
         cell.contents = cell.contents._replace(taken_from=self.read(parent))
         if repeats or not computed_views.can_be_written(node):
-            cell.unwritable = "repeats elements" if repeats else "is such a view of a shape that depends on data"
+            cell.unwritable = "repeats elements" if repeats else "is a view whose shape depends on data"
         return view
 
     def read(self, view: View) -> fx.Node:

@@ -7,6 +7,7 @@ becomes nodes only when an op takes it.
 import dis
 import math
 import operator
+import re
 import sys
 from collections.abc import Callable, Iterator
 from functools import lru_cache, partial, reduce
@@ -32,6 +33,9 @@ SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 FAILED = "the model's own check fails"
 
 aten = torch.ops.aten
+
+_SYMBOL = re.compile(r"\b(u|zuf)\d{7}\b")
+_FIRST_SYMBOL = 10**6
 
 _OPERATORS: dict[str, Callable[..., Any]] = {
     name: function
@@ -71,6 +75,12 @@ class Symbols(ShapeEnv):
     on_assertion: Callable[[Any], None] = staticmethod(lambda _: None)
     on_question: Callable[[Any], bool | None] = staticmethod(lambda _: None)
     """Asked about a condition that the symbols' ranges do not settle."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        # SymPy orders terms by name. With names of one length, every call of a model gets the same order.
+        for name in "unbacked_symint_counter", "unbacked_symfloat_counter":
+            setattr(self, name, type(getattr(self, name))(_FIRST_SYMBOL))
 
     def guard_or_defer_runtime_assert(self, orig_expr: Any, *args: Any, **kwargs: Any) -> Any:
         if _callers(torch.SymFloat.__pow__.__code__):
@@ -175,7 +185,7 @@ class Numbers:
         ranges = {x: self._symbols.var_to_range[x] for x in symbols}
 
         def given_at_least(least: int) -> bool | None:
-            narrowed = {x: ValueRanges(max(least, old.lower), max(least, old.upper)) for x, old in ranges.items()}
+            narrowed = {x: ValueRanges(min(max(least, old.lower), old.upper), old.upper) for x, old in ranges.items()}
             found = bound_sympy(condition, narrowed)
             return bool(found.lower) if found.is_singleton() else None
 
@@ -219,7 +229,7 @@ def _is_inside_an_op() -> bool:
 def _message() -> str:
     """That of the `torch._check` which is being called."""
     messages = [frame.f_locals["message"] for frame in _callers(torch._check_with.__code__)]
-    return str(messages[0]()) if messages and callable(messages[0]) else FAILED
+    return _SYMBOL.sub("?", str(messages[0]())) if messages and callable(messages[0]) else FAILED
 
 
 def expected_truth(frame: FrameType) -> bool | None:

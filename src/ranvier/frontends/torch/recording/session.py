@@ -1,7 +1,7 @@
 """`record`: chooses what to tell the model, records it, and makes a `Captured` of the result."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -19,7 +19,7 @@ from ranvier.frontends.torch.recording.geometry import Geometry
 from ranvier.frontends.torch.recording.held import memory_of
 from ranvier.frontends.torch.recording.refusals import Refusal, effect, explain
 from ranvier.frontends.torch.recording.snapshot import Change
-from ranvier.frontends.torch.recording.take import Call, Subject, Take
+from ranvier.frontends.torch.recording.take import Call, NotConstant, Subject, Take
 from ranvier.frontends.torch.recording.tape import cone
 from ranvier.frontends.torch.sources import Place
 
@@ -70,6 +70,9 @@ def _run(subject: Subject, asked: list[Place], *, is_compiled: bool, knows_all: 
         take = Take(subject, set(shared), is_compiled=is_compiled, knows_all=knows_all)
         try:
             call = take.run()
+        except NotConstant as found:
+            subject = replace(subject, changing=[*subject.changing, *found.tensors])
+            continue
         except Unreproducible as error:
             error.place = error.change and _line_of(error.change, Take(subject, shared, is_compiled=is_compiled))
             raise

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ranvier.frontends.torch.recording import writes
 from ranvier.frontends.torch.recording.geometry import Geometry
-from ranvier.frontends.torch.recording.refusals import effect
+from ranvier.frontends.torch.recording.refusals import data_dependent, effect
 from ranvier.frontends.torch.recording.values import for_real
 from ranvier.frontends.torch.recording.varying import depends_on_data, is_mask
 
@@ -113,6 +113,47 @@ def _select(recorder: "Recorder", x: Tensor, axis: int, index: Any) -> Any:
     row = recorder.shapes.infer(aten.select.int, [base, axis, 0], {}).results
     node = recorder.tape.shaped(aten.select.int, recorder.read(base), axis % x.ndim, position, shape=row.shape)
     return recorder.tensors(recorder.cells.derived(base, node, Geometry.of(row)._replace(offset=0)))
+
+
+@_special(aten.narrow.default, aten.narrow.Tensor)
+def _narrow(recorder: "Recorder", x: Tensor, axis: int, start: Any, length: Any) -> Any:
+    """A window of a fixed length, whose place is computed."""
+    base = recorder.view_of(x)
+    if isinstance(start, int) or not isinstance(length, int) or base.geometry is None:
+        return NotImplemented
+    window, extent = recorder.shapes.infer(aten.narrow.default, [base, axis, 0, length], {}).results, x.shape[axis]
+    with recorder:
+        first = start.long() if isinstance(start, Tensor) else torch.full((), start)
+        first = torch.where(first < 0, first + extent, first)
+        torch._assert_async((first >= 0) & (first <= extent - length), "the window of narrow is out of range")
+        ends = [first.item(), (first + length).item()]
+    if isinstance(ends[0], int):
+        return recorder.run(aten.slice.Tensor, [x, axis, *ends], {})
+    places = map(recorder.numbers.node, ends)
+    node = recorder.tape.shaped(aten.slice.Tensor, recorder.read(base), axis, *places, shape=window.shape)
+    return recorder.tensors(recorder.cells.derived(base, node, Geometry.of(window)))
+
+
+@_special(aten.unbind.int)
+def _unbind(recorder: "Recorder", x: Tensor, axis: int = 0) -> Any:
+    """One view at a time, so that each can be written."""
+    if not depends_on_data(x):
+        return NotImplemented
+    return [recorder.run(aten.select.int, [x, axis, index], {}) for index in range(_fixed(x.shape[axis]))]
+
+
+@_special(aten.split.Tensor)
+def _split(recorder: "Recorder", x: Tensor, length: Any, axis: int = 0) -> Any:
+    if not depends_on_data(x):
+        return NotImplemented
+    starts = range(0, max(_fixed(x.shape[axis]), 1), _fixed(length) or 1)
+    return [recorder.run(aten.slice.Tensor, [x, axis, start, start + length], {}) for start in starts]
+
+
+def _fixed(size: Any) -> int:
+    if isinstance(size, torch.SymInt) and size.node.expr.free_symbols:
+        raise data_dependent()
+    return int(size)
 
 
 @_special(aten.nonzero.default)

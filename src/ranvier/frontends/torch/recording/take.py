@@ -15,7 +15,7 @@ from ranvier.frontends.torch.recording.cells import Cell, View
 from ranvier.frontends.torch.recording.effects import Effects, Sealed, Used, audit, refusal, tensors_in
 from ranvier.frontends.torch.recording.held import Catalogue, is_plain, memory_of, new_cell
 from ranvier.frontends.torch.recording.recorder import Recorder
-from ranvier.frontends.torch.recording.refusals import data_dependent, effect
+from ranvier.frontends.torch.recording.refusals import effect
 from ranvier.frontends.torch.recording.snapshot import Change, Scope, Snapshot, global_generators
 from ranvier.frontends.torch.recording.tape import Digests
 from ranvier.frontends.torch.recording.tensor import Recorded
@@ -53,6 +53,13 @@ class Subject:
         hooks = nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks
         roots += [("the global hooks", hooks, Scope.ELSEWHERE), *(global_generators() if with_generators else ())]
         return Snapshot(roots, {id(value): value for value in ignored})
+
+
+class NotConstant(Exception):
+    """The model was told the values of these tensors, which have then turned out to be state."""
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self.tensors = tensors
 
 
 @dataclass(slots=True)
@@ -180,12 +187,12 @@ class Take:
             )
 
     def _check_consulted(self) -> None:
-        """A number was read from a tensor that then turned out to be state."""
-        for held in self.recorder.held.by_cell.values():
-            if held.is_state and held.node in self.recorder.consulted and not self.recorder.knows_all:
-                error = data_dependent()
-                error.place = self.recorder.consulted[held.node]
-                raise error
+        recorder = self.recorder
+        found = [
+            held.tensor for held in recorder.held.by_cell.values() if held.is_state and held.node in recorder.consulted
+        ]
+        if found and not recorder.knows_all:
+            raise NotConstant(found)
 
     def _check_reach(self, call: Call) -> None:
         """Effects that are meant for the caller to see."""
