@@ -71,7 +71,7 @@ def test_target_comes_from_the_vendors_variable(monkeypatch, name, generation):
 @pytest.mark.parametrize(
     ("variable", "value", "lnc", "message"),
     [
-        ("NEURON_PLATFORM_TARGET_OVERRIDE", "trn3", 1, "cannot simulate the target 'trn3'"),
+        ("NEURON_PLATFORM_TARGET_OVERRIDE", "inf1", 1, "cannot simulate the target 'inf1'"),
         ("NEURON_PLATFORM_TARGET_OVERRIDE", "trn1", 2, "no logical core of size 2"),
         ("NEURON_LOGICAL_NC_CONFIG", "2", 1, r"launch it as `kernel\[2\]"),
         ("NEURON_LOGICAL_NC_CONFIG", "many", 1, "set it to 1 or 2"),

@@ -8,6 +8,7 @@ import numpy.typing as npt
 Array = npt.NDArray[Any]
 
 SHAPE = (32, 24)
+SINCE_V3 = (3, 4)
 
 
 class Check(NamedTuple):
@@ -18,7 +19,7 @@ class Check(NamedTuple):
     """Worked out with NumPy, not with the simulator."""
     tolerance: float = 0.0
     """Relative to the largest expected value."""
-    generations: tuple[int, ...] = (2, 3)
+    generations: tuple[int, ...] = (2, *SINCE_V3)
     """The generations of NeuronCore that it applies to."""
     cores: int | None = None
     """The size of logical core that it needs, if any."""

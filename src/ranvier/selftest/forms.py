@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 import ml_dtypes
 import numpy as np
 
-from ranvier.selftest.check import SHAPE, Array, Check, integers, uniform
+from ranvier.selftest.check import SHAPE, SINCE_V3, Array, Check, integers, uniform
 
 _ROUNDING = 1e-5
 _POLYNOMIAL = 1e-3
@@ -58,12 +58,12 @@ def _transfers() -> Iterator[Check]:
     index = np.array([[7], [0], [rows], [2]], np.int32)
     yield Check("dma_copy scattering rows, one out of bounds", "scatter_rows", (x, index, updates), scattered)
     half = x.astype(ml_dtypes.bfloat16)
-    yield Check("dma_transpose", "transposing_load", (half,), half.T, generations=(3,))
+    yield Check("dma_transpose", "transposing_load", (half,), half.T, generations=SINCE_V3)
     blocks = uniform(1, (128, 3 * 128)).astype(ml_dtypes.bfloat16)
     turned = blocks.reshape(128, 3, 128).T.reshape(blocks.shape)
-    yield Check("dma_transpose of blocks within SBUF", "transposing_blocks", (blocks,), turned, generations=(3,))
+    yield Check("dma_transpose of blocks within SBUF", "transposing_blocks", (blocks,), turned, generations=SINCE_V3)
     for queue in "sync", "scalar":
-        yield Check(f"dma_copy issued by {queue}", "load_on_queue", (x, queue), x, generations=(3,))
+        yield Check(f"dma_copy issued by {queue}", "load_on_queue", (x, queue), x, generations=SINCE_V3)
     yield Check("dma_copy to an argument", "update_in_place", (x,), x + 1)
 
 
@@ -78,7 +78,7 @@ def _matmuls() -> Iterator[Check]:
     yield Check("nc_matmul of float32 by ones and zeros", "matmul_by_ones", (ones, right), ones.T @ right, _ROUNDING)
     wide, other = (integers(seed, 4, (128, 128), ml_dtypes.bfloat16) for seed in (3, 4))
     twice = 2 * wide.astype(np.float32).T @ other.astype(np.float32)
-    for width, generations in (64, (2, 3)), (32, (3,)):
+    for width, generations in (64, (2, *SINCE_V3)), (32, SINCE_V3):
         name = f"nc_matmul on {width} columns of the array"
         yield Check(name, "matmul_in_columns", (wide, other, width), twice, 0, generations)
 
@@ -87,11 +87,11 @@ def _movements() -> Iterator[Check]:
     x, y, whole = uniform(0), uniform(1), integers(2, 2**31)
     half = x.astype(ml_dtypes.bfloat16)
     yield Check("nc_transpose of float32 on Tensor", "transpose_on_tensor", (x, "float32"), x.T, _ROUNDING)
-    for dtype, generation in ("float32", 2), ("bfloat16", 3):
+    for dtype, generations in ("float32", (2,)), ("bfloat16", SINCE_V3):
         name = f"nc_transpose of bfloat16 into {dtype} on Tensor"
-        yield Check(name, "transpose_on_tensor", (half, dtype), half.T, generations=(generation,))
+        yield Check(name, "transpose_on_tensor", (half, dtype), half.T, generations=generations)
     yield Check("nc_transpose of int32 on Vector", "transpose_on_vector", (whole,), whole.T)
-    for engine, generations in ("vector", (2, 3)), ("scalar", (3,)), ("gpsimd", (2, 3)):
+    for engine, generations in ("vector", (2, *SINCE_V3)), ("scalar", SINCE_V3), ("gpsimd", (2, *SINCE_V3)):
         yield Check(f"tensor_copy of int32 on {engine}", "convert", (whole, "int32", engine), whole, 0, generations)
         yield Check(f"tensor_copy to bfloat16 on {engine}", "convert", (x, "bfloat16", engine), half, 0, generations)
     halves = np.array([[-2.5, -0.5, 0.5, 1.5, 2.5, 2.6, 3e9, -3e9]], np.float32)
@@ -118,7 +118,7 @@ def _element_wise() -> Iterator[Check]:
     for op in "add", "multiply":
         expected = getattr(np, op)(x, column)
         yield Check(
-            f"tensor_scalar {op} on Scalar", "tensor_scalar", (x, column, op, "scalar"), expected, generations=(3,)
+            f"tensor_scalar {op} on Scalar", "tensor_scalar", (x, column, op, "scalar"), expected, generations=SINCE_V3
         )
     yield Check("tensor_scalar, two operators", "tensor_scalar_twice", (x, column), np.maximum(column - x, 0.5))
     yield Check("scalar_tensor_tensor", "scalar_tensor_tensor", (x, column, y), x * column - y)

@@ -4,13 +4,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ranvier.selftest.check import Check, integers
+from ranvier.selftest.check import SINCE_V3, Check, integers
 
 UNTESTED_RULES = {
     "R17, R25, R32": "they need large kernels",
     "R19, R20, R21, R24": "the vendor or several reports agree on them",
 }
-_V2, _V3 = (2,), (3,)
+_V2 = (2,)
 
 
 def rules() -> Iterator[tuple[str, Check]]:
@@ -26,13 +26,13 @@ def _twins() -> Iterator[Check]:
     yield Check("R1: a tile as the bias of copy", "copy_with_bias", (x,), x + 3, generations=_V2)
     yield Check("R2: unnamed scratch that two cores share", "unnamed_scratch", (x,), x, cores=2)
     yield Check("R3: PSUM from outside a device loop", "psum_from_outside", (x,), 3 * product)
-    for rule, generations in ("R4", _V2), ("R5", _V3):
+    for rule, generations in ("R4", _V2), ("R5", SINCE_V3):
         yield Check(f"{rule}: two sums in one bank", "sums_in_parts", (x, 128), 6 * product, 0, generations)
         yield Check(f"{rule}: sums in two banks of a tensor", "sums_in_parts", (x, 512), 6 * product, 0, generations)
-    yield Check("R5: reused accumulators", "reused_accumulators", (x,), 24 * product, generations=_V3)
-    yield Check("R6: an offset that a DMA refills", "refilled_offset", (x, indices), x[indices].sum(0), 0, _V3)
+    yield Check("R5: reused accumulators", "reused_accumulators", (x,), 24 * product, generations=SINCE_V3)
+    yield Check("R6: an offset that a DMA refills", "refilled_offset", (x, indices), x[indices].sum(0), 0, SINCE_V3)
     yield Check("R7: a static offset too, in HBM", "static_offset_in_hbm", (x,), x[5:6])
-    yield Check("R7: a static offset too, in SBUF", "static_offset_on_chip", (x,), x[:, 5:13], generations=_V3)
+    yield Check("R7: a static offset too, in SBUF", "static_offset_on_chip", (x,), x[:, 5:13], generations=SINCE_V3)
     yield Check("R8: a bare tile as an offset", "spelled_offset", (x, False), x[5:6])
     yield Check("R8: a slice as an offset", "spelled_offset", (x, True), x[5:6])
     yield Check("R9: a static load in a device loop", "static_load_in_loop", (x,), 3 * x, generations=_V2)
@@ -48,7 +48,7 @@ def _twins() -> Iterator[Check]:
     yield Check("R22: a copy from a run-time offset", "copy_at_an_offset", (x,), x[:, 5:13], generations=_V2)
     yield Check("R23: a load to a run-time offset", "load_to_an_offset", (x,), x)
     yield Check("R26: accumulate=None on a reused tile", "inferred_on_a_reused_tile", (x,), 3 * product)
-    yield Check("R27: interleaved sums", "interleaved_sums", (x,), 6 * product, generations=_V3)
+    yield Check("R27: interleaved sums", "interleaved_sums", (x,), 6 * product, generations=SINCE_V3)
     yield Check("R28: tiles with and without addresses", "mixed_addresses", (x,), x + 3)
     yield Check("R29: a negative stride between rows", "reversed_rows", (x,), x[3::-1])
     yield Check("R30: a transpose into bfloat16", "narrow_transpose", (x,), x.T, generations=_V2)

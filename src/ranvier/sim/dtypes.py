@@ -28,7 +28,7 @@ NUMPY: dict[str, np.dtype[Any]] = {
     "float8_e4m3fn": np.dtype(ml_dtypes.float8_e4m3fn),
     "float8_e5m2": np.dtype(ml_dtypes.float8_e5m2),
     "float8_e8m0fnu": np.dtype(ml_dtypes.float8_e8m0fnu),
-    # Packed types can only be moved before NeuronCore-v4, so their bits are enough.
+    # Four elements in one, the first in the lowest bits. Only the MX instructions look inside.
     "float8_e5m2_x4": np.dtype(np.uint32),
     "float8_e4m3fn_x4": np.dtype(np.uint32),
     "float4_e2m1fn_x4": np.dtype(np.uint16),
@@ -36,6 +36,9 @@ NUMPY: dict[str, np.dtype[Any]] = {
 ITEM_BYTES = {name: dtype.itemsize for name, dtype in NUMPY.items()}
 INTEGERS = frozenset(name for name in NUMPY if "int" in name) | {"bool"}
 PACKED = frozenset(name for name in NUMPY if name.endswith("_x4"))
+MX_PACKING = 4
+MX_GROUP_PARTITIONS = 8
+"""One packed element in each of so many partitions shares a scale."""
 FLOATS = frozenset(NUMPY) - INTEGERS - PACKED
 WORDS = frozenset({"int32", "uint32"})
 BITS: dict[int, np.dtype[Any]] = {1: NUMPY["uint8"], 2: NUMPY["uint16"], 4: NUMPY["uint32"]}

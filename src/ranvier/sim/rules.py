@@ -3,11 +3,10 @@
 from collections.abc import Collection
 from enum import Enum
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
-from ranvier.sim.dtypes import ITEM_BYTES
 from ranvier.sim.faults import KernelError, deprecated, here
 from ranvier.sim.geometry import merge_axes
 from ranvier.sim.tensor import NkiTensor
@@ -46,6 +45,18 @@ def needs_generation(generation: int, what: str = "this") -> None:
         target = tracer().target
         message = f"{what} needs NeuronCore-v{generation}, but {target.name} is v{target.generation}"
         raise KernelError("nki-target", here(message))
+
+
+def not_simulated(what: str) -> NoReturn:
+    """For what only NeuronCore-v4 has, and the simulator lacks."""
+    needs_generation(4, what)
+    raise KernelError("nki-target", here(f"{tracer().target.name} has {what}, but the simulator does not"))
+
+
+def priority(level: int | None) -> None:
+    if level is not None:
+        needs_generation(4, "`priority`")
+        within("`priority`", level, 0, 3)
 
 
 def tensor(role: str, value: Any) -> None:
@@ -90,7 +101,7 @@ def multiple_of(what: str, value: int, factor: int) -> None:
         raise KernelError("nki-shape", here(f"{what} is {value}, but must be a multiple of {factor}"))
 
 
-def tile(role: str, value: Any, partitions: int = 0) -> int:
+def tile(role: str, value: Any, partitions: int = 0, psum_max: int = PSUM_ELEMENTS_MAX) -> int:
     """Check an operand of a compute engine, and give its first partition.
 
     `partitions` is how many the instruction spans, where that is more than the operand's own.
@@ -98,12 +109,10 @@ def tile(role: str, value: Any, partitions: int = 0) -> int:
     if type(value) is not NkiTensor or not value.storage.row_bytes:
         tensor(role, value)
         in_memory(("sbuf", "psum"), **{role: value})
-    storage, shape = value.storage, value.shape
+    shape = value.shape
     if len(shape) != 2 or shape[1] > PSUM_ELEMENTS_MAX or value.strides[1] != 1:
-        _check_pattern(role, value)
-    first: int = value.offset * ITEM_BYTES[value.dtype] // storage.row_bytes
-    if storage.address:
-        first += storage.address[0]
+        _check_pattern(role, value, psum_max)
+    first: int = value.first_partition
     if first:
         _check_first_partition(role, first, partitions or shape[0])
     return first
@@ -181,8 +190,8 @@ def _check_first_partition(role: str, first: int, partitions: int) -> None:
         raise KernelError("nki-partition", here(message))
 
 
-def _check_pattern(role: str, value: NkiTensor) -> None:
-    limit = PSUM_ELEMENTS_MAX if value.storage.memory == "psum" else SBUF_ELEMENTS_MAX
+def _check_pattern(role: str, value: NkiTensor, psum_max: int) -> None:
+    limit = psum_max if value.storage.memory == "psum" else SBUF_ELEMENTS_MAX
     within(f"the number of elements in each partition of `{role}`", value.free_size, 1, limit)
     for count, stride in zip(value.shape[1:], value.strides[1:], strict=True):
         within(f"a count of `{role}`", count, 1, PATTERN_COUNT_MAX)

@@ -14,7 +14,7 @@ PERTURB_VARIABLE = "RANVIER_PERTURB"
 CAUTIOUS_VARIABLE = "RANVIER_CAUTIOUS"
 _TARGET_VARIABLE = "NEURON_PLATFORM_TARGET_OVERRIDE"
 _LNC_VARIABLE = "NEURON_LOGICAL_NC_CONFIG"
-_GENERATIONS = {"gen2": "trn1", "gen3": "trn2"}
+_GENERATIONS = {"gen2": "trn1", "gen3": "trn2", "gen4": "trn3"}
 
 Advance = Callable[[int], object]
 Progress = Callable[[str, int], AbstractContextManager[Advance]]

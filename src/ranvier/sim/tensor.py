@@ -259,7 +259,7 @@ class NkiTensor(Access, NKIObject):
         return view
 
     def indirect(self, index: NkiTensor, num_elem: int | None = None) -> NkiTensor:
-        raise KernelError("nki-target", here(f"this needs NeuronCore-v4, and {tracer().target.name} is older"))
+        raise KernelError("nki-target", here("`indirect` needs NeuronCore-v4, and is not simulated there either"))
 
     def _index(self, key: tuple[Any, ...]) -> NkiTensor:
         given = sum(index is not Ellipsis for index in key)

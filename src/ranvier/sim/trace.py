@@ -127,6 +127,13 @@ class Access:
         return self.size // self.shape[0]
 
     @property
+    def first_partition(self) -> int:
+        """Of an access on chip. A tile without an address is taken to start at partition 0."""
+        storage = self.storage
+        within = self.offset * ITEM_BYTES[self.dtype] // storage.row_bytes
+        return within + storage.address[0] if storage.address else within
+
+    @property
     def run_bytes(self) -> int:
         """The length of each contiguous run. On chip, a run ends with its partition."""
         first_axis = 1 if self.storage.row_bytes or (self.shift and self.shift.per_row) else 0

@@ -7,6 +7,7 @@ PARTITIONS = 128
 PSUM_BANKS = 8
 PSUM_BANK_BYTES = 2048
 MATMUL_MOVING_MAX = 512
+"""The float32 results that fill one PSUM bank. Every chip takes a matmul of this width."""
 VECTOR_TRANSPOSE_MAX = 32
 PATTERN_FREE_DIMS = 3
 PATTERN_STRIDE_MAX = 32767
@@ -131,6 +132,11 @@ class Target:
     """The side of the smallest part of the Tensor engine's array that runs a matmul of its own."""
 
     matmul_moving_max: int = MATMUL_MOVING_MAX
+    """The most columns of a matmul into float32. One that is wider than a PSUM bank runs on through the next."""
+    fast_scalar_modes: bool = False
+    """Scalar runs `tensor_copy` and `tensor_scalar` on 16-bit floats at twice the speed."""
+    calibrated: bool = True
+    """Its costs have been held against times that were measured on such a chip."""
     dma_latency_ns: float = 1300
     """From a transfer's issue to its first byte. It includes `dma_issue_ns`."""
 
@@ -247,9 +253,24 @@ _TRN2 = Target(
     fp32_transpose_passes=2,
     array_columns_min=32,
 )
+# Nobody has published a time from this chip. What AWS does not document of it is trn2's.
+_TRN3 = replace(
+    _TRN2,
+    name="trn3",
+    generation=4,
+    sbuf_bytes=245_752,
+    hbm_bytes=36 * 2**30 - 2 * _RUNTIME_BYTES,
+    vector_ghz=1.2,
+    dma_engine_bytes_per_ns=33,
+    hbm_bytes_per_ns=1100,
+    matmul_moving_max=PSUM_BANKS * MATMUL_MOVING_MAX,
+    fast_scalar_modes=True,
+    calibrated=False,
+)
 TARGETS = {
     "inf2": replace(_TRN1, name="inf2"),
     "trn1": _TRN1,
     "trn1n": replace(_TRN1, name="trn1n"),
     "trn2": _TRN2,
+    "trn3": _TRN3,
 }

@@ -30,7 +30,7 @@ DEEP_SUM_NS = 600
 """What each matmul pays after the first `PSUM_SUMS_MAX` into one PSUM tile that nothing reads meanwhile."""
 
 _HALF_WIDTH = ("bfloat16", "float16")
-_CYCLES_PER_ELEMENT = {"tensor_tensor_scan": 2.0, "bn_aggr": 13 / 3}
+_CYCLES_PER_ELEMENT = {"tensor_tensor_scan": 2.0, "bn_aggr": 13 / 3, "exponential": 0.25, "quantize_mx": 0.25}
 
 
 class Tile(NamedTuple):
@@ -132,6 +132,8 @@ def stream_ns(stream: Stream, target: Target) -> float:
         cycles *= 2
     if stream.engine == "scalar":
         start, ghz, readout_ns = costs.scalar_start_cycles, target.scalar_ghz, costs.scalar_readout_ns
+        if target.fast_scalar_modes and all(tile.dtype in _HALF_WIDTH for tile in stream.tiles):
+            cycles /= min(2, _speedup(stream))
     else:
         in_psum = any(tile.in_psum for tile in stream.tiles)
         start = costs.vector_psum_start_cycles if in_psum else costs.vector_start_cycles

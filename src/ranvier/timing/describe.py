@@ -33,12 +33,12 @@ class Move(NamedTuple):
 def product(instruction: Instruction) -> cycles.Product:
     stationary, options = instruction.inputs[0], instruction.options
     depth, rows = stationary.shape[0], stationary.free_size
-    if instruction.op == "nc_transpose" or options["is_transpose"]:
+    if instruction.op == "nc_transpose" or options.get("is_transpose"):
         return cycles.Product(depth, rows, depth, stationary.dtype == "float32", transpose=True)
     moving = instruction.inputs[1]
-    pairs = 2 if options["double_row"] else 1
+    pairs = 2 if options.get("double_row") else 1
     fp32 = "float32" in (stationary.dtype, moving.dtype)
-    return cycles.Product(depth, rows // pairs, moving.free_size // pairs, fp32, onezero=bool(options["onezero"]))
+    return cycles.Product(depth, rows // pairs, moving.free_size // pairs, fp32, onezero=bool(options.get("onezero")))
 
 
 def stream(instruction: Instruction) -> cycles.Stream:
@@ -98,13 +98,8 @@ def engine_bits(first: int, end: int) -> int:
     return (1 << end) - (1 << first)
 
 
-def first_partition(tile: Access) -> int:
-    storage = tile.storage
-    return tile.offset * tile.itemsize // storage.row_bytes + (storage.address[0] if storage.address else 0)
-
-
 def _engines(tile: Access) -> int:
-    first = first_partition(tile)
+    first = tile.first_partition
     return engine_bits(first // PARTITIONS_PER_DMA_ENGINE, ceil((first + tile.shape[0]) / PARTITIONS_PER_DMA_ENGINE))
 
 

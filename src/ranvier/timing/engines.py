@@ -6,6 +6,7 @@ from itertools import product
 from math import ceil
 from typing import Any
 
+from ranvier.sim.dtypes import MX_PACKING
 from ranvier.sim.trace import Access, Call, Instruction, Storage
 from ranvier.target import DMA_ENGINES, PARTITIONS, PARTITIONS_PER_DMA_ENGINE, Target, cycles
 from ranvier.target.ranges import Tables
@@ -70,13 +71,14 @@ class Engines:
 
     def matmul(self, instruction: Instruction, after: list[int], sums: int) -> int:
         """`sums` matmuls have gone into the same tile since it was last read."""
-        options, inputs = instruction.options, instruction.inputs
+        options, inputs = instruction.options, instruction.inputs[:2]
         modes = instruction.op, options.get("is_transpose"), options.get("double_row"), options.get("onezero")
         key = inputs[0].shape, inputs[0].dtype, inputs[-1].shape, inputs[-1].dtype, modes
         known = self._products.get(key)
         if known is None:
             work = describe.product(instruction)
             flops = 0 if work.transpose else 2 * inputs[0].size * work.columns
+            flops *= MX_PACKING if instruction.op == "nc_matmul_mx" else 1
             known = self._products[key] = cycles.product_ns(work, self._target), flops
         duration, flops = known
         self.span.flops += flops
@@ -147,7 +149,7 @@ class Engines:
         key: list[Hashable] = [instruction.op, options.get("dge_mode"), options.get("engine")]
         tensors: tuple[Any, ...] = instruction.outputs + instruction.inputs
         for tensor in tensors:
-            partition = describe.first_partition(tensor) if tensor.storage.row_bytes else None
+            partition = tensor.first_partition if tensor.storage.row_bytes else None
             key += tensor.shape, tensor.strides, tensor.dtype, partition, tensor.shift and tensor.shift.per_row
         move = self._moves.get(geometry := tuple(key))
         if move is None:

@@ -229,6 +229,8 @@ def profile_traces(traces: Sequence[Trace], *, timeline: bool = False, reorder: 
 
 
 def _summarise(target: Target, lnc: int, runs: list[Run], host: HostTraffic | None, notes: list[str]) -> Profile:
+    if not target.calibrated:
+        notes.insert(0, f"The times of {target.name} are uncalibrated: none has been published to compare them with.")
     total = Work()
     works: dict[str, Work] = {}
     calls: Counter[str] = Counter()

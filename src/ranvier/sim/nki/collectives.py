@@ -210,8 +210,7 @@ def _record(call: str, srcs: Tensors, dsts: Tensors, replica_group: ReplicaGroup
 
 
 def _check_lists(srcs: Tensors, dsts: Tensors, priority: Any, on_chip: bool) -> None:
-    if priority is not None:
-        rules.needs_generation(4, "`priority`")
+    rules.priority(priority)
     if not isinstance(srcs, list | tuple) or not isinstance(dsts, list | tuple) or not 0 < len(srcs) == len(dsts):
         raise KernelError("nki-operand", here("`srcs` and `dsts` must be lists of tensors, of one length"))
     for src, dst in zip(srcs, dsts, strict=True):
@@ -257,7 +256,7 @@ def _ragged(
     if not dsts[0].is_contiguous():
         raise KernelError("nki-view", here("the destination is a flat buffer, so it must be contiguous"))
     if has_displacements:
-        rules.needs_generation(4, "`has_rdispls`")
+        rules.not_simulated("`has_rdispls`")
     rules.tensor("metadata_tensor", metadata)
     rules.has_dtype("metadata_tensor", metadata, ("uint32",))
     rules.within("the last axis of `metadata_tensor`", metadata.shape[-1], _size(replica_group), _size(replica_group))

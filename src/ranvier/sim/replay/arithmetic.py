@@ -124,22 +124,40 @@ def scalar_tensor_tensor(
 
 
 def activation(
-    engine: Engine, dst: Array, total: Array | None, data: Array, bias: Any, scale: Any, op: str, command: str
+    engine: Engine,
+    dst: Array,
+    total: Array | None,
+    data: Array,
+    bias: Any,
+    scale: Any,
+    op: str,
+    command: str,
+    reduce_op: str = "add",
+    negated: str | None = None,
 ) -> None:
     out, values = _workspace(dst), widen(data)
     if type(bias) is np.ndarray:
         bias = bias.astype(FLOAT32)
     if type(scale) is not float or scale != 1.0:
-        values = np.multiply(values, scale, out=out)
+        values = np.multiply(values, widen(scale), out=out)
     if bias is not None:
-        values = np.add(values, bias, out=out)
+        values = _apply("subtract" if negated else "add", values, bias, negated == "data", out)
     if op in VALID_INPUTS:
         check_range(op, values)
     if op != "copy":
         values = engine.activations[op](values, out)
     store(dst, values)
     if total is not None or command != "idle":
-        engine.reduce("add", command, values, total)
+        engine.reduce(reduce_op, command, values, total)
+
+
+def exponential(
+    engine: Engine, dst: Array, total: Array | None, src: Array, maximum: Any, initial: Any, command: str
+) -> None:
+    out = np.empty(dst.shape, FLOAT32)
+    values = engine.activations["exp"](np.subtract(widen(src), maximum, out=out), out)
+    engine.reduce("add", command, values, total, initial)
+    store(dst, values)
 
 
 def reciprocal(dst: Array, data: Array) -> None:
@@ -152,10 +170,13 @@ def nc_matmul(
     moving: Array,
     accumulate: bool,
     fresh: Array | None,
+    tile_size: object,
+    tile_position: object,
+    inferred: bool,
     is_transpose: bool,
     exact: bool,
     double_row: bool,
-    *hints: object,
+    onezero: bool,
 ) -> None:
     if exact and not accumulate and np.array_equal(moving, np.eye(len(moving))):
         dst[...] = stationary.T
@@ -164,16 +185,20 @@ def nc_matmul(
     if double_row:
         left, right = left.reshape(2 * len(left), -1), right.reshape(2 * len(right), -1)
     product = np.matmul(left.T, right, out=None if accumulate or dst.dtype is not FLOAT32 else dst)
+    write_product(dst, product, accumulate, fresh)
+    if product.size * len(left) > _ONE_THREAD_PRODUCTS and has_nan(product):
+        explained = np.isnan(left.T).any(1, keepdims=True) | np.isnan(right).any(0)
+        if (np.isnan(product) & ~explained).any():
+            THREAD.alerts.append(None)
+
+
+def write_product(dst: Array, product: Array, accumulate: bool, fresh: Array | None) -> None:
     if accumulate:
         if fresh is not None:
             dst[fresh] = 0
         store(dst, np.add(widen(dst), product, out=_workspace(dst)))
     else:
         store(dst, product)
-    if product.size * len(left) > _ONE_THREAD_PRODUCTS and has_nan(product):
-        explained = np.isnan(left.T).any(1, keepdims=True) | np.isnan(right).any(0)
-        if (np.isnan(product) & ~explained).any():
-            THREAD.alerts.append(None)
 
 
 def _factor(tile: Array) -> Array:

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from ranvier.sim.dtypes import FLOATS, Array
+from ranvier.sim.dtypes import FLOATS, MX_GROUP_PARTITIONS, Array
 from ranvier.sim.faults import KernelError
-from ranvier.sim.replay import arithmetic, engines, selection
+from ranvier.sim.replay import arithmetic, engines, microscaling, selection
 from ranvier.sim.replay.alerts import THREAD, Fault, Taint
 from ranvier.sim.replay.convert import widen
 from ranvier.sim.replay.functions import Function
@@ -29,15 +29,21 @@ TRANSFERS = frozenset(
 _STATEFUL = frozenset(
     {
         "activation",
+        "exponential",
         "scalar_tensor_tensor",
         "tensor_scalar_reduce",
         "tensor_scalar_cumulative",
         "select_reduce",
         "range_select",
     }
-    | {"rng", "dropout", "set_rng_seed", "rand_set_state", "rand_get_state"}
+    | {"rng", "rand2", "dropout", "set_rng_seed", "rand_set_state", "rand_get_state"}
 )
-_EVALUATORS: dict[str, Callable[..., None]] = {**vars(engines), **vars(selection), **vars(arithmetic)}
+_EVALUATORS: dict[str, Callable[..., None]] = {
+    **vars(engines),
+    **vars(selection),
+    **vars(microscaling),
+    **vars(arithmetic),
+}
 _NEVER_MAKE_NAN = frozenset(
     {"dma_copy", "dma_transpose", "tensor_copy", "memset", "tensor_copy_predicated", "affine_select"}
 )
@@ -145,8 +151,8 @@ class Core:
         self.poison.shadows.clear()
         self.memory.registers.clear()
         self.trips.clear()
-        self._engines["scalar"].activations = activations
         for engine in self._engines.values():
+            engine.activations = activations
             engine.seeds[...] = self.memory.core
         return self._run_parts(self._parts, progress)
 
@@ -219,8 +225,12 @@ class Core:
             result = np.maximum(result, rows)
         step()
         self.poison.set(dst, result)
-        for other in others:
-            self.poison.set(other, np.broadcast_to(rows, (other.shape[0], other.free_size)))
+        if instruction.op == "quantize_mx":
+            further = np.split(result[::MX_GROUP_PARTITIONS], len(others))
+        else:
+            further = [np.broadcast_to(rows, (other.shape[0], other.free_size)) for other in others]
+        for other, its_marks in zip(others, further, strict=True):
+            self.poison.set(other, its_marks)
 
     def _marks(self, instruction: Instruction, operand: Any) -> Array:
         if not isinstance(operand, Access):

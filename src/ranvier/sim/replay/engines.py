@@ -47,6 +47,10 @@ def rng(engine: Engine, dst: Array) -> None:
     dst.view(BITS[dst.itemsize])[...] = engine.draw(dst.shape)
 
 
+def rand2(engine: Engine, dst: Array, low: Any, high: Any) -> None:
+    store(dst, (widen(low) + engine.draw(dst.shape) / 2**32 * (widen(high) - widen(low))).astype(FLOAT32))
+
+
 def dropout(engine: Engine, dst: Array, data: Array, prob: Any) -> None:
     dst[...] = np.where(engine.draw(dst.shape) / 2**32 < widen(prob), np.zeros(1, data.dtype), data)
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ranvier.sim.dtypes import Array
+from ranvier.sim.dtypes import MX_GROUP_PARTITIONS, MX_PACKING, Array
 from ranvier.sim.replay import selection
 from ranvier.sim.rules import GPSIMD_CORE_PARTITIONS as GROUP
 from ranvier.sim.trace import Instruction
@@ -54,10 +54,22 @@ def _matmul(instruction: Instruction, marks: list[Array], values: list[Any], old
     options = instruction.options
     stationary = marks[0].reshape(-1, len(old))
     moving = marks[1].reshape(-1, old.shape[1])
-    if options["exact"] and stationary.T.shape == old.shape:
+    if options.get("exact") and stationary.T.shape == old.shape:
         return _worst(stationary.T, moving.max(0))
     kept = old if options["fresh"] is None else old * ~options["fresh"]
     return _worst(stationary.max(0)[:, None], moving.max(0), kept * options["accumulate"])
+
+
+def _matmul_mx(instruction: Instruction, marks: list[Array], values: list[Any], old: Array) -> Array:
+    stationary, moving, *scales = marks
+    half = len(scales) // 2
+    sides = [np.concatenate([stationary, *scales[:half]]), np.concatenate([moving, *scales[half:]])]
+    return _matmul(instruction, sides, values, old)
+
+
+def _quantize_mx(instruction: Instruction, marks: list[Array], values: list[Any], old: Array) -> Array:
+    groups = marks[0].reshape(-1, MX_GROUP_PARTITIONS, old.shape[1], MX_PACKING)
+    return np.asarray(groups.max((1, 3)).repeat(MX_GROUP_PARTITIONS, 0))
 
 
 def _transpose(instruction: Instruction, marks: list[Array], values: list[Any], old: Array) -> Array:
@@ -119,6 +131,8 @@ _RULES: dict[str, Rule] = {
     "tensor_reduce": _reduce,
     "tensor_partition_reduce": _partition_reduce,
     "nc_matmul": _matmul,
+    "nc_matmul_mx": _matmul_mx,
+    "quantize_mx": _quantize_mx,
     "nc_transpose": _transpose,
     "tensor_copy_predicated": _predicated,
     "select_reduce": _select,

@@ -50,7 +50,7 @@ def _in_hbm(survey: Survey, instruction: Instruction, sources: list[Access], res
         if len(trace.cores) == 1 and tensor.memory == "shared_hbm" and access in sources:
             # The vendor's own tests do this on trn2.
             what = "on one core, a collective's source is in `nl.shared_hbm`"
-            yield Breach("R13", what, site, disputed=survey.target.generation == 3)
+            yield Breach("R13", what, site, disputed=survey.target.generation >= 3)
         if len(trace.cores) == 2 and tensor.memory == "private_hbm":
             yield Breach("R34", "on two cores, a collective's buffer is in `nl.private_hbm`", site)
         if access.nbytes < tensor.nbytes:

@@ -79,19 +79,14 @@ def _first_partitions(survey: Survey) -> Iterator[Breach]:
         if len(inputs) < 2:
             continue
         one, other = inputs[0], inputs[-1]
-        if _first_partition(one) != _first_partition(other):
-            starts = f"{_first_partition(one)} and {_first_partition(other)}"
+        if one.first_partition != other.first_partition:
+            starts = f"{one.first_partition} and {other.first_partition}"
             yield Breach("R16", f"two inputs in SBUF start at partitions {starts}", instruction.site)
         elif survey.cautious and len({each.storage for each in inputs}) > 1:
             small = [each.storage for each in inputs if each.storage.shape[0] < PARTITIONS and not each.storage.address]
             if small:
                 what = f"one of two inputs in SBUF has {small[0].shape[0]} partitions, so it may be placed at another"
                 yield Breach("R16", what, instruction.site, disputed=True)
-
-
-def _first_partition(access: Access) -> int:
-    tile = access.storage
-    return access.offset * access.itemsize // tile.row_bytes + (tile.address[0] if tile.address else 0)
 
 
 def _addresses(survey: Survey) -> Iterator[Breach]:

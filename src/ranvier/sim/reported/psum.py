@@ -20,13 +20,13 @@ class _Chain:
 
 
 def check(survey: Survey) -> Iterator[Breach]:
-    summed = {each.dst.storage for each in survey.each("nc_matmul") if each.options["accumulate"]}
+    summed = {each.dst.storage for each in survey.each("nc_matmul", "nc_matmul_mx") if each.options["accumulate"]}
     for tile, uses in survey.uses.items():
         if tile.memory != "psum":
             continue
         if tile in summed:
             yield from _chains(survey, tile, uses)
-        if tile in survey.core.unproven and not tile.address and survey.target.generation == 3:
+        if tile in survey.core.unproven and not tile.address and survey.target.generation >= 3:
             yield from _unwritten_exponents(tile, uses)
 
 
@@ -61,7 +61,7 @@ def _chains(survey: Survey, tile: Storage, uses: list[Instruction]) -> Iterator[
             return
         if own is not chains[-1]:
             yield Breach("R27", "sums in parts of one PSUM tensor are interleaved", use.site, disputed=inferred)
-        if summed not in (None, own) and not inferred and survey.target.generation == 3:
+        if summed not in (None, own) and not inferred and survey.target.generation >= 3:
             yield Breach("R5", "a PSUM tensor holds a second sum with an explicit `accumulate=`", use.site)
             return
         summed = own

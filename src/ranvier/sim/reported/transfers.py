@@ -18,7 +18,7 @@ GPSIMD_DMA_BYTES_MAX = 512
 def check(survey: Survey) -> Iterator[Breach]:
     for instruction, access in survey.shifted:
         yield from _run_time_offset(survey, instruction, access)
-    if survey.target.generation == 3 and survey.shifted:
+    if survey.target.generation >= 3 and survey.shifted:
         yield from _offsets_in_sbuf(survey)
     for tensor, uses in survey.uses.items():
         if not tensor.on_chip and prod(tensor.shape) > ELEMENTS_MAX:

@@ -1,6 +1,12 @@
 """`nki.isa`: each instruction checks its rules and records itself in the trace."""
 
 from ranvier.sim.faults import KernelError
+from ranvier.sim.nki.isa.activations import (
+    activate2,
+    activation,
+    activation_reduce,
+    exponential,
+)
 from ranvier.sim.nki.isa.constants import (
     dge_mode,
     dma_engine,
@@ -28,8 +34,6 @@ from ranvier.sim.nki.isa.dma import (
     dma_transpose,
 )
 from ranvier.sim.nki.isa.elementwise import (
-    activation,
-    activation_reduce,
     iota,
     memset,
     reciprocal,
@@ -42,15 +46,13 @@ from ranvier.sim.nki.isa.matmul import (
     nc_matmul,
     nc_transpose,
 )
-from ranvier.sim.nki.isa.newer import (
-    activate2,
-    exponential,
+from ranvier.sim.nki.isa.microscaling import (
     nc_matmul_mx,
     quantize_mx,
-    rand2,
 )
 from ranvier.sim.nki.isa.random import (
     dropout,
+    rand2,
     rand_get_state,
     rand_set_state,
     rng,

@@ -147,8 +147,7 @@ def _must_be_indirect_to_skip(mode: Any, *sources: NkiTensor) -> bool:
 
 
 def _check_descriptors(mode: str, priority: int | None, dst: NkiTensor, src: NkiTensor) -> None:
-    if priority is not None:
-        rules.needs_generation(4, "`priority`")
+    rules.priority(priority)
     if mode == "hwdge":
         rules.needs_generation(3, "`dge_mode.hwdge`")
         rules.same_dtype("src", src, dst)

@@ -5,11 +5,11 @@ from math import prod
 from typing import Any
 
 from ranvier.sim import rules
-from ranvier.sim.dtypes import INTEGERS, ITEM_BYTES, NUMPY, PACKED, WORDS
+from ranvier.sim.dtypes import INTEGERS, ITEM_BYTES, PACKED, WORDS
 from ranvier.sim.faults import KernelError, here
 from ranvier.sim.nki.isa import constants
 from ranvier.sim.nki.isa.constants import engine, reduce_cmd
-from ranvier.sim.operators import ACTIVATIONS, ARITHMETIC, BITWISE, UNARY, operator_name
+from ranvier.sim.operators import ARITHMETIC, BITWISE, UNARY, operator_name
 from ranvier.sim.tensor import NkiTensor
 from ranvier.sim.trace import Engine, Register
 from ranvier.sim.tracer import NkiInstruction, tracer
@@ -19,7 +19,6 @@ PATTERN_PAIRS_MAX = 4
 _BINARY = ARITHMETIC | (BITWISE - {"invert"}) | {"power"}
 _FIRST_OF_SCALAR = ARITHMETIC | BITWISE | UNARY
 _ON_SCALAR_ENGINE = (("multiply", "add"), ("multiply", None), ("add", None))
-_BIAS_TYPES = frozenset(NUMPY) - {"tfloat32"}
 _ADD_ONLY = frozenset({"add"})
 
 
@@ -172,16 +171,18 @@ def scalar_tensor_tensor(
     inputs = (data, rules.column("operand0", operand0, data, first), operand1)
     options = two_steps(op0, reverse0, op1, reverse1)
     if reduce_cmd is not constants.reduce_cmd.idle or reduce_res is not None:
-        options["reduce_cmd"] = _running_sum("vector", reduce_cmd, reduce_op, reduce_res, data)
+        options["reduce_cmd"] = running_sum("vector", reduce_cmd, reduce_op, reduce_res, data)
     return tracer().record("scalar_tensor_tensor", "vector", (dst, reduce_res), inputs, options)
 
 
-def _running_sum(engine: Engine, reduce_cmd: Any, op: Any, result: NkiTensor | None, data: NkiTensor) -> str:
+def running_sum(
+    engine: Engine, reduce_cmd: Any, op: Any, result: NkiTensor | None, data: NkiTensor, ops: frozenset[str] = _ADD_ONLY
+) -> str:
     command = rules.member(reduce_cmd, constants.reduce_cmd)
     if command == "load_reduce":
         raise KernelError("nki-operand", here("there is no value for `reduce_cmd.load_reduce` to load"))
     if op is not None or command in ("reduce", "reset_reduce"):
-        operator_name(op, _ADD_ONLY, "reduce_op")
+        operator_name(op, ops, "reduce_op")
     if command != "idle" or result is not None:
         rules.accumulator(engine, command, result, data)
     return command
@@ -194,47 +195,6 @@ def two_steps(op0: Any, reverse0: bool, op1: Any, reverse1: bool) -> dict[str, A
         "op1": operator_name(op1, ARITHMETIC, "op1"),
         "reverse1": reverse1,
     }
-
-
-def activation(
-    dst: NkiTensor,
-    op: Any,
-    data: NkiTensor,
-    bias: Any = None,
-    scale: Any = 1.0,
-    reduce_op: Any = None,
-    reduce_res: NkiTensor | None = None,
-    reduce_cmd: Any = reduce_cmd.idle,
-    name: Any = None,
-    *,
-    engine: Any = engine.scalar,
-) -> NkiInstruction:
-    first = rules.elementwise(dst, "data", data)
-    function = operator_name(op, ACTIVATIONS)
-    scale = rules.column("scale", scale, data, first, FLOAT32_ONLY)
-    if bias is not None:
-        bias = rules.column("bias", bias, data, first, _BIAS_TYPES)
-        if type(bias) is float and function != "copy":
-            rules.needs_generation(3, "a constant `bias`")
-        if function == "reciprocal":
-            rules.needs_generation(3, "a `bias` with nl.reciprocal")
-    if engine is not constants.engine.scalar:
-        rules.needs_generation(4, "an `engine` other than Scalar")
-    options = {"op": function, "reduce_cmd": _running_sum("scalar", reduce_cmd, reduce_op, reduce_res, data)}
-    return tracer().record("activation", "scalar", (dst, reduce_res), (data, bias, scale), options)
-
-
-def activation_reduce(
-    dst: NkiTensor,
-    op: Any,
-    data: NkiTensor,
-    reduce_op: Any,
-    reduce_res: NkiTensor,
-    bias: Any = None,
-    scale: Any = 1.0,
-    name: Any = None,
-) -> NkiInstruction:
-    return activation(dst, op, data, bias, scale, reduce_op, reduce_res, reduce_cmd.reset_reduce)
 
 
 def reciprocal(dst: NkiTensor, data: NkiTensor, name: Any = None) -> NkiInstruction:

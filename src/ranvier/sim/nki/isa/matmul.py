@@ -11,10 +11,10 @@ from ranvier.sim.nki.isa.constants import engine, matmul_perf_mode
 from ranvier.sim.tensor import NkiTensor
 from ranvier.sim.trace import Engine
 from ranvier.sim.tracer import NkiInstruction, tracer
-from ranvier.target import MATMUL_MOVING_MAX, PARTITIONS, PSUM_BANK_BYTES, VECTOR_TRANSPOSE_MAX
+from ranvier.target import MATMUL_MOVING_MAX, PARTITIONS, PSUM_BANK_BYTES, PSUM_ELEMENTS_MAX, VECTOR_TRANSPOSE_MAX
 
 _WIDE = frozenset({"float32", "tfloat32"})
-_FLOAT8 = frozenset({"float8_e4m3", "float8_e5m2"})
+_FLOAT8 = frozenset({"float8_e4m3", "float8_e4m3fn", "float8_e5m2"})
 _NARROW = _FLOAT8 | {"bfloat16", "float16"}
 _INPUT_TYPES = _WIDE | _NARROW
 _WHOLE_ARRAY = (PARTITIONS, PARTITIONS)
@@ -34,44 +34,73 @@ def nc_matmul(
     name: Any = None,
 ) -> NkiInstruction:
     rules.same_start(rules.tile("stationary", stationary), rules.tile("moving", moving))
-    rules.tile("dst", dst)
-    if dst.storage.memory != "psum" or not stationary.storage.memory == moving.storage.memory == "sbuf":
+    if not stationary.storage.memory == moving.storage.memory == "sbuf":
         rules.in_memory(("sbuf",), stationary=stationary, moving=moving)
-        rules.in_memory(("psum",), dst=dst)
-    rules.has_dtype("stationary", stationary, _INPUT_TYPES)
-    rules.has_dtype("moving", moving, _WIDE if stationary.dtype in _WIDE else _NARROW)
-    if is_transpose:
-        _check_transposed_type(dst, stationary)
-    else:
-        rules.has_dtype("dst", dst, ("float32",))
-    rows, columns = _array_tile(tile_position, tile_size) if tile_position or tile_size else _WHOLE_ARRAY
-    depth = stationary.shape[0]
-    height, width = stationary.size // depth, moving.size // moving.shape[0]
+    _check_input_types(stationary, moving)
+    size = array_tile(tile_position, tile_size)
     double_row = rules.member(perf_mode, matmul_perf_mode) == "double_row"
     if double_row:
-        _check_double_row(stationary, moving, columns, is_transpose)
-        height, width = height // 2, width // 2
-    if not (depth == moving.shape[0] <= rows and height <= columns and width <= MATMUL_MOVING_MAX):
-        rules.within("the number of partitions of `stationary`", depth, 1, rows)
+        _check_double_row(stationary, moving, size[1], is_transpose)
+    check_sizes(dst, stationary, moving, size, 2 if double_row else 1, is_transpose)
+    options = begin_product(dst, False if is_transpose and accumulate is None else accumulate, size, tile_position)
+    options["is_transpose"] = is_transpose
+    options["exact"] = is_transpose and tracer().generation >= 3
+    options["double_row"] = double_row
+    options["onezero"] = is_stationary_onezero or is_moving_onezero
+    return tracer().record("nc_matmul", "tensor", (dst,), (stationary, moving), options)
+
+
+def _check_input_types(stationary: NkiTensor, moving: NkiTensor) -> None:
+    rules.has_dtype("stationary", stationary, _INPUT_TYPES)
+    rules.has_dtype("moving", moving, _WIDE if stationary.dtype in _WIDE else _NARROW)
+    if "float8_e4m3fn" in (types := (stationary.dtype, moving.dtype)):
+        rules.needs_generation(4, "a matmul of float8_e4m3fn")
+        if "float8_e4m3" in types:
+            raise KernelError("nki-dtype", here("one matmul cannot take both float8_e4m3 and float8_e4m3fn"))
+
+
+def check_sizes(
+    dst: NkiTensor,
+    stationary: NkiTensor,
+    moving: NkiTensor,
+    size: tuple[int, int],
+    pairs: int = 1,
+    is_transpose: bool = False,
+) -> None:
+    """Check a product's destination, and that its operands fit that and a part of the array of this `size`."""
+    rules.tensor("dst", dst)
+    rules.in_memory(("psum",), dst=dst)
+    target = tracer().target
+    widest = target.matmul_moving_max
+    if is_transpose:
+        _check_transposed_type(dst, stationary)
+    elif dst.dtype == "bfloat16" and target.generation >= 4:
+        widest *= 2
+    else:
+        rules.has_dtype("dst", dst, ("float32", "bfloat16") if target.generation >= 4 else ("float32",))
+    rules.tile("dst", dst, psum_max=max(widest, PSUM_ELEMENTS_MAX))
+    depth, height, width = stationary.shape[0], stationary.free_size // pairs, moving.free_size // pairs
+    if not (depth == moving.shape[0] <= size[0] and height <= size[1] and width <= widest):
+        rules.within("the number of partitions of `stationary`", depth, 1, size[0])
         rules.within("the number of partitions of `moving`", moving.shape[0], depth, depth)
-        rules.within("the free size of `stationary`", height, 1, columns)
-        rules.within("the free size of `moving`", width, 1, MATMUL_MOVING_MAX)
+        rules.within("the free size of `stationary`", height, 1, size[1])
+        rules.within("the free size of `moving`", width, 1, widest)
     if dst.shape[0] != height or dst.size != height * width:
         rules.sized("dst", dst, height, width)
-    _check_one_bank(dst)
-    adds, fresh = _note_sum(dst, False if is_transpose and accumulate is None else accumulate)
-    options = {
+    if target.matmul_moving_max == MATMUL_MOVING_MAX:
+        _check_one_bank(dst)
+
+
+def begin_product(dst: NkiTensor, accumulate: bool | None, size: tuple[int, int], position: Any) -> dict[str, Any]:
+    """Note a matmul into `dst`, and give the options that every kind of matmul has."""
+    adds, fresh = _note_sum(dst, accumulate)
+    return {
         "accumulate": adds,
         "fresh": fresh,
-        "is_transpose": is_transpose,
-        "exact": is_transpose and tracer().generation >= 3,
-        "double_row": double_row,
-        "onezero": is_stationary_onezero or is_moving_onezero,
-        "tile_size": (rows, columns),
-        "tile_position": tuple(tile_position or (0, 0)),
+        "tile_size": size,
+        "tile_position": tuple(position or (0, 0)),
         "inferred": accumulate is None,
     }
-    return tracer().record("nc_matmul", "tensor", (dst,), (stationary, moving), options)
 
 
 def nc_transpose(dst: NkiTensor, data: NkiTensor, engine: Any = engine.unknown, name: Any = None) -> NkiInstruction:
@@ -104,7 +133,9 @@ def _check_transposed_type(dst: NkiTensor, data: NkiTensor) -> None:
         state.undocumented("an 8-bit transpose into adjacent bytes of PSUM; the engine writes 16-bit elements")
 
 
-def _array_tile(position: Any, size: Any) -> tuple[int, int]:
+def array_tile(position: Any, size: Any) -> tuple[int, int]:
+    if not position and not size:
+        return _WHOLE_ARRAY
     if len(position or ()) != 2 or len(size or ()) != 2:
         raise KernelError("nki-operand", here("`tile_position` and `tile_size` come together, each as (row, column)"))
     sizes = tuple(size for size in (32, 64, 128) if size >= tracer().target.array_columns_min)

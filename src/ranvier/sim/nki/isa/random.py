@@ -22,6 +22,13 @@ def rng(dst: NkiTensor, engine: Any = engine.vector, name: Any = None) -> NkiIns
     return tracer().record("rng", chosen, (dst,), ())
 
 
+def rand2(dst: NkiTensor, min: Any, max: Any, name: Any = None) -> NkiInstruction:
+    rules.needs_generation(4)
+    first = rules.tile("dst", dst)
+    bounds = rules.column("min", min, dst, first), rules.column("max", max, dst, first)
+    return tracer().record("rand2", "vector", (dst,), bounds)
+
+
 def dropout(dst: NkiTensor, data: NkiTensor, prob: Any, name: Any = None) -> NkiInstruction:
     first = rules.elementwise(dst, "data", data)
     rules.same_dtype("data", data, dst)
@@ -47,6 +54,8 @@ def rand_get_state(dst: NkiTensor, engine: Any = engine.gpsimd, name: Any = None
 
 def _check_state(role: str, state: NkiTensor, asked: Any) -> None:
     rules.needs_generation(3)
+    if tracer().generation >= 4 and asked is engine.vector:
+        rules.not_simulated("a state of the Vector engine's generator")
     rules.choose_engine(rules.member(asked, engine), ("gpsimd",))
     rules.tensor(role, state)
     rules.sized(role, state, state.shape[0], STATE_WORDS)
