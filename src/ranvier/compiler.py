@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from ranvier.base.gc import collector_paused
@@ -11,6 +11,7 @@ from ranvier.emit.body import body_lines
 from ranvier.emit.module import function_lines, module_text
 from ranvier.errors import Error, InputError, InternalError
 from ranvier.graph.fit import fit_to_chip
+from ranvier.graph.handwritten import Handwritten
 from ranvier.graph.ir import Graph, Model
 from ranvier.graph.legalize import legalize
 from ranvier.graph.optimize import optimize
@@ -31,6 +32,7 @@ from ranvier.machine.footprint import SBUF_RESERVE_BYTES
 from ranvier.machine.verify import verify, verify_launch
 from ranvier.options import Options
 from ranvier.place import place
+from ranvier.runtime.own_kernels import OWN_KERNELS
 from ranvier.runtime.program import Port, Program
 from ranvier.schedule.choose import schedule
 from ranvier.schedule.plan import Budget
@@ -82,11 +84,24 @@ def compile_model(model: Model, options: Options, observer: Observer | None = No
         "order", lambda: make_functions(codes, first_uses, options.max_instructions, target), _functions_text
     )
     linked = stage("link", lambda: link(placed, codes, ordered, options), lambda done: steps_text(done.program.steps))
-    program, launches, preparation = linked
+    program, launches, preparation, handwritten = linked
     functions = list(dict.fromkeys(call.function for launch in launches for call in launch.calls))
     stage("verify", lambda: _verify(functions, launches, options), lambda _: "verified\n")
     source = stage("emit", lambda: module_text(functions, launches, options.target, options.lnc), str)
+    if handwritten:
+        program, source = _joined(program, source, handwritten, options)
     return Compiled(options, source, program, inputs, outputs, preparation)
+
+
+def _joined(program: Program, source: str, kernels: Mapping[Handwritten, str], options: Options) -> tuple[Program, str]:
+    from ranvier.lint.handwritten import admit  # Only such a model needs the simulator to compile.
+
+    launches, pieces = zip(*(admit(kernel, name, options) for kernel, name in kernels.items()), strict=True)
+    own = "\n\n".join(dict.fromkeys(piece for each in pieces for piece in each))
+    if "ncc." in own and "import nki.collectives" not in source:
+        source = source.replace("import nki\n", "import nki\nimport nki.collectives as ncc\n", 1)
+    source += f"\n\n{OWN_KERNELS}\n{own}"
+    return replace(program, launches=(*program.launches, *launches)), source
 
 
 def blaming(where: str, run: Callable[[], T]) -> T:

@@ -16,7 +16,6 @@ FEWEST_INSTRUCTIONS = 1000
 _REFUSED_TARGETS = {
     "inf1": "Inf1's cores cannot run NKI, which is the only public way onto a Neuron chip. "
     "Compile for inf2 instead, or keep using the vendor's neuron-cc for Inf1.",
-    "trn3": "Ranvier does not model its NeuronCore-v4. Compile for trn2, or use the vendor's neuronx-cc.",
 }
 
 

@@ -223,18 +223,6 @@ def test_a_group_norm_scales_once():
     assert sorted(node.size for node in graph.nodes if node.op == ops.Elementwise(Fn.MULTIPLY)) == [12, 1536]
 
 
-@pytest.mark.parametrize(("rows", "dots"), [(4, 2), (513, 3)])
-def test_projections_of_a_few_rows_merge(rows, dots):
-    weights = {f"w{n}": normal(1, 6, n) for n in (3, 4, 5)} | {f"b{n}": normal(n) for n in (3, 4, 5)}
-    nodes = {name: b.weight(name, x.shape, F32) for name, x in weights.items()}
-
-    def function(x):
-        query, key, gate = (b.add(b.dot(x, nodes[f"w{n}"]), nodes[f"b{n}"]) for n in (3, 4, 5))
-        return [b.transpose(query, (0, 2, 1)), key, b.apply(Fn.SILU, gate)]
-
-    assert work(optimized(function, normal(1, rows, 6), weights=weights)) == {"dot": dots, "add": dots, "silu": 1}
-
-
 def test_a_loop_carries_only_what_it_needs():
     def function(x, y):
         initial = [x, y, b.full(x.shape, 2, F32), y]

@@ -8,6 +8,7 @@ from ranvier.base.affine import Affine
 from ranvier.base.dtypes import DType
 from ranvier.machine import ir
 from ranvier.machine.ir import Access, Memory, Scalar, Stage
+from ranvier.target import PARTITIONS
 
 Call = tuple[str, dict[str, str]]
 
@@ -121,6 +122,8 @@ def _call(instruction: ir.Instruction, engine: dict[str, str]) -> Call:
             return "dma_copy", {
                 "src": f"{parts}.ap([[1, {src.count}]], offset=0, scalar_offset=ncc.rank_id(), indirect_dim=0)"
             }
+        case ir.TurningDma(src=src):
+            return "dma_transpose", {"src": _access(src)}
         case ir.Swap(src=src):
             other = f"1 - {ir.CORE.name}"
             return "sendrecv", {"src": _access(src), "send_to_rank": other, "recv_from_rank": other, "pipe_id": "0"}
@@ -130,9 +133,8 @@ def _call(instruction: ir.Instruction, engine: dict[str, str]) -> Call:
             return "dma_copy", {"src": _access(src)} | ({"oob_mode": "nisa.oob_mode.skip"} if dst.pitch else {})
         case ir.LoadRegister(src=src):
             return "register_load", {"src": _access(src)}
-        case ir.Matmul(stationary=stationary, moving=moving, step=step):
-            accumulate = str(step.constant > 0) if step.constant or not step.terms else f"{step} > 0"
-            return "nc_matmul", {"stationary": _access(stationary), "moving": _access(moving), "accumulate": accumulate}
+        case ir.Matmul():
+            return "nc_matmul", _matmul(instruction)
         case ir.Transpose(src=src):
             return "nc_transpose", {"data": _access(src)} | engine
         case ir.Copy(src=src):
@@ -162,6 +164,21 @@ def _call(instruction: ir.Instruction, engine: dict[str, str]) -> Call:
     rank = 1 + len(instruction.src.dims)
     axis = tuple(range(rank - instruction.trailing, rank))
     return "tensor_reduce", {"op": f"nl.{instruction.fn}", "data": _access(instruction.src), "axis": str(axis)}
+
+
+def _matmul(matmul: ir.Matmul) -> dict[str, str]:
+    step = matmul.step
+    arguments = {
+        "stationary": _access(matmul.stationary),
+        "moving": _access(matmul.moving),
+        "accumulate": str(step.constant > 0) if step.constant or not step.terms else f"{step} > 0",
+    }
+    if matmul.by_ones:
+        arguments["is_stationary_onezero"] = "True"
+    if matmul.columns:
+        arguments["tile_position"] = f"(0, {matmul.dst.first_partition})"
+        arguments["tile_size"] = f"({PARTITIONS}, {matmul.columns})"
+    return arguments
 
 
 def _activation(instruction: ir.Activation) -> dict[str, str]:

@@ -61,6 +61,8 @@ class Literal:
 @dataclass(frozen=True, slots=True)
 class Apply:
     fn: Chip
+    any_zero: bool = False
+    """For a copy that only products read: a zero may lose its sign, so that more engines can make it."""
 
 
 @dataclass(frozen=True, slots=True)

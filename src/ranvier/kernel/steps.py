@@ -38,7 +38,9 @@ class Run:
 
 @dataclass(frozen=True, slots=True)
 class Control:
-    op: ops.Repeat | ops.While | ops.If
+    """What ends a launch: a loop, a branch, or the user's own kernel."""
+
+    op: ops.Repeat | ops.While | ops.If | ops.Custom
     blocks: tuple[Block, ...]
     """The op's nested graphs, in the order of its fields."""
     arguments: tuple[Tensor, ...]

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from ranvier.base.dtypes import DType
 from ranvier.base.location import Source
 from ranvier.graph import build, ops
+from ranvier.graph.handwritten import Handwritten
 from ranvier.graph.ir import Graph, Node, located
 from ranvier.kernel.ir import Kernel
 from ranvier.kernel.steps import Block, Control, Run, Tensor
@@ -30,6 +31,8 @@ class Linked(NamedTuple):
     program: Program
     launches: dict[LaunchCode, str]
     preparation: Graph
+    handwritten: dict[Handwritten, str]
+    """The launch of each of the user's kernels. `program` calls these, but does not yet list them."""
 
 
 def link(
@@ -47,6 +50,7 @@ class _Linker:
         self.aliases: dict[Tensor, Tensor] = {}
         self.packed: dict[tuple[Tensor, Packing], Tensor] = {}
         self.launches: dict[LaunchCode, str] = {}
+        self.handwritten: dict[Handwritten, str] = {}
         self.items: dict[Function, Item] = {}
         for kernel, (_, parts) in functions.items():
             time = busiest_ns(codes[kernel].pieces, self.target) / self.target.launch_ns / len(parts)
@@ -73,7 +77,8 @@ class _Linker:
         inputs = tuple(self.names.get(tensor) for tensor in block.parameters)
         peak = sum(tensor.bytes for tensor in resident)
         linked = Program(steps, tuple(launches), inputs, outputs, tuple(weights), len(self.codes), peak)
-        return Linked(linked, self.launches, Graph((), tuple(t.recipe for t in weights.values() if t.recipe)))
+        preparation = Graph((), tuple(t.recipe for t in weights.values() if t.recipe))
+        return Linked(linked, self.launches, preparation, self.handwritten)
 
     def _real(self, tensor: Tensor) -> Tensor:
         return self.aliases.get(tensor, tensor)
@@ -143,8 +148,8 @@ class _Linker:
 
     def _alias_unchanged(self, control: Control) -> None:
         """A loop gives back the very tensor that it does not replace, and no launch may get one under two names."""
-        body = control.blocks[-1]
-        if not isinstance(control.op, ops.If):
+        if isinstance(control.op, ops.Repeat | ops.While):
+            body = control.blocks[-1]
             for result, argument, before, after in zip(
                 control.results, control.arguments, body.parameters, body.outputs, strict=True
             ):
@@ -184,6 +189,12 @@ class _Linker:
 
     def _control(self, control: Control) -> list[Step]:
         op, arguments = control.op, [self._real(tensor) for tensor in control.arguments]
+        if isinstance(op, ops.Custom):
+            self.live |= dict.fromkeys(control.results)
+            self._note_peak(())
+            name = self.handwritten.setdefault(op.kernel, f"launch_own_{len(self.handwritten)}")
+            kernels = (KernelCall(op.kernel.entry, (control.results[0].source,)),)
+            return [Call(name, self._names(arguments), self._names(control.results), kernels)]
         if isinstance(op, ops.If):
             branches = []
             for block in control.blocks:

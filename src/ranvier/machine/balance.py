@@ -11,6 +11,8 @@ from ranvier.machine.ir import Access, Body, Buffer, Engine, Memory
 from ranvier.target import PARTITIONS, Target
 
 SCRATCH_BYTES_MAX = 16384
+WORTH_MOVING = 32
+"""An instruction of fewer elements is a link in some chain, which would only wait for two engines instead of one."""
 
 
 class _Move(NamedTuple):
@@ -38,12 +40,14 @@ def _on_scalar(instruction: ir.Instruction, target: Target) -> ir.Instruction | 
     dst, src = instruction.dst, instruction.src
     if not (dst.dtype.is_float and src.dtype.is_float) or dst.dtype.bytes == 1:
         return None
+    if dst.first_partition != src.first_partition:  # Only Vector is documented to move data between partitions.
+        return None
     # An activation is not documented to keep the sign of a zero, which a sum in PSUM has lost anyway.
     summed = src.buffer.memory is Memory.PSUM
     if isinstance(instruction, ir.Copy):
         if target.scalar_copies:
             return replace(instruction, engine=Engine.SCALAR)
-        return ir.Activation(Engine.SCALAR, dst, "copy", src) if summed else None
+        return ir.Activation(Engine.SCALAR, dst, "copy", src) if summed or instruction.any_zero else None
     if instruction.maximum:
         return None
     stages = list(instruction.stages)
@@ -56,11 +60,34 @@ def _on_scalar(instruction: ir.Instruction, target: Target) -> ir.Instruction | 
         return replace(instruction, engine=Engine.SCALAR)
     terms = {stage.fn: stage.operand for stage in stages}
     bias = terms.get("add")
-    if not summed or (isinstance(bias, float) and not target.constant_activation_bias):
+    if not (summed or relu) or (isinstance(bias, float) and not target.constant_activation_bias):
         return None
     if isinstance(bias, Access) and not relu and not target.copy_takes_tile_bias:
         return None
     return ir.Activation(Engine.SCALAR, dst, "relu" if relu else "copy", src, terms.get("multiply"), bias)
+
+
+def _elements(instruction: ir.Instruction) -> int:
+    return max(access.count for access in ir.accesses(instruction))
+
+
+def in_words(copy: ir.Instruction) -> ir.Instruction:
+    """A copy of narrow elements that Vector keeps is quicker as one of 32-bit words, where they pair up."""
+    if not isinstance(copy, ir.Copy) or copy.engine is not Engine.VECTOR or copy.dst.dtype is not copy.src.dtype:
+        return copy
+    dst, src = _as_words(copy.dst), _as_words(copy.src)
+    return replace(copy, dst=dst, src=src) if dst and src else copy
+
+
+def _as_words(access: Access) -> Access | None:
+    *outer, (stride, count) = access.dims
+    offset, buffer = access.offset, access.buffer
+    steps = (count, buffer.size, offset.constant, *offset.terms.values(), *(stride for stride, _ in outer))
+    narrow = access.dtype.bytes == buffer.dtype.bytes == 2 and buffer.memory is Memory.SBUF
+    if not narrow or stride != 1 or count < WORTH_MOVING or any(step % 2 for step in steps):
+        return None
+    dims = (*((stride // 2, count) for stride, count in outer), (1, count // 2))
+    return access._replace(dtype=DType.U32, offset=offset.exactly_over(2), dims=dims)
 
 
 def balance(body: Body, target: Target) -> Body:
@@ -70,7 +97,7 @@ def balance(body: Body, target: Target) -> Body:
     for instruction, times in ir.instructions(body):
         if instruction.engine in busy:
             busy[instruction.engine] += times * instruction_ns(instruction, target)
-        if instruction.engine is Engine.VECTOR:
+        if instruction.engine is Engine.VECTOR and _elements(instruction) >= WORTH_MOVING:
             writers[instruction.dst.buffer].append((instruction, times))
     moves = []
     for group in writers.values():

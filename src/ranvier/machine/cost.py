@@ -7,7 +7,7 @@ from ranvier.base.affine import coalesce
 from ranvier.base.dtypes import DType
 from ranvier.machine import ir
 from ranvier.machine.ir import Access, Engine, Memory, Piece
-from ranvier.target import Target, cycles
+from ranvier.target import PARTITIONS, Target, cycles
 
 _OPS = {
     ir.Copy: "tensor_copy",
@@ -34,11 +34,14 @@ def instruction_ns(instruction: ir.Instruction, target: Target) -> float:
     if isinstance(instruction, ir.Exchange | ir.Barrier):
         return 0.0
     if instruction.engine is Engine.TENSOR:
-        return cycles.product_ns(_product(instruction), target)
+        share = instruction.columns / PARTITIONS if isinstance(instruction, ir.Matmul) else 0
+        return cycles.product_ns(_product(instruction), target) * (share or 1)
     return cycles.stream_ns(_stream(instruction), target)
 
 
 def occupancy(dma: ir.Dma | ir.Swap, target: Target) -> cycles.Occupancy:
+    if isinstance(dma, ir.TurningDma):
+        return cycles.turn_occupancy(cycles.Turn(dma.dst.partitions, dma.dst.count, dma.dst.dtype.bytes), target)
     sides = dma.dst, dma.src
     partitions = max(side.partitions for side in sides)
     elements = min(side.count for side in sides)
@@ -99,7 +102,8 @@ def _product(instruction: ir.Instruction) -> cycles.Product:
     data = ir.accesses(instruction)[1]
     fp32 = data.dtype is DType.F32 and not data.buffer.tfloat
     transpose = isinstance(instruction, ir.Transpose)
-    return cycles.Product(data.partitions, data.count, instruction.dst.count, fp32, transpose)
+    by_ones = isinstance(instruction, ir.Matmul) and instruction.by_ones
+    return cycles.Product(data.partitions, data.count, instruction.dst.count, fp32, transpose, by_ones)
 
 
 def _stream(instruction: ir.Instruction) -> cycles.Stream:

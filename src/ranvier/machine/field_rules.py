@@ -108,10 +108,10 @@ def _instruction(
             yield from _offsets(instruction)
     if instruction.engine not in (Engine.DMA, Engine.SYNC):
         inputs = [each for each in ir.accesses(instruction)[1:] if each.buffer.memory is Memory.SBUF]
-        if len(inputs) > 1:
-            short = any(each.buffer.partitions < PARTITIONS for each in inputs)
-            if short or len({each.first_partition for each in inputs}) > 1:
-                yield "R16", "two inputs in SBUF may start on different partitions"
+        if len(inputs) > 1 and any(each.buffer.partitions < PARTITIONS for each in inputs):
+            yield "R16", "two inputs in SBUF may start on different partitions"
+        if len({each.first_partition for each in ir.accesses(instruction)[1:]}) > 1:
+            yield "R16", "two inputs start on different partitions"
 
 
 def _offsets(dma: ir.Dma) -> Iterator[tuple[str, str]]:

@@ -100,6 +100,11 @@ class Dma(Instruction):
 
 
 @dataclass(frozen=True, slots=True)
+class TurningDma(Dma):
+    """Within SBUF, swaps the partitions with the last free dimension."""
+
+
+@dataclass(frozen=True, slots=True)
 class Swap(Instruction):
     """Sends `src` to the other core, and receives what that one sends."""
 
@@ -117,6 +122,10 @@ class Matmul(Instruction):
     moving: Access
     step: Affine
     """Overwrites where this is 0, and accumulates where it is positive."""
+    by_ones: bool = False
+    """Whether the stationary operand holds only ones and zeros, which halves the time in float32."""
+    columns: int = 0
+    """If not 0, it takes only this many of the array's columns, those above `dst`, and others run beside it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -127,6 +136,8 @@ class Transpose(Instruction):
 @dataclass(frozen=True, slots=True)
 class Copy(Instruction):
     src: Access
+    any_zero: bool = False
+    """Whether a zero may lose its sign."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -44,13 +44,15 @@ def operand_faults(instruction: ir.Instruction, target: Target) -> Faults:
             plain = dst.dtype is instruction.src.dtype and not (dst.pitch or instruction.src.pitch)
             if not (plain and target.hardware_dge):
                 yield "type", f"on {target.name}, {instruction.issuer} cannot issue this DMA"
+        if isinstance(instruction, ir.TurningDma):
+            yield from _turning_dma(instruction, target)
     elif isinstance(instruction, ir.Swap):
         if not target.sendrecv or {dst.buffer.memory, instruction.src.buffer.memory} != {Memory.SBUF}:
             yield "memory", f"the cores of {target.name} cannot swap {instruction.src.buffer.name}"
         if (_shape(dst), dst.dtype) != (_shape(instruction.src), instruction.src.dtype):
             yield "shape", "the cores swap tiles of different shapes or types"
     elif isinstance(instruction, ir.Matmul):
-        yield from _matmul(instruction)
+        yield from _matmul(instruction, target)
     elif isinstance(instruction, ir.Transpose):
         yield from _transpose(instruction, target)
     elif instruction.engine is not Engine.DMA:
@@ -65,18 +67,30 @@ def _in_one_bank(dst: Access) -> Faults:
         yield "matmul", f"the result ends {end * dst.dtype.bytes} bytes into a bank of {chip.PSUM_BANK_BYTES}"
 
 
-def _matmul(matmul: ir.Matmul) -> Faults:
+def _turning_dma(dma: ir.TurningDma, target: Target) -> Faults:
+    dst, src = ([access.partitions, *(count for _, count in access.dims)] for access in (dma.dst, dma.src))
+    if dst != [src[-1], *src[1:-1], src[0]]:
+        yield "shape", f"a DMA cannot transpose {src} to {dst}"
+    if not target.dma_transpose or dma.dst.dtype.bytes != 2:
+        yield "type", f"on {target.name}, a DMA cannot transpose {dma.dst.dtype}"
+
+
+def _matmul(matmul: ir.Matmul, target: Target) -> Faults:
     dst, stationary, moving = matmul.dst, matmul.stationary, matmul.moving
     if stationary.partitions != moving.partitions or _shape(dst) != (stationary.count, moving.count):
         yield "shape", f"{_shape(stationary)} and {_shape(moving)} do not multiply to {_shape(dst)}"
-    if stationary.count > chip.PARTITIONS or len(stationary.dims) > 1 or moving.count > chip.MATMUL_MOVING_MAX:
+    if stationary.count > chip.PARTITIONS or len(stationary.dims) > 1 or moving.count > target.matmul_moving_max:
         yield "matmul", f"a stationary {stationary.dims} or a moving {moving.dims} is beyond the array"
+    columns, start = matmul.columns or chip.PARTITIONS, dst.first_partition
+    if columns < max(stationary.count, target.array_columns_min) or start.terms or start.constant % columns:
+        yield "matmul", f"{stationary.count} columns from {start} on are not in one part of {columns} of the array"
     if matmul.step.bounds()[0] < 0:
         yield "matmul", f"the step {matmul.step} can be negative, so a sum may not start by overwriting"
     floats = stationary.dtype.is_float and moving.dtype.is_float
     if not floats or dst.dtype is not DType.F32 or (stationary.dtype is DType.F32) != (moving.dtype is DType.F32):
         yield "type", f"{stationary.dtype} and {moving.dtype} do not multiply to {dst.dtype}"
-    yield from _in_one_bank(dst)
+    if target.matmul_moving_max * dst.dtype.bytes <= chip.PSUM_BANK_BYTES:
+        yield from _in_one_bank(dst)
 
 
 def _transpose(transpose: ir.Transpose, target: Target) -> Faults:

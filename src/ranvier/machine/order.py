@@ -11,16 +11,23 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 
 from ranvier.machine import ir
-from ranvier.machine.balance import balance
+from ranvier.machine.balance import balance, in_words
 from ranvier.machine.footprint import Footprint, Life, footprint, occupancy
+from ranvier.machine.interleave import interleave
 from ranvier.machine.ir import Body, Buffer, Engine, Memory
-from ranvier.machine.timeline import Task, Timeline, task_of, timeline
+from ranvier.machine.timeline import Task, Timeline, Unit, task_of, timeline
 from ranvier.target import PSUM_BANKS, Target, ranges
 
 STAGES_MAX = 8
 WORTH_A_STAGE = 0.97
 """A cut must bring the time of a loop down to this share."""
 STALLS_TRIED = 3
+INTERLEAVED_MIN = 6
+WORTH_INTERLEAVING = 0.85
+WINDOWS = (24, 8)
+LONG_LOOP = 8
+LONG_WAIT = 0.2
+"""As a share of a step."""
 SLACK_NS = 500
 """A loop that ends no later than this after its busiest engine could is left as it is."""
 
@@ -31,6 +38,10 @@ def order(body: Body, target: Target, sbuf_bytes: int) -> Body:
     """The same work, in the order in which it should run, within `sbuf_bytes` of tiles."""
     queued = ir.map_instructions(body, lambda instruction: [_queued(instruction, target)])
     free, balanced = Footprint(sbuf_bytes, PSUM_BANKS, 0), balance(queued, target)
+    if not target.fast_vector_modes:
+        moved = balanced is not queued
+        queued = ir.map_instructions(queued, lambda instruction: [in_words(instruction)])
+        balanced = ir.map_instructions(balanced, lambda instruction: [in_words(instruction)]) if moved else queued
     orderings = [_Ordering(_with_unique_tiles(queued, Counter(), {}), target, free, trips=1)]
     if balanced is not queued and footprint(balanced).sbuf_bytes <= sbuf_bytes:
         # Sharing work with Scalar pays only where it overlaps with Vector's, and not along a chain.
@@ -84,10 +95,36 @@ class _Ordering:
         self.cuts: list[int] = []
         self._gather_tables()
         loads = self._hoist_loads()
+        self._pipeline(loads, trips)
+        self._try_interleaving(loads, trips)
+        if trips >= LONG_LOOP:
+            self._loosen(trips)
+
+    def _pipeline(self, loads: int, trips: int) -> None:
+        self.cuts = []
         if trips > 1:
             self._try_cut(loads)
             self._try_cut(self._first_trailing_store())
             self._cut_at_stalls(trips)
+
+    def _try_interleaving(self, loads: int, trips: int) -> None:
+        """For a body that holds several independent chains, as the edges and the remainder of a loop are."""
+        tasks, cuts = self.tasks, self.cuts
+        if len(tasks) - loads < INTERLEAVED_MIN or any(map(_holds_device_loop, tasks)):
+            return
+        before_ns = self.play(cuts, trips).done_ns
+        if WORTH_INTERLEAVING * before_ns < trips * max(self.busy_ns().values()) + SLACK_NS:
+            return
+        for window in WINDOWS:
+            moved = [*tasks[:loads], *interleave(tasks[loads:], window, _uses_tables)]
+            if all(new is old for new, old in zip(moved, tasks, strict=True)):
+                return
+            if self._fits(moved, ()):
+                self.tasks = moved
+                self._pipeline(loads, trips)
+                if self.play(self.cuts, trips).done_ns > WORTH_A_STAGE * before_ns:
+                    self.tasks, self.cuts = tasks, cuts
+                return
 
     def _tasks(self, work: Body, trips: int) -> list[Task]:
         if not any(isinstance(statement, ir.Loop) for statement in work):
@@ -142,8 +179,8 @@ class _Ordering:
     def play(self, cuts: Sequence[int], trips: int) -> Timeline:
         return timeline(self.tasks, cuts, trips, self.local)
 
-    def busy_ns(self) -> dict[Engine, float]:
-        busy: dict[Engine, float] = defaultdict(float)
+    def busy_ns(self) -> dict[Unit, float]:
+        busy: dict[Unit, float] = defaultdict(float)
         for task in self.tasks:
             for engine, ns in task.busy_ns.items():
                 busy[engine] += ns
@@ -240,6 +277,14 @@ class _Ordering:
                 best, best_ns, patience = self.cuts, played.done_ns, 2
         self.cuts = best
 
+    def _loosen(self, trips: int) -> None:
+        """An engine that waits long within a step holds up its later work, and with that the tiles that others need."""
+        played = self.play(self.cuts, trips)
+        for ns, place in sorted(played.stalls, reverse=True):
+            long_wait = ns > max(SLACK_NS, LONG_WAIT * played.done_ns / trips)
+            if long_wait and place in played.tight and len(self.cuts) + 1 < STAGES_MAX:
+                self._try_cut(place)
+
     def laid_out(self) -> tuple[Body, tuple[int, ...]]:
         """The statements, each tile allocated where it is first used, and the places of the cuts among them."""
         statements: list[ir.Statement] = []
@@ -251,6 +296,18 @@ class _Ordering:
             pending.difference_update(fresh)
             statements += [*map(ir.Allocate, fresh), task.statement]
         return tuple(statements), tuple(cuts)
+
+
+def _holds_device_loop(task: Task) -> bool:
+    def within(statement: ir.Statement) -> bool:
+        return isinstance(statement, ir.Loop) and (statement.on_device or any(map(within, statement.body)))
+
+    return within(task.statement)
+
+
+def _uses_tables(task: Task) -> bool:
+    steps = (instruction for instruction, _ in ir.instructions((task.statement,)))
+    return any(isinstance(step, ir.Activation) and ranges.table_sets(step.fn) for step in steps)
 
 
 def _table_sets(task: Task) -> frozenset[frozenset[str]]:

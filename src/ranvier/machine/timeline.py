@@ -11,6 +11,9 @@ from ranvier.target import Target, cycles
 
 SETTLING_STEPS = 3
 
+Unit = Engine | Memory
+"""What a task may hold: an engine, or the port to a memory at which two engines take turns."""
+
 
 class Task(NamedTuple):
     """A statement, as its neighbours see it. Times are from its own start."""
@@ -18,11 +21,11 @@ class Task(NamedTuple):
     statement: ir.Statement
     uses: frozenset[Buffer]
     writes: frozenset[Buffer]
-    holds: dict[Engine, tuple[float, float]]
+    holds: dict[Unit, tuple[float, float]]
     """From the first to the last moment at which it needs each engine."""
     done_ns: float
     """When its results can be used."""
-    busy_ns: dict[Engine, float]
+    busy_ns: dict[Unit, float]
     inner: Footprint = Footprint(0, 0, 0)
 
     def conflicts(self, other: "Task") -> bool:
@@ -44,14 +47,20 @@ def task_of(instruction: ir.Instruction, target: Target) -> Task:
             {issuer: issuing, Engine.DMA: busy},
         )
     done = busy + cycles.latency_ns(instruction.engine, target)
-    return Task(instruction, uses, writes, {instruction.engine: (0, busy)}, done, {instruction.engine: busy})
+    units: list[Unit] = [instruction.engine]
+    shares_port = instruction.engine is not Engine.TENSOR and not target.separate_ports
+    if shares_port and any(buffer.memory is Memory.PSUM for buffer in uses):
+        units.append(Memory.PSUM)
+    return Task(instruction, uses, writes, dict.fromkeys(units, (0, busy)), done, dict.fromkeys(units, busy))
 
 
 class Timeline(NamedTuple):
-    holds: dict[Engine, tuple[float, float]]
+    holds: dict[Unit, tuple[float, float]]
     done_ns: float
     stalls: list[tuple[float, int]]
     """How long some engine idles before the task at each place, in the last step."""
+    tight: set[int]
+    """The places at which that is for a result of the same step."""
 
 
 def timeline(tasks: Sequence[Task], cuts: Sequence[int], trips: int, fresh: Collection[Buffer]) -> Timeline:
@@ -61,10 +70,11 @@ def timeline(tasks: Sequence[Task], cuts: Sequence[int], trips: int, fresh: Coll
     """
     stages = list(pairwise((0, *cuts, len(tasks))))
     played = min(trips, len(stages) + SETTLING_STEPS)
-    holds: dict[Engine, tuple[float, float]] = {}
-    written: dict[tuple[Buffer, int], tuple[float, KeysView[Engine]]] = {}
-    clocks: list[dict[Engine, tuple[float, float]]] = []
+    holds: dict[Unit, tuple[float, float]] = {}
+    written: dict[tuple[Buffer, int], tuple[float, KeysView[Unit], int]] = {}
+    clocks: list[dict[Unit, tuple[float, float]]] = []
     stalls: dict[int, float] = {}
+    tight: dict[int, bool] = {}
     done = 0.0
     for step in range(played + len(cuts)):
         for lag, (first, end) in enumerate(stages):
@@ -72,17 +82,18 @@ def timeline(tasks: Sequence[Task], cuts: Sequence[int], trips: int, fresh: Coll
             for place in range(first, end) if 0 <= trip < played else ():
                 task = tasks[place]
                 free_at = [holds[engine][1] - begin for engine, (begin, _) in task.holds.items() if engine in holds]
-                start = max(free_at, default=0.0)
+                start, awaited_step = max(free_at, default=0.0), -1
                 for buffer in task.uses:
                     last = written.get((buffer, trip if buffer in fresh else 0))
                     if last and last[0] > start and not _follows(task, buffer, last[1]):
-                        start = last[0]
+                        start, awaited_step = last[0], last[2]
                 if step < played or place not in stalls:
                     stalls[place] = start - min(free_at, default=start)
+                    tight[place] = awaited_step == step
                 for engine, (begin, finish) in task.holds.items():
                     holds[engine] = holds[engine][0] if engine in holds else start + begin, start + finish
                 for buffer in task.writes:
-                    written[buffer, trip if buffer in fresh else 0] = start + task.done_ns, task.holds.keys()
+                    written[buffer, trip if buffer in fresh else 0] = start + task.done_ns, task.holds.keys(), step
                 done = max(done, start + task.done_ns)
         clocks.append(dict(holds))
     period = 0.0
@@ -91,9 +102,10 @@ def timeline(tasks: Sequence[Task], cuts: Sequence[int], trips: int, fresh: Coll
         period = max(((late[engine][1] - finish) / 2 for engine, (_, finish) in early.items()), default=0)
     more = (trips - played) * period
     extended = {engine: (begin, finish + more) for engine, (begin, finish) in holds.items()}
-    return Timeline(extended, done + more, [(ns, place) for place, ns in stalls.items()])
+    waits = [(ns, place) for place, ns in stalls.items()]
+    return Timeline(extended, done + more, waits, {place for place in tight if tight[place]})
 
 
-def _follows(task: Task, buffer: Buffer, writers: KeysView[Engine]) -> bool:
+def _follows(task: Task, buffer: Buffer, writers: KeysView[Unit]) -> bool:
     """Whether a task need not wait for an earlier write: both store to HBM, or both write from the same engines."""
     return buffer in task.writes and (buffer.memory is Memory.HBM or task.holds.keys() == writers)

@@ -1,6 +1,7 @@
 """Gives each tensor a home, by cost and before any kernel is planned.
 
-A home is three choices, made in turn: the `layouts`, the split between two `cores`, and the `memory`.
+A chain of tensors that are too large for SBUF is first cut into `slices`. A home is then three choices, made in turn:
+the `layouts`, the split between two `cores`, and the `memory`.
 """
 
 import itertools
@@ -13,6 +14,7 @@ from ranvier.kernel.steps import Block, Control, Run, Tensor
 from ranvier.place.cores import Splitter
 from ranvier.place.layouts import Layouts
 from ranvier.place.memory import Memory
+from ranvier.place.slices import Slicer
 from ranvier.schedule.choose import sketch_ns
 from ranvier.schedule.plan import Budget
 
@@ -21,8 +23,11 @@ def place(block: Block, budget: Budget, has_plan: Callable[[Run], bool]) -> Bloc
     """Kernels come back with their indices in the tensors' new order, and on two cores as one core's share."""
     cost: Callable[[Kernel], float] = cache(partial(sketch_ns, budget=budget))
     layouts, splitter, memory = Layouts(budget, cost), Splitter(budget, cost), Memory(budget, has_plan)
+    slicer = Slicer(budget)
 
     def placed(block: Block) -> Block:
+        if all(isinstance(step, Run) for step in block.steps):
+            block = replace(block, steps=tuple(slicer.slice(list(block.runs()), block.row_major)))
         runs = [step for step in block.steps if isinstance(step, Run)]
         laid = iter(layouts.choose(runs, block.row_major, _across_control(block)))
         steps: list[Run | Control] = []

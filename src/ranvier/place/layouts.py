@@ -1,19 +1,21 @@
 """Chooses the order in which each intermediate tensor lies, and whether it should be in SBUF.
 
-One walk goes from the last tensor to the first. Each takes the layout under which the kernels that use it are
-quickest, given the layouts already chosen. Those still to come count as being whatever suits their kernel.
+One walk goes from the last tensor to the first. Each layout is priced by the kernels that use it, given the layouts
+already chosen; those still to come count as being whatever suits their kernel. A few alternatives are carried along,
+since a change of layout may cost once and then gain in every layer.
 """
 
 import math
+import sys
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
 from ranvier.base.affine import ceil_div
 from ranvier.kernel.canonical import merge_axes
-from ranvier.kernel.ir import Axes, Axis, Kernel, Reduction, Reference, Store
+from ranvier.kernel.ir import Axes, Axis, Kernel, Operand, Reduction, Reference, Store
 from ranvier.kernel.steps import Run, Tensor
 from ranvier.place.digits import Digit, Front, cut_at_rows, digits_of, reorder, row_length
 from ranvier.place.memory import HOME_BYTES_MAX
@@ -23,6 +25,9 @@ from ranvier.target import PARTITIONS
 
 INTERLEAVED_BYTES = 64
 """Parts that are joined more finely than this may be stored apart, and interleaved on chip by their reader."""
+ALTERNATIVES = 3
+WIDELY_USED = 6
+"""A tensor with more users, such as a mask, is settled first and for good."""
 
 
 class Layout(NamedTuple):
@@ -34,37 +39,74 @@ Choices = tuple[Layout | None, ...]
 """For each operand of a kernel, its layout, or None while that is open."""
 
 
+class _Offer(NamedTuple):
+    layout: Layout
+    ns: float
+
+
+class _Walk(NamedTuple):
+    ns: float
+    recent: dict[Tensor, Layout]
+    """The chosen layouts that still bear on an open one."""
+    choice: Layout
+    before: "_Walk | None"
+
+
 class Layouts:
     def __init__(self, budget: Budget, cost: Callable[[Kernel], float]) -> None:
         self._budget, self._cost = budget, cost
         self._reordered, self._laid = cache(self._reorder), cache(self._lay)
         self._time, self._wishes = cache(self._time_of), cache(self._wishes_of)
+        self._offers = cache(self._offers_for)
 
     def choose(self, runs: Sequence[Run], row_major: Collection[Tensor], in_hbm: Collection[Tensor]) -> list[Run]:
         users: dict[Tensor, list[tuple[Run, int]]] = defaultdict(list)
         for run in runs:
             for operand, tensor in enumerate(run.tensors):
                 users[tensor].append((run, operand))
-        written = [run.tensors[store.operand] for run in runs for store in run.kernel.stores]
-        chosen: dict[Tensor, Layout | None] = dict.fromkeys(users, Layout())
-        chosen |= dict.fromkeys(tensor for tensor in written if tensor not in row_major)
+        written = (run.tensors[store.operand] for run in reversed(runs) for store in reversed(run.kernel.stores))
+        unlaid = dict.fromkeys(tensor for tensor in written if tensor not in row_major)
+        widely_used_first = sorted(unlaid, key=lambda tensor: len(users[tensor]) <= WIDELY_USED)
+        order = {tensor: turn for turn, tensor in enumerate(widely_used_first)}
+        last_turns = {id(run): max(order.get(tensor, 0) for tensor in run.tensors) for run in runs}
+        expiry = {tensor: max(last_turns[id(run)] for run, _ in users[tensor]) for tensor in order}
 
-        def choices(run: Run) -> Choices:
-            return tuple(chosen[tensor] for tensor in run.tensors)
+        def choices(run: Run, chosen: Mapping[Tensor, Layout]) -> Choices:
+            return tuple(chosen.get(tensor) if tensor in order else Layout() for tensor in run.tensors)
 
-        for tensor in reversed(written):
-            if chosen[tensor] is None:
-                wishes = (self._wishes(run.kernel, choices(run), operand) for run, operand in users[tensor])
-                fronts = dict.fromkeys([(), *(front for some in wishes for front in some)])
-                times = {}
-                for layout in self._candidates(tensor, list(fronts), tensor not in in_hbm):
-                    chosen[tensor] = layout
-                    times[layout] = sum(self._time(run.kernel, choices(run)) for run, _ in users[tensor])
-                    times[layout] += 0 if layout.on_chip else round_trip_ns(0, self._budget.target)
-                chosen[tensor] = min(times, key=times.__getitem__)
-        return [replace(run, kernel=self._laid(run.kernel, choices(run))) for run in runs]
+        walks = [_Walk(0, {}, Layout(), None)]
+        for tensor, turn in order.items():
+            longer = []
+            for walk in walks:
+                uses = tuple((run.kernel, choices(run, walk.recent), operand) for run, operand in users[tensor])
+                for layout, ns in self._offers(uses, tensor not in in_hbm):
+                    recent = {
+                        each: old for each, old in (*walk.recent.items(), (tensor, layout)) if expiry[each] > turn
+                    }
+                    longer.append(_Walk(walk.ns + ns, recent, layout, walk))
+            walks = _most_promising(longer)[: 1 if len(users[tensor]) > WIDELY_USED else ALTERNATIVES]
+        chosen, walk = {}, walks[0]
+        for tensor in reversed(order):
+            assert walk.before
+            chosen[tensor], walk = walk.choice, walk.before
+        return [replace(run, kernel=self._laid(run.kernel, choices(run, chosen))) for run in runs]
 
-    def _candidates(self, tensor: Tensor, fronts: Sequence[Front], may_be_on_chip: bool) -> Iterator[Layout]:
+    def _offers_for(self, uses: tuple[tuple[Kernel, Choices, int], ...], may_be_on_chip: bool) -> list[_Offer]:
+        """The layouts worth trying for one tensor, and the time that each adds. Only homes in SBUF are close calls."""
+        fronts = dict.fromkeys([(), *(front for use in uses for front in self._wishes(*use))])
+        kernel, _, operand = uses[0]
+        offers = []
+        for layout in self._candidates(kernel.operands[operand], list(fronts), may_be_on_chip):
+            ns = 0 if layout.on_chip else round_trip_ns(0, self._budget.target)
+            for kernel, choices, operand in uses:
+                ns += self._time(kernel, (*choices[:operand], layout, *choices[operand + 1 :]))
+                ns -= min(self._time(kernel, choices), sys.maxsize)
+            offers.append(_Offer(layout, round(ns) if ns < math.inf else ns))
+        by_time = {offer.ns: offer for offer in reversed(offers)}
+        best, *others = sorted(by_time.values(), key=lambda offer: offer.ns)
+        return [best, *(offer for offer in others[:1] if offer.layout.on_chip and offer.ns < math.inf)]
+
+    def _candidates(self, tensor: Operand, fronts: Sequence[Front], may_be_on_chip: bool) -> Iterator[Layout]:
         for front in fronts:
             yield Layout(front)
             length = row_length(front, tensor.size)
@@ -115,6 +157,14 @@ class Layouts:
         reference = moved.references[operand][0]
         fronts = [digits_of(reference.index, axes) for axes in groups]
         return [*fronts, *_apart(reference, moved.operands[operand].dtype.bytes)]
+
+
+def _most_promising(walks: Iterable[_Walk]) -> list[_Walk]:
+    """Of those that agree on all that still matters, only the quickest."""
+    distinct: dict[tuple[Layout, ...], _Walk] = {}
+    for walk in sorted(walks, key=lambda walk: walk.ns):
+        distinct.setdefault(tuple(walk.recent.values()), walk)
+    return list(distinct.values())
 
 
 def _axes_by_role(kernel: Kernel) -> list[Axes]:

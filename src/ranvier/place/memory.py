@@ -11,6 +11,7 @@ from ranvier.kernel.canonical import merge_axes
 from ranvier.kernel.ir import Kernel, Kind, Load, Operand
 from ranvier.kernel.steps import Run, Tensor
 from ranvier.place.digits import cut_at_rows, halve, in_hbm, own_half, space_of, with_splits
+from ranvier.schedule.attention import plans as attention
 from ranvier.schedule.plan import Budget
 from ranvier.schedule.seats import home_columns, seat_of
 from ranvier.target import PARTITIONS, PATTERN_STRIDE_MAX
@@ -45,7 +46,7 @@ class Memory:
         """As a register allocator does, this spills what is in the way of a kernel that has no plan, and goes round."""
         wanted = self._wanted(runs)
         while True:
-            homes, taken = self._admit(wanted, len(runs))
+            homes, taken = self._admit(wanted, runs)
             kernels = [
                 self._settled(run.kernel, tuple(homes[t].half if t in homes else _IN_HBM for t in run.tensors))
                 for run in runs
@@ -85,16 +86,21 @@ class Memory:
                     homes[tensor] = _Home(half, size + -size % 4, range(uses[0][0], uses[-1][0] + 1))
         return homes
 
-    def _admit(self, wanted: dict[Tensor, _Home], length: int) -> tuple[dict[Tensor, _Home], list[int]]:
+    def _admit(self, wanted: dict[Tensor, _Home], runs: Sequence[Run]) -> tuple[dict[Tensor, _Home], list[int]]:
         """Those that fit, and the bytes that they take at each kernel. The shortest lives come first."""
-        limit = self._budget.sbuf_bytes - WORKING_BYTES_MIN
-        homes, taken = {}, [0] * length
+        limits = [self._budget.sbuf_bytes - _working_bytes(run.kernel) for run in runs]
+        homes, taken = {}, [0] * len(runs)
         for tensor, home in sorted(wanted.items(), key=lambda pair: len(pair[1].life)):
-            if max(taken[home.life.start : home.life.stop]) + home.bytes <= limit:
+            if all(taken[place] + home.bytes <= limits[place] for place in home.life):
                 homes[tensor] = home
                 for place in home.life:
                     taken[place] += home.bytes
         return homes, taken
+
+
+def _working_bytes(kernel: Kernel) -> int:
+    needed = attention.working_bytes(kernel) + WORKING_BYTES_STEP if kernel.kind is Kind.ATTENTION else 0
+    return max(WORKING_BYTES_MIN, needed)
 
 
 def _held(kernel: Kernel, operand: int, half: int) -> Operand | None:

@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass
 from functools import lru_cache
 
+from ranvier.base.dtypes import DType
 from ranvier.schedule.plan import Budget
 from ranvier.target import PARTITIONS, Target, cycles
 
@@ -42,6 +43,8 @@ class Cost:
         return self.dma_ns + self.tensor_ns + self.vector_ns
 
 
+VECTOR_SHARE = 0.65
+"""What is left to Vector once Scalar has taken the work that it can."""
 IMPOSSIBLE = Cost(dma_ns=math.inf)
 
 
@@ -50,6 +53,13 @@ def pass_ns(elements: int, target: Target, *, narrow: bool = False) -> float:
     """One Vector instruction over this many elements of each partition, from PSUM or else between 16-bit tiles."""
     tiles = (cycles.Tile("bfloat16"),) * 2 if narrow else (cycles.Tile("float32"), cycles.Tile("float32", in_psum=True))
     return cycles.stream_ns(cycles.Stream("tensor_copy", "vector", elements, tiles), target)
+
+
+@lru_cache(maxsize=4096)
+def combining_ns(elements: int, dtype: DType, target: Target, *, in_psum: bool = False) -> float:
+    """An instruction on two whole tiles. It counts for more than its time, since Scalar can take no share of it."""
+    tiles = cycles.Tile(dtype.value), cycles.Tile(dtype.value), cycles.Tile(dtype.value, in_psum)
+    return cycles.stream_ns(cycles.Stream("tensor_tensor", "vector", elements, tiles, ("add",)), target) / VECTOR_SHARE
 
 
 @lru_cache(maxsize=4096)

@@ -1,15 +1,15 @@
 """Prices a plan before it is built, closely enough to rank it against others."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 
 from ranvier.base.affine import ceil_div
 from ranvier.base.dtypes import DType
-from ranvier.kernel.ir import Apply, Halo, Kernel, Reduction, Reference, Store
+from ranvier.kernel.ir import Apply, Axis, Halo, Kernel, Reduction, Reference, Store
 from ranvier.schedule.builder.evaluate import STAGING_TILE, as_load
 from ranvier.schedule.builder.halo import halo_sizes
-from ranvier.schedule.cost import Cost, pass_ns
+from ranvier.schedule.cost import VECTOR_SHARE, Cost, pass_ns
 from ranvier.schedule.packing import image_of
 from ranvier.schedule.plan import Budget
 from ranvier.schedule.routes import at_home, packed, route
@@ -20,8 +20,6 @@ OVERLAP = 6
 """The power of the norm by which the engines' times combine. Two that are equally busy cost 12% more than one."""
 TIE_BREAK = 0.002
 """Of two plans with one busiest engine, the one that leaves the others more idle wins."""
-VECTOR_SHARE = 0.65
-"""What is left to Vector once Scalar has taken the work that it can."""
 STEPS_IN_A_PASS = 2
 PANEL_ELEMENTS_MAX = 65535
 """With no more than this in a panel, every count and stride fits its field of an access pattern."""
@@ -43,6 +41,11 @@ def fetched(kernel: Kernel, roots: Iterable[int]) -> list[int]:
 def applied(kernel: Kernel, roots: Iterable[int]) -> list[int]:
     reached = kernel.reach(*roots, stop=(Halo, *Reduction.__args__))
     return [number for number in reached if isinstance(kernel.values[number].op, Apply) and not as_load(kernel, number)]
+
+
+def combines_tiles(kernel: Kernel, number: int, free: Collection[Axis]) -> bool:
+    """Whether two of a step's arguments vary along the partitions' own length."""
+    return sum(any(axis in free for axis in kernel.axes_of[arg]) for arg in set(kernel.values[number].args)) > 1
 
 
 def fetch_cost(kernel: Kernel, number: int, sizes: Sizes, lanes: Lanes, budget: Budget) -> Cost:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from ranvier.base.affine import Affine, Dim, ceil_div, coalesce
 from ranvier.base.dtypes import DType
-from ranvier.schedule.cost import IMPOSSIBLE, Cost, pass_ns, product_ns, transfers_ns
+from ranvier.schedule.cost import IMPOSSIBLE, VECTOR_SHARE, Cost, pass_ns, product_ns, transfers_ns
 from ranvier.schedule.packing import Image
 from ranvier.schedule.plan import Budget
 from ranvier.schedule.seats import Seat
@@ -90,7 +90,7 @@ def turning(sizes: Sizes, old: Lanes, new: Lanes, dtype: DType, target: Target) 
     together = max(1, min(tiles, PSUM_BANK_BYTES // (rows * landing.bytes)))
     vector_ns = tiles / together * pass_ns(together * rows, target)
     if turn is Turn.WORDS:
-        vector_ns += tiles / together * pass_ns(together * columns, target)
+        vector_ns = (vector_ns + tiles / together * pass_ns(together * columns, target)) / VECTOR_SHARE
     tensor_ns = tiles * product_ns(rows, columns, rows, target, fp32=landing is DType.F32, transpose=True)
     return Cost(0, tensor_ns, vector_ns, room, 0, 2 * tiles)
 

@@ -5,7 +5,6 @@ from ranvier.graph.optimize import activations, algebra, attention, channels, co
 from ranvier.graph.optimize.cast import auto_cast, check_kept_layers, is_kept
 from ranvier.graph.optimize.control import has_control_flow, prune_control_flow
 from ranvier.graph.optimize.rewriter import apply_rules
-from ranvier.graph.optimize.siblings import merge_projections
 from ranvier.options import Options
 
 __all__ = ["optimize", "simplify"]
@@ -53,7 +52,7 @@ FUSIONS = (
 def optimize(graph: Graph, options: Options) -> Graph:
     """Afterwards only parameters and outputs are empty."""
     check_kept_layers(graph, options)
-    return merge_projections(auto_cast(simplify(graph), options, lambda source: is_kept(source, options)))
+    return auto_cast(simplify(graph), options, lambda source: is_kept(source, options))
 
 
 def simplify(graph: Graph) -> Graph:

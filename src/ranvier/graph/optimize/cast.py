@@ -69,6 +69,11 @@ def auto_cast(graph: Graph, options: Options, kept: Callable[[Source], bool]) ->
     return cast(graph)
 
 
+def _picks(node: Node) -> bool:
+    """Whether rounding before an op gives just what rounding after it does."""
+    return isinstance(node.op, _MOVES) or (isinstance(node.op, ops.ReduceWindow) and node.op.fn is Fn.MAXIMUM)
+
+
 class _Caster:
     def __init__(
         self, graph: Graph, options: Options, kept: Callable[[Source], bool], nested: Callable[[Graph], Graph]
@@ -76,7 +81,7 @@ class _Caster:
         self.graph, self.nested, self.kept = graph, nested, kept
         self.operand_type = _TYPES[options.auto_cast_type]
         self.stored_type = self.operand_type if self.operand_type.bits == 16 else DType.BF16
-        self.narrowed = self._worth_narrowing() if options.auto_cast == "all" else set()
+        self.narrowed = self._worth_narrowing() if options.auto_cast == "all" else self._rounded_anyway()
         self.conversions: dict[tuple[Node, DType], Node] = {}
 
     def result(self) -> Graph:
@@ -87,12 +92,28 @@ class _Caster:
     def _is_exempt(self, node: Node) -> bool:
         return self.kept(node.source) or (isinstance(node.op, _PRODUCTS) and node.op.precise)
 
-    def _worth_narrowing(self) -> set[Node]:
-        """The computed tensors that something other than a statistic needs, and that nothing delicate depends on."""
+    def _rounded_anyway(self) -> set[Node]:
+        """The computed tensors that only products read, after steps that merely pick among their elements."""
+        wanted_wide, picked = set(self.graph.outputs), set()
+        for node in reversed(self.graph.nodes):
+            if isinstance(node.op, _PRODUCTS) and not self._is_exempt(node):
+                wanted_wide.update(node.args[:1] if isinstance(node.op, ops.Attend) else ())
+            elif node not in wanted_wide and _picks(node) and not self._is_exempt(node):
+                picked.update((node, *node.args))
+            else:
+                wanted_wide.update(node.args)
+        varying = self._varying() if self.operand_type.bits == 16 else set()
+        return {node for node in (picked & varying) - wanted_wide if node.dtype is DType.F32}
+
+    def _varying(self) -> set[Node]:
         varying = set(self.graph.parameters)
         for node in self.graph.nodes:
             if not varying.isdisjoint(node.args):
                 varying.add(node)
+        return varying
+
+    def _worth_narrowing(self) -> set[Node]:
+        """The computed tensors that something other than a statistic needs, and that nothing delicate depends on."""
         delicate: set[Node] = set()
         needed: set[Node] = set()
         whole: set[Node] = set()
@@ -111,7 +132,7 @@ class _Caster:
                     needed.update(node.args)
                 elif node in outputs:
                     outputs.update(node.args)
-        narrowed = (needed & varying) - delicate - outputs - whole
+        narrowed = (needed & self._varying()) - delicate - outputs - whole
         return {node for node in narrowed if node.dtype is DType.F32 and not self._is_exempt(node)}
 
     def _cast(self, node: Node, args: list[Node]) -> Node:

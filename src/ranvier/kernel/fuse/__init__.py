@@ -127,7 +127,7 @@ class _Fusion:
             self._load(node, uses)
             return
         self._load(node, uses)
-        if isinstance(op, ops.Repeat | ops.While | ops.If):
+        if isinstance(op, ops.Repeat | ops.While | ops.If | ops.Custom):
             self._control(node, op)
         elif node in self.tensors:
             self._materialise(node, self.tensors[node])
@@ -182,7 +182,7 @@ class _Fusion:
         elif len(draft.answered) >= KERNEL_VALUES_MAX:
             return False
         elif isinstance(op, ops.Native | ops.Bitcast):
-            use.op = ir.Apply(op.fn) if isinstance(op, ops.Native) else ir.Reinterpret()
+            use.op = ir.Apply(op.fn, node in self.traits.twins) if isinstance(op, ops.Native) else ir.Reinterpret()
             use.args = tuple(self._demand(use, arg, use.index, use.role) for arg in node.args)
         elif not fuse_reduction(use, node, self._demand):
             return False
@@ -268,10 +268,13 @@ class _Fusion:
         draft.answered += [Use(draft, draft.root, Role.BODY, node.dtype, op, (sent,)), sent]
         draft.writes.append(Write(tensor, draft.root, draft.answered[0]))
 
-    def _control(self, node: Node, op: ops.Repeat | ops.While | ops.If) -> None:
+    def _control(self, node: Node, op: ops.Repeat | ops.While | ops.If | ops.Custom) -> None:
         """A loop owns the values that it changes, so it starts from copies of them."""
         blocks: tuple[Block, ...]
-        if isinstance(op, ops.If):
+        like: Sequence[Node]
+        if isinstance(op, ops.Custom):
+            blocks, like, changed = (), build.custom(op.kernel, node.args), set()
+        elif isinstance(op, ops.If):
             blocks = fuse(op.then, {}, nested=True), fuse(op.otherwise, {}, nested=True)
             like, changed = op.then.outputs, set()
         else:

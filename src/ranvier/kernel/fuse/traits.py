@@ -2,10 +2,13 @@
 
 from collections import Counter
 
+from ranvier.base.dtypes import DType
 from ranvier.graph import ops
 from ranvier.graph.ir import Graph, Node
 
 GENERATED_OPS_MAX = 6
+REPEATS_MIN = 64
+"""A tensor that is broadcast this many times costs next to nothing to load, as the rows and columns of a mask do."""
 
 _POINTWISE = (ops.Native, ops.Bitcast)
 _CONTRACTIONS = (ops.Dot, ops.Conv, ops.Attend)
@@ -21,13 +24,24 @@ class Traits:
         """A function of one tensor that is in HBM anyway and of scalars, so fit to be part of a matmul's load."""
         self.adjusted: set[Node] = set()
         """The same, but of broadcast tensors too: fit to be part of a halo's load."""
+        self.twins: set[Node] = set()
+        """A narrow copy, for products alone, of a value that is needed wide too. One kernel stores both."""
         self.row_length: dict[Node, int] = {}
         """For a statistic of some rows, or a function of one, the length of those rows."""
 
         self._users = Counter(arg for node in graph.nodes for arg in set(node.args))
         self._users.update(graph.outputs)
+        self._wanted_otherwise = set(graph.outputs)
+        """The nodes that something other than a product reads, directly or through views."""
+        for node in reversed(graph.nodes):
+            if isinstance(node.op, ops.Attend):
+                self._wanted_otherwise.add(node.args[0])
+            elif not isinstance(node.op, (*_CONTRACTIONS, ops.View)) or (
+                node in self._wanted_otherwise and isinstance(node.op, ops.View)
+            ):
+                self._wanted_otherwise.update(node.args)
         self._generated: dict[Node, int] = {}
-        """Ops that it takes to compute a node from iotas and scalars."""
+        """Ops that it takes to compute a node from iotas, scalars and widely broadcast tensors."""
         self._distinct: dict[Node, int] = {}
         """How many of a node's elements are not repeats."""
         self._stored: set[Node] = set()
@@ -55,6 +69,8 @@ class Traits:
         self._distinct[node] = min(node.size, self._distinct[source])
         if source in self._generated:
             self._generated[node] = self._generated[source]
+        elif node.size >= REPEATS_MIN * source.size:
+            self._generated[node] = 0
         whole = isinstance(node.op, ops.Reshape | ops.Transpose)
         if whole and source in self.epilogue and self._users[source] == 1:
             self.epilogue.add(node)
@@ -66,6 +82,12 @@ class Traits:
 
     def _in_hbm(self, node: Node) -> bool:
         return node in self._stored or self._users[node] > 1
+
+    def _is_twin(self, copy: Node) -> bool:
+        (wide,) = copy.args
+        computed = isinstance(wide.op, (ops.Native, ops.ReduceWindow, *_CONTRACTIONS)) and wide not in self.repeatable
+        narrows = wide.dtype is DType.F32 and copy.dtype in (DType.BF16, DType.F16)
+        return narrows and computed and self._users[wide] > 1 and copy not in self._wanted_otherwise
 
     def _pointwise(self, node: Node) -> None:
         args = set(node.args)
@@ -81,6 +103,9 @@ class Traits:
         if any(arg in self.epilogue and self._users[arg] == 1 for arg in args):
             self.epilogue.add(node)
         full = [arg for arg in args if self._distinct[arg] == node.size]
+        if copy and self._is_twin(node):
+            self.twins.add(node)
+            return
         if len(full) == 1:
             if self._in_hbm(full[0]) or full[0] in self.adjusted:
                 self.adjusted.add(node)

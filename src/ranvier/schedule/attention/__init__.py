@@ -18,7 +18,7 @@ from ranvier.schedule.builder import Builder
 from ranvier.schedule.builder.arithmetic import Arithmetic, Step
 from ranvier.schedule.builder.evaluate import Evaluator
 from ranvier.schedule.builder.transfer import close_store, open_store
-from ranvier.schedule.builder.transpose import transpose
+from ranvier.schedule.builder.transpose import transpose, transpose_by_dma
 from ranvier.schedule.contraction import multiply
 from ranvier.schedule.operands import Operands
 from ranvier.schedule.plan import Budget
@@ -36,9 +36,10 @@ from ranvier.schedule.tiles import (
     tile_count,
     volume,
 )
-from ranvier.target import MATMUL_MOVING_MAX, PATTERN_FREE_DIMS
+from ranvier.target import MATMUL_MOVING_MAX, PARTITIONS, PATTERN_FREE_DIMS
 
 LARGEST = float(np.finfo(np.float32).max)
+TOTALLED_TILES_MAX = 4
 TINY = float(np.finfo(np.float32).tiny)
 
 
@@ -67,6 +68,7 @@ class AttentionPlan:
     block: Sizes
     group: Sizes
     """The tiles of queries that go through each phase together, sharing the instructions on their statistics."""
+    turns_by_dma: bool
     estimated_ns: float
 
     @property
@@ -139,6 +141,11 @@ class _Attention:
         if volume(plan.key_tile) == MATMUL_MOVING_MAX and self.one_step:
             first = next(iter(plan.key_tile))
             self.score_tile = self.key_tile | {first: 2 * plan.key_tile[first]}
+        self.short = tile_count(extents(plan.key_block), plan.key_lanes) == 1
+        """Whether one matmul sums over all the keys, so that several heads can share a bank."""
+        few_keys = tile_count(extents(plan.key_block), plan.key_lanes) <= TOTALLED_TILES_MAX
+        self.totals_by_tensor = plan.single_pass and few_keys and builder.target.exact_tensor_transpose
+        """A product with ones is quicker than reading a sum out of Scalar, for each short row."""
 
     def _rows(self, box: Box) -> Frame:
         return Frame({axis: box[axis] for axis in self.row_tile}, self.plan.lanes, ())
@@ -152,19 +159,44 @@ class _Attention:
         results = [open_store(builder, store, block, plan.lanes) for store in self.kernel.stores]
         for group in builder.cover(block, plan.block if running else plan.group):
             _, total, weights = running or self._weigh(block, group, keys, None)
-            scale = builder.panel("scale", DType.F32, self._rows(group))
-            for frame in builder.frames(scale.box, plan.lanes, scale):
-                if self.op.zero_masked_rows:
-                    Arithmetic(builder, frame).binary(total, Chip.ADD, total, TINY)  # any other total is at least 1
-                Arithmetic(builder, frame).reciprocal(scale, total)
-            for box in builder.cover(group, self.row_tile):
-                mixed = running.mixed if running else self._mix(block, box, keys, weights)
+            scale = self._reciprocals(group, self._totals(group, weights) if self.totals_by_tensor else total)
+            heads = self._heads_in_a_bank(group, volume(plan.width), len(plan.width)) if self.short else {}
+            for box in builder.cover(group, self.row_tile | heads):
+                frame = Frame(box, plan.lanes, (*heads, *plan.width))
+                mixed = running.mixed if running else self._mix(block, frame, keys, weights)
                 self.evaluator.block = block
-                self.evaluator.bind(self.number, self._wide(box), mixed, Step(Chip.MULTIPLY, scale))
+                self.evaluator.bind(self.number, frame, mixed, Step(Chip.MULTIPLY, scale))
                 for store, result in zip(self.kernel.stores, results, strict=True):
-                    self.evaluator.write_store(store, self._wide(box), result)
+                    self.evaluator.write_store(store, frame, result)
         for store, result in zip(self.kernel.stores, results, strict=True):
             close_store(builder, store, result)
+
+    def _totals(self, group: Box, weights: Panel) -> Panel:
+        builder, keys = self.builder, box_of(self.plan.key_block)
+        ones = builder.constant(1.0, weights.dtype, self.plan.key_lanes)
+        rows, tile = self._rows(group), {axis: self.plan.key_lanes.get(axis, 1) for axis in keys}
+        each = Axis("tiles", tile_count(sizes_of(keys), tile))
+        parts = builder.panel("totals", DType.F32, Frame(rows.box | box_of([each]), rows.lanes, (each,)), Memory.PSUM)
+        by_row = parts._replace(strides={axis: stride for axis, stride in parts.strides.items() if axis != each})
+        for box in builder.cover(rows.box | keys, self.row_tile | tile):
+            some = {axis: box[axis] for axis in keys}
+            multiply(builder, weights, ones, self._rows(box), some, by_row._replace(offset=_number(box, keys, tile)))
+        if each.extent == 1:
+            return by_row
+        totals = builder.panel("total", DType.F32, rows)
+        for frame in builder.frames(rows.box, rows.lanes, totals, most=PATTERN_FREE_DIMS - 1):
+            wide = Frame(frame.box | box_of([each]), frame.lanes, (*frame.free, each))
+            Arithmetic(builder, wide).reduce(totals, Chip.ADD, parts, 1)
+        return totals
+
+    def _reciprocals(self, group: Box, totals: Panel) -> Panel:
+        scale = self.builder.panel("scale", DType.F32, self._rows(group))
+        for frame in self.builder.frames(scale.box, self.plan.lanes, scale):
+            emit = Arithmetic(self.builder, frame)
+            if self.op.zero_masked_rows:
+                emit.binary(scale, Chip.ADD, totals, TINY)  # any other total is at least 1
+            emit.reciprocal(scale, scale if self.op.zero_masked_rows else totals)
+        return scale
 
     def _online(self, block: Box, keys: Box) -> _Weights:
         builder = self.builder
@@ -183,12 +215,16 @@ class _Attention:
                 builder.copy(running.offset, new.offset, rows.box)
                 decayed = Step(Chip.MULTIPLY, decay)
                 emit.with_scalars(running.total, running.total, [decayed, Step(Chip.ADD, new.total)])
-                mixed = self._mix(block, box, some, new.mixed)
+                mixed = self._mix(block, self._wide(box), some, new.mixed)
                 Arithmetic(builder, self._wide(box)).binary(running.mixed, Chip.ADD, running.mixed, mixed, decayed)
         return running
 
-    def _mix(self, block: Box, box: Box, keys: Box, weights: Panel) -> Panel:
-        return multiply(self.builder, weights, self._values(block, keys), self._wide(box), keys)
+    def _mix(self, block: Box, frame: Frame, keys: Box, weights: Panel) -> Panel:
+        values = self._values(block, keys)
+        mixed = self.builder.panel("mixed", DType.F32, frame, Memory.PSUM)
+        for box in self.builder.cover(frame.box, self.row_tile):
+            multiply(self.builder, weights, values, self._wide(box), keys, mixed)
+        return mixed
 
     def _values(self, block: Box, keys: Box) -> Panel:
         frame = Frame(block | keys, self.plan.key_lanes, tuple(self.plan.width))
@@ -201,16 +237,20 @@ class _Attention:
         scores, peak = self._score(block, frame, keys)
 
         # A block may be wholly masked, so the maximum is kept finite: -inf minus -inf would be NaN.
-        offset, total = (builder.panel(name, DType.F32, rows) for name in ("offset", "total"))
+        offset = builder.panel("offset", DType.F32, rows)
+        total = offset if self.totals_by_tensor else builder.panel("total", DType.F32, rows)
         steps = [Step(Chip.MULTIPLY, -1.0), Step(Chip.MINIMUM, earlier or LARGEST)]
         for part in builder.frames(rows.box, plan.lanes, offset):
             Arithmetic(builder, part).with_scalars(offset, peak, steps)
         weights = builder.panel("exp", self._values(block, keys).dtype, frame)
         for box in builder.cover(frame.box, self.row_tile):
-            Arithmetic(builder, frame._replace(box=box)).activate(weights, Chip.EXP, scores, bias=offset, total=total)
+            emit = Arithmetic(builder, frame._replace(box=box))
+            emit.activate(weights, Chip.EXP, scores, bias=offset, total=None if self.totals_by_tensor else total)
         if not builder.target.exact_tensor_transpose and weights.dtype.bytes > 1:
             _make_finite(builder, weights)
         across = Frame(frame.box, plan.key_lanes, tuple(plan.lanes))
+        if plan.turns_by_dma:
+            return _Weights(offset, total, transpose_by_dma(builder, weights, across))
         return _Weights(offset, total, transpose(builder, weights, across, finite=True, unroll=4))
 
     def _score(self, block: Box, frame: Frame, keys: Box) -> tuple[Panel, Panel]:
@@ -237,10 +277,14 @@ class _Attention:
     def _heads_at_once(self, box: Box, keys: Box) -> Sizes:
         """Short rows of several heads share a bank, and so one instruction."""
         plan, length = self.plan, volume(sizes_of(keys))
-        if not self.one_step or length != volume(plan.key_tile) or len(plan.key_tile) == PATTERN_FREE_DIMS:
+        if not self.one_step or length != volume(plan.key_tile) or length > PARTITIONS:
             return {}
-        heads = [axis for axis in reversed(self.row_tile) if axis not in plan.lanes]
-        return fill(heads, sizes_of(box), MATMUL_MOVING_MAX // length, most=1)
+        return self._heads_in_a_bank(box, length, len(plan.key_tile))
+
+    def _heads_in_a_bank(self, box: Box, length: int, dims: int) -> Sizes:
+        """As many heads as fill a bank, if each has `length` elements in `dims` dimensions."""
+        heads = [axis for axis in reversed(self.row_tile) if axis not in self.plan.lanes]
+        return fill(heads, sizes_of(box), MATMUL_MOVING_MAX // length, most=min(1, PATTERN_FREE_DIMS - dims))
 
     def _products(self, block: Box, box: Box, keys: Box) -> Iterator[Frame]:
         """Each tile of scores, with its dot of queries and keys computed."""

@@ -6,6 +6,7 @@ from ranvier.base.affine import Affine, ceil_div
 from ranvier.base.dtypes import DType
 from ranvier.kernel.ir import Attend, Axis, Contract, Kernel
 from ranvier.schedule.attention import AttentionPlan, Scoring
+from ranvier.schedule.builder.transpose import can_turn_by_dma
 from ranvier.schedule.contraction.plans import main_index, matmuls_ns
 from ranvier.schedule.cost import Cost, pass_ns, product_ns
 from ranvier.schedule.estimate import applied, block_cost, duration, fetch_cost, fetched, staging_cost
@@ -14,13 +15,17 @@ from ranvier.schedule.tiles import Sizes, by_stride, extents, fill, ladder, pick
 from ranvier.target import MATMUL_MOVING_MAX, PARTITIONS, PATTERN_FREE_DIMS
 
 KEY_BLOCK_MAX = 4608
-KEY_BYTES = 24
+KEY_BYTES = 26
 """The SBUF that one key's score takes in all its forms, with room for the next queries' too."""
 GROUP_SCORES = 2048
+GROUPS_MIN = 6
+"""Fewer in a block would not fill its pipeline."""
 ROW_INSTRUCTIONS = 8
 """What each tile of queries spends on its maximum, its total and its scale."""
 SCORE_PASSES = 2.5
 """Every score leaves PSUM and is exponentiated, and leaves PSUM again, 16 bits wide, once transposed."""
+TURNED_BY_DMA_MIN = 512
+"""Rows of fewer keys are done before a transfer would start."""
 CROWDING = 0.25
 """What a plan loses by needing twice the SBUF that there is, were each block to have a second buffer."""
 
@@ -36,6 +41,13 @@ def sketch(kernel: Kernel, budget: Budget) -> Cost:
     search = _Search(kernel, budget)
     per_keys, per_block, per_both = search.costs(extents(kernel.axes), extents(search.keys))
     return per_keys.plus(per_block).plus(per_both)
+
+
+def working_bytes(kernel: Kernel) -> int:
+    """The SBUF that it needs to take its rows whole, and to overlap one with the next."""
+    op = kernel.values[kernel.reductions[-1]].op
+    assert isinstance(op, Attend)
+    return KEY_BYTES * min(KEY_BLOCK_MAX, volume(extents(op.over)))
 
 
 def _scoring(kernel: Kernel, over: tuple[Axis, ...]) -> Scoring | None:
@@ -96,14 +108,21 @@ class _Search:
                 item=priced[1],
                 block=block,
                 group=self._group(block, keys),
+                turns_by_dma=self._turns_by_dma(keys),
                 estimated_ns=priced[0],
             )
+
+    def _turns_by_dma(self, keys: Sizes) -> bool:
+        dtype = self.kernel.values[self.values].dtype
+        long_rows = len(keys) == 1 and self.matched == self.keys and volume(keys) >= TURNED_BY_DMA_MIN
+        return long_rows and can_turn_by_dma(self.lanes, self.key_lanes, dtype, self.budget.target)
 
     def _group(self, block: Sizes, keys: Sizes) -> Sizes:
         """As many tiles of queries as have about one long row of scores between them."""
         tile = self.lanes | self.width
         counts = {axis: ceil_div(size, tile.get(axis, 1)) for axis, size in block.items()}
-        at_once = fill(list(reversed(block)), counts, GROUP_SCORES // volume(keys), len(block))
+        scores = min(GROUP_SCORES, max(MATMUL_MOVING_MAX, volume(counts) * volume(keys) // GROUPS_MIN))
+        at_once = fill(list(reversed(block)), counts, scores // volume(keys), len(block))
         return {axis: min(size, tile.get(axis, 1) * at_once.get(axis, 1)) for axis, size in block.items()}
 
     def costs(self, block: Sizes, keys: Sizes) -> tuple[Cost, Cost, Cost]:
@@ -159,4 +178,5 @@ class _Search:
         points = tile_count(extents(item), item)
         total = Cost().plus(per_keys, points * rounds).plus(per_block, blocks).plus(per_both, blocks * rounds)
         crowding = max(0.0, (first.room + first.sbuf_bytes + per_both.sbuf_bytes) / budget.sbuf_bytes - 1)
-        return duration(total) * (1 + CROWDING * crowding) + first.dma_ns, item
+        draining = blocks * rounds * per_both.serial_ns / tile_count(block, self._group(block, keys))
+        return duration(total) * (1 + CROWDING * crowding) + draining + first.dma_ns, item

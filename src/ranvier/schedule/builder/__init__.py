@@ -180,23 +180,23 @@ class Builder:
         buffer = self.buffer(name, dtype, size, memory, tfloat=tfloat)
         return Panel(buffer, dtype, frame.box, frame.lanes, strides)
 
-    def frames(self, box: Box, lanes: Lanes, dst: Panel) -> Iterator[Frame]:
+    def frames(self, box: Box, lanes: Lanes, dst: Panel, most: int = PATTERN_FREE_DIMS) -> Iterator[Frame]:
         """Frames that together cover `box` in `dst`'s order, each as large as one access pattern can be."""
         order = sorted(
             (axis for axis in box if box[axis].size > lanes.get(axis, 1)), key=lambda a: -dst.strides.get(a, 0)
         )
-        free = tuple(order[-PATTERN_FREE_DIMS:])
-        sizes = {axis: lanes.get(axis, 1) for axis in order[:-PATTERN_FREE_DIMS]}
+        free = tuple(order[-most:])
+        sizes = {axis: lanes.get(axis, 1) for axis in order[:-most]}
         sizes |= {axis: box[axis].size - box[axis].size % lanes[axis] for axis in free if axis in lanes}
         for part in self.cover(box, sizes):
             yield Frame(part, lanes, free)
 
-    def copy(self, dst: Panel, src: Panel | float, box: Box) -> None:
+    def copy(self, dst: Panel, src: Panel | float, box: Box, *, any_zero: bool = False) -> None:
         for frame in self.frames(box, dst.lanes, dst):
             if isinstance(src, Panel):
                 by_engine = all(can_start(panel.first_partition, frame.partitions) for panel in (dst, src))
                 out, source = aligned(frame, dst, src)
-                self.emit(Copy(Engine.VECTOR, out, source) if by_engine else Dma(Engine.DMA, out, source))
+                self.emit(Copy(Engine.VECTOR, out, source, any_zero) if by_engine else Dma(Engine.DMA, out, source))
             else:
                 self.emit(Memset(Engine.VECTOR, dst.access(frame), src))
 

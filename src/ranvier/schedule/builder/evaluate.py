@@ -9,6 +9,7 @@ from ranvier.kernel.ir import (
     Axes,
     Halo,
     Kernel,
+    Kind,
     Literal,
     Load,
     Reduction,
@@ -20,7 +21,7 @@ from ranvier.schedule.builder.arithmetic import BITWISE, COMPARISONS, EXACT, Ari
 from ranvier.schedule.builder.halo import stage_halo
 from ranvier.schedule.builder.selection import Selection, is_activation
 from ranvier.schedule.builder.transfer import load
-from ranvier.schedule.tiles import Box, Frame, Lanes, Panel, Sizes, fill, narrow, sizes_of, tile_count
+from ranvier.schedule.tiles import Box, Frame, Lanes, Panel, Sizes, box_of, extents, fill, narrow, sizes_of, tile_count
 
 STAGING_TILE = 2048
 SMALL_LOAD = 1024
@@ -103,7 +104,8 @@ class Evaluator:
         if isinstance(op, Halo) or as_load(self.kernel, number):
             small = all(axis in self.item for axis in axes) and is_small(axes, sizes_of(self.item), frame.lanes)
             box = self.item if small else frame.box | self.block
-            return self._fetch(number, frame._replace(box=narrow(box, axes, frame.lanes)))
+            fetch = self._column if self._is_narrow_column(number, frame) else self._fetch
+            return fetch(number, frame._replace(box=narrow(box, axes, frame.lanes)))
         if isinstance(op, Reinterpret):
             source = self.kernel.values[args[0]].dtype
             return Arithmetic(builder, frame).typed(self.value(args[0], frame), source)._replace(dtype=dtype)
@@ -114,6 +116,25 @@ class Evaluator:
             return panel
 
         return builder.once(self._key(number, frame), frame.box, make, self._floor if self.pinned[number] else 0)
+
+    def _is_narrow_column(self, number: int, frame: Frame) -> bool:
+        op, _, dtype = self.kernel.values[number]
+        is_weight = isinstance(op, Load) and self.kernel.operands[op.operand].packable
+        axes = self.kernel.axes_of[number]
+        small = is_small(axes, extents(axes), frame.lanes)
+        return is_weight and small and dtype in (DType.BF16, DType.F16) and not frame.free
+
+    def _column(self, number: int, frame: Frame) -> Panel:
+        """An instruction takes a column only in float32, so all those of a weight are widened at once."""
+        axes = self.kernel.axes_of[number]
+        whole = frame._replace(box=narrow(box_of(axes), axes, frame.lanes))
+
+        def make() -> Panel:
+            panel = self.builder.panel("columns", DType.F32, whole)
+            self.builder.copy(panel, self._fetch(number, whole), whole.box)
+            return panel
+
+        return self.builder.once(("columns", self._key(number, whole)), whole.box, make).over(frame.box)
 
     def _fetch(self, number: int, frame: Frame) -> Panel:
         op, _, dtype = self.kernel.values[number]
@@ -175,7 +196,7 @@ class Evaluator:
         outer, self.block, self.item = (self.block, self.item), frame.box, {}
         order = sorted((a for a in frame.box if a not in frame.lanes), key=lambda axis: dst.strides.get(axis, 0))
         if isinstance(self.kernel.values[self.skip_copies(number)].op, Halo | Load):
-            self.builder.copy(dst, self.value(number, frame), frame.box)
+            self.builder.copy(dst, self.value(number, frame), frame.box, any_zero=self.kernel.kind is not Kind.POOL)
         else:
             free = fill(order, sizes_of(frame.box), STAGING_TILE)
             tile = frame.lanes | {axis: free.get(axis, 1) for axis in reversed(order)}

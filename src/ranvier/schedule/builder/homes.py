@@ -21,13 +21,13 @@ def load_from_home(builder: Builder, seat: Seat, home: Buffer, dtype: DType, fra
         wider = box | box_of(axis for axis in seat.lanes if not _on_whole_tiles(seat, axis, box[axis]))
         panel = seat.panel(home, wider)
         if shifts(seat, frame.lanes):
-            panel = _lowered(builder, panel, frame._replace(box=wider))
+            panel = _lowered(builder, panel, frame._replace(box=wider), dtype)
         else:
             if seat.first_partition:
-                panel = _lowered(builder, panel, Frame(wider, seat.lanes, tuple(frame.lanes)))
+                panel = _lowered(builder, panel, Frame(wider, seat.lanes, tuple(frame.lanes)), home.dtype)
             panel = transpose(builder, panel, frame._replace(box=wider))
         panel = panel.over(box)
-    if dtype is home.dtype:
+    if dtype is panel.dtype:
         return panel
     narrowed = builder.panel("narrowed", dtype, frame)
     builder.copy(narrowed, panel, box)
@@ -40,9 +40,9 @@ def _on_whole_tiles(seat: Seat, axis: Axis, span: Span) -> bool:
     return starts and (span.size % tile == 0 or span.start == Affine(axis.extent - span.size))
 
 
-def _lowered(builder: Builder, home: Panel, frame: Frame) -> Panel:
+def _lowered(builder: Builder, home: Panel, frame: Frame, dtype: DType) -> Panel:
     """A copy that starts on the first partition."""
-    result = builder.panel("lowered", home.dtype, frame)
+    result = builder.panel("lowered", dtype, frame)
     for there, here, box in _layers(home, result):
         builder.copy(here, there, box)
     return result

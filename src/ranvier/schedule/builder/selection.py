@@ -60,6 +60,15 @@ class Selection:
             return None
         return peeled if bitwise or peeled.fn in COMPARISONS or self.kernel.values[number].dtype.is_float else None
 
+    def _rectified(self, number: int) -> int | None:
+        """`x` in `maximum(x, 0)`, if `x` is a scale and an offset. That is one activation, and two steps of Vector."""
+        peeled = self._peel(number)
+        if not peeled or peeled.fn is not Chip.MAXIMUM or self.kernel.values[peeled.operand].op != Literal("0.0"):
+            return None
+        offset = self._absorb(peeled.data)
+        scale = offset and offset.fn is Chip.ADD and self._absorb(offset.data)
+        return peeled.data if scale and scale.fn is Chip.MULTIPLY else None
+
     def _step(self, peeled: _Peeled) -> Step:
         return Step(peeled.fn, self._value(peeled.operand), peeled.reversed)
 
@@ -70,14 +79,14 @@ class Selection:
             self.emit.count(dst, op.index, op.core_step)
         elif not isinstance(op, Apply):
             panel, step = self.evaluator.deferred[number]
-            self.emit.with_scalars(dst, panel, [step])
+            self.emit.binary(dst, step.fn, panel, step.operand)
         elif op.fn is Chip.COPY and self.kernel.use_counts[args[0]] == 1:
             return self.evaluator.write(args[0], self.frame, dst, maximum)
         elif op.fn in (Chip.COPY, Chip.ROUND):
             source = self._value(args[0])
             if not isinstance(source, Panel):
                 source = self.emit.typed(source, self.kernel.values[args[0]].dtype)
-            self.builder.copy(dst, source, self.frame.box)
+            self.builder.copy(dst, source, self.frame.box, any_zero=op.any_zero)
         elif op.fn is Chip.SELECT:
             predicate, chosen = self._value(args[0]), self._value(args[1])
             if self.kernel.use_counts[args[2]] > 1:
@@ -88,6 +97,8 @@ class Selection:
             self.emit.reciprocal(dst, self._value(args[0]))
         elif is_activation(op, raw_args):
             self.activate(op, raw_args, dst)
+        elif (rectified := self._rectified(number)) is not None:
+            self._apply_table("relu", rectified, dst)
         elif peeled := self._peel(number):
             inner = self._absorb(peeled.data, bitwise=op.fn in BITWISE)
             data = self._value(inner.data if inner else peeled.data)
@@ -101,7 +112,9 @@ class Selection:
 
     def activate(self, op: Op, args: tuple[int, ...], dst: Panel, total: Panel | None = None) -> None:
         assert isinstance(op, Apply)
-        fn, number = op.fn if len(args) == 1 else "square", self.evaluator.skip_copies(args[0])
+        self._apply_table(op.fn if len(args) == 1 else "square", self.evaluator.skip_copies(args[0]), dst, total)
+
+    def _apply_table(self, fn: str, number: int, dst: Panel, total: Panel | None = None) -> None:
         scale = bias = None
         peeled = self._absorb(number)
         if peeled and (peeled.fn is Chip.ADD or (peeled.fn is Chip.SUBTRACT and not peeled.reversed)):
@@ -116,11 +129,9 @@ class Selection:
     def _negated(self, column: Operand) -> Operand:
         if not isinstance(column, Panel):
             return -column
-        single = Frame(
-            self.frame.box | {axis: self.frame.box[axis]._replace(size=1) for axis in self.frame.free},
-            self.frame.lanes,
-            (),
-        )
+        box, lanes = self.frame.box, self.frame.lanes
+        tile = {axis: box[axis]._replace(size=min(box[axis].size, lanes.get(axis, 1))) for axis in self.frame.free}
+        single = Frame(box | tile, lanes, ())
         result = self.builder.panel("negated", DType.F32, single)
         Arithmetic(self.builder, single).binary(result, Chip.MULTIPLY, column, -1.0)
         return result

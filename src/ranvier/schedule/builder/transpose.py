@@ -3,11 +3,11 @@
 from ranvier.base.affine import ZERO, coalesce
 from ranvier.base.dtypes import DType
 from ranvier.kernel.ir import Axis
-from ranvier.machine.ir import Access, Engine, Memory, Transpose
+from ranvier.machine.ir import Access, Engine, Memory, Transpose, TurningDma
 from ranvier.schedule.builder import Builder
 from ranvier.schedule.routes import Turn, turn_for
-from ranvier.schedule.tiles import Box, Frame, Panel, Span, box_of, volume
-from ranvier.target import PATTERN_STRIDE_MAX, PSUM_BANK_BYTES, VECTOR_TRANSPOSE_MAX
+from ranvier.schedule.tiles import Box, Frame, Lanes, Panel, Span, box_of, volume
+from ranvier.target import PARTITIONS, PATTERN_STRIDE_MAX, PSUM_BANK_BYTES, VECTOR_TRANSPOSE_MAX, Target, cycles
 
 _WORD = Axis("word", 2)
 
@@ -30,6 +30,30 @@ def transpose(
         _by_tiles(builder, words, _as_words(source), frame.box | box_of({_WORD} & words.box.keys()), turn, unroll)
     else:
         _by_tiles(builder, result, source, frame.box, turn, unroll)
+    return result
+
+
+def can_turn_by_dma(old: Lanes, new: Lanes, dtype: DType, target: Target) -> bool:
+    """Whole tiles only, as the vendor's attention has them."""
+    squares = all(list(lanes.values()) == [PARTITIONS] for lanes in (old, new))
+    return squares and target.dma_transpose and dtype.bytes == 2
+
+
+def transpose_by_dma(builder: Builder, source: Panel, frame: Frame) -> Panel:
+    """As `transpose`, for a panel that is contiguous along the new lanes. Each row of tiles takes one transfer."""
+    (rows,), (columns,) = source.lanes, frame.lanes
+    result = builder.panel("turned", source.dtype, frame._replace(free=(rows,)))
+    whole = frame.box[columns].size - frame.box[columns].size % PARTITIONS
+    sizes = dict.fromkeys(frame.box, 1) | {rows: PARTITIONS, columns: whole or PARTITIONS}
+    for box in builder.cover(frame.box, sizes):
+        pitch = result.strides.get(columns, 0)
+        if box[rows].size < PARTITIONS or box[columns].size < PARTITIONS or pitch % cycles.DMA_TRANSPOSE_COLUMNS:
+            _by_tiles(builder, result, source, box, Turn.TENSOR, unroll=1)
+            continue
+        tiles = box[columns].size // PARTITIONS
+        src = source.access(Frame(box, source.lanes, ()), [(1, 1), (PARTITIONS, tiles), (1, PARTITIONS)])
+        dst = result.access(Frame(box, frame.lanes, ()), [(1, 1), (pitch or 1, tiles), (1, PARTITIONS)])
+        builder.emit(TurningDma(Engine.DMA, dst, src, issuer=Engine.SYNC))
     return result
 
 

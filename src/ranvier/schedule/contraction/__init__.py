@@ -6,9 +6,11 @@ as tiles leave PSUM. A convolution is the same nest, with its taps as further su
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from ranvier.base.affine import Affine
+from ranvier.base.affine import Affine, ceil_div
 from ranvier.base.dtypes import DType
 from ranvier.graph.ops import Chip
 from ranvier.kernel.ir import Axes, Kernel
@@ -19,27 +21,37 @@ from ranvier.schedule.builder.evaluate import Evaluator
 from ranvier.schedule.builder.transfer import close_store, open_store
 from ranvier.schedule.operands import Operands
 from ranvier.schedule.plan import Budget
-from ranvier.schedule.tiles import Box, Frame, Lanes, Panel, Sizes, box_of, sizes_text
+from ranvier.schedule.tiles import Box, Frame, Lanes, Panel, Sizes, box_of, fill, sizes_text
+from ranvier.target import PARTITIONS
 
 
-def multiply(
-    builder: Builder, stationary: Panel, moving: Panel, frame: Frame, summed: Box, psum: Panel | None = None
-) -> Panel:
-    """One tile of the product, summed over all of `summed`, in PSUM."""
+def multiply(builder: Builder, stationary: Panel, moving: Panel, frame: Frame, summed: Box, psum: Panel) -> None:
+    """One tile of the product, summed over all of `summed`."""
+    _multiply_side_by_side(builder, stationary, moving, [(frame, psum)], summed, columns=0)
+
+
+def _multiply_side_by_side(
+    builder: Builder, stationary: Panel, moving: Panel, tiles: list[tuple[Frame, Panel]], summed: Box, columns: int
+) -> None:
     depth = stationary.lanes
-    psum = psum or builder.panel("psum", DType.F32, frame, Memory.PSUM)
-    dst = psum.access(frame)
     for step in builder.cover(summed, depth | {axis: 1 for axis in summed if axis not in depth}):
-        box = frame.box | step
         progress = Affine.combine(
             [((step[axis].start - summed[axis].start).exactly_over(depth.get(axis, 1)), 1) for axis in summed]
         )
-        operands = (
-            stationary.access(Frame(box, depth, tuple(frame.lanes))),
-            moving.access(Frame(box, depth, frame.free)),
-        )
-        builder.emit(Matmul(Engine.TENSOR, dst, *operands, progress))
-    return psum
+        for frame, psum in tiles:
+            box = frame.box | step
+            left = stationary.access(Frame(box, depth, tuple(frame.lanes)))
+            right = moving.access(Frame(box, depth, frame.free))
+            builder.emit(Matmul(Engine.TENSOR, psum.access(frame), left, right, progress, columns=columns))
+
+
+class Sharing(NamedTuple):
+    """How tiles that are too small for the array, or for a bank of PSUM, share it. At most one way is used."""
+
+    abreast: int = 1
+    """This many run at once, each on its own columns of the array."""
+    in_a_bank: Sizes = {}  # noqa: RUF012
+    """These land in one bank, and leave it by one instruction. Each is a single matmul."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +63,7 @@ class ContractionPlan:
     """The summed axes that lie across the partitions of both operands."""
     lanes: Lanes
     free: Sizes
+    sharing: Sharing
     item: Sizes
     """The part of the output that one point of the grid computes."""
     block: Sizes
@@ -63,6 +76,36 @@ class ContractionPlan:
             f"v{self.stationary} is stationary. One matmul sums {sizes_text(self.depth)} into "
             f"{sizes_text(self.lanes)} by {sizes_text(self.free)}. A block is {sizes_text(self.block)}."
         )
+
+    @property
+    def _tile(self) -> Sizes:
+        return {axis: (self.lanes | self.free).get(axis, 1) for axis in self.block}
+
+    def _products(
+        self, builder: Builder, operands: tuple[Panel, Panel], block: Box, summed: Box
+    ) -> Iterator[tuple[Frame, Panel]]:
+        """Each tile of a block, in PSUM."""
+        tile, free, (abreast, in_a_bank) = self._tile, tuple(self.free), self.sharing
+        if abreast == 1:
+            for box in builder.cover(block, tile | in_a_bank, units=self.lanes):
+                frame = Frame(box, self.lanes, (*in_a_bank, *free))
+                psum = builder.panel("psum", DType.F32, frame, Memory.PSUM)
+                for one in builder.cover(box, tile):
+                    multiply(builder, *operands, Frame(one, self.lanes, free), summed, psum)
+                yield frame, psum
+            return
+        counts = {axis: ceil_div(block[axis].size, size) for axis, size in tile.items()}
+        together = fill(list(reversed(tile)), counts, abreast, balanced=False)
+        group, columns = {axis: size * together.get(axis, 1) for axis, size in tile.items()}, PARTITIONS // abreast
+        for box in builder.cover(block, group):
+            frames = [Frame(one, self.lanes, free) for one in builder.cover(box, tile, unroll=abreast)]
+            banks = [builder.panel("psum", DType.F32, frame, Memory.PSUM) for frame in frames]
+            banks = [bank._replace(first_partition=place * columns) for place, bank in enumerate(banks)]
+            tiles = list(zip(frames, banks, strict=True))
+            _multiply_side_by_side(builder, *operands, tiles, summed, columns)
+            for frame, bank in tiles:
+                # The inputs of one instruction must start on the same partition.
+                yield frame, Arithmetic(builder, frame).typed(bank, DType.F32) if bank.first_partition else bank
 
     def build(self, operands: Operands, budget: Budget) -> list[Piece]:
         kernel = self.kernel
@@ -80,7 +123,6 @@ class ContractionPlan:
     def _block(self, builder: Builder, evaluator: Evaluator, block: Box) -> None:
         (number,), stores = self.kernel.reductions, self.kernel.stores
         free: Axes = tuple(self.free)
-        tile = {axis: (self.lanes | self.free).get(axis, 1) for axis in self.block}
         evaluator.block = block
 
         def operands(summed: Box) -> tuple[Panel, Panel]:
@@ -92,21 +134,20 @@ class ContractionPlan:
             )
 
         everything = box_of(self.summed_block)
-        sums = None
+        tiles: Iterator[tuple[Frame, Panel]]
         if any(size < axis.extent for axis, size in self.summed_block.items()):
             sums = builder.panel("sums", DType.F32, Frame(block, self.lanes, free))
             builder.copy(sums, 0.0, block)
             for summed in builder.cover(everything, self.summed_block):
                 panels = operands(summed)
-                for box in builder.cover(block, tile):
-                    frame = Frame(box, self.lanes, free)
-                    Arithmetic(builder, frame).binary(sums, Chip.ADD, multiply(builder, *panels, frame, summed), sums)
+                for frame, product in self._products(builder, panels, block, summed):
+                    Arithmetic(builder, frame).binary(sums, Chip.ADD, product, sums)
+            tiles = ((Frame(box, self.lanes, free), sums) for box in builder.cover(block, self._tile))
         else:
-            panels = operands(everything)
+            tiles = self._products(builder, operands(everything), block, everything)
         results = [open_store(builder, store, block, self.lanes) for store in stores]
-        for box in builder.cover(block, tile):
-            frame = Frame(box, self.lanes, free)
-            evaluator.bind(number, frame, sums or multiply(builder, *panels, frame, everything))
+        for frame, product in tiles:
+            evaluator.bind(number, frame, product)
             for store, result in zip(stores, results, strict=True):
                 evaluator.write_store(store, frame, result)
         for store, result in zip(stores, results, strict=True):

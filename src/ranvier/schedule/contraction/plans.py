@@ -9,21 +9,22 @@ from ranvier.base.affine import Affine, ceil_div
 from ranvier.base.dtypes import DType
 from ranvier.kernel.ir import Axis, Contract, Kernel, Load
 from ranvier.schedule.builder.evaluate import is_small
-from ranvier.schedule.contraction import ContractionPlan
+from ranvier.schedule.contraction import ContractionPlan, Sharing
 from ranvier.schedule.cost import Cost, pass_ns, product_ns
 from ranvier.schedule.estimate import (
     STEPS_IN_A_PASS,
     applied,
     block_cost,
+    combines_tiles,
     duration,
     fetch_cost,
     fetched,
     staging_cost,
 )
 from ranvier.schedule.plan import Budget
-from ranvier.schedule.seats import seated_lanes
+from ranvier.schedule.seats import seat_of, seated_lanes
 from ranvier.schedule.tiles import Lanes, Sizes, by_stride, extents, fill, ladder, pick_lanes, tile_count, volume
-from ranvier.target import PARTITIONS
+from ranvier.target import MATMUL_MOVING_MAX, PARTITIONS, PATTERN_FREE_DIMS, PSUM_BANK_BYTES
 
 NEAR_THE_FLOOR = 1.15
 """The search for a depth ends at a plan that takes no more than this many times its matmuls' own time."""
@@ -33,6 +34,10 @@ OPERAND_ROOM = 0.6
 SMALL_LOAD_SHARE = 0.1
 """A small load of the epilogue is hoisted, so about one block in ten pays for it."""
 INTERLEAVED_EXTENT = 16
+SCATTERED_STRIDE = 4
+ABREAST = (4, 2)
+STEPS_ABREAST_MIN = 2
+"""With fewer, leaving PSUM takes longer than the matmuls."""
 
 
 def main_index(kernel: Kernel, number: int) -> Affine | None:
@@ -105,10 +110,7 @@ def _interleaves(index: Affine, batch: list[Axis], others: list[Axis]) -> bool:
 
 def _passes(kernel: Kernel, steps: list[int], free: Sizes) -> int:
     """Instructions to take a tile out of PSUM. A step whose operands both vary along it needs one to itself."""
-    tiles = 0
-    for step in steps:
-        varying = [arg for arg in kernel.values[step].args if any(axis in free for axis in kernel.axes_of[arg])]
-        tiles += len(varying) > 1
+    tiles = sum(combines_tiles(kernel, step, free) for step in steps)
     return max(1, tiles + ceil_div(len(steps) - tiles, STEPS_IN_A_PASS))
 
 
@@ -136,16 +138,43 @@ class Search:
         self.own = _own_axes(kernel, stationary, moving), _own_axes(kernel, moving, stationary)
         shared = [axis for axis in kernel.axes if (axis in mine) == (axis in theirs)]
         self.batch = by_stride(shared, kernel.stores[-1].index)
-        self.free = fill(self.own[1], extents(self.own[1]), budget.target.matmul_moving_max)
+        self.free = fill(self.own[1], extents(self.own[1]), MATMUL_MOVING_MAX)
         self.tile = self.lanes | self.free
+        self.least = dict(self.tile)
+        """The smallest block that stores whole tiles of each home."""
+        seats = [seat for store in kernel.stores if (seat := seat_of(kernel, store))]
+        for axis, size in (pair for seat in seats for pair in seat.lanes.items()):
+            self.least[axis] = min(axis.extent, math.lcm(size, self.least.get(axis, 1)))
         results = [store.value for store in kernel.stores]
         self.loads = fetched(kernel, results)
-        self.passes = _passes(kernel, applied(kernel, results), self.free)
+        self.sharing = self._sharing()
+        leaving = self.tile | self.sharing.in_a_bank
+        self.passes = _passes(kernel, applied(kernel, results), self.sharing.in_a_bank | self.free)
         everything = extents(kernel.axes)
-        self.eviction = Cost(vector_ns=tile_count(everything, self.tile) * pass_ns(volume(self.free), budget.target))
+        each_ns = pass_ns(tile_count(leaving, lanes), budget.target)
+        innermost = next(reversed(self.free), None)
+        if innermost and any(seat.strides.get(innermost, 0) > SCATTERED_STRIDE for seat in seats):
+            each_ns *= 2
+        if self.sharing.abreast > 1:
+            each_ns *= 2 - 1 / self.sharing.abreast  # What lands on upper partitions is first copied down.
+        self.eviction = Cost(vector_ns=tile_count(everything, leaving) * each_ns)
         tensor_ns = matmuls_ns(everything | self.summed, depth, lanes, self.free, kernel.values[moving].dtype, budget)
-        self.work = Cost(tensor_ns=tensor_ns).plus(self.eviction, self.passes)
+        self.work = Cost(tensor_ns=tensor_ns / self.sharing.abreast).plus(self.eviction, self.passes)
         self._outputs: dict[tuple[int, ...], Cost] = {}
+
+    def _sharing(self) -> Sharing:
+        kernel, target = self.kernel, self.budget.target
+        steps, room = tile_count(self.summed, self.depth), PSUM_BANK_BYTES // DType.F32.bytes // volume(self.free)
+        if steps == 1 and room > 1 and len(self.free) < PATTERN_FREE_DIMS:
+            counts = {axis: axis.extent // self.tile.get(axis, 1) for axis in (*self.own[0], *self.batch)}
+            if together := fill(list(counts), counts, room, most=1):
+                return Sharing(in_a_bank={axis: count * self.tile.get(axis, 1) for axis, count in together.items()})
+        narrow = all(kernel.values[operand].dtype.bytes == 2 for operand in self.operands)
+        tiles = tile_count(extents(kernel.axes), self.tile)
+        for abreast in ABREAST if narrow and steps >= STEPS_ABREAST_MIN else ():
+            if max(volume(self.lanes), target.array_columns_min) * abreast <= PARTITIONS and tiles >= 2 * abreast:
+                return Sharing(abreast)
+        return Sharing()
 
     @property
     def fill(self) -> int:
@@ -182,9 +211,9 @@ class Search:
         return sides
 
     def _with_depth(self, summed: Sizes) -> Iterator[ContractionPlan]:
-        ladders = [ladder(own, self.tile) for own in self.own]
+        ladders = [ladder(own, self.least) for own in self.own]
         scattered = _interleaves(self.kernel.stores[-1].index, self.batch, [*self.own[0], *self.own[1]])
-        for rung, batch in enumerate(ladder(self.batch, {})):
+        for rung, batch in enumerate(ladder(self.batch, self.least)):
             options = [
                 self._sides(side, summed | batch, blocks[-1:] if rung and not scattered else blocks)
                 for side, blocks in enumerate(ladders)
@@ -214,6 +243,7 @@ class Search:
                         depth=self.depth,
                         lanes=self.lanes,
                         free=self.free,
+                        sharing=self.sharing,
                         item=block | sweep,
                         block=block,
                         summed_block=summed,
@@ -230,6 +260,12 @@ class Search:
                 cost = cost.plus(fetch_cost(kernel, number, block, self.lanes, self.budget), share)
             self._outputs[key] = cost
         return self._outputs[key]
+
+    def _unshared_ns(self, tiles: int) -> float:
+        """What is lost if a block of this many tiles cannot always find enough of them to share."""
+        abreast, in_a_bank = self.sharing
+        together = abreast * tile_count(in_a_bank, self.tile)
+        return (self.work.tensor_ns if abreast > 1 else self.work.vector_ns / 2) * (-tiles % together) / tiles
 
     def _price(
         self, batch: Sizes, summed: Sizes, resident: _Side, sweeping: _Side, output: Cost
@@ -257,7 +293,7 @@ class Search:
             (resident.cost, 1 if hoisted and resident.count == 1 else points * rounds),
         )
         total = self.work.plus(self.eviction, rounds) if rounds > 1 else self.work
-        waiting = 0.0
+        waiting = self._unshared_ns(tiles)
         for cost, times in streams:
             total = total.plus(cost, times)
             waiting += cost.serial_ns

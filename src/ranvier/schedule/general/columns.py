@@ -11,15 +11,15 @@ from dataclasses import dataclass
 
 from ranvier.base.affine import Affine, ceil_div
 from ranvier.base.dtypes import DType
-from ranvier.graph.ops import Fn
+from ranvier.graph.ops import Chip, Fn
 from ranvier.kernel.ir import Apply, Axes, Fold, Index, Kernel, Kind
 from ranvier.machine.ir import Engine, Matmul, Memory, Memset, Piece, whole
 from ranvier.schedule.builder import Builder
-from ranvier.schedule.builder.arithmetic import Arithmetic
+from ranvier.schedule.builder.arithmetic import Arithmetic, Operand
 from ranvier.schedule.builder.evaluate import Evaluator
 from ranvier.schedule.builder.transfer import close_store, open_store
-from ranvier.schedule.cost import Cost, pass_ns, product_ns
-from ranvier.schedule.estimate import block_cost, duration
+from ranvier.schedule.cost import Cost, combining_ns, pass_ns
+from ranvier.schedule.estimate import block_cost, combines_tiles, duration
 from ranvier.schedule.general import row_axes
 from ranvier.schedule.general.plans import PIPELINE_DEPTH, STEPS_IN_AN_INSTRUCTION, all_loads
 from ranvier.schedule.operands import Operands
@@ -39,7 +39,7 @@ from ranvier.schedule.tiles import (
     tile_count,
     volume,
 )
-from ranvier.target import MATMUL_MOVING_MAX, PARTITIONS, PATTERN_FREE_DIMS, PSUM_ELEMENTS_MAX
+from ranvier.target import MATMUL_MOVING_MAX, PARTITIONS, PATTERN_FREE_DIMS, PSUM_ELEMENTS_MAX, cycles
 
 _SUMMED_AS_THEY_ARE = (DType.F32, DType.BF16, DType.F16)
 STATISTICS_IN_PSUM_MAX = 2
@@ -97,6 +97,7 @@ class _Columns:
                     frame = Frame(box, self.plan.lanes, tuple(self.plan.across))
                     evaluator.supply(body, frame, normalised)
                     evaluator.write(store.value, frame, result)
+                evaluator.supply(store.value, self.whole, result)
             close_store(builder, store, result)
 
     def _varies(self, number: int, axes: Axes) -> bool:
@@ -130,7 +131,12 @@ class _Columns:
 
     def _sum(self, number: int) -> Panel:
         builder, lanes = self.builder, self.plan.lanes
-        terms = self.evaluator.value(number, self.whole)
+        terms: Operand
+        if _may_round(self.kernel, number):
+            terms = builder.panel("squares", DType.BF16, self.whole)
+            self.evaluator.write(number, self.whole, terms)
+        else:
+            terms = self.evaluator.value(number, self.whole)
         if not isinstance(terms, Panel) or terms.dtype not in _SUMMED_AS_THEY_ARE or terms.buffer.memory is Memory.PSUM:
             terms = Arithmetic(builder, self.whole).typed(terms, DType.F32)
         dtype, height = terms.dtype, volume(lanes)
@@ -145,8 +151,18 @@ class _Columns:
         for box in builder.cover(self.whole.box, self.slab):
             step = Affine.combine((box[axis].start.exactly_over(tile), 1) for axis, tile in self.slab.items())
             moving = terms.access(Frame(box, lanes, tuple(self.plan.across)))
-            builder.emit(Matmul(Engine.TENSOR, total.access(self.statistics), ones, moving, step))
+            builder.emit(
+                Matmul(Engine.TENSOR, total.access(self.statistics), ones, moving, step, by_ones=dtype is DType.F32)
+            )
         return total
+
+
+def _may_round(kernel: Kernel, number: int) -> bool:
+    """Squares cannot cancel, so rounding each to bfloat16 harms their sum less than it does a result of that type."""
+    op, args, dtype = kernel.values[number]
+    is_square = op == Apply(Chip.MULTIPLY) and args[0] == args[1] and dtype is DType.F32
+    narrow = all(kernel.operands[store.operand].dtype is DType.BF16 for store in kernel.stores)
+    return is_square and narrow and kernel.use_counts[number] == 1
 
 
 def _arrangements(kernel: Kernel, budget: Budget) -> Iterator[tuple[Lanes, Sizes, Cost]]:
@@ -181,11 +197,15 @@ def _arrangements(kernel: Kernel, budget: Budget) -> Iterator[tuple[Lanes, Sizes
         cost = block_cost(kernel, all_loads(kernel), sizes, lanes, budget)
         for number, (op, args, _) in enumerate(kernel.values):
             if isinstance(op, Fold):
-                each = product_ns(height, height, width, target, fp32=kernel.values[args[0]].dtype.bytes != 2)
+                wide = kernel.values[args[0]].dtype.bytes != 2 and not _may_round(kernel, args[0])
+                each = cycles.product_ns(cycles.Product(height, height, width, wide, onezero=True), target)
                 cost = cost.plus(Cost(tensor_ns=slabs * each, instructions=slabs))
             elif isinstance(op, Apply):
                 elements = width * (slabs if any(axis in columns for axis in kernel.axes_of[number]) else 1)
-                cost = cost.plus(Cost(vector_ns=pass_ns(elements, target) / STEPS_IN_AN_INSTRUCTION, instructions=1))
+                each = pass_ns(elements, target) / STEPS_IN_AN_INSTRUCTION
+                if combines_tiles(kernel, number, across):
+                    each = combining_ns(elements, DType.F32, target, in_psum=True)
+                cost = cost.plus(Cost(vector_ns=each, instructions=1))
         yield lanes, across, cost
 
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from ranvier.base.affine import Affine, ceil_div
 from ranvier.base.dtypes import DType
 from ranvier.kernel.ir import Apply, Axis, Kernel, Load
-from ranvier.schedule.cost import Cost, pass_ns
-from ranvier.schedule.estimate import block_cost, duration, fetch_cost, fetched, store_cost
+from ranvier.schedule.cost import Cost, combining_ns, pass_ns
+from ranvier.schedule.estimate import block_cost, combines_tiles, duration, fetch_cost, fetched, store_cost
 from ranvier.schedule.general import GeneralPlan, Tiling, row_axes
 from ranvier.schedule.plan import Budget
 from ranvier.schedule.seats import seat_of, seated_lanes
@@ -21,8 +21,6 @@ LONG_ENOUGH = 192
 """A row this long is worth an instruction to itself. Half as long will do if statistics are applied to it."""
 PIPELINE_DEPTH = 4
 STEPS_IN_AN_INSTRUCTION = 1.5
-COMBINING_PASSES = 3
-"""Only Vector combines two whole tiles, and at half its speed."""
 SHORT_ROW = 16
 WELL_FILLED = 0.8
 """With fewer of the partitions in use, a long axis is cut up to fill them."""
@@ -151,7 +149,9 @@ def _work(tiling: Tiling, budget: Budget) -> Cost:
             count = tile_count(extents((*rows, *axes)), tile) * max(1, len(value.args) - 1)
             elements = volume({axis: size for axis, size in tile.items() if axis in axes and axis not in tiling.lanes})
             if reduces and not tiling.along:
-                each = pass_ns(COMBINING_PASSES * elements, budget.target)
+                each = combining_ns(elements, DType.F32, budget.target)
+            elif not reduces and combines_tiles(kernel, number, tiling.across | tiling.along):
+                each = combining_ns(elements, value.dtype, budget.target)
             else:
                 each = pass_ns(elements, budget.target) / STEPS_IN_AN_INSTRUCTION
             work = work.plus(Cost(vector_ns=count * each, instructions=count))
