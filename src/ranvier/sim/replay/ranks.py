@@ -18,6 +18,7 @@ from ranvier.sim.replay.alerts import Fault
 from ranvier.sim.replay.convert import store, widen
 from ranvier.sim.replay.functions import UFUNCS
 from ranvier.sim.replay.ledger import Place
+from ranvier.sim.replay.threads import own_rank
 from ranvier.sim.replay.transfers import Transfers
 from ranvier.sim.tensor import make_view
 from ranvier.sim.trace import Instruction, Register
@@ -166,6 +167,8 @@ def _timeout() -> timedelta:
 
 def _identity() -> tuple[int, int]:
     """This rank, and how many there are."""
+    if thread := own_rank.get():
+        return thread.number, len(thread.messages)
     module = _distributed()
     return (module.get_rank(), module.get_world_size()) if module else (0, 1)
 
@@ -177,6 +180,8 @@ def _channel(world: object) -> Any:
 
 
 def _exchange(message: _Message) -> list[_Message]:
+    if thread := own_rank.get():
+        return thread.exchange(message)
     try:
         module = _distributed()
         if module is None:
