@@ -218,8 +218,8 @@ def test_mlp(library, mlp_reference, tokens, lnc, norm):
 
 @pytest.mark.parametrize("element", ["float8_e5m2", "float8_e4m3fn", "float4_e2m1fn"])
 def test_the_mx_tutorial_on_trn3(element, monkeypatch):
-    (folder,) = (checkout("RANVIER_NEURON_SDK") / "nki/deep-dives/src").glob("*/mx_kernels.py")
-    monkeypatch.syspath_prepend(folder.parent)
+    (source,) = (checkout("RANVIER_NEURON_SDK") / "nki/deep-dives/src").glob("*/mx_kernels.py")
+    monkeypatch.syspath_prepend(source.parent)
     kernels, host = import_module("mx_kernels"), import_module("mx_cpu_utils")
     dtype, packed = getattr(ml_dtypes, element), f"{element}_x4"
     (_, _, *left), (_, _, *right) = (host.generate_stabilized_mx_data(dtype, (128, 4 * n)) for n in (128, 512))
@@ -227,8 +227,10 @@ def test_the_mx_tutorial_on_trn3(element, monkeypatch):
     with sim.configured("trn3"):
         actual = kernels.kernel_offline_quantized_mx_matmul(*left, *right, packed)
         assert_near(torch.from_numpy(actual.astype("float32")), expected, 1e-2)
-        if "float8" in element:
-            left, right = (host.generate_stabilized_mx_data(dtype, (512, n))[0] for n in (128, 512))
-            operands = (torch.from_numpy(each).bfloat16() for each in (left, right))
-            actual = kernels.kernel_copy_strided_quantize_matmul_mx_packed_scale(*operands, packed)
-            assert_near(actual, left.T @ right, 1e-2)
+
+        plain = host.generate_stabilized_mx_data(ml_dtypes.float8_e5m2, (128, 4 * 512))[0]
+        right = host.quantize_mx_golden(plain, ml_dtypes.float8_e5m2)
+        expected = host.nc_matmul_mx_golden(left[0], right[0], left[1], right[1], dtype, ml_dtypes.float8_e5m2)
+        moving = plain.astype(ml_dtypes.bfloat16)
+        actual = kernels.kernel_on_device_quantize_matmul_mx(*left, moving, packed, "float8_e5m2_x4")
+        assert_near(torch.from_numpy(actual.astype("float32")), expected, 1e-2)

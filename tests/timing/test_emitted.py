@@ -13,7 +13,7 @@ from tests.fuzz.generate import generate
 
 pytestmark = pytest.mark.filterwarnings("ignore::ranvier.errors.Notice")
 
-CHIPS = [("trn2", 2), ("trn2", 1), ("inf2", 1)]
+CHIPS = [("trn2", 2), ("trn2", 1), ("inf2", 1), ("trn3", 2)]
 OPERATOR_OPTIONS = ("op", "op0", "op1", "reduce_op")
 
 

@@ -20,7 +20,7 @@ def _own_environment(monkeypatch):
     monkeypatch.setattr(os, "environ", os.environ.copy())
 
 
-@pytest.mark.parametrize("flags", [[], ["--lnc", "1"], ["--target", "inf2"]])
+@pytest.mark.parametrize("flags", [[], ["--lnc", "1"], ["--target", "inf2"], ["--target", "trn3", "--lnc", "1"]])
 def test_the_simulator_passes(flags, tmp_path):
     outcome = ranvier("selftest", "--output", tmp_path / "report.txt", *flags)
     assert (outcome.status, ", 0 failed" in outcome.out) == (0, True), outcome.out
