@@ -241,11 +241,10 @@ class TestTheChip:
         for options in (flags.parse(None).options, ranvier.compile(DIGITS / "model.pb").options):
             assert (options.target, options.lnc) == expected
 
-    @pytest.mark.parametrize(("chip", "override"), [("Trainium3", ""), ("Trainium2", "gen4"), ("Trainium2", "trn")])
-    def test_a_chip_that_ranvier_does_not_know_is_not_taken_for_another(self, install_chip, chip, override):
-        install_chip(chip)
-        os.environ["NEURON_PLATFORM_TARGET_OVERRIDE"] = override
-        with pytest.raises(InputError, match=r"trn3 is not a target|OVERRIDE must be"):
+    def test_a_chip_that_ranvier_does_not_know_is_not_taken_for_another(self, install_chip):
+        install_chip("Trainium2")
+        os.environ["NEURON_PLATFORM_TARGET_OVERRIDE"] = "trn"
+        with pytest.raises(InputError, match="OVERRIDE must be"):
             flags.parse(None)
 
     def test_a_package_for_another_is_refused_before_the_runtime_starts(self, nrt):

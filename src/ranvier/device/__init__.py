@@ -14,7 +14,7 @@ DEVICES = ("sim", "neuron")
 ADAPTERS = {"neuron": "Neuron", "torch_xla": "TorchXla", "torch": "Torch", "jax": "Jax", "numpy": "NumPy"}
 """The values of RANVIER_ADAPTER, and the class of each."""
 
-_CORES_OF_A_CHIP = {"trn1": 2, "trn2": 8}
+_CORES_OF_A_CHIP = {"trn1": 2, "trn2": 8, "trn3": 8}
 
 
 def choose(device: str | None = None) -> str:
