@@ -221,6 +221,7 @@ def test_a_stated_bound_is_used_and_checked():
 def test_sizes_that_must_agree_are_checked():
     examples = [(torch.tensor(x),) for x in ([1.0, -2, 3, -4], [1.0, 2, -3, -4], [1.0, 2, 0, 0])]
     compare(lambda x: x[x > 0] + x[x < 0], examples)
+    compare(lambda x: x[:2] + x[x < 0], examples)
 
 
 def test_a_package_trims_its_outputs_also_when_saved(tmp_path):

@@ -109,8 +109,20 @@ def parting_two_views(self, x):
     return self.cache + self.row
 
 
+def parting_a_view_from_its_unused_base(self, x):
+    self.row = self.row + x
+    return x
+
+
 @pytest.mark.parametrize(
-    ("step", "name"), [(counting, "calls"), (growing, "cache"), (appending, "history"), (parting_two_views, "row")]
+    ("step", "name"),
+    [
+        (parting_a_view_from_its_unused_base, "row"),
+        (counting, "calls"),
+        (growing, "cache"),
+        (appending, "history"),
+        (parting_two_views, "row"),
+    ],
 )
 def test_another_effect_is_refused_with_its_line_and_name(step, name):
     model = Holder(step)

@@ -150,7 +150,7 @@ torch.where({x} {compare} {small})[0]
 
 CONTROL = """
 cond({x}.sum() > 0, lambda t: t + 1, lambda t: t * {number}, ({x},))
-while_loop(lambda n, t: n < {i}.sum() % 3, lambda n, t: (n + 1, t.maximum({same}) * 2), (torch.tensor(0), {x}))[1]
+while_loop(lambda n, t: n < ({x} > 0).sum() % 3, lambda n, t: (n + 1, t.roll(1) * {same}), (torch.tensor(0), {x}))[1]
 scan(lambda total, row: (total + row, total * 2), {x}[0].clone(), {x})[{bit}]
 torch.vmap(lambda t: t.flip(0) + t.sum(), in_dims={d})({x})
 torch.func.grad(lambda t: (t * t * {same}).sum())({f})

@@ -36,7 +36,9 @@ def _overridden() -> str | None:
         return None
     target = _GENERATIONS.get(asked, asked)
     if target not in TARGETS and target not in CHIP_NAMES.values():
-        raise UsageError("bad-option", f"{TARGET_VARIABLE} must be {', '.join(TARGETS)}, gen2, gen3 or gen4, not {asked!r}.")
+        raise UsageError(
+            "bad-option", f"{TARGET_VARIABLE} must be {', '.join(TARGETS)}, gen2, gen3 or gen4, not {asked!r}."
+        )
     return target
 
 

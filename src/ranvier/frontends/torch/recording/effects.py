@@ -10,7 +10,7 @@ from torch import Tensor, fx
 
 from ranvier.frontends.torch.recording.cells import Cell, View
 from ranvier.frontends.torch.recording.geometry import Geometry
-from ranvier.frontends.torch.recording.held import Held, is_plain, overlap
+from ranvier.frontends.torch.recording.held import Held, is_plain, memory_of, overlap
 from ranvier.frontends.torch.recording.recorder import Recorder
 from ranvier.frontends.torch.recording.refusals import Refusal, effect
 from ranvier.frontends.torch.recording.snapshot import ABSENT, Change, Holder, Scope, Snapshot, is_same, members_of
@@ -138,6 +138,9 @@ def _other_names(recorder: Recorder, snapshot: Snapshot, old: Tensor, rebindings
         places = [(x, key) for x in snapshot.places.get(id(old), ()) for key, y in x.read().items() if y is old]
         if kept := [holder.name(key) for holder, key in places if holder.scope is Scope.MODEL or holder in changed]:
             return kept
+    whole = recorder.held.by_cell[recorder.held.original(old).cell]
+    if memory_of(whole.tensor) != memory_of(old):
+        return [whole.name]
     used = (x for x in recorder.held.used() if x is not old and id(x) not in recorder.held.assigned)
     return [recorder.held.name_of(x) for x in used if overlap(old, x)]
 

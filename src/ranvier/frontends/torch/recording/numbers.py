@@ -141,8 +141,13 @@ class Numbers:
         """Notes the sizes of `result` that are new."""
         for axis, number in enumerate(result.meta["val"].shape):
             if isinstance(number, torch.SymInt) and number.node.expr.is_Symbol and number.node.expr not in self._makers:
-                self._makers[number.node.expr] = partial(self._tape.call, aten.sym_size.int, [result, axis], {}, number)
+                self._makers[number.node.expr] = partial(self._size, result, axis, number)
                 self.deciders[number.node.expr] = result
+
+    def _size(self, result: fx.Node, axis: int, number: torch.SymInt) -> fx.Node:
+        node = self._tape.call(aten.sym_size.int, [result, axis], {}, number)
+        node.meta["dynamic"] = True  # Also once it is asserted to be a constant, since that must be checked.
+        return node
 
     def node(self, number: Any) -> Any:
         """The node for a symbolic number, or a plain number if it has no symbols left."""

@@ -10,7 +10,7 @@ from ranvier.frontends.torch.sources import Place, place_of
 
 NEEDS_VALUES = (GuardOnDataDependentSymNode, DataDependentOutputException, DynamicOutputShapeException)
 """How PyTorch says that it cannot go on without a tensor's values."""
-_ABOUT_A_SYMBOL = re.compile(r"data-dependent|\(u\d+\)|SymInt|symbolic sizes|data is not allocated")
+_ABOUT_A_SYMBOL = re.compile(r"data-dependent|\bu\d{7}\b|SymInt|symbolic sizes|data is not allocated")
 
 
 class Refusal(UnsupportedError):
