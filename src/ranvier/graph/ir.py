@@ -146,6 +146,8 @@ class Model:
     """A parameter, uint32 of `SEED_SHAPE`, that the caller never sees. The host draws fresh bits for each run."""
     lengths: tuple[tuple[int, int], ...] = ()
     """Each output and axis that is padded at its end. Their true lengths are one int32 output, before any status."""
+    output_names: tuple[str, ...] = ()
+    """What the source calls its outputs, if it names them all."""
     complex_inputs: frozenset[int] = frozenset()
     complex_outputs: frozenset[int] = frozenset()
     """Those that are complex to the caller. The graph has their real and imaginary parts along a last axis."""
