@@ -2,24 +2,19 @@
 
 import sys
 
-import torch
 from PIL import Image
 from sklearn.datasets import load_sample_image
-from transformers import AutoImageProcessor, AutoModelForImageClassification
+from transformers import pipeline
 
-import ranvier.torch
+import ranvier.transformers
 
 NAME = "microsoft/resnet-50"
 
-photo = Image.open(sys.argv[1]).convert("RGB") if sys.argv[1:] else Image.fromarray(load_sample_image("flower.jpg"))
-model = AutoModelForImageClassification.from_pretrained(NAME).eval()
-pixels = AutoImageProcessor.from_pretrained(NAME)(photo, return_tensors="pt").pixel_values
+photo = Image.open(sys.argv[1]) if sys.argv[1:] else Image.fromarray(load_sample_image("flower.jpg"))
+classify = pipeline("image-classification", ranvier.transformers.load(NAME), image_processor=NAME)
+guesses = classify(photo, top_k=3)
 
-traced = ranvier.torch.trace(model, pixels)
-logits = traced(pixels).logits
-
-for score, index in zip(*logits[0].softmax(-1).topk(3), strict=True):
-    print(f"{score:6.1%} {traced.config.id2label[int(index)]}")
-with torch.no_grad():
-    torch.testing.assert_close(logits, model(pixels).logits, rtol=0, atol=1e-3 * float(logits.abs().max()))
+for guess, eager in zip(guesses, pipeline("image-classification", NAME)(photo, top_k=3), strict=True):
+    print(f"{guess['score']:6.1%} {guess['label']}")
+    assert guess["label"] == eager["label"] and abs(guess["score"] - eager["score"]) < 1e-3
 print("Eager PyTorch agrees.")

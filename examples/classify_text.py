@@ -2,23 +2,18 @@
 
 import sys
 
-import torch
-from transformers import AutoModelForSequenceClassification, AutoTokenizer
+from transformers import pipeline
 
-import ranvier.torch
+import ranvier.transformers
 
 NAME = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 
 sentences = sys.argv[1:] or ["It compiled on the first try.", "I waited all night, and it crashed."]
-model = AutoModelForSequenceClassification.from_pretrained(NAME).eval()
-tokens = AutoTokenizer.from_pretrained(NAME)(sentences, padding=True, truncation=True, return_tensors="pt")
-inputs = {"input_ids": tokens.input_ids, "attention_mask": tokens.attention_mask}
+classify = pipeline("text-classification", ranvier.transformers.load(NAME), tokenizer=NAME)
+guesses = classify(sentences, truncation=True)
 
-traced = ranvier.torch.trace(model, example_kwargs=inputs)
-logits = traced(**inputs).logits
-
-for sentence, scores in zip(sentences, logits.softmax(-1), strict=True):
-    print(f"{traced.config.id2label[int(scores.argmax())]} ({scores.max():.1%}): {sentence}")
-with torch.no_grad():
-    torch.testing.assert_close(logits, model(**inputs).logits, rtol=0, atol=1e-3 * float(logits.abs().max()))
+expected = pipeline("text-classification", NAME)(sentences, truncation=True)
+for sentence, guess, eager in zip(sentences, guesses, expected, strict=True):
+    print(f"{guess['label']} ({guess['score']:.1%}): {sentence}")
+    assert guess["label"] == eager["label"] and abs(guess["score"] - eager["score"]) < 1e-3
 print("Eager PyTorch agrees.")

@@ -1,13 +1,12 @@
 """Encoders, models of images and sound, and encoder-decoders, against eager PyTorch."""
 
-import numpy as np
 import pytest
 import torch
 import transformers
-from transformers import AutoModel, AutoModelForSeq2SeqLM, AutoProcessor, AutoTokenizer, pipeline
+from transformers import AutoModel, AutoModelForSeq2SeqLM, AutoTokenizer, pipeline
 
 from ranvier.transformers import encoder, load
-from tests.transformers.support import assert_close, assert_generates_alike, prompts, tiny
+from tests.transformers.support import SIZES, assert_close, assert_generates_alike, prompts, tiny
 
 
 @pytest.fixture(autouse=True)
@@ -48,6 +47,23 @@ def test_any_batch_and_length_takes_a_bucket(tmp_path):
 def test_a_model_that_padding_would_change_is_not_padded(kind, sizes):
     model = tiny(kind, AutoModel, num_hidden_layers=1, **sizes)
     assert_same_outputs(load(model), model, {"input_ids": prompts(5)["input_ids"]})
+
+
+@pytest.mark.slow
+def test_a_loss_is_of_the_whole_batch():
+    model = tiny("bert", transformers.AutoModelForSequenceClassification, num_hidden_layers=1)
+    assert_same_outputs(load(model), model, prompts(5, 3, side="right") | {"labels": torch.tensor([0, 1])})
+
+
+@pytest.mark.slow
+def test_one_tower_of_a_model_with_few_positions_is_padded():
+    vision = {"image_size": 8, "patch_size": 4, "hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    text = SIZES | {"max_position_embeddings": 12, "eos_token_id": 2}
+    model = transformers.CLIPModel(transformers.CLIPConfig(text_config=text, vision_config=vision)).eval()
+    compiled = load(model)
+    for lengths in (5, 3), (9,):
+        assert_same_outputs(compiled.get_text_features, model.get_text_features, prompts(*lengths, side="right"))
+    assert len(compiled.packages) == 1
 
 
 @pytest.mark.slow
@@ -112,26 +128,32 @@ def test_flan_t5_translates():
     assert_generates_alike(load(name, max_length=32), AutoModelForSeq2SeqLM.from_pretrained(name), inputs)
 
 
-@pytest.mark.slow
-def test_whisper_transcribes():
-    name, seconds = "openai/whisper-tiny", np.arange(32_000, dtype=np.float32) / 16_000
-    sound, processor = np.sin(2 * np.pi * (200 + 100 * seconds) * seconds), AutoProcessor.from_pretrained(name)
-    parts = {"tokenizer": processor.tokenizer, "feature_extractor": processor.feature_extractor}
-    options = {"max_new_tokens": 4, "num_beams": 1}
-    found, expected = (
-        pipeline("automatic-speech-recognition", model, **parts)(sound, generate_kwargs=options)
-        for model in (load(name, max_length=32), transformers.WhisperForConditionalGeneration.from_pretrained(name))
-    )
-    assert found == expected and found["text"]
+def timm_names():
+    names = {}
+    for kind, short, place in ("convolution", "conv", 0), ("normalization", "bn", 1):
+        names[rf"model\.{short}1\."] = f"model.embedder.embedder.{kind}."
+        for stage in range(4):
+            old, new = rf"layer{stage + 1}\.(\d+)\.", rf"encoder.stages.{stage}.layers.\1."
+            names |= {rf"{old}{short}{index + 1}\.": f"{new}layer.{index}.{kind}." for index in range(3)}
+            names[rf"{old}downsample\.{place}\."] = f"{new}shortcut.{kind}."
+    return names
 
 
 @pytest.mark.slow
 def test_detr_finds_objects():
     name = "facebook/detr-resnet-50"
+    # The checkpoint's backbone is timm's ResNet, which transformers' own equals but for the names.
+    backbone = transformers.ResNetConfig(out_features=["stage1", "stage2", "stage3", "stage4"])
+    config = transformers.DetrConfig.from_pretrained(name)
+    config.backbone_config = backbone
+    model, report = transformers.DetrForObjectDetection.from_pretrained(
+        name, config=config, key_mapping=timm_names(), output_loading_info=True
+    )
+    assert not report["missing_keys"]
     processor = transformers.AutoImageProcessor.from_pretrained(name, size={"shortest_edge": 256, "longest_edge": 400})
     found, expected = (
-        pipeline("object-detection", model, image_processor=processor)(photo(), threshold=0.1)
-        for model in (load(name), transformers.DetrForObjectDetection.from_pretrained(name))
+        pipeline("object-detection", each, image_processor=processor)(photo(), threshold=0.1)
+        for each in (load(model), model)
     )
     assert found and [x["label"] for x in found] == [x["label"] for x in expected]
     assert [x["score"] for x in found] == pytest.approx([x["score"] for x in expected], abs=1e-3)

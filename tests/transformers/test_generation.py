@@ -35,7 +35,7 @@ DELTA = {f"linear_{part}_head_dim": 8 for part in ("key", "value")} | {
     "linear_num_value_heads": 2,
 }
 RECURRENT = {
-    "mamba": {"state_size": 4},
+    "mamba2": {"state_size": 4, "num_heads": 8, "head_dim": 8, "n_groups": 1, "chunk_size": 4},
     "lfm2": {"layer_types": ["conv", "full_attention"], "num_key_value_heads": 2},
     "qwen3_5_text": GROUPED | DELTA | {"layer_types": ["linear_attention", "full_attention"], "head_dim": 32},
 }
@@ -125,12 +125,15 @@ def test_what_does_not_fit_is_refused(llama):
         compiled.lm_head(torch.zeros(32))
     with pytest.raises(RuntimeError, match=r"compiled for torch\.float32"):
         compiled.half()
+    for lose_the_weights in CompiledModel.state_dict, copy.deepcopy:
+        with pytest.raises(ranvier.InputError, match="Use save_pretrained"):
+            lose_the_weights(compiled)
     assert_generates_alike(compiled, model, prompts(2), max_new_tokens=2)
 
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({}, "needs a max_length"), ({"max_length": 0}, "positive integer"), ({"max_length": 17}, "fewer positions")],
+    [({}, "needs a max_length"), ({"max_length": 0}, "positive integer"), ({"max_length": 17}, "has 16 positions")],
 )
 def test_bad_options(options, message):
     with pytest.raises(ValueError, match=message):
@@ -159,6 +162,29 @@ def test_recurrent_families(kind, tmp_path):
     assert_generates_alike(compiled, model, prompts(3), num_beams=2)
     with pytest.raises(ValueError, match="padded on the left"):
         compiled(**prompts(3, 1))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "sizes", "drawback"),
+    [
+        ("mamba", {"state_size": 4}, "one token at a time"),
+        # Its window is longer than the tokens that are tried, and lies at the end of whatever cache it is given.
+        ("gpt_neo", {"attention_types": [[["global", "local"], 1]], "window_size": 12}, "whole sequence again"),
+    ],
+)
+def test_a_model_that_chunks_would_change_goes_a_slower_way(kind, sizes, drawback, tmp_path):
+    model = tiny(kind, **sizes)
+    with pytest.warns(ranvier.Notice, match=drawback):
+        load(model, max_length=24, batch_size=2).save_pretrained(tmp_path)
+    assert_generates_alike(load(tmp_path), model, prompts(11, 2))
+
+
+def test_a_model_that_sees_later_tokens_is_refused():
+    model = tiny("llama", **GROUPED)
+    model.model.norm.register_forward_hook(lambda layer, inputs, states: states + states.mean(1, keepdim=True))
+    with pytest.raises(ranvier.UnsupportedError, match="its logits change"):
+        load(model, max_length=8)
 
 
 @pytest.mark.slow

@@ -15,11 +15,13 @@ import torch
 from torch import Tensor
 
 from ranvier.errors import notify
-from ranvier.torch import TracedModule
 from ranvier.torch.errors import InputValueError
 from ranvier.transformers import ranks
 from ranvier.transformers.common import lengthened
 from ranvier.transformers.steps import STATE
+
+Calls = dict[str, tuple[str, tuple[Any, ...]]]
+"""For each entry point, the method of the steps and its example inputs."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,7 +36,6 @@ class Sizes:
     masks_source: bool
     counts_padding: bool
     """Whether padding takes up positions, when the model is given none."""
-    is_recurrent: bool
     ranks: int
 
     @property
@@ -79,10 +80,22 @@ def default_positions(mask: Tensor, counts_padding: bool) -> Tensor:
 
 
 class Decoder:
-    def __init__(self, steps: TracedModule, sizes: Sizes) -> None:
+    kind = "keys"
+    """What it caches, as a saved folder names it."""
+
+    def __init__(self, steps: Any, sizes: Sizes) -> None:
+        """`steps` has a method for each of `calls`."""
         self.steps, self.sizes = steps, sizes
         self._cached: Rows | None = None
         self._lock = threading.Lock()
+
+    @staticmethod
+    def calls(sizes: Sizes, rows: Rows) -> Calls:
+        calls = {f"prefill_{width}": ("prefill", rows.prefill_inputs(1, width)) for width in sizes.buckets}
+        calls |= {f"decode_{span}": ("extend", rows.extend_inputs(1, 2, 1, span)) for span in sizes.spans}
+        if sizes.can_extend:
+            calls["extend"] = "extend", rows.extend_inputs(0, 2, sizes.buckets[0], sizes.max_length)
+        return calls
 
     def logits(self, rows: Rows, seen: int, keep: int) -> Tensor:
         """Of the last `keep` columns. The first `seen` columns were in an earlier request."""

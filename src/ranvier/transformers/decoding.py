@@ -1,100 +1,136 @@
 """Chooses the entry points of a generating model, and compiles them."""
 
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
 
 import torch
 from transformers import DynamicCache, PreTrainedModel
 from transformers.cache_utils import DummyLayer, DynamicLayer, DynamicSlidingWindowLayer
 
-from ranvier.errors import Error, UnsupportedError
+from ranvier.errors import UnsupportedError, notify
 from ranvier.torch import Example, trace_module
+from ranvier.torch.errors import InputValueError
 from ranvier.transformers import recurrent, trial
 from ranvier.transformers.common import Flags, InFloat32, moved_to
 from ranvier.transformers.decoder import Decoder, Rows, Sizes
 from ranvier.transformers.recurrent import RecurrentDecoder, RecurrentSteps
 from ranvier.transformers.steps import Steps
-from ranvier.transformers.trial import TRIAL_LENGTH, refusal
+from ranvier.transformers.trial import TRIAL_LENGTH, Unfit
+from ranvier.transformers.uncached import UncachedDecoder, UncachedSteps
 
+DECODERS = {each.kind: each for each in (Decoder, RecurrentDecoder, UncachedDecoder)}
 CHUNK = 256
 """With fewer tokens, a step waits for its weights and takes hardly less time."""
 _GROWTH = (1, 4, 16)
 _SPANS = (1024, 4096, 16384)
 _KEYS_AND_VALUES = {DynamicLayer, DynamicSlidingWindowLayer, DummyLayer}
 
-Calls = dict[str, tuple[str, tuple[Any, ...]]]
-"""For each entry point, the method of the steps and its example inputs."""
+
+class _Way(NamedTuple):
+    decoder: type[Decoder]
+    make_steps: Callable[[], Steps]
+    buckets: Sequence[int]
+    trial_buckets: Sequence[int]
+    drawback: str = ""
 
 
 def compile_decoder(model: PreTrainedModel, max_length: int, batch_size: int, ranks: int, flags: Flags) -> Decoder:
+    _check_length(model, max_length)
     _check_rotations(model, max_length)
     source_shape = _source_shape(model, max_length) if model.config.is_encoder_decoder else None
     masks_source = source_shape is not None and model.get_encoder().main_input_name == "input_ids"
-    rows, counts_padding = trial.trial_rows(model, source_shape, masks_source), True
-    try:
-        steps = _shaped_steps(model, rows, max_length, source_shape)
-        if model.device.type != "meta":
-            with InFloat32():
-                counts_padding = trial.try_out(_shaped_steps(model, rows, TRIAL_LENGTH, source_shape), rows)
-            trial.check_last_position(steps, rows, max_length)
-    except (Error, MemoryError):
-        raise
-    except Exception as error:
-        raise refusal(model, f"it fails with a cache of fixed size ({type(error).__name__}: {error})") from error
-    steps.resize(batch_size)
-
-    is_recurrent = isinstance(steps, RecurrentSteps)
-    widths = recurrent.WIDTHS if is_recurrent else [CHUNK * factor for factor in _GROWTH]
+    rows = trial.trial_rows(model, source_shape, masks_source)
     sizes = Sizes(
         max_length=max_length,
-        batch_size=batch_size,
-        buckets=[width for width in widths if width <= max_length] or [max_length],
-        spans=[*(span for span in _SPANS if 2 * span <= max_length), max_length] if steps.has_keys else [0],
+        batch_size=1,
+        buckets=[],
+        spans=[*(span for span in _SPANS if 2 * span <= max_length), max_length],
         source_length=source_shape and source_shape[0],
         masks_source=masks_source,
-        counts_padding=counts_padding,
-        is_recurrent=is_recurrent,
+        counts_padding=True,
         ranks=ranks,
     )
-    rows = rows.map(lambda part: part[[0] * batch_size])
-    calls = _recurrent_calls(sizes, rows) if is_recurrent else _calls(sizes, rows)
-    if batch_size > 1:
+    decoder, steps, sizes = _choose(model, _ways(model, rows, max_length, source_shape), sizes, rows)
+    sizes = replace(sizes, batch_size=batch_size)
+    steps.resize(batch_size)
+    calls = decoder.calls(sizes, rows.map(lambda part: part[[0] * batch_size]))
+    if batch_size > 1 and decoder is not UncachedDecoder:
         calls["reorder"] = "reorder", (torch.arange(batch_size),)
     examples = {name: Example(method, *moved_to(model.device, inputs)) for name, (method, inputs) in calls.items()}
-    return (RecurrentDecoder if is_recurrent else Decoder)(trace_module(steps, examples, compiler_args=flags), sizes)
+    return decoder(trace_module(steps, examples, compiler_args=flags), sizes)
 
 
-def _calls(sizes: Sizes, rows: Rows) -> Calls:
-    calls = {f"prefill_{width}": ("prefill", rows.prefill_inputs(1, width)) for width in sizes.buckets}
-    calls |= {f"decode_{span}": ("extend", rows.extend_inputs(1, 2, 1, span)) for span in sizes.spans}
-    if sizes.can_extend:
-        calls["extend"] = "extend", rows.extend_inputs(0, 2, sizes.buckets[0], sizes.max_length)
-    return calls
-
-
-def _recurrent_calls(sizes: Sizes, rows: Rows) -> Calls:
-    calls = {f"decode_{span}": ("extend", recurrent.inputs_for(rows, 1, 2, 1, span)) for span in sizes.spans}
-    for width in sizes.buckets:
-        calls[f"extend_{width}"] = "extend", recurrent.inputs_for(rows, 0, 2, width, sizes.spans[-1])
-    return calls | {"clear": ("clear", ())}
-
-
-def _shaped_steps(model: PreTrainedModel, rows: Rows, length: int, source_shape: tuple[int, int] | None) -> Steps:
-    """Runs the model on two tokens, which tells the shape of all that it caches."""
-    cache = DynamicCache(config=model.config)
-    kinds = {type(layer) for layer in cache.layers} - _KEYS_AND_VALUES
-    if others := sorted(kind.__name__ for kind in (kinds if source_shape else kinds - recurrent.LAYERS)):
-        raise refusal(model, f"its cache holds more than keys, values and recurrent state ({', '.join(others)})")
+def _ways(model: PreTrainedModel, rows: Rows, length: int, source_shape: tuple[int, int] | None) -> Iterator[_Way]:
+    """From the quickest."""
+    layers = DynamicCache(config=model.config).layers
+    others = {type(layer) for layer in layers} - _KEYS_AND_VALUES
+    buckets = [CHUNK * factor for factor in _GROWTH if CHUNK * factor <= length] or [length]
     tokens, positions, _, last, source, _ = moved_to(model.device, rows.prefill_inputs(2, 2))
-    steps: Steps
-    if kinds:
-        model(input_ids=tokens, cache=cache, use_cache=True)
-        steps = RecurrentSteps(model, cache, length)
-    else:
-        steps = Steps(model, len(cache.layers), length, source_shape)
+
+    # A run on two tokens tells the shape of all that the model caches.
+    def with_keys() -> Steps:
+        if others:
+            raise Unfit(f"its cache has a {min(kind.__name__ for kind in others)}")
+        steps = Steps(model, len(layers), length, source_shape)
         steps.prefill(tokens, positions, None, last, source)
-    if not list(steps.cache.buffers()):
-        raise refusal(model, "it keeps nothing in the cache that it is given")
-    return steps
+        if not steps.has_keys:
+            raise Unfit("it keeps nothing in the cache that it is given")
+        return steps
+
+    def with_state() -> Steps:
+        model(input_ids=tokens, cache=(cache := DynamicCache(config=model.config)), use_cache=True)
+        return RecurrentSteps(model, cache, length)
+
+    if others and others <= recurrent.LAYERS and not source_shape:
+        yield _Way(RecurrentDecoder, with_state, [width for width in recurrent.WIDTHS if width <= length], [3])
+        yield _Way(RecurrentDecoder, with_state, [], [], "a prompt runs one token at a time")
+    else:
+        yield _Way(Decoder, with_keys, buckets, [4])
+    uncached = partial(UncachedSteps, model, 0, length, source_shape)
+    drawback = "each new token runs its whole sequence again"
+    yield _Way(UncachedDecoder, uncached, sorted({*buckets, length}), [4, TRIAL_LENGTH], drawback)
+
+
+def _choose(
+    model: PreTrainedModel, ways: Iterator[_Way], sizes: Sizes, rows: Rows
+) -> tuple[type[Decoder], Steps, Sizes]:
+    """The first way that gives the model's own logits. On the meta device, the first that runs."""
+    causes: list[str] = []
+    for way in ways:
+        try:
+            steps = way.make_steps()
+            chosen = replace(sizes, buckets=list(way.buckets), spans=sizes.spans if steps.has_keys else [0])
+            if model.device.type != "meta":
+                # Over the whole cache, since some models place their window by its length.
+                tried = replace(chosen, buckets=list(way.trial_buckets), spans=chosen.spans[-1:])
+                with InFloat32():
+                    chosen = replace(chosen, counts_padding=trial.try_out(way.decoder, way.make_steps(), tried, rows))
+        except MemoryError:
+            raise
+        except Exception as error:  # Whatever a model raises, it means that this way is not for it.
+            failure = f"it fails with tensors of fixed size ({type(error).__name__}: {error})"
+            causes.append(str(error) if isinstance(error, Unfit) else failure)
+            continue
+        if way.drawback:
+            notify(f"{type(model).__name__} is slow, as {way.drawback}. That is because {causes[0]}.")
+        return way.decoder, steps, chosen
+    raise _refusal(model, causes[-1])
+
+
+def _refusal(model: PreTrainedModel, cause: str) -> UnsupportedError:
+    advice = "ranvier.torch.trace can still compile a call with use_cache=False."
+    return UnsupportedError("unsupported-model", f"{type(model).__name__} cannot generate, because {cause}. {advice}")
+
+
+def _check_length(model: PreTrainedModel, max_length: int) -> None:
+    """Too few positions would otherwise show only in the middle of a long answer."""
+    config = model.config.get_text_config(decoder=True)
+    limit = getattr(config, "max_target_positions", None) or getattr(config, "max_position_embeddings", None)
+    if limit and 0 < limit < max_length and not getattr(config, "rope_parameters", None):  # Rotations have no end.
+        problem = f"{type(model).__name__} has {limit} positions, which is fewer than max_length={max_length}"
+        raise InputValueError("bad-option", f"{problem}. Load it with a smaller one.")
 
 
 def _check_rotations(model: PreTrainedModel, max_length: int) -> None:
@@ -121,4 +157,4 @@ def _source_shape(model: PreTrainedModel, max_length: int) -> tuple[int, int]:
         return length, width
     if length := getattr(config, "max_source_positions", None):
         return length, config.hidden_size
-    raise refusal(model, f"its config does not fix the length of its {kind}")
+    raise _refusal(model, f"its config does not fix the length of its {kind}")

@@ -103,7 +103,8 @@ class Encoder:
         while width < length:
             yield width
             width *= 2
-        yield min(width, self.max_length or width)
+        positions = getattr(self.model.config.get_text_config(), "max_position_embeddings", None) or width
+        yield min(width, self.max_length or width, max(positions, length))
 
     def _width(self, length: int) -> int:
         return max(self._buckets(length))
@@ -140,10 +141,10 @@ class Encoder:
         if not is_meta and len({x.shape[:1] for x in pytree.tree_leaves(arguments) if isinstance(x, Tensor)}) == 1:
             example = pytree.tree_map_only(Tensor, self._one_batch, arguments)
             candidate = trace(function, example_kwargs=example, compiler_args=self.flags)
-            try:
-                traced, key = dynamic_batch(candidate), _key(label, arguments, any_batch=True)
-            except InputError:  # Its rows affect each other.
-                traced = candidate if _key(label, example) == key else None
+            if _takes_any_batch(candidate):
+                traced, key = candidate, _key(label, arguments, any_batch=True)
+            elif _key(label, example) == key:
+                traced = candidate
         if traced is None:
             traced = trace(function, example_kwargs=arguments, compiler_args=self.flags)
         self.shapes[key] = Shape(traced, axes)
@@ -179,6 +180,15 @@ class Encoder:
                 return None
             token_axes.append(axes)
         return token_axes
+
+
+def _takes_any_batch(traced: TracedModule) -> bool:
+    """Lets it, unless its rows affect each other or an output, such as a loss, is of all of them."""
+    try:
+        dynamic_batch(traced)
+    except InputError:
+        return False
+    return None not in runtime_of(traced).batching.axes
 
 
 def _has_text(arguments: Arguments) -> bool:

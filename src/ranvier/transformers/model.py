@@ -56,6 +56,12 @@ class CompiledModel:
             raise InputRuntimeError("on-device", f"{problem}. Convert the original, and load that.")
         return self
 
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        raise InputRuntimeError("on-device", "the weights are packed. Use save_pretrained, or the original model.")
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        raise InputTypeError("on-device", "a compiled model cannot be pickled or copied. Use save_pretrained.")
+
     def _load_from_state_dict(self, *args: Any) -> None:
         raise InputRuntimeError("on-device", "the weights are packed. Change the original's, and load it again.")
 

@@ -17,11 +17,11 @@ from transformers.cache_utils import (
 
 from ranvier.torch.errors import InputValueError
 from ranvier.transformers.common import lengthened
-from ranvier.transformers.decoder import Decoder, Rows
+from ranvier.transformers.decoder import Calls, Decoder, Rows, Sizes
 from ranvier.transformers.steps import Layer, Steps, Store
 
 WIDTHS = (2, 8, 64)
-"""A model ignores the mask of a single token. With a width of 2, only a prompt's last token can be left single."""
+"""Most models ignore the mask of a single token. With a width of 2, only a prompt's last token can be left single."""
 LAYERS = {LinearAttentionLayer, LinearAttentionAndFullAttentionLayer, LinearAttentionAndSlidingWindowAttentionLayer}
 
 
@@ -53,7 +53,7 @@ class _RecurrentLayer(Layer, LinearAttentionLayer):  # type: ignore[misc]
 
 
 class RecurrentSteps(Steps):
-    """Its `extend` takes the mask of `inputs_for`. `example` is a cache that the model has filled."""
+    """Its `extend` takes the mask of `_inputs_for`. `example` is a cache that the model has filled."""
 
     def __init__(self, model: PreTrainedModel, example: DynamicCache, length: int) -> None:
         super().__init__(model, len(example.layers), length, None)
@@ -75,13 +75,24 @@ class RecurrentSteps(Steps):
         ]
 
 
-def inputs_for(rows: Rows, start: int, end: int, width: int, span: int) -> tuple[Any, ...]:
+def _inputs_for(rows: Rows, start: int, end: int, width: int, span: int) -> tuple[Any, ...]:
     """Attention reads a mask from its start, and a recurrent layer from its end, so the new tokens' comes twice."""
     tokens, positions, mask, *rest = rows.extend_inputs(start, end, width, max(span, end))
     return tokens, positions, torch.cat([mask[:, :span], lengthened(rows.mask[:, start:end], width, 1)], 1), *rest
 
 
 class RecurrentDecoder(Decoder):
+    """With no buckets, it takes a prompt one token at a time."""
+
+    kind = "recurrent"
+
+    @staticmethod
+    def calls(sizes: Sizes, rows: Rows) -> Calls:
+        calls = {f"decode_{span}": ("extend", _inputs_for(rows, 1, 2, 1, span)) for span in sizes.spans}
+        for width in sizes.buckets:
+            calls[f"extend_{width}"] = "extend", _inputs_for(rows, 0, 2, width, sizes.spans[-1])
+        return calls | {"clear": ("clear", ())}
+
     def _can_resume(self, cached: Rows, seen: int) -> bool:
         return seen == cached.tokens.shape[1]
 
@@ -92,10 +103,10 @@ class RecurrentDecoder(Decoder):
         end = done + width
         if width > 1:
             name, span = f"extend_{width}", self.sizes.spans[-1]
-        elif ((rows.mask[:, done] == 0) & rows.mask[:, end:].any(1)).any():
+        elif self.sizes.buckets and ((rows.mask[:, done] == 0) & rows.mask[:, end:].any(1)).any():
             problem = "a recurrent model gives only the last logits of a row that is padded on the left"
             raise InputValueError("wrong-inputs", f"{problem}. Pass logits_to_keep=1, or pad on the right.")
         else:
             span = self.sizes.span_for(end)
             name = f"decode_{span}"
-        return end, getattr(self.steps, name)(*inputs_for(rows, done, end, width, span))
+        return end, getattr(self.steps, name)(*_inputs_for(rows, done, end, width, span))

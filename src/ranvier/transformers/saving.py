@@ -22,8 +22,8 @@ from ranvier.errors import InputError
 from ranvier.transformers import ranks
 from ranvier.transformers.common import Flags
 from ranvier.transformers.decoder import Decoder, Sizes
+from ranvier.transformers.decoding import DECODERS
 from ranvier.transformers.encoder import Encoder
-from ranvier.transformers.recurrent import RecurrentDecoder
 
 MANIFEST = "ranvier.json"
 _FORMAT = 1
@@ -87,7 +87,7 @@ def _write(model: Any, parts: Parts, folder: Path) -> None:
         # Its own save_pretrained refuses settings that generate() accepts, such as a temperature without sampling.
         model.generation_config.to_json_file(folder / "generation_config.json")
         parts.decoder.save(folder / _DECODER.format(rank=ranks.join(parts.decoder.sizes.ranks)))
-        manifest["decoder"] = asdict(parts.decoder.sizes)
+        manifest |= {"decoder": asdict(parts.decoder.sizes), "caches": parts.decoder.kind}
     if parts.encoder:
         tensors = _tensors_in(parts.encoder.model)
         if any(tensor.is_meta for tensor in tensors.values()):
@@ -113,7 +113,7 @@ def read(folder: Path) -> tuple[Any, Parts]:
 
 def _read(folder: Path, manifest: dict[str, Any]) -> tuple[Any, Parts]:
     config_class = _class_named(manifest["config"], transformers.PreTrainedConfig)
-    config = config_class.from_dict(json.loads(files.read(folder / "config.json")))
+    config = config_class.from_json_file(folder / "config.json")
     config._attn_implementation = manifest["attention"]
     kind = _class_named(manifest["model"], PreTrainedModel)
     skeleton = skeleton_of(kind, config)
@@ -124,7 +124,7 @@ def _read(folder: Path, manifest: dict[str, Any]) -> tuple[Any, Parts]:
         skeleton.generation_config = GenerationConfig.from_pretrained(folder)
         sizes = Sizes(**manifest["decoder"])
         steps = ranvier.torch.load(folder / _DECODER.format(rank=ranks.join(sizes.ranks)))
-        decoder = (RecurrentDecoder if sizes.is_recurrent else Decoder)(steps, sizes)
+        decoder = DECODERS[manifest["caches"]](steps, sizes)
     if "shapes" in manifest:
         model = skeleton_of(kind, config)
         model = model.get_encoder() if decoder else model

@@ -142,9 +142,13 @@ class Steps(nn.Module):
             cache = EncoderDecoderCache(cache, Cache(layers=cross))
             cache.is_updated = dict.fromkeys(range(len(cross)), offset is not None)
         arguments = arguments_for(self.model, tokens, positions, mask, source, source_mask)
+        return self.pick(arguments | {"cache": cache, "use_cache": True}, last)
+
+    def pick(self, arguments: dict[str, Any], last: Tensor | None) -> Tensor:
+        """The logits of column `last`, or of the only one."""
         if last is not None and takes(self.model.forward, "logits_to_keep"):
             arguments["logits_to_keep"] = last
-        logits: Tensor = self.model(**arguments, cache=cache, use_cache=True).logits
+        logits: Tensor = self.model(**arguments).logits
         return logits if last is None or logits.shape[1] == 1 else logits.index_select(1, last)
 
 

@@ -1,23 +1,21 @@
 """Shows in eager PyTorch, before anything is compiled, that the steps give the model's own logits."""
 
+from types import SimpleNamespace
+
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from ranvier.errors import UnsupportedError
-from ranvier.torch.errors import InputValueError
-from ranvier.transformers import recurrent
 from ranvier.transformers.common import agree
-from ranvier.transformers.decoder import Rows, default_positions
+from ranvier.transformers.decoder import Decoder, Rows, Sizes, default_positions
 from ranvier.transformers.steps import Steps, arguments_for
 
 TRIAL_LENGTH = 8
 _TRIAL_SOURCE = 4
 
 
-def refusal(model: PreTrainedModel, cause: str) -> UnsupportedError:
-    advice = "ranvier.torch.trace can still compile a call with use_cache=False."
-    return UnsupportedError("unsupported-model", f"{type(model).__name__} cannot generate, because {cause}. {advice}")
+class Unfit(Exception):
+    """Why some steps cannot stand in for a model."""
 
 
 def trial_rows(model: PreTrainedModel, source_shape: tuple[int, int] | None, masks_source: bool) -> Rows:
@@ -33,9 +31,11 @@ def trial_rows(model: PreTrainedModel, source_shape: tuple[int, int] | None, mas
     return Rows(tokens, default_positions(mask, True), mask, source, source_mask)
 
 
-def try_out(steps: Steps, rows: Rows) -> bool:
-    """Gives `Sizes.counts_padding`."""
+def try_out(kind: type[Decoder], steps: Steps, sizes: Sizes, rows: Rows) -> bool:
+    """Makes three requests, the last of one token. Gives `Sizes.counts_padding`."""
     model = steps.model
+    methods = {name: getattr(steps, method) for name, (method, _) in kind.calls(sizes, rows).items()}
+    decoder = kind(SimpleNamespace(**methods), sizes)
 
     def own_logits(positions: Tensor | None) -> Tensor:
         source = rows.source if rows.source is None or rows.source_mask is None else rows.source[:, :_TRIAL_SOURCE]
@@ -44,36 +44,13 @@ def try_out(steps: Steps, rows: Rows) -> bool:
         return logits
 
     expected = own_logits(rows.positions)
-    if isinstance(steps, recurrent.RecurrentSteps):
-        chunks, span = [(0, 3), (3, 6), (6, 7)], TRIAL_LENGTH if steps.has_keys else 0
-        found = [steps.extend(*recurrent.inputs_for(rows, a, b, b - a, span)) for a, b in chunks]
-    else:
-        found = [
-            steps.prefill(*rows.prefill_inputs(3, 5)),
-            steps.extend(*rows.extend_inputs(3, 6, 4, TRIAL_LENGTH)),
-            steps.extend(*rows.extend_inputs(6, 7, 1, TRIAL_LENGTH - 1)),
-        ]
-    if not all(agree(x[:, 0], expected[:, end - 1]) for x, end in zip(found, (3, 6, 7), strict=True)):
-        cause = (
-            "its logits change with a cache of fixed size: a token sees later ones, or depends on the cache's length"
-        )
-        raise refusal(model, cause)
+    for seen, end in (0, 3), (3, 6), (6, 7):
+        start = Rows(*(x[:, :end] for x in (rows.tokens, rows.positions, rows.mask)), rows.source, rows.source_mask)
+        if not agree(decoder.logits(start, seen, 1)[:, 0], expected[:, end - 1]):
+            raise Unfit("its logits change when its tokens are padded or come in chunks")
     by_default = own_logits(None)[:, 1:]
     if agree(expected[:, 1:], by_default):
         return True
     if agree(own_logits(default_positions(rows.mask, False))[:, 1:], by_default):
         return False
-    raise refusal(model, "it numbers its positions in a way of its own")
-
-
-def check_last_position(steps: Steps, rows: Rows, max_length: int) -> None:
-    """A table of positions that is too short would otherwise show only in the middle of a long answer."""
-    if not steps.has_keys:
-        return
-    last = torch.tensor(max_length - 1)
-    mask = torch.ones(1, max_length + isinstance(steps, recurrent.RecurrentSteps), dtype=torch.long)
-    try:
-        steps.extend(rows.tokens[:, :1], last.view(1, 1), mask, last, None, rows.source_mask)
-    except (IndexError, RuntimeError) as error:
-        problem = f"{type(steps.model).__name__} has fewer positions than max_length={max_length} ({error})"
-        raise InputValueError("bad-option", f"{problem}. Its config gives their number.") from error
+    raise Unfit("it numbers its positions in a way of its own")
