@@ -154,3 +154,16 @@ def test_random_ops_follow_their_distributions_and_the_seed():
     assert not torch.equal(traced(weights)[0], uniform)
     torch.manual_seed(1)
     assert torch.equal(traced(weights)[0], uniform)
+
+
+def test_a_mask_that_layers_share_is_not_stored():
+    def attend(x, valid):
+        places = torch.arange(x.shape[2])
+        mask = (places[:, None] >= places) & valid & (valid.cumsum(0)[:, None] > places // 2)
+        for _ in range(2):
+            x = F.scaled_dot_product_attention(x, x, x, mask)
+        return x
+
+    check(attend, torch.randn(1, 2, 70, 8), torch.arange(70) % 5 < 4)
+    long = ranvier.torch.trace(attend, (torch.empty(1, 1, 4096, 8), torch.ones(4096, dtype=torch.bool)))
+    assert long.package.program.hbm_peak_bytes < 4096**2 // 4

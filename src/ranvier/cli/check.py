@@ -1,7 +1,9 @@
 """`ranvier check`: compiles a model, runs it, and compares with the framework that it came from."""
 
 import argparse
+import itertools
 import math
+import os
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -9,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from ranvier import api, flags
+from ranvier import device as devices
 from ranvier.base import compare
 from ranvier.base.dtypes import Array, DType
 from ranvier.cli import arrays
@@ -18,6 +21,7 @@ from ranvier.debug.divergence.search import Departure, first_misread
 from ranvier.errors import UsageError, notify, printable
 from ranvier.frontends.hlo.oracle import Oracle
 from ranvier.graph.ir import Model
+from ranvier.runtime.package import Package
 from ranvier.runtime.program import Port
 
 
@@ -43,17 +47,21 @@ def run(args: argparse.Namespace) -> int:
     model = api.read_model(args.model)
     package = api.build(model, settings)
     given = arrays.read(args.inputs, package.inputs) if args.inputs else None
-    oracle, inputs, expected = _reference(args.model, package.inputs, given, args.seed)
+    oracle, by_rank, references = _reference(args.model, package.inputs, given, args.seed)
     if package.is_random:
         notify("the model draws random numbers, so the outputs that depend on them cannot match.")
-    actual = list(map(_as_pairs, package.run(*inputs, device=args.device, strict=args.strict, perturb=args.perturb)))
-    expected = list(map(_as_pairs, expected))
+    results = _run(package, by_rank, args)
+    inputs = by_rank[0]
+    actual = [_as_pairs(value) for values in results.values() for value in values]
+    expected = [_as_pairs(value) for rank in results for value in references[rank]]
 
     own = compare.tolerance_for(node.dtype for node in model.graph.nodes)
     tolerance = own if args.tolerance is None else args.tolerance
     errors = [compare.relative_error(*pair) for pair in zip(actual, expected, strict=True)]
-    for port, ours, theirs, error in zip(package.outputs, actual, expected, errors, strict=True):
-        print(printable(f"{port.name}: {port.dtype.value}{list(port.shape)}: {_verdict(ours, theirs, error)}"))
+    places = itertools.product(results, package.outputs)
+    for (rank, port), ours, theirs, error in zip(places, actual, expected, errors, strict=True):
+        name = f"{port.name} of rank {rank}" if len(by_rank) > 1 else port.name
+        print(printable(f"{name}: {port.dtype.value}{list(port.shape)}: {_verdict(ours, theirs, error)}"))
     if lacking := sum(int((~np.isfinite(value)).sum()) for value in expected):
         message = f"{lacking:,} of the reference's values are NaN or infinite, and say little. Give realistic --inputs."
         notify(message)
@@ -66,6 +74,21 @@ def run(args: argparse.Namespace) -> int:
     if ranking := describe_cast_errors(model, settings.options, _arguments(model, inputs)):
         print(ranking)
     return int(worst > tolerance)
+
+
+def _run(package: Package, by_rank: Sequence[Sequence[Array]], args: argparse.Namespace) -> dict[int, list[Array]]:
+    """The outputs of each rank that this process runs: its own under torchrun, and otherwise all."""
+    run = partial(package.run, device=args.device, strict=args.strict, perturb=args.perturb)
+    if len(by_rank) == 1:
+        return {0: list(run(*by_rank[0]))}
+    if (rank := os.environ.get("RANK", "")).isdecimal() and os.environ.get("WORLD_SIZE") == str(len(by_rank)):
+        return {int(rank): list(run(*by_rank[int(rank)]))}
+    if devices.choose(args.device) != "sim":
+        advice = f"Start it with `torchrun --nproc-per-node {len(by_rank)} -m ranvier`, or add --device sim."
+        raise UsageError("bad-option", f"on a device, each of the model's ranks needs a process. {advice}")
+    from ranvier.sim.replay.threads import on_each_rank
+
+    return dict(enumerate(on_each_rank(len(by_rank), lambda rank: list(run(*by_rank[rank], core=rank)))))
 
 
 def _as_pairs(array: Array) -> Array:
@@ -91,16 +114,17 @@ def _misreading(path: Path, ports: Sequence[Port], inputs: Sequence[Array], tole
 
 def _reference(
     path: Path, ports: Sequence[Port], given: list[Array] | None, seed: int
-) -> tuple[str, list[Array], list[Array]]:
-    """Who computed the reference, the inputs, and the outputs."""
+) -> tuple[str, list[list[Array]], list[list[Array]]]:
+    """Who computed the reference, and each rank's inputs and outputs."""
     if api.path_ending(path, api.PT2_SUFFIX):
         from ranvier.torch import pt2
 
-        return "eager PyTorch", *pt2.reference(path, given)
-    rng = np.random.default_rng(seed)
-    inputs = [_draw(rng, port) for port in ports] if given is None else given
-    own = [_as_complex(x) if port.is_complex else x for port, x in zip(ports, inputs, strict=True)]
-    return "XLA CPU", inputs, Oracle(path)(*own)
+        inputs, outputs = pt2.reference(path, given)
+        return "eager PyTorch", [inputs], [outputs]
+    rng, oracle = np.random.default_rng(seed), Oracle(path)
+    by_rank = [[_draw(rng, port) for port in ports] if given is None else given for _ in range(oracle.ranks)]
+    own = [[_as_complex(x) if port.is_complex else x for port, x in zip(ports, each, strict=True)] for each in by_rank]
+    return "XLA CPU", by_rank, oracle.on_each_rank(own)
 
 
 def _as_complex(pairs: Array) -> Array:
