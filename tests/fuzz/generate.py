@@ -3,7 +3,7 @@
 import random
 from dataclasses import replace
 
-from tests.fuzz import arithmetic, layers, movement, sums
+from tests.fuzz import arithmetic, layers, movement, spectra, sums
 from tests.fuzz.hlo import Computation, Module, Value, tuple_type
 
 _BUDGET_ODDS = {200: 30, 3000: 48, 40_000: 18, 400_000: 4}
@@ -25,7 +25,7 @@ def generate(seed):
 
 
 def _grow(c, steps):
-    table = arithmetic.STEPS | movement.STEPS | sums.STEPS | layers.STEPS
+    table = arithmetic.STEPS | movement.STEPS | sums.STEPS | layers.STEPS | spectra.STEPS
     table |= {loop: 1.5, branch: 1, call: 0.4} if c.depth < _DEEPEST_NESTING else {}
     made = []
     for step in c.random.choices(list(table), list(table.values()), k=steps):
