@@ -27,6 +27,9 @@ WITHOUT_A_REFERENCE = {
     """,
     "reads memory outside its input": "as_strided.partial_views",
 }
+GRADIENTS_WITHOUT_A_REFERENCE = {
+    "on samples near 10,000, eager's own gradient is 1e-3 from float64's": "logcumsumexp",
+}
 ARBITRARY_VALUES = {
     "uninitialised": "empty empty_like empty_permuted empty_strided new_empty new_empty_strided resize_",
     "random in some samples": """
@@ -139,11 +142,11 @@ def check(entry, dtype=torch.float32, samples=SAMPLES, gradients=False):
                 assert_near(result, reference)
 
 
-def outcome(entry, *settings):
-    if name_of(entry) in names(WITHOUT_A_REFERENCE):
+def outcome(entry, dtype, samples, gradients):
+    if name_of(entry) in names(WITHOUT_A_REFERENCE | (GRADIENTS_WITHOUT_A_REFERENCE if gradients else {})):
         return "no reference", ""
     try:
-        check(entry, *settings)
+        check(entry, dtype, samples, gradients)
     except NoReference as error:
         return "no reference", str(error)
     except InputError as error:

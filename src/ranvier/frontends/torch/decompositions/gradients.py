@@ -80,3 +80,13 @@ def trilinear(first: Tensor, second: Tensor, third: Tensor, *settings: Any) -> T
     axes = range(first.ndim + len(lacking[0]))
     present = [[axis for axis in axes if axis not in absent] for absent in (*lacking, summed)]
     return torch.einsum(first, present[0], second, present[1], third, present[2], present[3])
+
+
+@decomposition(aten._pdist_backward.default)
+def pair_distance_backward(gradient: Tensor, x: Tensor, p: float, distances: Tensor) -> Tensor:
+    if not distances.numel():
+        return torch.zeros_like(x)
+    rows = torch.arange(len(x))
+    low, high = torch.minimum(rows[:, None], rows), torch.maximum(rows[:, None], rows)
+    pairs = (low * (2 * len(x) - low - 1) // 2 + high - low - 1).clamp(0, len(distances) - 1)
+    return distance_backward(torch.where(low == high, 0, gradient[pairs]), x, x, p, distances[pairs])
