@@ -84,6 +84,6 @@ def test_a_layer_is_one_call_on_any_number_of_cores_and_has_the_loads_of_its_wei
     compiled = cases.compiled(layers, [256, 256], *[cases.Known((256, 256))] * 5, lnc=lnc)
     profile = timing.profile(compiled)
     assert "_weights(" in compiled.source
-    assert not any(kernel.name.endswith("_weights") for kernel in profile.kernels)
+    assert not any(kernel.name.endswith(("_weights", "_halves")) for kernel in profile.kernels)
     assert sum(kernel.calls for kernel in profile.kernels) == 5
     assert all(kernel.work.hbm_bytes >= kernel.calls * 256 * 256 * 2 for kernel in profile.kernels)

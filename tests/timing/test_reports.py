@@ -80,11 +80,12 @@ def test_each_entry_point_can_be_profiled(tmp_path):
 
 
 def test_a_kernel_in_parts_has_the_loads_of_its_weights(once):
-    names = "rows_1_weights", "rows_1_part0", "rows_1_weights", "rows_1_part1"
+    names = "rows_1_weights", "rows_1_part0", "rows_1_weights", "rows_1_halves", "rows_1_part1"
     calls = [Call(name, number // 2 if name == names[0] else 0) for number, name in enumerate(names)]
     launch = replace(once.runs[0].launch, calls={call: Work(hbm_bytes=10**n) for n, call in enumerate(calls)})
     run = summary.Run(launch, 1, tuple(KernelCall(name, ()) for name in names))
-    assert [(name, work.hbm_bytes) for name, _, work in summary._kernels_of(run)] == [(names[1], 11), (names[3], 1100)]
+    traffic = [(name, work.hbm_bytes) for name, _, work in summary._kernels_of(run)]
+    assert traffic == [(names[1], 11), (names[4], 11100)]
 
 
 def test_json(saved):

@@ -22,8 +22,8 @@ from ranvier.timing.host import HostTraffic, host_traffic
 from ranvier.timing.launch import LaunchTime, time_launch
 from ranvier.timing.work import Work
 
-_LOADER_SUFFIX = "_weights"
-"""The function that loads a kernel's weights ahead of it has the kernel's name and this."""
+_LOADER_SUFFIXES = ("_weights", "_halves")
+"""The functions that load a kernel's weights ahead, and swap them between cores, have its name and one of these."""
 _PART_SUFFIX = re.compile(r"_part\d+$")
 """A kernel that is cut into several functions has one loader for them all."""
 _NAMES_SHOWN = 3
@@ -267,9 +267,11 @@ def _kernels_of(run: Run) -> Iterator[tuple[str, tuple[Source, ...], Work]]:
         sources[call] = kernel.sources
         if call not in works:
             continue
-        if kernel.function.endswith(_LOADER_SUFFIX):
-            loaders[kernel.function.removesuffix(_LOADER_SUFFIX)].append(call)
-        elif waiting := loaders[_PART_SUFFIX.sub("", kernel.function)]:
-            works[call] = works[call].plus(works.pop(waiting.popleft()))
+        if kernel.function.endswith(_LOADER_SUFFIXES):
+            loaders[kernel.function].append(call)
+            continue
+        for suffix in _LOADER_SUFFIXES:
+            if waiting := loaders[_PART_SUFFIX.sub("", kernel.function) + suffix]:
+                works[call] = works[call].plus(works.pop(waiting.popleft()))
     for call, work in works.items():
         yield call.function, sources.get(call, ()), work
