@@ -1,5 +1,6 @@
 """A traced module in the place of its model, among code that was written for the model."""
 
+import gc
 import io
 
 import pytest
@@ -8,6 +9,16 @@ from torch.testing import assert_close
 
 import ranvier
 import ranvier.torch
+
+
+def test_a_module_outlives_a_collection():
+    x = torch.ones(2, 4)
+    traced = ranvier.torch.trace(lambda x: x * 2, x)
+    gc.collect()
+    torch.jit.save(traced, saved := io.BytesIO())
+    loaded = torch.jit.load(io.BytesIO(saved.getvalue()))
+    gc.collect()
+    assert_close([traced(x), loaded(x)], [x * 2] * 2)
 
 
 def test_anything_will_do_for_an_argument_that_is_never_looked_at():

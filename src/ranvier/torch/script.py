@@ -17,7 +17,6 @@ import torch
 from torch import Tensor, nn
 from torch.jit._recursive import create_script_module
 from torch.jit._script import RecursiveScriptModule
-from torch.utils.weak import WeakTensorKeyDictionary
 
 from ranvier.errors import InputError
 from ranvier.runtime import archive
@@ -46,19 +45,20 @@ class Opened:
         return outputs
 
 
-_opened: Any = WeakTensorKeyDictionary()
+_OPENED = "_ranvier_opened"
+"""An attribute of the handle. PyTorch 2.9 keeps those while only C++ holds a tensor, and loses weak references."""
 _placeholder_bytes: ContextVar[int | None] = ContextVar("placeholder", default=None)
 
 
 def _register(handle: Tensor, runtime: Runtime) -> Opened:
-    result = _opened[handle] = Opened(runtime, held.sources_of(runtime))
+    result = vars(handle)[_OPENED] = Opened(runtime, held.sources_of(runtime))
     return result
 
 
 def opened(handle: Tensor) -> Opened:
     """A module of format 1 holds its whole archive instead, which is unpacked once."""
-    if handle in _opened:
-        return cast(Opened, _opened[handle])
+    if _OPENED in vars(handle):
+        return cast(Opened, vars(handle)[_OPENED])
     if handle.numel() == 0:
         problem = "this module was saved without its package, as it is after torch.jit.freeze"
         raise InputError("damaged-package", f"{problem}. Save it as it is, with torch.jit.save or its .save method.")
