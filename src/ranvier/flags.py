@@ -105,7 +105,7 @@ def add_arguments(parser: argparse.ArgumentParser, *, target: str | None = None)
         *("--lnc", "-lnc", "--logical-nc-config"),
         type=int,
         metavar="1|2",
-        help="cores in a logical core (default: NEURON_LOGICAL_NC_CONFIG, else 2 on trn2 and 1 elsewhere)",
+        help="cores in a logical core (default: NEURON_LOGICAL_NC_CONFIG, else as many as the chip allows)",
     )
     add("--auto-cast", choices=AUTO_CASTS, default=_DEFAULTS.auto_cast, help="which float32 work to narrow")
     add("--auto-cast-type", choices=AUTO_CAST_TYPES, default=_DEFAULTS.auto_cast_type, help="what to narrow it to")

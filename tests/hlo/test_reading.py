@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import ranvier
 from ranvier.base.location import Source
 from ranvier.errors import InputError
 from ranvier.frontends import hlo
@@ -110,6 +111,18 @@ def test_aliases_and_donors_name_flat_positions():
     header = "HloModule test, input_output_alias={ {2}: (1, {}, may-alias) }, buffer_donor={ (0, {}) }"
     body = "a = f32[2,3] negate(p0)\nb = f32[2,3] abs(p1)\nr = (f32[2,3], f32[2,3], f32[2,3]) tuple(a, b, b)"
     assert hlo.read(module([X, X], body).replace("HloModule test", header)).aliases == {0: 0, 2: 1}
+
+
+def test_ports_take_the_names_that_the_vendors_frameworks_give():
+    text = """HloModule m
+    ENTRY main {
+      x = f32[3] parameter(0), frontend_attributes={neff_input_names="pixels"}
+      y = f32[3] negate(x)
+      ROOT t = (f32[3], f32[3]) tuple(y, x), frontend_attributes={neff_output_names="NAMES"}
+    }"""
+    for stated, expected in ("scores,copy", ["scores", "copy"]), ("scores", ["output0", "output1"]):
+        package = ranvier.compile(text.replace("NAMES", stated))
+        assert [port.name for port in (*package.inputs, *package.outputs)] == ["pixels", *expected]
 
 
 def test_nodes_know_their_source():

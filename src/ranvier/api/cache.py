@@ -53,7 +53,7 @@ class Slot:
         graph["sources"] = [[name, module, names[file], line] for name, module, file, line in graph["sources"]]
         signature = [model.name, model.macs, sorted(model.aliases.items()), sorted(model.state), model.seed]
         signature += [[(check.kind, check.message) for check in checks], [astuple(x)[1:] for x in model.limits]]
-        signature += [sorted(model.complex_inputs), sorted(model.complex_outputs), model.lengths]
+        signature += [sorted(model.complex_inputs), sorted(model.complex_outputs), model.lengths, model.output_names]
         key = json.dumps([_compiler_digest(), asdict(options), signature, graph])
         self._place = store.Place(url, key.encode())
         self.name = self._place.name

@@ -40,6 +40,8 @@ def describe(model: "Model", compiled: "Compiled", originals: Mapping[str, tuple
     program = compiled.program
     inputs = [write_port(*pair) for pair in zip(compiled.inputs, program.inputs, strict=True)]
     outputs = [write_port(*pair) for pair in zip(compiled.outputs, program.outputs, strict=True)]
+    for port, name in zip(outputs, model.output_names, strict=False):
+        port["name"] = name
     for port in (*(inputs[index] for index in model.complex_inputs), *(outputs[x] for x in model.complex_outputs)):
         port["complex"] = True
     for index in model.state:

@@ -6,6 +6,7 @@ from functools import cached_property
 
 from ranvier.base.dtypes import DType
 from ranvier.errors import UnsupportedError
+from ranvier.frontends.hlo import neff_names
 from ranvier.frontends.hlo.generator import Generator
 from ranvier.frontends.hlo.loading import Module
 from ranvier.frontends.hlo.ranks import Grid, infer_grid
@@ -31,11 +32,12 @@ def lower(module: Module) -> Model:
     survey = Survey(module)
     numbers = itertools.count()
     types: list[Type] = [step.type for step in survey.entry.parameters]
-    given = [_parameter(module, step, numbers) for step in survey.entry.parameters]
+    result_type = next(x.type for x in (*survey.entry.steps, *survey.entry.parameters) if x.id == survey.entry.root)
+    input_names, output_names = neff_names.stated(module.proto, len(_arrays(types)), len(_arrays(result_type)))
+    given = [_parameter(module, step, numbers, input_names) for step in survey.entry.parameters]
     parameters = leaves(given)
     seed = b.parameter(len(parameters), SEED_SHAPE, DType.U32, "random seed") if survey.entry.draws else None
     arguments = [_unpacked(*each) for each in zip(given, types, strict=True)]
-    result_type = next(x.type for x in (*survey.entry.steps, *survey.entry.parameters) if x.id == survey.entry.root)
     result = _packed(_Lowering(module, survey, Generator(seed)).run(survey.entry, arguments), result_type)
     graph = Graph((*parameters, seed) if seed else tuple(parameters), tuple(leaves(result)))
     histogram, macs = census(module.proto)
@@ -48,6 +50,7 @@ def lower(module: Module) -> Model:
         seed=len(parameters) if seed else None,
         complex_inputs=_complex_positions(types),
         complex_outputs=_complex_positions(result_type),
+        output_names=tuple(output_names),
     )
 
 
@@ -62,7 +65,7 @@ def _complex_positions(declared: Type) -> frozenset[int]:
     return frozenset(index for index, array in enumerate(_arrays(declared)) if isinstance(array, ComplexType))
 
 
-def _parameter(module: Module, step: Step, numbers: Iterator[int]) -> Value:
+def _parameter(module: Module, step: Step, numbers: Iterator[int], names: Sequence[str]) -> Value:
     """A complex array enters with its two parts along a last axis."""
     places = itertools.count()
 
@@ -71,7 +74,9 @@ def _parameter(module: Module, step: Step, numbers: Iterator[int]) -> Value:
             return list(map(made, declared))
         shape, dtype = array_types(declared)[0]
         name = step.proto.name if declared is step.type else f"{step.proto.name}.{next(places)}"
-        return b.parameter(next(numbers), (*shape, 2) if isinstance(declared, ComplexType) else shape, dtype, name)
+        number = next(numbers)
+        shape = (*shape, 2) if isinstance(declared, ComplexType) else shape
+        return b.parameter(number, shape, dtype, names[number] if names else name)
 
     with located(module.source(step.proto)):
         return made(step.type)

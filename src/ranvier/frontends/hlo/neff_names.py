@@ -5,11 +5,17 @@ from ranvier.frontends.hlo.schema import Proto
 
 def of(module: Proto | None, inputs: int, outputs: int) -> tuple[list[str], list[str]]:
     """The names that the module states, if it states them all, and otherwise `input0`, `output0` and so on."""
-    instructions = _entry(module).instructions if module else []
+    given, made = stated(module, inputs, outputs) if module else ([], [])
+    return given or _numbered("input", inputs), made or _numbered("output", outputs)
+
+
+def stated(module: Proto, inputs: int, outputs: int) -> tuple[list[str], list[str]]:
+    """Each list is empty unless the module gives all those tensors a name of their own."""
+    instructions = _entry(module).instructions
     parameters = sorted((x for x in instructions if x.opcode == "parameter"), key=lambda x: x.parameter_number)
     given = [name for parameter in parameters for name in _stated(parameter, "neff_input_names")]
     made = [name for instruction in instructions for name in _stated(instruction, "neff_output_names")]
-    return _or_numbered(given, "input", inputs), _or_numbered(made, "output", outputs)
+    return _if_complete(given, inputs), _if_complete(made, outputs)
 
 
 def _entry(module: Proto) -> Proto:
@@ -22,5 +28,9 @@ def _stated(instruction: Proto, key: str) -> list[str]:
     return [name.strip() for value in values for name in value.split(",")]
 
 
-def _or_numbered(stated: list[str], stem: str, count: int) -> list[str]:
-    return stated if len(stated) == count else [f"{stem}{number}" for number in range(count)]
+def _if_complete(names: list[str], count: int) -> list[str]:
+    return names if len(names) == len(set(names) - {""}) == count else []
+
+
+def _numbered(stem: str, count: int) -> list[str]:
+    return [f"{stem}{number}" for number in range(count)]
