@@ -19,6 +19,7 @@ def test_a_module_outlives_a_collection():
     loaded = torch.jit.load(io.BytesIO(saved.getvalue()))
     gc.collect()
     assert_close([traced(x), loaded(x)], [x * 2] * 2)
+    assert "ranvier.call" in traced.code
 
 
 def test_anything_will_do_for_an_argument_that_is_never_looked_at():

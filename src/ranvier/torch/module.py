@@ -54,6 +54,11 @@ class TracedModule(RecursiveScriptModule):
         """The first of `packages`. There is usually no other."""
         return self.packages[0]
 
+    @property
+    def code(self) -> str:
+        """The TorchScript of `forward`, as on any scripted module."""
+        return str(self._c._get_method("forward").code)
+
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._call_method(self._inside.runtime.name, *args, **kwargs)
 
