@@ -1,4 +1,5 @@
 import copy
+import inspect
 import warnings
 from contextlib import contextmanager
 
@@ -52,6 +53,7 @@ def test_stable_diffusion_gives_eagers_image_and_saves(tmp_path):
     compiled = ranvier.diffusers.load(eager, **SIZE, compiler_args="--target inf2")
     assert isinstance(compiled, diffusers.StableDiffusionPipeline)
     assert type(eager) is diffusers.StableDiffusionPipeline and "forward" not in vars(eager.unet)
+    assert inspect.signature(compiled.unet.forward) == inspect.signature(eager.unet.forward)
     assert list(compiled.packages) == ["text_encoder", "unet", "vae.post_quant_conv", "vae.decoder"]
     with no_compiling():
         compiled.save_pretrained(tmp_path)
@@ -77,11 +79,13 @@ def test_stable_diffusion_gives_eagers_image_and_saves(tmp_path):
         ),
     ],
 )
-def test_each_family_gives_eagers_image(make, arguments):
+def test_each_family_gives_eagers_image(make, arguments, tmp_path):
     eager = make()
     example = {name: value for name, value in arguments.items() if "image" not in name}
     compiled = ranvier.diffusers.load(eager, **SIZE, batch_size=2, example_kwargs=example)
     with no_compiling():
+        compiled.save_pretrained(tmp_path)
+        compiled = ranvier.diffusers.load(tmp_path)
         assert_same(compiled, eager, prompt=["a cat", "two dogs"], **arguments)
     assert all(package.traffic.launches for package in compiled.packages.values())
 
@@ -124,6 +128,10 @@ def test_what_changes_a_network_or_a_call_compiles_and_says_so():
         each.unet.down_blocks[0].resnets[0].output_scale_factor = 0.25
     with pytest.warns(ranvier.Notice, match="compiling unet"):
         assert_same(compiled, eager)
+    for each in eager, compiled:
+        each.unet.register_to_config(center_input_sample=True)
+    with pytest.warns(ranvier.Notice, match="compiling unet"):
+        assert_same(compiled, eager)
     eager.vae = compiled.vae = pipelines.vae()
     with pytest.warns(ranvier.Notice, match="compiling vae.decoder"):
         assert_same(compiled, eager)
@@ -159,10 +167,11 @@ def test_a_safety_checker_decides_on_the_host():
 
 
 @slow
-def test_sdxl_in_float16_decodes_in_float32():
+def test_sdxl_in_float16_decodes_in_float32(tmp_path):
     eager = pipelines.sdxl().to(torch.float16)
-    compiled = ranvier.diffusers.load(eager, **SIZE)
+    ranvier.diffusers.load(eager, **SIZE).save_pretrained(tmp_path)
     with no_compiling():
+        compiled = ranvier.diffusers.load(tmp_path)
         assert_same(compiled, eager, tolerance=0.05)
     types = {name: package.inputs[0].dtype.value for name, package in compiled.packages.items()}
     assert (types["unet"], types["vae.decoder"]) == ("float16", "float32")

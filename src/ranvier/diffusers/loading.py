@@ -4,7 +4,7 @@ import copy
 import inspect
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from ranvier.base import files
 from ranvier.diffusers import parts, saving
 from ranvier.diffusers.pipeline import State, all_parts, networks_of, own_class, rehearse, take_over
 from ranvier.errors import InputError
-from ranvier.options import Settings
+from ranvier.options import Options, Settings
 from ranvier.torch.errors import InputTypeError, InputValueError
 
 
@@ -35,39 +35,56 @@ def load(
     It compiles for a call with `batch_size` prompts, by default 1, and with `example_kwargs`. `height` and `width`
     become the pipeline's defaults. Other keywords go to `from_pretrained`.
     """
-    sizes = {"height": height, "width": width}
-    for name, value in (sizes | {"batch_size": batch_size}).items():
-        if value is not None and (type(value) is not int or value < 1):
-            raise InputValueError("bad-option", f"{name} must be a positive integer, and is {value!r}.")
-    settings = flags.parse(compiler_args)
-    # diffusers itself computes rotary embeddings in float32 on a device that has no float64.
-    settings = replace(settings, options=replace(settings.options, narrow_float64=True))
-    manifest = None
-    if isinstance(pipeline_or_id, str | os.PathLike):
-        if Path(pipeline_or_id, saving.MANIFEST).is_file():
-            manifest = saving.Manifest.read(Path(pipeline_or_id))
-            settings = _as_compiled(settings, manifest.options, compiler_args, os.fspath(pipeline_or_id))
-            if "dtype" not in pretrained and "torch_dtype" not in pretrained:
-                dtypes = {name: getattr(torch, dtype) for name, dtype in manifest.dtypes.items()}
-                pretrained["dtype"] = dtypes | {"default": torch.float32}
-        pipeline = _pretrained(os.fspath(pipeline_or_id), pretrained)
-    else:
-        pipeline = _own_copy(pipeline_or_id, pretrained)
-        for part in all_parts(pipeline):
-            settings = _as_compiled(settings, part.settings.options, compiler_args, part.name)
+    request = Request(height, width, batch_size, example_kwargs or {}, compiler_args)
+    settings = request.settings()
+    if not isinstance(pipeline_or_id, str | os.PathLike):
+        return compile_in_place(_own_copy(pipeline_or_id, pretrained), request, settings)
+    name = os.fspath(pipeline_or_id)
+    if not Path(name, saving.MANIFEST).is_file():
+        return compile_in_place(_pretrained(name, pretrained), request, settings)
+    manifest = saving.Manifest.read(Path(name))
+    settings = _as_compiled(settings, manifest.options, compiler_args, name)
+    if "dtype" not in pretrained and "torch_dtype" not in pretrained:
+        pretrained["dtype"] = {part: getattr(torch, dtype) for part, dtype in manifest.dtypes.items()}
+    return compile_in_place(_pretrained(name, pretrained), request, settings, manifest)
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    height: int | None
+    width: int | None
+    batch_size: int | None
+    example_kwargs: Mapping[str, Any]
+    compiler_args: str | Sequence[str] | None
+
+    def __post_init__(self) -> None:
+        for name in "height", "width", "batch_size":
+            if (value := getattr(self, name)) is not None and (type(value) is not int or value < 1):
+                raise InputValueError("bad-option", f"{name} must be a positive integer, and is {value!r}.")
+
+    def settings(self) -> Settings:
+        """diffusers itself computes rotary embeddings in float32 on a device that has no float64."""
+        settings = flags.parse(self.compiler_args)
+        return replace(settings, options=replace(settings.options, narrow_float64=True))
+
+
+def compile_in_place(pipeline: Any, request: Request, settings: Settings, saved: saving.Manifest | None = None) -> Any:
+    """Nobody else may hold `pipeline`, or those of its networks that are not yet compiled."""
+    for part in all_parts(pipeline):
+        settings = _as_compiled(settings, part.settings.options, request.compiler_args, part.name)
     takes = inspect.signature(own_class(pipeline).__call__).parameters
-    defaults = {name: value for name, value in sizes.items() if value and name in takes}
-    state = State(settings, (manifest.defaults if manifest else {}) | defaults)
-    take_over(pipeline, state)
-    if manifest:
-        state.calls = manifest.restore(all_parts(pipeline))
-    if not manifest or height or width or batch_size or example_kwargs:
-        size = height or state.defaults.get("height"), width or state.defaults.get("width")
-        rehearse(pipeline, size, batch_size or 1, example_kwargs or {})
+    sizes = {name: size for name in ("height", "width") if (size := getattr(request, name))}
+    defaults = (saved.defaults if saved else {}) | {name: size for name, size in sizes.items() if name in takes}
+    take_over(pipeline, state := State(settings, defaults))
+    if saved:
+        state.calls = saved.restore(all_parts(pipeline))
+    if not saved or sizes or request.batch_size or request.example_kwargs:
+        sizes = defaults | sizes
+        rehearse(pipeline, (sizes.get("height"), sizes.get("width")), request.batch_size or 1, request.example_kwargs)
     return pipeline
 
 
-def _as_compiled(settings: Settings, options: Any, compiler_args: object, what: str) -> Settings:
+def _as_compiled(settings: Settings, options: Options, compiler_args: object, what: str) -> Settings:
     if compiler_args and settings.options != options:
         problem = f"{what} is already compiled, with other flags than {compiler_args!r}"
         raise InputValueError("bad-option", f"{problem}. Leave them out, or load the original pipeline.")

@@ -19,7 +19,8 @@ from ranvier.errors import UnsupportedError
 
 _PLAIN = (type(None), bool, int, float, str, torch.dtype)
 _NO_SETTINGS = frozenset({"config", "generation_config", "name_or_path", "peft_config", "lora_scale", "forward"})
-"""A config has done its work once the layers are built, and the others do not bear on a call's result."""
+"""The config is looked at once, and not in each layer that refers to it. The others do not bear on a call's result."""
+_SET_BY_SAVING = frozenset({"architectures", "dtype", "model_type", "transformers_version"})
 
 
 class StandIn:
@@ -46,7 +47,7 @@ def _base(layer: Any) -> Any:
 
 def structure(network: nn.Module) -> str:
     """A digest of all that tracing depends on: layers, their settings, and the types of the weights."""
-    facts = []
+    facts: list[object] = [_config(network)]
     for path, layer in _layers(network):
         layer = _base(layer)
         own = vars(layer)
@@ -57,6 +58,12 @@ def structure(network: nn.Module) -> str:
         hooks = [*layer._forward_pre_hooks.values(), *layer._forward_hooks.values()] if path else []
         facts.append((path, type(layer).__name__, sorted(settings), tensors, [id(x) for x in hooks if _is_users(x)]))
     return hashlib.sha256(repr(facts).encode()).hexdigest()
+
+
+def _config(network: nn.Module) -> list[tuple[str, Any]]:
+    config = getattr(network, "config", {})
+    fields = config if isinstance(config, dict) else vars(config)
+    return sorted((name, _spell(x, 0)) for name, x in fields.items() if name[0] != "_" and name not in _SET_BY_SAVING)
 
 
 def require_own_forward(layer: nn.Module, name: str) -> None:

@@ -1,11 +1,14 @@
 """Runs a network's calls on the device, compiling each kind of call when it is first met."""
 
 import hashlib
+import inspect
+import sys
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from types import MethodType
 from typing import Any
 
 import torch
@@ -66,13 +69,22 @@ class Part(networks.StandIn):
         self.is_split = False
         """Whether its own `forward` runs on the host, around its compiled children."""
 
+    @property
+    def __signature__(self) -> inspect.Signature:
+        """Some pipelines read it, to choose what to pass."""
+        return inspect.signature(self._own_forward)
+
+    @property
+    def _own_forward(self) -> Callable[..., Any]:
+        return MethodType(type(self.network).forward, self.network)
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not self.is_split:
             run = _run.get() or Run()
             scale, others = _without_lora_scale(kwargs) if isinstance(self.network, ModelMixin) else (1.0, kwargs)
             if traced := self._ready(run, scale, args, others):
                 return _zeros_from(traced) if run.is_rehearsal else traced(*args, **others)
-        return type(self.network).forward(self.network, *args, **kwargs)
+        return self._own_forward(*args, **kwargs)
 
     def _ready(self, run: Run, scale: float, args: Sequence[Any], kwargs: Mapping[str, Any]) -> TracedModule | None:
         structure, adapters = networks.structure(self.network), networks.adapters(self.network, scale)
@@ -95,7 +107,7 @@ class Part(networks.StandIn):
         return program.traced
 
     def _signature(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
-        arguments = Arguments.of(type(self.network).forward.__get__(self.network), args, kwargs)
+        arguments = Arguments.of(self._own_forward, args, kwargs)
         tensors = arguments.bind(arguments.by_name(args, kwargs))
         types = {path: (tuple(tensor.shape), tensor.dtype) for path, tensor in tensors.items()}
         return repr(sorted({**arguments.frozen, **types}.items()))
@@ -112,6 +124,8 @@ class Part(networks.StandIn):
         if not run.is_rehearsal:
             shapes = [list(x.shape) for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
             notify(f"compiling {self.name} for inputs of {shapes}, since it has not been called in this way before.")
+        elif sys.stderr.isatty():
+            print(f"Compiling {self.name}", file=sys.stderr)
         network = networks.plain(self.network, scale)
         example = (args, kwargs)
         if any(weight.is_meta for weight in network.parameters()):

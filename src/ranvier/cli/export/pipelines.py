@@ -33,7 +33,7 @@ def export(name: str, folder: Path, args: argparse.Namespace, hub: Mapping[str, 
     import diffusers
     import torch
 
-    import ranvier.diffusers
+    from ranvier.diffusers.loading import Request, compile_in_place
 
     refuse_options(args, "a diffusers pipeline", "audio_sequence_length", "num_beams", "subfolder")
     if args.task not in _CLASSES:
@@ -52,8 +52,8 @@ def export(name: str, folder: Path, args: argparse.Namespace, hub: Mapping[str, 
         if "max_sequence_length" not in inspect.signature(pipeline.__call__).parameters:
             refuse_options(args, f"{type(pipeline).__name__}, whose tokenizer sets the length", "sequence_length")
         example["max_sequence_length"] = args.sequence_length
-    sizes = {"height": args.height, "width": args.width, "batch_size": args.batch_size}
-    compiled = ranvier.diffusers.load(pipeline, **sizes, example_kwargs=example, compiler_args=compiler_args)
+    request = Request(args.height, args.width, args.batch_size, example, compiler_args)
+    compiled = compile_in_place(pipeline, request, request.settings())  # `load` would copy the weights.
     compiled.save_pretrained(folder)
     return compiled
 
