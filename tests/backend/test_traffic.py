@@ -6,6 +6,7 @@ import pytest
 
 from ranvier.graph import build
 from ranvier.graph.ops import Fn
+from ranvier.target import cycles
 from tests.backend import cases
 from tests.backend.cases import Known, profiled
 
@@ -42,8 +43,8 @@ def test_scores_never_reach_hbm():
 @pytest.mark.parametrize("target", ["trn1", "trn2"])
 def test_a_large_dot_keeps_the_tensor_engine_useful(target):
     profile = profiled(cases.matmul, [4096, 4096], [4096, 4096], target=target)
-    useful_ns = 4096**3 / (128 * 128) / profile.target.tensor_ghz
-    assert useful_ns >= 0.8 * max(profile.engine_busy_ns.values())
+    useful_ns = 4096**3 / (128 * 128 * 512) * cycles.product_ns(cycles.Product(128, 128, 512), profile.target)
+    assert useful_ns >= 0.9 * max(profile.engine_busy_ns.values())
 
 
 def test_a_chain_with_several_live_values_is_not_cut_at_every_op():
@@ -66,10 +67,10 @@ def test_a_small_intermediate_never_reaches_hbm(rows):
 
 
 PINNED = {
-    "matmul": (cases.matmul, [[1500, 1250], Known([1250, 2503])], 27_536_500, 884),
+    "matmul": (cases.matmul, [[1500, 1250], Known([1250, 2503])], 17_516_500, 889),
     "decode": (cases.matmul, [[1, 4096], Known([4096, 3584])], 29_375_488, 1_059),
     "conv": (partial(cases.conv, padding=1), [[1, 256, 104, 152], Known([256, 256, 3, 3])], 35_500_032, 1_676),
-    "thin_conv": (partial(cases.conv, padding=1), [[16, 3, 224, 224], Known([16, 3, 3, 3])], 54_862_208, 1_167),
+    "thin_conv": (partial(cases.conv, padding=1), [[16, 3, 224, 224], Known([16, 3, 3, 3])], 83_955_104, 15_727),
     "attention": (cases.attention, [[2, 2048, 128]] * 3, 4_194_304, 1_564),
     "layer_norm": (cases.layer_norm, [[1001, 4096], Known([4096]), Known([4096])], 20_594_688, 124),
 }

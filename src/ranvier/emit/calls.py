@@ -126,9 +126,16 @@ def _call(instruction: ir.Instruction, engine: dict[str, str]) -> Call:
             return "dma_transpose", {"src": _access(src)}
         case ir.Swap(src=src):
             other = f"1 - {ir.CORE.name}"
-            return "sendrecv", {"src": _access(src), "send_to_rank": other, "recv_from_rank": other, "pipe_id": "0"}
-        case ir.Dma(src=src, issuer=ir.Engine.SYNC):
-            return "dma_copy", {"src": _access(src), "dge_mode": "nisa.dge_mode.hwdge", "engine": "nisa.engine.sync"}
+            arguments = {"src": _access(src), "send_to_rank": other, "recv_from_rank": other, "pipe_id": "0"}
+            return "sendrecv", arguments | (
+                {"dma_engine": "nisa.dma_engine.gpsimd_dma"} if instruction.is_small else {}
+            )
+        case ir.Dma(src=src, issuer=ir.Engine.SYNC | ir.Engine.SCALAR as issuer):
+            return "dma_copy", {
+                "src": _access(src),
+                "dge_mode": "nisa.dge_mode.hwdge",
+                "engine": f"nisa.engine.{issuer}",
+            }
         case ir.Dma(dst=dst, src=src):
             return "dma_copy", {"src": _access(src)} | ({"oob_mode": "nisa.oob_mode.skip"} if dst.pitch else {})
         case ir.LoadRegister(src=src):

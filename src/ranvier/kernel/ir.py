@@ -125,6 +125,8 @@ class Store(NamedTuple):
     row: int | None = None
     pitch: int = 0
     core_step: int = 0
+    border: int = 0
+    """If not 0, the other core reads only this many elements of this one's half, from where the two halves meet."""
 
 
 Reference = Load | Store
@@ -154,6 +156,8 @@ class Kernel:
     """Whether the model asked for its products in full float32."""
     replicated: bool = False
     """Whether two cores both compute all of it. Otherwise the kernel is one core's share."""
+    overlapped: bool = False
+    """Whether the cores split an odd axis, and both compute its middle place. All its stores are then to SBUF."""
     sbuf_bytes: int = 0
     """What its own tiles may take of each partition, once the tensors in SBUF have their room."""
 

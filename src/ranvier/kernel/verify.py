@@ -88,7 +88,7 @@ def _store(kernel: Kernel, store: Store) -> Faults:
     if kernel.values[store.value].dtype is not kernel.operands[store.operand].dtype:
         yield "type", f"v{store.value} is stored to {kernel.operands[store.operand].dtype}"
     steps = [(abs(stride), axis.extent) for axis, stride in store.index.terms.items()]
-    if store.core_step:
+    if store.core_step and not (kernel.overlapped and kernel.operands[store.operand].home):
         steps.append((abs(store.core_step), 2))
     reach = 0
     for stride, extent in sorted(steps):

@@ -24,7 +24,8 @@ SMALLEST_SHARE = 32
 class Functions(NamedTuple):
     """The code of one kernel."""
 
-    fetch: Function | None
+    ahead: tuple[Function, ...]
+    """What gets its weights ready."""
     parts: tuple[Function, ...]
 
 
@@ -59,11 +60,15 @@ def make_functions(
             parts.append(
                 Function(f"{name}_part{part}" if bodies[1:] else name, _operands(code, body), body, sources, summary)
             )
-        fetch = None
-        if code.fetch:
-            body = order(code.fetch, target, 0)
-            fetch = Function(f"{name}_weights", _operands(code, body), body, (), (f"Loads the weights of {name}.",))
-        functions[kernel] = Functions(fetch, tuple(parts))
+        ahead = [
+            Function(f"{name}_{suffix}", _operands(code, body), order(body, target, 0), (), (purpose,))
+            for suffix, body, purpose in (
+                ("weights", code.fetch, f"Loads the weights of {name}."),
+                ("halves", code.share, "Each core sends the other the half that it loaded."),
+            )
+            if body
+        ]
+        functions[kernel] = Functions(tuple(ahead), tuple(parts))
     return functions
 
 

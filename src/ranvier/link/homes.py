@@ -19,6 +19,8 @@ class Homes:
     def __init__(self, target: Target, cores: int) -> None:
         self.held: dict[Tensor, Operand] = {}
         """Each tensor that is at home in SBUF, as one core holds it."""
+        self.partly_written: set[Tensor] = set()
+        """Those of which a core never gets all."""
         self._target, self._cores = target, cores
         self._saved: dict[Tensor, Tensor] = {}
         self._functions = cache(self._make_functions)
@@ -45,7 +47,7 @@ class Homes:
                         present.add(tensor)
                         if first[tensor] < number:
                             carried.append(self._use("restore", tensor))
-                        elif last_write[tensor] > number:
+                        elif last_write[tensor] > number or (tensor in self.partly_written and last[tensor] > number):
                             carried.append(self._use("clear", tensor))
                 carried.append(use)
                 carried += [self._use("save", tensor) for tensor in use.written if finished.get(tensor) is use]

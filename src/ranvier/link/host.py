@@ -96,10 +96,11 @@ class _Linker:
 
     def _units(self, run: Run) -> Iterator[list[Use]]:
         """Each part of a kernel, after the loads of its weights. No launch ends between those."""
-        code, (fetch, parts) = self.codes[run.kernel], self.functions[run.kernel]
+        code, (ahead, parts) = self.codes[run.kernel], self.functions[run.kernel]
         for tensor, held in zip(run.tensors, run.kernel.operands, strict=True):
             if held.home:
                 self.homes.held[tensor] = held
+        self.homes.partly_written.update(run.tensors[store.operand] for store in run.kernel.stores if store.border)
         for function in parts:
             bound = {}
             for buffer, (operand, packing, fetched) in code.bindings.items():
@@ -110,9 +111,9 @@ class _Linker:
                     tensor = Tensor(buffer.size, buffer.dtype, tensor.source, name=tensor.name)
                 bound[buffer] = tensor
             check_addressable(bound.values())
-            unit = (
-                [Use(fetch, tuple(bound[each] for each in fetch.operands), run.sources, is_fetch=True)] if fetch else []
-            )
+            unit = [
+                Use(step, tuple(bound[each] for each in step.operands), run.sources, is_fetch=True) for step in ahead
+            ]
             yield [*unit, Use(function, tuple(bound[each] for each in function.operands), run.sources)]
 
     def _packed(self, weight: Tensor, packing: Packing, size: int) -> Tensor:

@@ -1,11 +1,14 @@
 """Moves each kernel's loads of weights ahead of the kernels before it, so that the stream of weights never stops."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 from ranvier.kernel.steps import Tensor
 from ranvier.link.launch import Use
+from ranvier.machine.code import Function
+from ranvier.machine.cost import busiest_ns
 from ranvier.machine.footprint import room
-from ranvier.machine.ir import Memory
+from ranvier.machine.ir import Dma, Engine, Memory, Piece, Swap, instructions
 from ranvier.target import Target
 
 FULL = 0.85
@@ -26,21 +29,57 @@ def fetch_ahead(uses: Sequence[Use], target: Target) -> list[Use]:
         for place in range(first[tensor], end + 1):
             taken[place] += size
 
+    stream = Engine.SYNC if target.hardware_dge else Engine.GPSIMD
+    spare_ns: dict[int, float] = {}
     positions, earliest = [], 0
     for place, use in enumerate(uses):
         position = place
-        if use.is_fetch:
+        if use.is_fetch and not _queues(use.function):
+            position = _place_exchange(uses, place, earliest, spare_ns, target)
+        elif use.is_fetch:
             size = sum(last[tensor][1] for tensor in use.written)
             while position > earliest and taken[position - 1] + size <= FULL * target.sbuf_bytes:
                 position -= 1
                 taken[position] += size
             earliest = position
-        elif _loads(use):
+        elif stream in _queues(use.function):
             earliest = place + 1
         positions.append((position, not use.is_fetch))
     return [uses[place] for place in sorted(range(len(uses)), key=positions.__getitem__)]
 
 
-def _loads(use: Use) -> bool:
-    function = use.function
-    return any(operand.memory is Memory.HBM and operand not in function.written for operand in function.operands)
+def _place_exchange(uses: Sequence[Use], place: int, earliest: int, spare_ns: dict[int, float], target: Target) -> int:
+    """The cores' exchanges share one queue. One of weights passes a kernel's own only if it would not delay that.
+
+    `spare_ns` has, for each kernel that ends with an exchange, how long the queue is still idle before it.
+    """
+    queued = (at for at in range(place - 1, -1, -1) if not uses[at].is_fetch and _shares_the_queue(uses[at].function))
+    passed, start = next(queued, -1), next(queued, -1) + 1
+    if passed < earliest or Engine.GPSIMD in _queues(uses[passed].function):
+        return place
+    if passed not in spare_ns:
+        spare_ns[passed] = sum(_busy_ns(use.function, target) for use in uses[start : passed + 1] if not use.is_fetch)
+    needed_ns = _busy_ns(uses[place].function, target)
+    if needed_ns > spare_ns[passed]:
+        spare_ns[passed] = 0
+        return place
+    spare_ns[passed] -= needed_ns
+    return max(start, earliest)
+
+
+@lru_cache(maxsize=1024)
+def _busy_ns(function: Function, target: Target) -> float:
+    return busiest_ns([Piece((), (), function.body)], target)
+
+
+@lru_cache(maxsize=1024)
+def _shares_the_queue(function: Function) -> bool:
+    steps = (step for step, _ in instructions(function.body))
+    return any(isinstance(step, Swap) or (isinstance(step, Dma) and step.issuer is Engine.GPSIMD) for step in steps)
+
+
+@lru_cache(maxsize=1024)
+def _queues(function: Function) -> set[Engine]:
+    """Those through which it loads."""
+    transfers = (step for step, _ in instructions(function.body) if isinstance(step, Dma))
+    return {step.issuer for step in transfers if step.src.buffer.memory is Memory.HBM}

@@ -43,6 +43,8 @@ class KernelCode:
     written: frozenset[Buffer]
     fetch: Body
     """Loads weights into their tiles. It may run at any time before the pieces."""
+    share: Body
+    """Then gives each core the halves that the other loaded."""
     pieces: tuple[Piece, ...]
 
     @property
@@ -57,7 +59,7 @@ class KernelCode:
     def overhead(self) -> int:
         """The instructions that a launch may add to one of its functions."""
         homes = [each for each, binding in self.bindings.items() if each.memory is Memory.SBUF and not binding.fetched]
-        return ir.unrolled_size(self.fetch) + HOME_INSTRUCTIONS * len(homes)
+        return ir.unrolled_size((*self.fetch, *self.share)) + HOME_INSTRUCTIONS * len(homes)
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,14 +8,12 @@ from ranvier.machine import ir
 from ranvier.machine.ir import CORE, Access, Body, Buffer, Memory
 
 
-def stays_below(offset: Affine, dims: Iterable[Dim], low: int) -> bool:
-    """Whether every element of a walk lies in the first half of some stretch of `2 * low`."""
+def stays_below(offset: Affine, dims: Iterable[Dim], length: int, period: int) -> bool:
+    """Whether every element of a walk lies among the first `length` of some stretch of `period`."""
     steps = [*((stride, var.extent) for var, stride in offset.terms.items()), *dims]
-    reaches = [stride * (count - 1) for stride, count in steps if stride % (2 * low)]
-    start = offset.constant % (2 * low)
-    return (
-        start + sum(min(0, reach) for reach in reaches) >= 0 and start + sum(max(0, reach) for reach in reaches) < low
-    )
+    reaches = [stride * (count - 1) for stride, count in steps if stride % period]
+    lowest = offset.constant % period + sum(min(0, reach) for reach in reaches)
+    return lowest >= 0 and lowest + sum(map(abs, reaches)) < length
 
 
 def own_halves(body: Body) -> dict[Buffer, int]:
@@ -35,7 +33,9 @@ def own_halves(body: Body) -> dict[Buffer, int]:
 def _own_half(access: Access) -> int:
     offset = access.offset + access.shift_value
     low = offset.terms.get(CORE, 0)
-    return low if low > 0 and not access.pitch and stays_below(offset - Affine.of(CORE, low), access.dims, low) else 0
+    if low <= 0 or access.pitch:
+        return 0
+    return low if stays_below(offset - Affine.of(CORE, low), access.dims, low, 2 * low) else 0
 
 
 def stored_by_first_core(body: Body) -> Body:

@@ -10,7 +10,10 @@ from typing import Any, NamedTuple
 
 from ranvier.base.affine import ZERO, Affine, Dim, Var
 from ranvier.base.dtypes import DType
+from ranvier.target import GPSIMD_CORE_PARTITIONS
 
+SMALL_SWAP_BYTES = 512
+"""In each partition. More is documented to be allowed, and reported to hang."""
 CORE = Var("core", 2)
 """Which core of a logical core runs the code. It is a constant when the kernel is specialised."""
 
@@ -109,6 +112,16 @@ class Swap(Instruction):
     """Sends `src` to the other core, and receives what that one sends."""
 
     src: Access
+
+    @property
+    def is_small(self) -> bool:
+        """Whether GpSimd's own DMA moves it, which starts sooner and has no queue to wait in."""
+        (stride, count), *others = self.src.dims
+        in_one_run = stride == 1 and not others and self.dst.dims == self.src.dims
+        whole_cores = self.src.partitions % GPSIMD_CORE_PARTITIONS == 0
+        return (
+            in_one_run and whole_cores and self.src.dtype.bytes > 1 and count * self.src.dtype.bytes <= SMALL_SWAP_BYTES
+        )
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,13 +10,14 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 
+from ranvier.base.dtypes import DType
 from ranvier.machine import ir
 from ranvier.machine.balance import balance, in_words
 from ranvier.machine.footprint import Footprint, Life, footprint, occupancy
 from ranvier.machine.interleave import interleave
 from ranvier.machine.ir import Body, Buffer, Engine, Memory
 from ranvier.machine.timeline import Task, Timeline, Unit, task_of, timeline
-from ranvier.target import PSUM_BANKS, Target, ranges
+from ranvier.target import PARTITIONS, PSUM_BANKS, Target, ranges
 
 STAGES_MAX = 8
 WORTH_A_STAGE = 0.97
@@ -25,6 +26,8 @@ STALLS_TRIED = 3
 INTERLEAVED_MIN = 6
 WORTH_INTERLEAVING = 0.85
 WINDOWS = (24, 8)
+FEW_LOADS = 4
+LITTLE_BYTES = 4096
 LONG_LOOP = 8
 LONG_WAIT = 0.2
 """As a share of a step."""
@@ -36,7 +39,8 @@ _ADDRESSING = {Engine.GPSIMD, Engine.SYNC}
 
 def order(body: Body, target: Target, sbuf_bytes: int) -> Body:
     """The same work, in the order in which it should run, within `sbuf_bytes` of tiles."""
-    queued = ir.map_instructions(body, lambda instruction: [_queued(instruction, target)])
+    issuer = Engine.SCALAR if _loads_little(body) else Engine.SYNC
+    queued = ir.map_instructions(_with_tables_ahead(body), lambda instruction: [_queued(instruction, issuer, target)])
     free, balanced = Footprint(sbuf_bytes, PSUM_BANKS, 0), balance(queued, target)
     if not target.fast_vector_modes:
         moved = balanced is not queued
@@ -49,12 +53,31 @@ def order(body: Body, target: Target, sbuf_bytes: int) -> Body:
     return min(orderings, key=lambda each: each.play(each.cuts, 1).done_ns).laid_out()[0]
 
 
-def _queued(instruction: ir.Instruction, target: Target) -> ir.Instruction:
+def _with_tables_ahead(body: Body) -> Body:
+    """Scalar loads tables when it first needs them. An activation of one number has it do so while it idles."""
+    activations = [step for step, _ in ir.instructions(body) if isinstance(step, ir.Activation)]
+    fn = next((step.fn for step in activations if ranges.table_sets(step.fn)), None)
+    if fn is None or fn == activations[0].fn:
+        return body
+    one = Buffer("tables", Memory.SBUF, DType.F32, PARTITIONS, 1)
+    tile = ir.whole(one)
+    return ir.Allocate(one), ir.Memset(Engine.VECTOR, tile, 1.0), ir.Activation(Engine.SCALAR, tile, fn, tile), *body
+
+
+def _loads_little(body: Body) -> bool:
+    """A kernel's few small loads stay out of the queue in which later kernels' weights would be ahead of them."""
+    steps = list(ir.instructions(body))
+    loads = [(step.dst, times) for step, times in steps if _is_load(step)]
+    size = sum(times * tile.count * tile.dtype.bytes for tile, times in loads)
+    return len(loads) < len(steps) and sum(times for _, times in loads) <= FEW_LOADS and size <= LITTLE_BYTES
+
+
+def _queued(instruction: ir.Instruction, issuer: Engine, target: Target) -> ir.Instruction:
     """Loads get a queue of their own where the chip has one, so that none waits behind a store."""
     if not (isinstance(instruction, ir.Dma) and _is_load(instruction) and target.hardware_dge):
         return instruction
     plain = not instruction.src.shift and instruction.src.dtype is instruction.dst.dtype
-    return replace(instruction, issuer=Engine.SYNC) if plain else instruction
+    return replace(instruction, issuer=issuer) if plain else instruction
 
 
 def _is_load(instruction: ir.Instruction) -> bool:

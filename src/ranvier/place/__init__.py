@@ -21,9 +21,17 @@ from ranvier.schedule.plan import Budget
 
 def place(block: Block, budget: Budget, has_plan: Callable[[Run], bool]) -> Block:
     """Kernels come back with their indices in the tensors' new order, and on two cores as one core's share."""
-    cost: Callable[[Kernel], float] = cache(partial(sketch_ns, budget=budget))
-    layouts, splitter, memory = Layouts(budget, cost), Splitter(budget, cost), Memory(budget, has_plan)
+    cost: Callable[[Kernel], float] = cache(partial(sketch_ns, budget=replace(budget, fetches_ahead=False)))
+    layouts, splitter, memory = Layouts(budget, cost), Splitter(budget), Memory(budget, has_plan)
     slicer = Slicer(budget)
+
+    def settled(runs: list[Run]) -> list[Run]:
+        if budget.cores == 1:
+            return memory.settle(runs)
+        halves = memory.settle(splitter.split(runs, may_overlap=True))
+        if any(_stores_twice(run.kernel) for run in halves):
+            return memory.settle(splitter.split(runs, may_overlap=False))
+        return halves
 
     def placed(block: Block) -> Block:
         if all(isinstance(step, Run) for step in block.steps):
@@ -34,13 +42,18 @@ def place(block: Block, budget: Budget, has_plan: Callable[[Run], bool]) -> Bloc
         for is_run, group in itertools.groupby(block.steps, key=lambda step: isinstance(step, Run)):
             if is_run:
                 stretch = [next(laid) for _ in group]
-                steps += memory.settle(splitter.split(stretch) if budget.cores > 1 else stretch)
+                steps += settled(stretch)
             else:
                 controls = (step for step in group if isinstance(step, Control))
                 steps += [replace(control, blocks=tuple(map(placed, control.blocks))) for control in controls]
         return replace(block, steps=tuple(steps))
 
     return placed(block)
+
+
+def _stores_twice(kernel: Kernel) -> bool:
+    """For lack of room, what both cores compute has gone to HBM."""
+    return kernel.overlapped and not all(kernel.operands[operand].home for operand in kernel.written)
 
 
 def _across_control(block: Block) -> set[Tensor]:

@@ -2,26 +2,35 @@
 
 Where a tensor's writer and reader take the same half, the cores never meet. Elsewhere they exchange their halves, or
 wait at a barrier. A beam search along the kernels weighs those meetings against the time of each split.
+
+Splitting the rows needs the fewest meetings, but then each core needs all the weights. Those stream in beside the
+kernels, so the search is made at a few prices for that stream, and the split whose slower side is quickest wins.
 """
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
 from ranvier.base.affine import Affine
 from ranvier.kernel.canonical import merge_axes
 from ranvier.kernel.ir import Axis, Halo, Index, Kernel, Kind, Load, Op, Value
 from ranvier.kernel.steps import Run, Tensor
-from ranvier.place.digits import cut_at_rows, halve, in_hbm, own_half
+from ranvier.place.digits import Half, cut_at_rows, halve, in_hbm, own_half
 from ranvier.place.memory import is_seated
-from ranvier.schedule.cost import barrier_ns, exchange_ns, round_trip_ns
+from ranvier.schedule.choose import sketch_ns
+from ranvier.schedule.cost import barrier_ns, meeting_ns
 from ranvier.schedule.plan import Budget
+from ranvier.schedule.tiles import extents, volume
+from ranvier.target import DMA_ENGINES, PARTITIONS
 
-LOADED_TWICE = 3
-"""The weight given to the time for which a weight that both cores load holds HBM, which all else must share."""
+STREAM_PRICES = (0.1, 0.5, 2)
+WAITING = 1.3
+"""How much longer small kernels take than their sketches say, since each engine waits for the one before."""
+OVERLAP = 4
+"""The power of the norm by which the times of the kernels and of the stream combine."""
 
 
 class Split(NamedTuple):
@@ -29,13 +38,14 @@ class Split(NamedTuple):
 
     axis: Axis
     length: int
+    overlapped: bool = False
 
 
 class Share(NamedTuple):
     """What one core touches of a tensor."""
 
-    half: int
-    """The stride of the digit that tells its own half, or 0 if it touches more."""
+    half: Half | None
+    """None if it touches more."""
     split: bool
     can_be_whole: bool
     """Whether it could work on a whole copy in each core's SBUF."""
@@ -44,7 +54,9 @@ class Share(NamedTuple):
 class Option(NamedTuple):
     parts: tuple[Kernel, ...]
     """One core's share, and then what an odd extent leaves over."""
-    ns: int
+    ns: float
+    stream_ns: int
+    """For each core to get the weights that are loaded ahead."""
     shares: tuple[Share, ...]
 
 
@@ -56,39 +68,53 @@ class _Path(NamedTuple):
     """How each tensor that is still needed was written."""
 
 
-_ON_BOTH = Share(0, split=False, can_be_whole=True)
+_ON_BOTH = Share(None, split=False, can_be_whole=True)
 
 
 class Splitter:
-    def __init__(self, budget: Budget, cost: Callable[[Kernel], float]) -> None:
-        self._target, self._cost = budget.target, cost
+    def __init__(self, budget: Budget) -> None:
+        self._budget, self._target, self._cost = budget, budget.target, cache(partial(sketch_ns, budget=budget))
         self._option, self._options = cache(self._option_of), cache(self._options_of)
 
-    def split(self, runs: Sequence[Run]) -> list[Run]:
-        halves: dict[Tensor, set[int]] = defaultdict(set)
+    def split(self, runs: Sequence[Run], *, may_overlap: bool) -> list[Run]:
+        steps: dict[Tensor, set[int]] = defaultdict(set)
         for run in runs:
-            for option in self._options(run.kernel, ()):
+            for option in self._options(run.kernel, (), False):
                 for tensor, share in zip(run.tensors, option.shares, strict=True):
                     if share.half and not tensor.recipe:
-                        halves[tensor].add(share.half)
+                        steps[tensor].add(share.half.step)
+        options = []
+        for run in runs:
+            hints = tuple(
+                (operand, step) for operand, tensor in enumerate(run.tensors) for step in sorted(steps[tensor])
+            )
+            options.append(self._options(run.kernel, hints, may_overlap))
+        tried = []
+        for price in STREAM_PRICES:
+            priced_ns, chosen = self._search(runs, options, price)
+            stream_ns = sum(option.stream_ns for option in chosen)
+            kernels_ns = WAITING * (priced_ns - price * stream_ns)
+            tried.append((kernels_ns**OVERLAP + stream_ns**OVERLAP, chosen))
+            if 2 * stream_ns < kernels_ns:
+                break
+        _, chosen = min(tried, key=lambda pair: pair[0])
+        return [replace(run, kernel=part) for run, option in zip(runs, chosen, strict=True) for part in option.parts]
+
+    def _search(self, runs: Sequence[Run], options: Sequence[list[Option]], price: float) -> tuple[float, list[Option]]:
         last = {tensor: place for place, run in enumerate(runs) for tensor in run.tensors}
         paths = [_Path(0, None, None, {})]
         for place, run in enumerate(runs):
-            hints = tuple(
-                (operand, low) for operand, tensor in enumerate(run.tensors) for low in sorted(halves[tensor])
-            )
             done = [tensor for tensor in run.tensors if last[tensor] == place]
-            paths = [self._extend(paths, run, option, done) for option in self._options(run.kernel, hints)]
+            paths = [self._extend(paths, run, option, done, price) for option in options[place]]
+        quickest = min(paths, key=lambda path: path.ns)
         chosen = []
-        path: _Path | None = min(paths, key=lambda path: path.ns)
+        path: _Path | None = quickest
         while path and path.option:
             chosen.append(path.option)
             path = path.before
-        return [
-            replace(run, kernel=part) for run, option in zip(runs, chosen[::-1], strict=True) for part in option.parts
-        ]
+        return quickest.ns, chosen[::-1]
 
-    def _extend(self, paths: Sequence[_Path], run: Run, option: Option, done: Sequence[Tensor]) -> _Path:
+    def _extend(self, paths: Sequence[_Path], run: Run, option: Option, done: Sequence[Tensor], price: float) -> _Path:
         """The quickest path that ends with `option`."""
 
         def meetings(path: _Path) -> Iterator[tuple[Tensor, float]]:
@@ -98,9 +124,9 @@ class Splitter:
                     if not operand.home:
                         yield tensor, barrier_ns(self._target)
                     elif not (written.can_be_whole and share.can_be_whole):
-                        yield tensor, barrier_ns(self._target) + round_trip_ns(tensor.bytes // 2, self._target)
+                        yield tensor, barrier_ns(self._target) + 2 * meeting_ns(tensor.bytes // 2, self._target)
                     elif written.split:
-                        yield tensor, exchange_ns(tensor.bytes // 2, self._target)
+                        yield tensor, meeting_ns(tensor.bytes // 2, self._target)
 
         times = [path.ns + round(sum(ns for _, ns in meetings(path))) for path in paths]
         best = paths[times.index(min(times))]
@@ -108,12 +134,12 @@ class Splitter:
         halves |= {run.tensors[operand]: option.shares[operand] for operand in run.kernel.written}
         for tensor in done:
             halves.pop(tensor, None)
-        return _Path(min(times) + option.ns, option, best, halves)
+        return _Path(min(times) + option.ns + round(price * option.stream_ns), option, best, halves)
 
-    def _options_of(self, kernel: Kernel, hints: tuple[tuple[int, int], ...]) -> list[Option]:
+    def _options_of(self, kernel: Kernel, hints: tuple[tuple[int, int], ...], may_overlap: bool) -> list[Option]:
         """Each hint is an operand, and a digit by which some other kernel could halve it."""
         if kernel.kind is Kind.COLLECTIVE:
-            return [Option((replace(kernel, replicated=True),), 0, (_ON_BOTH,) * len(kernel.operands))]
+            return [Option((replace(kernel, replicated=True),), 0, 0, (_ON_BOTH,) * len(kernel.operands))]
         axes = [axis for axis in kernel.axes if axis not in kernel.along]
         splits = [Split(axis, axis.extent // 2) for axis in axes]
         for operand, low in hints:
@@ -121,7 +147,11 @@ class Splitter:
                 divides = stride > 0 and low % stride == 0 and axis.extent % (2 * low // stride) == 0
                 if divides and axis in axes and axis not in kernel.window_axes:
                     splits.append(Split(axis, low // stride))
-        return [self._option(kernel, split) for split in dict.fromkeys([*splits, None])]
+        options = [self._option(kernel, split) for split in dict.fromkeys([*splits, None])]
+        if may_overlap and all(kernel.operands[operand].home for operand in kernel.written):
+            odd = [axis for axis in axes if axis.extent % 2 and axis.extent > 1]
+            options += [self._option(kernel, Split(axis, axis.extent // 2, overlapped=True)) for axis in odd]
+        return [option for option in options if option.ns < math.inf] or options
 
     def _option_of(self, kernel: Kernel, split: Split | None) -> Option:
         mine = _one_core(kernel, split) if split else replace(kernel, replicated=True)
@@ -135,16 +165,13 @@ class Splitter:
             elif operand.home and not share.can_be_whole:
                 local = in_hbm(local, number)
         ns = self._cost(cut_at_rows(merge_axes(local)))
-        if ns == math.inf:
+        if mine.overlapped and not all(local.operands[operand].home for operand in mine.written):
+            ns = math.inf
+        elif ns == math.inf and not mine.overlapped:
             ns = self._cost(replace(mine, operands=tuple(operand._replace(home=0) for operand in mine.operands)))
-        twice = sum(
-            operand.size * operand.dtype.bytes
-            for operand, references in zip(mine.operands, mine.references, strict=True)
-            if operand.packable and not references[0].core_step
-        )
-        ns += LOADED_TWICE * twice / self._target.hbm_bytes_per_ns
-        if split is None or split.axis.extent % 2 == 0:
-            return Option((mine,), round(ns), tuple(shares))
+        ns, stream_ns = round(ns, 0), round(self._stream_ns(mine))
+        if split is None or split.overlapped or split.axis.extent % 2 == 0:
+            return Option((mine,), ns, stream_ns, tuple(shares))
         last = merge_axes(kernel.substitute({split.axis: Affine(split.axis.extent - 1)}))
         longest = max(
             (axis for axis in last.axes if axis not in last.along),
@@ -154,12 +181,22 @@ class Splitter:
         rest = self._option(last, None)
         if longest:
             rest = min(rest, self._option(last, Split(longest, longest.extent // 2)), key=lambda option: option.ns)
-        return Option((mine, *rest.parts), round(ns + rest.ns + barrier_ns(self._target)), tuple(shares))
+        ns += rest.ns + barrier_ns(self._target)
+        return Option((mine, *rest.parts), ns, stream_ns + rest.stream_ns, tuple(shares))
+
+    def _stream_ns(self, kernel: Kernel) -> float:
+        """A larger weight is loaded by its kernel, whose own time includes that."""
+        total = 0
+        for operand, references in zip(kernel.operands, kernel.references, strict=True):
+            size = volume(extents(references[0].index.terms)) * operand.dtype.bytes
+            if operand.packable and size <= PARTITIONS * self._budget.fetch_bytes:
+                total += size
+        return total / (DMA_ENGINES * self._target.dma_engine_bytes_per_ns)
 
 
 def _one_core(kernel: Kernel, split: Split) -> Kernel:
-    """One core's share. The last place of an odd axis is left out."""
-    axis, length = split
+    """One core's share. Unless the shares overlap, the last place of an odd axis is left out."""
+    axis, length, overlapped = split
 
     def step(index: Affine) -> int:
         return index.terms.get(axis, 0) * length
@@ -174,5 +211,5 @@ def _one_core(kernel: Kernel, split: Split) -> Kernel:
     values = tuple(Value(shifted(op), args, dtype) for op, args, dtype in kernel.values)
     stores = tuple(store._replace(core_step=step(store.index)) for store in kernel.stores)
     turns, within = Axis("turn", axis.extent // (2 * length)), Axis("within", length)
-    share = Affine.of(turns, 2 * length) + Affine.of(within)
-    return merge_axes(replace(kernel, values=values, stores=stores).substitute({axis: share}))
+    share = Affine.of(Axis("within", length + 1)) if overlapped else Affine.of(turns, 2 * length) + Affine.of(within)
+    return merge_axes(replace(kernel, values=values, stores=stores, overlapped=overlapped).substitute({axis: share}))

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from ranvier.base.affine import Affine, Dim, row_major
 from ranvier.kernel.canonical import number_axes
-from ranvier.kernel.ir import Axis, Kernel, Reference
+from ranvier.kernel.ir import Axis, Kernel
 from ranvier.kernel.space import Space
 from ranvier.machine.cores import stays_below
 
@@ -85,27 +85,51 @@ def cut_at_rows(kernel: Kernel) -> Kernel:
     return with_splits(kernel, space)
 
 
-def own_half(kernel: Kernel, operand: int) -> int:
-    """If each core uses only its own half of an operand, the stride of the digit that tells the halves apart."""
+class Half(NamedTuple):
+    """In each stretch of `period` elements, the second core's part runs from `step` to the end.
+
+    Where the cores split an odd axis, `step` is under half of `period`, and both hold the middle.
+    """
+
+    step: int
+    period: int
+
+    @property
+    def length(self) -> int:
+        return self.period - self.step
+
+
+def own_half(kernel: Kernel, operand: int) -> Half | None:
+    """The part of an operand to which each core keeps, if it does."""
     size, home = kernel.operands[operand].size, kernel.operands[operand].home or 1
-    low, *others = {reference.core_step for reference in kernel.references[operand]}
-    if others or low <= 0 or size % (2 * low) or (low % home and home % (2 * low)):
-        return 0
-    return low if all(stays_below(reference.index, (), low) for reference in kernel.references[operand]) else 0
+    references = kernel.references[operand]
+    step, *others = {reference.core_step for reference in references}
+    if others or step <= 0:
+        return None
+    period = 2 * step
+    if kernel.overlapped:
+        reaches = [stride * axis.extent for axis, stride in references[0].index.terms.items() if stride <= step]
+        period = step + max(reaches, default=0)
+    half = Half(step, period)
+    if half.length < step or size % period or ((step % home or period % home) and home % period):
+        return None
+    return half if all(stays_below(each.index, (), half.length, period) for each in references) else None
 
 
-def halve(kernel: Kernel, operand: int, low: int) -> Kernel:
-    """The kernel for when each core holds only its own half of an operand in SBUF."""
+def halve(kernel: Kernel, operand: int, half: Half) -> Kernel:
+    """The kernel for when each core holds only its own part of an operand in SBUF."""
 
-    def closed_up(reference: Reference) -> Affine:
-        index = reference.index
-        terms = {axis: stride if stride % (2 * low) else stride // 2 for axis, stride in index.terms.items()}
-        above, below = divmod(index.constant, 2 * low)
-        return Affine(above * low + below, terms)
+    def closed_up(place: int) -> int:
+        above, below = divmod(place, half.period)
+        return above * half.length + below
+
+    def moved(index: Affine) -> Affine:
+        terms = {axis: stride if stride % half.period else closed_up(stride) for axis, stride in index.terms.items()}
+        return Affine(closed_up(index.constant), terms)
 
     old = kernel.operands[operand]
-    new = old._replace(size=old.size // 2, home=old.home // 2 if low < old.home else old.home)
-    return kernel.with_operand(operand, new, {each: (closed_up(each), 0) for each in kernel.references[operand]})
+    new = old._replace(size=closed_up(old.size), home=closed_up(old.home) if half.step < old.home else old.home)
+    return kernel.with_operand(operand, new, {each: (moved(each.index), 0) for each in kernel.references[operand]})
 
 
 def in_hbm(kernel: Kernel, operand: int) -> Kernel:

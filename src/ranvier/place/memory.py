@@ -10,10 +10,11 @@ from ranvier.base.affine import Affine
 from ranvier.kernel.canonical import merge_axes
 from ranvier.kernel.ir import Kernel, Kind, Load, Operand
 from ranvier.kernel.steps import Run, Tensor
-from ranvier.place.digits import cut_at_rows, halve, in_hbm, own_half, space_of, with_splits
+from ranvier.place.borders import border_of, with_border
+from ranvier.place.digits import Half, cut_at_rows, halve, in_hbm, own_half, space_of, with_splits
 from ranvier.schedule.attention import plans as attention
 from ranvier.schedule.plan import Budget
-from ranvier.schedule.seats import home_columns, seat_of
+from ranvier.schedule.seats import home_columns, seat_of, sent_part
 from ranvier.target import PARTITIONS, PATTERN_STRIDE_MAX
 
 HOME_BYTES_MAX = 64 << 10
@@ -22,25 +23,29 @@ WORKING_BYTES_MIN = 72 << 10
 WORKING_BYTES_STEP = 8 << 10
 """A kernel's room is rounded down to this, so that equal layers stay equal."""
 
-_IN_HBM, _WHOLE = -1, 0
-
 
 class _Home(NamedTuple):
-    half: int
-    """The stride of the digit by which the cores halve it, or `_WHOLE` if each holds all."""
+    half: Half | None
+    """The part that each core holds, or None if each holds all."""
+    border: int
     bytes: int
     life: range
+
+    @property
+    def kept(self) -> Half | int:
+        return self.half or self.border
 
 
 def is_seated(kernel: Kernel, operand: int) -> bool:
     """Whether every load and store of an operand in SBUF is a plain pattern there."""
-    return all(seat_of(kernel, reference) for reference in kernel.references[operand])
+    sent = [sent_part(kernel, store) for store in kernel.stores if store.operand == operand]
+    return all(each and seat_of(kernel, each) for each in (*kernel.references[operand], *sent))
 
 
 class Memory:
     def __init__(self, budget: Budget, has_plan: Callable[[Run], bool]) -> None:
         self._budget, self._has_plan = budget, has_plan
-        self._settled, self._held = cache(_settled), cache(_held)
+        self._settled, self._held, self._border = cache(_settled), cache(_held), cache(border_of)
 
     def settle(self, runs: Sequence[Run]) -> list[Run]:
         """As a register allocator does, this spills what is in the way of a kernel that has no plan, and goes round."""
@@ -48,7 +53,7 @@ class Memory:
         while True:
             homes, taken = self._admit(wanted, runs)
             kernels = [
-                self._settled(run.kernel, tuple(homes[t].half if t in homes else _IN_HBM for t in run.tensors))
+                self._settled(run.kernel, tuple(homes[t].kept if t in homes else None for t in run.tensors))
                 for run in runs
             ]
             most: dict[Kernel, int] = defaultdict(int)
@@ -77,13 +82,14 @@ class Memory:
         homes = {}
         for tensor, uses in users.items():
             half, *others = {own_half(runs[place].kernel, number) for place, number in uses}
-            half = _WHOLE if others else half
+            half = None if others else half
             held = [self._held(runs[place].kernel, number, half) for place, number in uses]
             if all(held) and held[0]:
                 columns = home_columns(held[0])
                 size = columns * tensor.dtype.bytes
                 if columns <= PATTERN_STRIDE_MAX and size <= HOME_BYTES_MAX:
-                    homes[tensor] = _Home(half, size + -size % 4, range(uses[0][0], uses[-1][0] + 1))
+                    border = 0 if half else self._border(tuple((runs[place].kernel, number) for place, number in uses))
+                    homes[tensor] = _Home(half, border, size + -size % 4, range(uses[0][0], uses[-1][0] + 1))
         return homes
 
     def _admit(self, wanted: dict[Tensor, _Home], runs: Sequence[Run]) -> tuple[dict[Tensor, _Home], list[int]]:
@@ -103,18 +109,21 @@ def _working_bytes(kernel: Kernel) -> int:
     return max(WORKING_BYTES_MIN, needed)
 
 
-def _held(kernel: Kernel, operand: int, half: int) -> Operand | None:
+def _held(kernel: Kernel, operand: int, half: Half | None) -> Operand | None:
     """The operand as one core would hold it, if the kernel can use it so."""
     kernel = cut_at_rows(merge_axes(halve(kernel, operand, half)) if half else kernel)
     return kernel.operands[operand] if is_seated(kernel, operand) else None
 
 
-def _settled(kernel: Kernel, halves: tuple[int, ...]) -> Kernel:
-    for operand, half in enumerate(halves):
-        if half == _IN_HBM and kernel.operands[operand].home:
+def _settled(kernel: Kernel, kept: tuple[Half | int | None, ...]) -> Kernel:
+    """For each operand that stays in SBUF, `kept` has a core's half, or else the border that the cores exchange."""
+    for operand, part in enumerate(kept):
+        if isinstance(part, Half):
+            kernel = halve(kernel, operand, part)
+        elif part:
+            kernel = with_border(kernel, operand, part)
+        elif part is None and kernel.operands[operand].home:
             kernel = in_hbm(kernel, operand)
-        elif half > 0:
-            kernel = halve(kernel, operand, half)
     return _in_strips(cut_at_rows(merge_axes(kernel)))
 
 

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import cache
-from itertools import accumulate
+from itertools import accumulate, compress
 from typing import NamedTuple
 
 from ranvier.base.affine import Affine
@@ -31,14 +31,18 @@ FILLED = 0.8
 
 _WHOLE_ONLY = (Kind.GATHER, Kind.SCATTER, Kind.COLLECTIVE)
 
+Marks = tuple[bool, ...]
+"""One for each operand of a kernel."""
+
 
 class _Cut(NamedTuple):
     """One way to slice a kernel."""
 
     axis: Axis | None
-    apart: tuple[bool, ...]
-    """For each operand, whether each slice uses just its own stretch of it."""
-    ns: float
+    apart: Marks
+    """The operands of which each slice uses just its own stretch."""
+    repeated: int
+    """The bytes that each slice loads again."""
 
 
 class _Path(NamedTuple):
@@ -56,24 +60,28 @@ class Slicer:
         self._bytes_per_ns = min(
             self._target.hbm_bytes_per_ns, budget.cores * DMA_ENGINES * self._target.dma_engine_bytes_per_ns
         )
-        self._cuts, self._slice = cache(self._cuts_of), cache(_slice)
+        self._cuts, self._time, self._slice = cache(self._cuts_of), cache(self._time_of), cache(_slice)
 
     def slice(self, runs: Sequence[Run], kept_whole: Collection[Tensor]) -> list[Run]:
-        if all(self._fits(run.kernel, 1) for run in runs):
+        between = {run.tensors[operand] for run in runs for operand in run.kernel.written}.difference(kept_whole)
+        inner = [tuple(tensor in between for tensor in run.tensors) for run in runs]
+        if all(self._fits(*pair, 1) for pair in {(run.kernel, marks) for run, marks in zip(runs, inner, strict=True)}):
             return list(runs)
         places: dict[Tensor, list[int]] = defaultdict(list)
         for place, run in enumerate(runs):
             for tensor in run.tensors:
                 places[tensor].append(place)
         sliced: list[Run] = []
-        for start, end, slices in self._chains(runs, places):
+        for start, end, slices in self._chains(runs, inner, places):
             written = {run.tensors[operand] for run in runs[start:end] for operand in run.kernel.written}
-            local = {t for t in written if t not in kept_whole and start <= places[t][0] and places[t][-1] < end}
+            local = {t for t in written if t in between and start <= places[t][0] and places[t][-1] < end}
             sliced += self._unrolled(runs[start:end], slices, local) if slices > 1 else runs[start:end]
         return sliced
 
-    def _chains(self, runs: Sequence[Run], places: dict[Tensor, list[int]]) -> list[tuple[int, int, int]]:
-        """Where each chain starts and ends, and its number of slices."""
+    def _chains(
+        self, runs: Sequence[Run], inner: Sequence[Marks], places: dict[Tensor, list[int]]
+    ) -> list[tuple[int, int, int]]:
+        """Where each chain starts and ends, and its number of slices. `inner` marks the operands that could stay."""
         changes = [0] * (len(runs) + 1)
         for tensor in {run.tensors[operand] for run in runs for operand in run.kernel.written}:
             changes[places[tensor][0] + 1] += tensor.bytes
@@ -84,11 +92,11 @@ class Slicer:
             quickest = min(paths.values(), key=lambda path: path.ns)
             border_ns = round_trip_ns(0, self._target) + 2 * live / self._bytes_per_ns
             longer = {}
-            for slices, cut in self._cuts(run.kernel).items():
+            for slices in self._cuts(run.kernel):
                 path = paths.get(slices)
                 if not path or path.ns > quickest.ns + border_ns or not self._continues(path, runs, place, uses):
                     path = _Path(quickest.ns + border_ns, place, slices, quickest)
-                longer[slices] = path._replace(ns=path.ns + cut.ns)
+                longer[slices] = path._replace(ns=path.ns + self._time(run.kernel, inner[place], slices))
             paths = longer
             for operand, tensor in enumerate(run.tensors):
                 uses[tensor].append((place, operand))
@@ -124,7 +132,7 @@ class Slicer:
                 yield Run(kernel, tuple(own.get(tensor, tensor) for tensor in run.tensors), run.sources)
 
     def _cuts_of(self, kernel: Kernel) -> dict[int, _Cut]:
-        cuts = {1: _Cut(None, (True,) * len(kernel.operands), self._time(kernel, 1, 0))}
+        cuts = {1: _Cut(None, (True,) * len(kernel.operands), 0)}
         terms = kernel.stores[-1].index.terms
         axis = max(terms, key=terms.__getitem__, default=None)
         if axis is None or axis in kernel.window_axes or axis in kernel.along or kernel.kind in _WHOLE_ONLY:
@@ -138,17 +146,19 @@ class Slicer:
         for slices in range(2, SLICES_MAX + 1):
             if axis.extent % slices == 0:
                 apart = tuple(_is_apart(kernel, operand, axis, slices) for operand in range(len(kernel.operands)))
-                cuts[slices] = _Cut(axis, apart, self._time(kernel, slices, repeated))
+                cuts[slices] = _Cut(axis, apart, repeated)
         return cuts
 
-    def _fits(self, kernel: Kernel, slices: int) -> bool:
-        sizes = [size / (FILLED * PARTITIONS * self._budget.cores * slices) for size in _bytes(kernel, packable=False)]
-        return max(sizes) <= HOME_BYTES_MAX and sum(sizes) <= self._budget.sbuf_bytes - WORKING_BYTES_MIN
+    def _fits(self, kernel: Kernel, inner: Marks, slices: int) -> bool:
+        sizes = [size / (FILLED * PARTITIONS * self._budget.cores * slices) for size in compress(_bytes(kernel), inner)]
+        return max(sizes, default=0) <= HOME_BYTES_MAX and sum(sizes) <= self._budget.sbuf_bytes - WORKING_BYTES_MIN
 
-    def _time(self, kernel: Kernel, slices: int, repeated: int) -> float:
-        """Very roughly. `repeated` bytes are loaded again by each slice."""
-        moved = sum(_bytes(kernel, packable=True)) + (slices - 1) * repeated
-        moved += 0 if self._fits(kernel, slices) else sum(_bytes(kernel, packable=False))
+    def _time_of(self, kernel: Kernel, inner: Marks, slices: int) -> float:
+        """Very roughly."""
+        sizes = _bytes(kernel)
+        moved = sum(sizes) + (slices - 1) * self._cuts(kernel)[slices].repeated
+        if self._fits(kernel, inner, slices):
+            moved -= sum(compress(sizes, inner))
         results = volume(extents(kernel.axes))
         work = Cost(vector_ns=pass_ns(results // PARTITIONS, self._target))
         for op, args, _ in kernel.values:
@@ -159,12 +169,11 @@ class Slicer:
         return max(times) + UNHIDDEN * min(times) + slices * KERNEL_NS
 
 
-def _bytes(kernel: Kernel, *, packable: bool) -> list[int]:
-    """What a kernel touches of each weight, or of each other operand."""
+def _bytes(kernel: Kernel) -> list[int]:
+    """What a kernel touches of each operand."""
     return [
         min(operand.size, sum(volume(extents(each.index.terms)) for each in references)) * operand.dtype.bytes
         for operand, references in zip(kernel.operands, kernel.references, strict=True)
-        if operand.packable == packable
     ]
 
 
@@ -178,7 +187,7 @@ def _is_apart(kernel: Kernel, operand: int, axis: Axis, slices: int) -> bool:
     return True
 
 
-def _slice(kernel: Kernel, axis: Axis, slices: int, number: int, shrunk: tuple[bool, ...]) -> Kernel:
+def _slice(kernel: Kernel, axis: Axis, slices: int, number: int, shrunk: Marks) -> Kernel:
     """The operands marked in `shrunk` hold only this slice."""
     length = axis.extent // slices
     kernel = kernel.substitute({axis: Affine.of(Axis("within", length)) + number * length})

@@ -57,7 +57,6 @@ def _proposals(kernel: Kernel, budget: Budget) -> Iterator[Plan]:
 
 def sketch_ns(kernel: Kernel, budget: Budget) -> float:
     """A kernel's time, roughly and quickly: each family's best arrangement, with no search for block sizes."""
-    budget = replace(budget, fetches_ahead=False)
     references = (each for some in kernel.references for each in some if kernel.operands[each.operand].home)
     if not all(seat_of(kernel, reference) for reference in references):
         return math.inf
@@ -109,7 +108,8 @@ def _build(kernel: Kernel, plan: Plan, operands: Operands, budget: Budget) -> Ke
     if kernel.replicated:
         pieces = [Piece(stored_by_first_core(p.prologue), p.grid, stored_by_first_core(p.body)) for p in pieces]
     written = frozenset(operands.own[number] for number in kernel.written)
-    return KernelCode(plan.describe(), operands.bindings, written, tuple(operands.fetch), tuple(pieces))
+    ahead = tuple(operands.fetch), tuple(operands.share)
+    return KernelCode(plan.describe(), operands.bindings, written, *ahead, tuple(pieces))
 
 
 def _fits(code: KernelCode, budget: Budget) -> bool:

@@ -82,6 +82,11 @@ def exchange_ns(size: int, target: Target) -> float:
     return target.dma_latency_ns + cycles.transfer_occupancy(moving, target).ns()
 
 
+def meeting_ns(size: int, target: Target) -> float:
+    """What an exchange delays the next kernel by: it waits its turn, and shares the DMA engines with the weights."""
+    return 2 * exchange_ns(size, target)
+
+
 def barrier_ns(target: Target) -> float:
     return target.costs.core_barrier_ns
 

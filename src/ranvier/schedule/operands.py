@@ -23,6 +23,8 @@ class Operands:
         self.bindings = {buffer: Binding(number) for number, buffer in enumerate(self.own)}
         self.fetch: list[Statement] = []
         """Loads of weights, which may run at any time before the kernel."""
+        self.share: list[Statement] = []
+        """Exchanges of those between the cores, to run after the loads."""
         self.fetched: dict[Hashable, Panel] = {}
         self._names: Counter[str] = Counter()
         self._packed: dict[Binding, Buffer] = {}

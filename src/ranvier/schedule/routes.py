@@ -24,6 +24,8 @@ SMALL_GAP_BYTES = 32
 SHORT_RUN_BYTES = 512
 QUADRANT = 32
 """An engine's operand starts on a multiple of this many partitions, or of its own height."""
+REPEATING = 3
+"""The weight given to loading one vector into every partition, for which the stream of weights must wait."""
 TURNING_OVERLAP = 0.5
 """The share of a transposition's time that delays its kernel, whose other engines run meanwhile."""
 
@@ -149,7 +151,9 @@ def packed(image: Image, sizes: Sizes, lanes: Lanes, dtype: DType, budget: Budge
         return Cost(fetched_bytes=image.columns * dtype.bytes)
     elements, run = tile_count({axis: sizes[axis] for axis in image.order}, lanes), image.run(sizes, lanes)
     time = transfers_ns(volume(lanes), elements // run, run * dtype.bytes, 1, budget)
-    return Cost(time, sbuf_bytes=elements * dtype.bytes, instructions=1)
+    return Cost(
+        time if image.partition_strides else REPEATING * time, sbuf_bytes=elements * dtype.bytes, instructions=1
+    )
 
 
 def shifts(seat: Seat, lanes: Lanes) -> bool:

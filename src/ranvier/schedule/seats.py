@@ -4,7 +4,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from ranvier.base.affine import Affine, ceil_div
-from ranvier.kernel.ir import Axis, Kernel, Operand, Reference
+from ranvier.kernel.ir import Axis, Kernel, Operand, Reference, Store
 from ranvier.machine.ir import CORE, Buffer
 from ranvier.schedule.tiles import Box, Lanes, Panel, Sizes, box_of, volume
 from ranvier.target import PARTITIONS
@@ -77,6 +77,18 @@ def _seat(index: Affine, core_step: int, length: int) -> Seat | None:
             lanes[axis], strides[axis] = PARTITIONS // below, length
     offset = Affine.of(CORE, strides.pop(CORE, 0)) + (slabs * length + column)
     return Seat(dict(reversed(lanes.items())), first, strides, offset)
+
+
+def sent_part(kernel: Kernel, store: Store) -> Store | None:
+    """What one core stores and the other lacks, if that is a plain walk. It leaves out a middle that both compute."""
+    if not kernel.overlapped or not store.core_step:
+        return store
+    within = {axis: stride for axis, stride in store.index.terms.items() if stride <= store.core_step}
+    axis = max(within, key=within.__getitem__)
+    if store.core_step % within[axis]:
+        return None
+    shorter = Affine.of(Axis(axis.name, store.core_step // within[axis]))
+    return store._replace(index=store.index.substitute({axis: shorter}), core_step=within[axis] * axis.extent)
 
 
 def seated_lanes(kernel: Kernel) -> list[Lanes]:

@@ -36,9 +36,9 @@ class Traits:
         for node in reversed(graph.nodes):
             if isinstance(node.op, ops.Attend):
                 self._wanted_otherwise.add(node.args[0])
-            elif not isinstance(node.op, (*_CONTRACTIONS, ops.View)) or (
-                node in self._wanted_otherwise and isinstance(node.op, ops.View)
-            ):
+            elif isinstance(node.op, ops.View):
+                self._wanted_otherwise.update(node.args if node in self._wanted_otherwise else ())
+            elif not isinstance(node.op, _CONTRACTIONS):
                 self._wanted_otherwise.update(node.args)
         self._generated: dict[Node, int] = {}
         """Ops that it takes to compute a node from iotas, scalars and widely broadcast tensors."""

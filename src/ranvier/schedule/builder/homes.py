@@ -2,15 +2,16 @@
 
 from collections.abc import Iterator
 
-from ranvier.base.affine import Affine, ceil_div
+from ranvier.base.affine import Affine, ceil_div, coalesce
 from ranvier.base.dtypes import DType
 from ranvier.kernel.ir import Axis, Store
-from ranvier.machine.ir import CORE, Buffer, Engine, Statement, Swap
+from ranvier.machine.ir import CORE, Access, Buffer, Engine, Statement, Swap
 from ranvier.schedule.builder import Builder
 from ranvier.schedule.builder.transpose import transpose
 from ranvier.schedule.routes import shifts
-from ranvier.schedule.seats import Seat, seat_of
+from ranvier.schedule.seats import Seat, seat_of, sent_part
 from ranvier.schedule.tiles import Box, Frame, Panel, Span, aligned, box_of, volume
+from ranvier.target import PARTITIONS
 
 
 def load_from_home(builder: Builder, seat: Seat, home: Buffer, dtype: DType, frame: Frame) -> Panel:
@@ -91,8 +92,23 @@ def _layers(home: Panel, tile: Panel) -> Iterator[tuple[Panel, Panel, Box]]:
 
 def swap_halves(builder: Builder, store: Store) -> list[Statement]:
     """Where both cores hold all of a tensor and each has written half, they send each other what they wrote."""
+    if not builder.kernel.operands[store.operand].home:
+        return []
+    store = sent_part(builder.kernel, store) or store
     seat, statements = seat_of(builder.kernel, store), list[Statement]()
-    if seat and store.core_step:
+    if seat and store.border:
+        home, step, width = builder.operands.own[store.operand], store.core_step, store.border
+        operand = builder.kernel.operands[store.operand]
+        dims = tuple(coalesce([(2 * step, home.size // (2 * step)), (1, width)])) or ((1, 1),)
+        sent = Access(
+            home,
+            home.dtype,
+            Affine.of(CORE, width) + (step - width),
+            dims,
+            min(PARTITIONS, operand.size // operand.home),
+        )
+        statements.append(Swap(Engine.DMA, sent._replace(offset=Affine.of(CORE, -width) + step), sent))
+    elif seat and store.core_step:
         mine = seat.panel(builder.operands.own[store.operand], box_of(store.index.terms))
         theirs = mine._replace(offset=mine.offset.substitute({CORE: Affine.of(CORE, -1) + 1}))
         with builder.writing(statements):

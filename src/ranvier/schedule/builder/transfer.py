@@ -5,7 +5,7 @@ import math
 from ranvier.base.affine import Affine, coalesce
 from ranvier.base.dtypes import DType
 from ranvier.kernel.ir import Axes, Axis, Load, Store
-from ranvier.machine.ir import CORE, Access, Dma, Engine, Iota, Memory, Pick, whole
+from ranvier.machine.ir import CORE, Access, Dma, Engine, Iota, Memory, Pick, Statement, Swap, whole
 from ranvier.schedule.builder import Builder
 from ranvier.schedule.builder.homes import load_from_home, store_to_home
 from ranvier.schedule.builder.transpose import transpose
@@ -26,6 +26,9 @@ from ranvier.schedule.tiles import (
     start_of,
     strides_in,
 )
+
+SHARED_BYTES_MIN = 384 << 10
+"""For a smaller weight, meeting the other core takes longer than loading its half too."""
 
 
 def load(builder: Builder, op: Load, dtype: DType, frame: Frame) -> Panel:
@@ -55,9 +58,30 @@ def _load_weight(builder: Builder, op: Load, dtype: DType, frame: Frame) -> Pane
     if key not in operands.fetched:
         strides, size = strides_in(image.order, sizes_of(everything), lanes)
         operands.fetched[key] = Panel(operands.tile_for(op.operand, dtype, size), dtype, everything, lanes, strides)
-        with builder.writing(operands.fetch):
+        loads: list[Statement] = []
+        with builder.writing(loads):
             _transfer(builder, operands.fetched[key], far, image.partition_strides, storing=False)
+        _fetch_ahead(builder, loads)
     return operands.fetched[key].over(frame.box)
+
+
+def _fetch_ahead(builder: Builder, loads: list[Statement]) -> None:
+    """Where both cores need all of a large weight, each loads half of it and sends that to the other."""
+    load, *others = loads
+    if builder.budget.cores > 1 and not others and isinstance(load, Dma) and _is_worth_sharing(load):
+        near, far, half = load.dst, load.src, load.dst.count // 2
+        mine = near._replace(offset=Affine.of(CORE, half), dims=((1, half),))
+        source = far._replace(offset=far.offset + mine.offset, dims=(*far.dims[:-1], (1, half)))
+        loads = [Dma(Engine.DMA, mine, source)]
+        builder.operands.share.append(Swap(Engine.DMA, mine._replace(offset=Affine.of(CORE, -half) + half), mine))
+    builder.operands.fetch += loads
+
+
+def _is_worth_sharing(load: Dma) -> bool:
+    near, far = load.dst, load.src
+    in_one_run = near.dims == far.dims[-1:] == ((1, near.buffer.size),) and near.count % 2 == 0
+    large = near.partitions * near.count * near.dtype.bytes >= SHARED_BYTES_MIN
+    return in_one_run and large and CORE not in far.offset.terms and all(stride for stride, _ in far.dims)
 
 
 def _in_hbm(builder: Builder, reference: Load | Store, strides: Sizes, start: Affine, near: Panel) -> Panel:

@@ -13,11 +13,12 @@ from typing import NamedTuple
 from ranvier.base.affine import Affine, ceil_div
 from ranvier.base.dtypes import DType
 from ranvier.graph.ops import Chip
-from ranvier.kernel.ir import Axes, Kernel
+from ranvier.kernel.ir import Apply, Axes, Kernel
 from ranvier.machine.ir import Engine, Matmul, Memory, Piece
 from ranvier.schedule.builder import Builder
 from ranvier.schedule.builder.arithmetic import Arithmetic
 from ranvier.schedule.builder.evaluate import Evaluator
+from ranvier.schedule.builder.selection import is_activation
 from ranvier.schedule.builder.transfer import close_store, open_store
 from ranvier.schedule.operands import Operands
 from ranvier.schedule.plan import Budget
@@ -45,6 +46,18 @@ def _multiply_side_by_side(
             builder.emit(Matmul(Engine.TENSOR, psum.access(frame), left, right, progress, columns=columns))
 
 
+def activation_argument(kernel: Kernel) -> int | None:
+    """If a contraction ends with an activation of its product, or of that and a bias, the activation's argument."""
+    store, *others = kernel.stores
+    op, args, _ = kernel.values[store.value]
+    if others or not is_activation(op, args):
+        return None
+    op, _, dtype = kernel.values[args[0]]
+    return (
+        args[0] if dtype.is_float and op != Apply(Chip.COPY) and kernel.reductions[0] in kernel.reach(args[0]) else None
+    )
+
+
 class Sharing(NamedTuple):
     """How tiles that are too small for the array, or for a bank of PSUM, share it. At most one way is used."""
 
@@ -52,6 +65,8 @@ class Sharing(NamedTuple):
     """This many run at once, each on its own columns of the array."""
     in_a_bank: Sizes = {}  # noqa: RUF012
     """These land in one bank, and leave it by one instruction. Each is a single matmul."""
+    activated: Sizes = {}  # noqa: RUF012
+    """These leave PSUM one by one, and then share the activation that ends the kernel."""
 
 
 @dataclass(frozen=True)
@@ -85,7 +100,7 @@ class ContractionPlan:
         self, builder: Builder, operands: tuple[Panel, Panel], block: Box, summed: Box
     ) -> Iterator[tuple[Frame, Panel]]:
         """Each tile of a block, in PSUM."""
-        tile, free, (abreast, in_a_bank) = self._tile, tuple(self.free), self.sharing
+        tile, free, (abreast, in_a_bank, _) = self._tile, tuple(self.free), self.sharing
         if abreast == 1:
             for box in builder.cover(block, tile | in_a_bank, units=self.lanes):
                 frame = Frame(box, self.lanes, (*in_a_bank, *free))
@@ -106,6 +121,20 @@ class ContractionPlan:
             for frame, bank in tiles:
                 # The inputs of one instruction must start on the same partition.
                 yield frame, Arithmetic(builder, frame).typed(bank, DType.F32) if bank.first_partition else bank
+
+    def _gathered(
+        self, evaluator: Evaluator, operands: tuple[Panel, Panel], block: Box
+    ) -> Iterator[tuple[Frame, Panel]]:
+        """What goes into the last activation, for several tiles at a time."""
+        builder, argument = evaluator.builder, activation_argument(self.kernel)
+        assert argument is not None
+        for box in builder.cover(block, self._tile | self.sharing.activated, units=self.lanes):
+            wide = Frame(box, self.lanes, (*self.sharing.activated, *self.free))
+            gathered = builder.panel("gathered", DType.F32, wide)
+            for frame, product in self._products(builder, operands, box, box_of(self.summed_block)):
+                evaluator.bind(self.kernel.reductions[0], frame, product)
+                evaluator.write(argument, frame, gathered)
+            yield wide, gathered
 
     def build(self, operands: Operands, budget: Budget) -> list[Piece]:
         kernel = self.kernel
@@ -143,6 +172,9 @@ class ContractionPlan:
                 for frame, product in self._products(builder, panels, block, summed):
                     Arithmetic(builder, frame).binary(sums, Chip.ADD, product, sums)
             tiles = ((Frame(box, self.lanes, free), sums) for box in builder.cover(block, self._tile))
+        elif self.sharing.activated:
+            tiles = self._gathered(evaluator, operands(everything), block)
+            number = activation_argument(self.kernel) or number
         else:
             tiles = self._products(builder, operands(everything), block, everything)
         results = [open_store(builder, store, block, self.lanes) for store in stores]

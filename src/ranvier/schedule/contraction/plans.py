@@ -9,7 +9,7 @@ from ranvier.base.affine import Affine, ceil_div
 from ranvier.base.dtypes import DType
 from ranvier.kernel.ir import Axis, Contract, Kernel, Load
 from ranvier.schedule.builder.evaluate import is_small
-from ranvier.schedule.contraction import ContractionPlan, Sharing
+from ranvier.schedule.contraction import ContractionPlan, Sharing, activation_argument
 from ranvier.schedule.cost import Cost, pass_ns, product_ns
 from ranvier.schedule.estimate import (
     STEPS_IN_A_PASS,
@@ -35,6 +35,7 @@ SMALL_LOAD_SHARE = 0.1
 """A small load of the epilogue is hoisted, so about one block in ten pays for it."""
 INTERLEAVED_EXTENT = 16
 SCATTERED_STRIDE = 4
+ACTIVATED_TILES_MAX = 6
 ABREAST = (4, 2)
 STEPS_ABREAST_MIN = 2
 """With fewer, leaving PSUM takes longer than the matmuls."""
@@ -144,10 +145,12 @@ class Search:
         """The smallest block that stores whole tiles of each home."""
         seats = [seat for store in kernel.stores if (seat := seat_of(kernel, store))]
         for axis, size in (pair for seat in seats for pair in seat.lanes.items()):
-            self.least[axis] = min(axis.extent, math.lcm(size, self.least.get(axis, 1)))
+            self.least[axis] = math.lcm(size, self.least.get(axis, 1))
         results = [store.value for store in kernel.stores]
         self.loads = fetched(kernel, results)
         self.sharing = self._sharing()
+        self.least |= {axis: math.lcm(size, self.least.get(axis, 1)) for axis, size in self.sharing.activated.items()}
+        self.least = {axis: min(axis.extent, size) for axis, size in self.least.items()}
         leaving = self.tile | self.sharing.in_a_bank
         self.passes = _passes(kernel, applied(kernel, results), self.sharing.in_a_bank | self.free)
         everything = extents(kernel.axes)
@@ -165,16 +168,23 @@ class Search:
     def _sharing(self) -> Sharing:
         kernel, target = self.kernel, self.budget.target
         steps, room = tile_count(self.summed, self.depth), PSUM_BANK_BYTES // DType.F32.bytes // volume(self.free)
-        if steps == 1 and room > 1 and len(self.free) < PATTERN_FREE_DIMS:
-            counts = {axis: axis.extent // self.tile.get(axis, 1) for axis in (*self.own[0], *self.batch)}
-            if together := fill(list(counts), counts, room, most=1):
-                return Sharing(in_a_bank={axis: count * self.tile.get(axis, 1) for axis, count in together.items()})
+        if steps == 1 and len(self.free) < PATTERN_FREE_DIMS and (together := self._several(room)):
+            return Sharing(in_a_bank=together)
         narrow = all(kernel.values[operand].dtype.bytes == 2 for operand in self.operands)
         tiles = tile_count(extents(kernel.axes), self.tile)
         for abreast in ABREAST if narrow and steps >= STEPS_ABREAST_MIN else ():
             if max(volume(self.lanes), target.array_columns_min) * abreast <= PARTITIONS and tiles >= 2 * abreast:
                 return Sharing(abreast)
+        slow_to_start = target.costs.scalar_start_cycles > 2 * volume(self.free)
+        if slow_to_start and len(self.free) < PATTERN_FREE_DIMS and activation_argument(kernel) is not None:
+            return Sharing(activated=self._several(min(room, ACTIVATED_TILES_MAX)))
         return Sharing()
+
+    def _several(self, tiles: int) -> Sizes:
+        """Up to this many tiles along one axis that a single tile does not stream along."""
+        counts = {axis: axis.extent // self.tile.get(axis, 1) for axis in (*self.own[0], *self.batch)}
+        together = fill(list(counts), counts, tiles, most=1)
+        return {axis: count * self.tile.get(axis, 1) for axis, count in together.items()}
 
     @property
     def fill(self) -> int:
@@ -263,7 +273,7 @@ class Search:
 
     def _unshared_ns(self, tiles: int) -> float:
         """What is lost if a block of this many tiles cannot always find enough of them to share."""
-        abreast, in_a_bank = self.sharing
+        abreast, in_a_bank, _ = self.sharing
         together = abreast * tile_count(in_a_bank, self.tile)
         return (self.work.tensor_ns if abreast > 1 else self.work.vector_ns / 2) * (-tiles % together) / tiles
 

@@ -158,7 +158,7 @@ class _Columns:
 
 
 def _may_round(kernel: Kernel, number: int) -> bool:
-    """Squares cannot cancel, so rounding each to bfloat16 harms their sum less than it does a result of that type."""
+    """Squares cannot cancel, so rounding each to bfloat16 costs less than rounding a result to it does."""
     op, args, dtype = kernel.values[number]
     is_square = op == Apply(Chip.MULTIPLY) and args[0] == args[1] and dtype is DType.F32
     narrow = all(kernel.operands[store.operand].dtype is DType.BF16 for store in kernel.stores)
@@ -205,6 +205,8 @@ def _arrangements(kernel: Kernel, budget: Budget) -> Iterator[tuple[Lanes, Sizes
                 each = pass_ns(elements, target) / STEPS_IN_AN_INSTRUCTION
                 if combines_tiles(kernel, number, across):
                     each = combining_ns(elements, DType.F32, target, in_psum=True)
+                elif any(kernel.axes_of[arg] and set(kernel.axes_of[arg]) <= set(columns) for arg in args):
+                    each = slabs * pass_ns(width, target) / STEPS_IN_AN_INSTRUCTION
                 cost = cost.plus(Cost(vector_ns=each, instructions=1))
         yield lanes, across, cost
 
