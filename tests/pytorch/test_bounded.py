@@ -120,6 +120,14 @@ def from_a_number(x, mask):
     return x[:count], x.narrow(0, count - 2, 2), torch.arange(count), torch.ones(count.item(), 2).sum()
 
 
+def grouped(x, mask):
+    """As a mixture of experts sorts its tokens, and as a speech model stretches them."""
+    groups = x[1:].argmax(1)
+    parts = x[1:][groups.argsort(stable=True)].split(groups.bincount(minlength=3).tolist())
+    stretched = x[1:, 0].repeat_interleave(x[1:, 1].abs().clamp(max=2.5).round().long())
+    return rnn.pad_sequence(parts), stretched, torch.zeros(ROWS, 3).masked_scatter(mask[:, None], x[mask])
+
+
 def losses(x, mask):
     labels = torch.arange(ROWS) % 3 - 7 * ~mask
     return functional.cross_entropy(x[mask], labels[mask]), functional.mse_loss(x[mask], x.flip(1)[mask])
@@ -131,7 +139,7 @@ def test_a_selection_matches_eager(function):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("function", [statistics, orders, distinct_rows, from_a_number, losses])
+@pytest.mark.parametrize("function", [statistics, orders, distinct_rows, from_a_number, grouped, losses])
 def test_more_selections_match_eager(function):
     compare(function)
 

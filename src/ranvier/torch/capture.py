@@ -55,14 +55,18 @@ def name_of(function: Any) -> str:
     return str(getattr(function, "__name__", type(function).__name__))
 
 
+def require_plain(tensors: Sequence[Tensor]) -> None:
+    if any(tensor.layout is not torch.strided or tensor.is_nested for tensor in tensors):
+        raise UnsupportedError("unsupported-type", "an input is sparse or nested. Make it a plain tensor.")
+
+
 def subject_of(function: Callable[..., Any], example: Example, arguments: Arguments) -> Subject:
     """Its description of a result is a `Layout`."""
     given = arguments.by_name(*example)
     paths, structure = pytree.tree_flatten_with_path(given)
     leaves = [leaf for _, leaf in paths]
     tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
-    if any(tensor.layout is not torch.strided or tensor.is_nested for tensor in tensors):
-        raise UnsupportedError("unsupported-type", "an example input is sparse or nested. Make it a plain tensor.")
+    require_plain(tensors)
 
     def call(stand_ins: list[Tensor]) -> tuple[list[Tensor], Layout]:
         supply = iter(stand_ins)

@@ -3,6 +3,8 @@
 import math
 from functools import reduce
 
+import numpy as np
+
 from ranvier.base.dtypes import DType
 from ranvier.graph import build, ops, ranges
 from ranvier.graph.ir import Node, ordered
@@ -10,6 +12,8 @@ from ranvier.graph.ops import Chip, Fn
 from ranvier.graph.ranges import LIMITS, Range
 
 _FOLLOWED = (ops.View, ops.Elementwise, ops.Convert, ops.Pad, ops.Concatenate, ops.Gather, ops.Reduce, ops.ReduceWindow)
+_ROUNDINGS = (Fn.FLOOR, Fn.CEIL, Fn.ROUND_HALF_EVEN)
+_DEEPEST_CLAMP = 6
 
 
 class Bounds:
@@ -44,6 +48,9 @@ class Bounds:
             return ranges.integers(int(values.min()), int(values.max()))
         if isinstance(op, ops.Iota):
             return _wrapped(ranges.integers(0, node.shape[op.axis] - 1), node.dtype)
+        if isinstance(op, ops.Convert) and node.args[0].dtype.is_float and node.dtype is not DType.PRED:
+            (low, high), limits = _clamps(node.args[0]), LIMITS[node.dtype]  # It saturates, and NaN gives 0.
+            return ranges.integers(int(min(max(low, limits.low), 0)), int(max(min(high, limits.high), 0)))
         if not args:
             return LIMITS[node.dtype]
         if isinstance(op, ops.Elementwise):
@@ -56,6 +63,22 @@ class Bounds:
         if isinstance(op, ops.Convert):
             return _wrapped(args[0], node.dtype)
         return reduce(Range.join, args) if isinstance(op, ops.Pad | ops.Concatenate) else args[0]
+
+
+def _clamps(x: Node, depth: int = _DEEPEST_CLAMP) -> tuple[float, float]:
+    """What the clamps that a float has just passed through leave of it, in whole numbers."""
+    if isinstance(x.op, ops.Constant) and x.size:
+        values = build.constant_value(x).astype(np.float64)
+        if np.isfinite(values).all():
+            return math.floor(values.min()), math.ceil(values.max())
+    fn = x.op.fn if isinstance(x.op, ops.Elementwise) else None
+    if depth and fn in (Fn.MINIMUM, Fn.MAXIMUM):
+        choose = min if fn is Fn.MINIMUM else max
+        lows, highs = zip(*(_clamps(arg, depth - 1) for arg in x.args), strict=True)
+        return choose(lows), choose(highs)
+    if depth and (fn in _ROUNDINGS or isinstance(x.op, ops.View)):
+        return _clamps(x.args[0], depth - 1)
+    return -math.inf, math.inf
 
 
 def _wrapped(known: Range, dtype: DType) -> Range:

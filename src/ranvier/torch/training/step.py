@@ -17,7 +17,7 @@ from ranvier.options import Settings
 from ranvier.runtime.package import Package
 from ranvier.torch.calling.arguments import Arguments
 from ranvier.torch.calling.outputs import rebuild
-from ranvier.torch.capture import Example, subject_of
+from ranvier.torch.capture import Example, require_plain, subject_of
 from ranvier.torch.training.gradients import GradientNotKept
 from ranvier.torch.training.groups import Group, groups_of
 from ranvier.torch.training.mirror import Mirror, checksum, plain_type
@@ -100,6 +100,7 @@ class CompiledStep:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         inputs = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        require_plain(inputs)
         arrays = list(map(to_array, inputs))
         with self._mirror.in_use():
             groups = groups_of(self._optimizer, self._model)

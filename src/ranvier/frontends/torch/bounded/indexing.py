@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ranvier.frontends.torch.bounded.movement import flattened
+from ranvier.frontends.torch.bounded.movement import flattened, taken
 from ranvier.frontends.torch.bounded.padded import (
     Padded,
     Size,
@@ -103,6 +103,14 @@ def write_slices(use: Use, x: Padded, dim: int, index: Padded, source: Any) -> A
     places = _for_writing(index, x.sizes[axis], wraps=is_fill)
     source = source if is_fill else source.spread(with_size(x.sizes, axis, index.sizes[0]))
     return use(Padded.whole(_with_extra(x, axis)), axis, Padded.whole(places), source)
+
+
+@handles(aten.masked_scatter.default)
+def masked_scatter(use: Use, x: Padded, mask: Padded, source: Padded) -> Tensor:
+    chosen, source = mask.spread(use.sizes).filled(False), flattened(source)
+    check(chosen.sum() <= source.sizes[0].value, "the source has fewer elements than the mask selects")
+    spread = taken(source.values, 0, chosen.flatten().cumsum(0) - 1).view(chosen.shape)
+    return torch.where(chosen, spread, x.aligned(use.sizes))
 
 
 def _within(index: Padded, sizes: Sizes, axis: int | None) -> Padded:

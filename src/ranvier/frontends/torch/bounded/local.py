@@ -76,7 +76,7 @@ def arange(use: Use, *args: Any, **_: Any) -> Any:
 
 
 @handles(aten.permute, aten.transpose.int, aten.t, aten.tril, aten.triu, aten.view_as_real, aten.view_as_complex)
-@handles(aten._conj_physical, aten.view.dtype)
+@handles(aten._conj_physical, aten.view.dtype, aten.diagonal.default)
 def by_position(use: Use, *args: Any, **kwargs: Any) -> Any:
     return use(*args, **kwargs)
 
@@ -108,6 +108,23 @@ def layer_norm(use: Use, x: Padded, shape: Sequence[Any], *args: Any) -> Any:
 @handles(aten.native_group_norm.default)
 def group_norm(use: Use, x: Padded, weight: Any, bias: Any, _: Any, *args: Any) -> Any:
     return _along_first(1, use, x, weight, bias, x.sizes[0].bound, *args)
+
+
+@handles(aten._cdist_forward.default)
+def distances(use: Use, left: Padded, right: Padded, *args: Any) -> Any:
+    is_by_rows = not any(x.varies(set(range(x.rank)) - {x.rank - 2}) for x in (left, right))
+    return use(left, right, *args) if is_by_rows else NotImplemented
+
+
+@handles(aten.searchsorted.Tensor)
+def search(use: Use, boundaries: Padded, values: Padded, **options: Any) -> Any:
+    return NotImplemented if boundaries.varies() or boundaries.rank != 1 else use(boundaries, values, **options)
+
+
+@handles(aten.eye.default, aten.eye.m)
+def identity(use: Use, *_: Any, **__: Any) -> Tensor:
+    rows, columns = bounds(use.sizes)
+    return torch.eye(rows, columns, dtype=use.dtype)
 
 
 @handles(aten.one_hot)

@@ -215,6 +215,12 @@ def select_scatter(use: Use, x: Padded, part: Padded, dim: int, index: int | Siz
     return _put(x, axis, _position(x.sizes[axis], index), ONE, 1, row)
 
 
+@handles(aten.slice_backward.default, aten.select_backward.default)
+def view_gradient(use: Use, gradient: Padded, _: Any, *place: Any) -> Any:
+    scatter = slice_scatter if use.op is aten.slice_backward.default else select_scatter
+    return scatter(use, Padded(torch.zeros(bounds(use.sizes), dtype=use.dtype), use.sizes), gradient, *place)
+
+
 @handles(aten.split_with_sizes)
 def split(use: Use, x: Padded, lengths: Sequence[int | Size], dim: int) -> list[Tensor]:
     axis, start, parts = dim % x.rank, 0, []

@@ -133,7 +133,8 @@ class Padded:
     def filled(self, value: Any, axes: Sequence[int] | None = None) -> Tensor:
         if not self.varies(axes):
             return self.values
-        return torch.where(valid(self.sizes, axes), self.values, torch.full((), value, dtype=self.values.dtype))
+        filler = torch.full((), value, dtype=self.values.dtype.to_real()).to(self.values.dtype)
+        return torch.where(valid(self.sizes, axes), self.values, filler)
 
     def never_empty(self) -> "Padded":
         """Where it is empty, an element of the padding takes part."""

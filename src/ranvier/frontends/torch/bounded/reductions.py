@@ -128,6 +128,20 @@ def median(use: Use, x: Padded, dim: int | None = None, keepdim: bool = False) -
     return values.reshape(()) if dim is None else [x if keepdim else x.squeeze(axis) for x in (values, order)]
 
 
+@handles(aten.kthvalue.default)
+def kth_smallest(use: Use, x: Padded, k: Any, dim: int, keepdim: bool) -> Any:
+    axis, place = dim % x.rank, torch.as_tensor(Size.of(k).value - 1)
+    check((place >= 0) & (place < x.sizes[axis].value), "k is larger than the number of elements")
+    found = [taken(each, axis, place[None]) for each in ordered(x, axis)]
+    return found if keepdim else [each.squeeze(axis) for each in found]
+
+
+@handles(aten.histc.default)
+def histogram(use: Use, x: Padded, bins: int, low: float, high: float) -> Any:
+    """What lies outside the range is not counted."""
+    return use(Padded.whole(x.filled(high + abs(high) + 1)), bins, low, high) if low < high else NotImplemented
+
+
 @handles(aten.isin.Tensor_Tensor)
 def is_in(use: Use, x: Padded, others: Padded, *, assume_unique: bool, invert: bool) -> Tensor:
     others = flattened(others)

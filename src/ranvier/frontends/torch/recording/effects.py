@@ -26,9 +26,9 @@ class Unreproducible(Refusal):
     change: Change | None = None
 
 
-def refusal(change: Change | None, problem: str, advice: str = KEEP_IN_A_BUFFER) -> Refusal:
+def refusal(change: Change | None, problem: str, advice: str = KEEP_IN_A_BUFFER, place: Place | None = None) -> Refusal:
     error = Unreproducible("untraceable-effect", effect(problem, advice).message)
-    error.change = change
+    error.change, error.place = change, place
     return error
 
 
@@ -114,7 +114,7 @@ def _add_rebindings(recorder: Recorder, snapshot: Snapshot, rebindings: Sequence
         if others or any(x.new[:2] != new[:2] for x in each if x.change):
             other = others[0] if others else each[0].name
             problem = f"it assigns to {name}, whose memory {other} shares, and so parts the two"
-            raise refusal(change, problem, "Write it in place, with copy_.")
+            raise refusal(change, problem, "Write it in place, with copy_.", recorder.assigned_at.get(new.cell))
         held = recorder.held.by_cell[first.cell]
         if first.cell in recorder.layouts.relied_on and new.geometry and new.geometry.steps != Geometry.of(old).steps:
             raise refusal(
@@ -154,7 +154,7 @@ def _check_sharing(recorder: Recorder, bound: dict[Cell, list[Rebinding]], writt
         is_shared = len(each) > 1 or stays or cell in recorder.input_cells
         if is_shared and not written.isdisjoint([*olds, *([cell] if stays else [])]):
             problem = f"it makes {each[0].name} share memory with another tensor, and writes one of them in place"
-            raise refusal(each[0].change, problem, "Assign a .clone().")
+            raise refusal(each[0].change, problem, "Assign a .clone().", recorder.assigned_at.get(cell))
 
 
 def tensors_in(value: Any, depth: int = 4) -> Iterator[Recorded]:

@@ -28,7 +28,7 @@ from ranvier.frontends.torch.recording.tape import Tape, cone, digest_of
 from ranvier.frontends.torch.recording.tensor import Recorded
 from ranvier.frontends.torch.recording.values import evaluate, for_real
 from ranvier.frontends.torch.recording.varying import Varying, depends_on_data
-from ranvier.frontends.torch.sources import Place, op_name, source_from
+from ranvier.frontends.torch.sources import Place, op_name, source_from, user_place
 
 aten = torch.ops.aten
 
@@ -58,6 +58,8 @@ class Recorder(TorchDispatchMode):
         """Tensors that the function made from Python data, or that were computed while it was recorded."""
         self.consulted: dict[fx.Node, Place] = {}
         """The placeholders whose values the function was told, and where."""
+        self.assigned_at: dict[Cell, Place] = {}
+        """Where each cell was given to a tensor through `.data`."""
         self.in_training_mode: tuple[Source, str] | None = None
         self.arrays: Sequence[Any] = ()
         """The NumPy arrays that outlive a call."""
@@ -320,6 +322,7 @@ class Recorder(TorchDispatchMode):
     def assign_data(self, tensor: Tensor, value: Tensor) -> None:
         with torch._C.DisableTorchFunction():
             view = self.view_of(value)
+            self.assigned_at[view.cell] = user_place()
             if isinstance(tensor, Recorded):
                 tensor.show(view)
             elif view.geometry and (value.shape, value.dtype) == (tensor.shape, tensor.dtype):

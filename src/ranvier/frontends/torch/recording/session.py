@@ -13,7 +13,7 @@ from ranvier.errors import notify
 from ranvier.frontends.torch.captured import Captured, has_values
 from ranvier.frontends.torch.recording import paths
 from ranvier.frontends.torch.recording.answers import settings
-from ranvier.frontends.torch.recording.effects import Unreproducible, line_that_makes
+from ranvier.frontends.torch.recording.effects import Unreproducible, line_that_makes, refusal
 from ranvier.frontends.torch.recording.empty_paths import check_empty_paths
 from ranvier.frontends.torch.recording.geometry import Geometry
 from ranvier.frontends.torch.recording.held import memory_of
@@ -74,7 +74,8 @@ def _run(subject: Subject, asked: list[Place], *, is_compiled: bool, knows_all: 
             subject = replace(subject, changing=[*subject.changing, *found.tensors])
             continue
         except Unreproducible as error:
-            error.place = error.change and _line_of(error.change, Take(subject, shared, is_compiled=is_compiled))
+            if error.change:
+                error.place = _line_of(error.change, Take(subject, shared, is_compiled=is_compiled))
             raise
         finally:
             asked += take.asked
@@ -224,7 +225,11 @@ def _reshaped_inputs(take: Take, call: Call) -> Mapping[fx.Node, tuple[int | Non
                 else None
             )
             if axes is None:
-                raise effect(f"it gives the argument {name} other memory", "Write it with copy_, or use a new name.")
+                problem, advice = (
+                    f"it gives the argument {name} other memory",
+                    "Write it with copy_, or use a new name.",
+                )
+                raise refusal(None, problem, advice, take.recorder.assigned_at.get(last.cell))
             reshaped[node] = axes
     return reshaped
 

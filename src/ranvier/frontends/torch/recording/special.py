@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ranvier.frontends.torch.recording import writes
+from ranvier.frontends.torch.recording import variants, writes
 from ranvier.frontends.torch.recording.geometry import Geometry
 from ranvier.frontends.torch.recording.refusals import data_dependent, effect
 from ranvier.frontends.torch.recording.values import for_real
@@ -139,21 +140,57 @@ def _unbind(recorder: "Recorder", x: Tensor, axis: int = 0) -> Any:
     """One view at a time, so that each can be written."""
     if not depends_on_data(x):
         return NotImplemented
-    return [recorder.run(aten.select.int, [x, axis, index], {}) for index in range(_fixed(x.shape[axis]))]
+    return [recorder.run(aten.select.int, [x, axis, index], {}) for index in range(_fixed(recorder, x.shape[axis]))]
 
 
 @_special(aten.split.Tensor)
 def _split(recorder: "Recorder", x: Tensor, length: Any, axis: int = 0) -> Any:
     if not depends_on_data(x):
         return NotImplemented
-    starts = range(0, max(_fixed(x.shape[axis]), 1), _fixed(length) or 1)
+    starts = range(0, max(_fixed(recorder, x.shape[axis]), 1), _fixed(recorder, length) or 1)
     return [recorder.run(aten.slice.Tensor, [x, axis, start, start + length], {}) for start in starts]
 
 
-def _fixed(size: Any) -> int:
+def _fixed(recorder: "Recorder", size: Any) -> int:
+    """`bincount` is taken to give its `minlength`, which is checked when the model runs."""
     if isinstance(size, torch.SymInt) and size.node.expr.free_symbols:
-        raise data_dependent()
+        decider: Any = recorder.numbers.deciders.get(size.node.expr)
+        is_count = decider is not None and decider.target is aten.bincount.default
+        if not (least := is_count and variants.by_name(decider.target, decider.args, decider.kwargs).get("minlength")):
+            raise data_dependent()
+        torch._check(size == least, lambda: "bincount has more bins than its minlength, and their number must be fixed")
+        return int(least)
     return int(size)
+
+
+@_special(aten.size.default, aten.stride.default, aten.numel.default, aten.storage_offset.default)
+def _plain_size(recorder: "Recorder", x: Tensor) -> Any:
+    """A kernel of PyTorch's asks for these only if they depend on data, and it cannot take that."""
+    raise data_dependent()
+
+
+@_special(aten.take_along_dim.default)
+def _take_along(recorder: "Recorder", x: Tensor, index: Tensor, axis: int | None = None) -> Any:
+    if axis is None or not depends_on_data([x, index]):
+        return NotImplemented
+
+    def spread(own: Tensor, other: Tensor) -> Tensor:
+        is_one = [isinstance(size, int) and size == 1 and at != axis % own.ndim for at, size in enumerate(own.shape)]
+        return own.expand([size if widens else -1 for size, widens in zip(other.shape, is_one, strict=True)])
+
+    with recorder:
+        return spread(x, index).gather(axis, spread(index, x))
+
+
+@_special(aten.pad_sequence.default)
+def _pad_sequences(recorder: "Recorder", parts: Sequence[Tensor], *settings: Any) -> Any:
+    batch_first, value, side = *settings, *(False, 0.0, "right")[len(settings) :]
+    if side != "right" or not depends_on_data(parts):
+        return NotImplemented
+    longest = reduce(torch.sym_max, [x.shape[0] for x in parts])
+    with recorder:
+        padded = [aten.constant_pad_nd(x, [0] * (2 * x.ndim - 1) + [longest - x.shape[0]], value) for x in parts]
+        return torch.stack(padded, 0 if batch_first else 1)
 
 
 @_special(aten.nonzero.default)
