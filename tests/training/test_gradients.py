@@ -55,6 +55,8 @@ CASES = [
     slow(lambda x, source: x.masked_scatter(x > 0, source), (3, 4), (15,)),
     slow(lambda direction, gain: torch._weight_norm(direction, gain, 0), LINE, (2, 1, 1)),
     slow(torch.cdist, LINE, (2, 3, 9), p=3),
+    slow(lambda a: (a.det(), a.mT.det(), a.slogdet().logabsdet), (2, 3, 3)),
+    slow(functional.pdist, (5, 3)),
     slow(functional.softshrink, LINE),
     slow(functional.hardshrink, LINE),
 ]

@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from ranvier.base.location import Source
 from ranvier.frontends.torch.bounded import handler_of
 from ranvier.frontends.torch.captured import has_values, is_static
-from ranvier.frontends.torch.recording import variants, writes
+from ranvier.frontends.torch.recording import special_sizes, variants, writes  # noqa: F401  (registers them)
 from ranvier.frontends.torch.recording.cells import Cell, Cells, View
 from ranvier.frontends.torch.recording.draws import IGNORES_VALUES, Draw, Draws, is_random
 from ranvier.frontends.torch.recording.geometry import Geometry
