@@ -16,9 +16,12 @@ _TOLERANCE = 1e-4
 _HALVES = (torch.bfloat16, torch.float16)
 
 
-class InFloat32(TorchDispatchMode):
+def in_float32() -> TorchDispatchMode:
     """Runs a 16-bit model without its rounding, which would hide a real difference. It widens one weight at a time."""
+    return _Widening()  # type: ignore[no-untyped-call]
 
+
+class _Widening(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         def widened(value: Any) -> Any:
             if isinstance(value, Tensor):

@@ -6,7 +6,7 @@ again, so no order of calls can give one request another's keys.
 
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -58,7 +58,13 @@ class Rows:
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "Rows":
         parts: list[Any] = [getattr(self, field.name) for field in fields(self)]
-        return Rows(*(part if part is None else function(part) for part in parts))
+        parts = [part if part is None else function(part) for part in parts]
+        return Rows(*parts)
+
+    def first(self, count: int) -> "Rows":
+        return replace(
+            self, tokens=self.tokens[:, :count], positions=self.positions[:, :count], mask=self.mask[:, :count]
+        )
 
     def start_of(self, row: int, count: int) -> list[Tensor]:
         sources = [part[row] for part in (self.source_mask, self.source) if part is not None]

@@ -13,7 +13,7 @@ from ranvier.errors import UnsupportedError, notify
 from ranvier.torch import Example, trace_module
 from ranvier.torch.errors import InputValueError
 from ranvier.transformers import recurrent, trial
-from ranvier.transformers.common import Flags, InFloat32, moved_to
+from ranvier.transformers.common import Flags, in_float32, moved_to
 from ranvier.transformers.decoder import Decoder, Rows, Sizes
 from ranvier.transformers.recurrent import RecurrentDecoder, RecurrentSteps
 from ranvier.transformers.steps import Steps
@@ -105,7 +105,7 @@ def _choose(
             if model.device.type != "meta":
                 # Over the whole cache, since some models place their window by its length.
                 tried = replace(chosen, buckets=list(way.trial_buckets), spans=chosen.spans[-1:])
-                with InFloat32():
+                with in_float32():
                     chosen = replace(chosen, counts_padding=trial.try_out(way.decoder, way.make_steps(), tried, rows))
         except MemoryError:
             raise

@@ -19,7 +19,7 @@ from ranvier.runtime.package import Package
 from ranvier.torch import TracedModule, dynamic_batch, trace
 from ranvier.torch.errors import InputValueError
 from ranvier.torch.module import runtime_of
-from ranvier.transformers.common import Flags, InFloat32, agree, lengthened, moved_to, takes
+from ranvier.transformers.common import Flags, agree, in_float32, lengthened, moved_to, takes
 
 NARROWEST = 128
 """The chip's tiles have this many rows, so fewer tokens take hardly less time."""
@@ -93,7 +93,7 @@ class Encoder:
                 raise InputValueError("too-long", f"{problem}. {advice}")
             if takes(function, "attention_mask"):
                 arguments.setdefault("attention_mask", torch.ones_like(tokens))
-            if takes(function, "token_type_ids") and getattr(self.model.config, "type_vocab_size", 0):
+            if takes(function, "token_type_ids") and getattr(self.model.config, "type_vocab_size", None):
                 arguments.setdefault("token_type_ids", torch.zeros_like(tokens))
         return dict(sorted(arguments.items()))
 
@@ -166,7 +166,7 @@ class Encoder:
         short = arguments | {name: x[:, :length] for name, x in _by_token(arguments).items()}
         short["attention_mask"] = torch.ones_like(short["attention_mask"])
         try:
-            with InFloat32():
+            with in_float32():
                 expected, found = (pytree.tree_leaves(function(**x)) for x in (short, self._padded(short, width)))
         except (IndexError, RuntimeError, ValueError):  # The model does not take one of these lengths.
             return None

@@ -41,7 +41,7 @@ def join(count: int) -> int:
 
 def check_alike(*tensors: Tensor) -> None:
     """Ranks with different tokens would add up each other's parts into nonsense."""
-    own = zlib.crc32(torch.cat([tensor.flatten() for tensor in tensors]).numpy())
+    own = zlib.crc32(torch.cat([tensor.flatten() for tensor in tensors]).numpy().tobytes())
     extremes = torch.tensor([own, -own])
     distributed.all_reduce(extremes, distributed.ReduceOp.MAX)
     if extremes.sum():

@@ -165,7 +165,7 @@ def arguments_for(
     if takes(model.forward, f"{prefix}position_ids"):
         arguments[f"{prefix}position_ids"] = positions
     if source is not None:
-        arguments["encoder_outputs"] = BaseModelOutput(last_hidden_state=source)  # type: ignore[arg-type]
+        arguments["encoder_outputs"] = BaseModelOutput(last_hidden_state=source)
     if source_mask is not None:
         arguments["attention_mask"] = source_mask
     return arguments

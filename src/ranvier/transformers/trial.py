@@ -45,8 +45,7 @@ def try_out(kind: type[Decoder], steps: Steps, sizes: Sizes, rows: Rows) -> bool
 
     expected = own_logits(rows.positions)
     for seen, end in (0, 3), (3, 6), (6, 7):
-        start = Rows(*(x[:, :end] for x in (rows.tokens, rows.positions, rows.mask)), rows.source, rows.source_mask)
-        if not agree(decoder.logits(start, seen, 1)[:, 0], expected[:, end - 1]):
+        if not agree(decoder.logits(rows.first(end), seen, 1)[:, 0], expected[:, end - 1]):
             raise Unfit("its logits change when its tokens are padded or come in chunks")
     by_default = own_logits(None)[:, 1:]
     if agree(expected[:, 1:], by_default):
