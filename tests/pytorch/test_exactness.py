@@ -74,6 +74,15 @@ def test_ldexp_and_frexp_over_the_whole_range():
     )
 
 
+def test_a_division_by_zero_that_is_masked_makes_no_nan():
+    def masked(x):
+        total = x.sum(1, keepdim=True)
+        gradient = torch.func.grad(lambda y: y.norm(dim=1).sum())(x)
+        return torch.where(total == 0, 5, x / total), torch.where(x > 0, x / x, -1), gradient
+
+    torch.testing.assert_close(*results(masked, tensor([[0.0, 0], [3, 4]])), rtol=1e-4, atol=0)
+
+
 def test_where_a_cholesky_factorisation_fails():
     assert_equal(lambda x: torch.linalg.cholesky_ex(x.diag_embed()).info, tensor([[1.0, 2, -1], [1, 0, 1], [1, 1, 1]]))
 

@@ -29,6 +29,7 @@ SIMPLIFICATIONS = (
     algebra.cancel_double_negation,
     algebra.compare_predicate,
     algebra.simplify_select,
+    algebra.guard_masked_division,
     algebra.skip_lossless_step,
     algebra.multiply_instead_of_summing_one_term,
     algebra.stack_batches_that_share_an_operand,

@@ -109,6 +109,30 @@ def simplify_select(node: Node, facts: Facts) -> Node | None:
     return None
 
 
+@rule(Fn.SELECT)
+def guard_masked_division(node: Node, facts: Facts) -> Node | None:
+    """`where(d == 0, c, x / d)`, as in a norm's gradient, drops the NaN of 0 / 0. The runtime would still report it."""
+    predicate, *choices = node.args
+    flags = predicate.args[0] if isinstance(predicate.op, ops.Broadcast) else predicate
+    test = _before_reshape(flags)
+    if fn_of(test) not in (Fn.EQUAL, Fn.NOT_EQUAL, Fn.GREATER) or build.splat_value(test.args[1]) != 0:
+        return None
+    side = int(fn_of(test) is Fn.EQUAL)
+    if fn_of(choices[side]) is not Fn.DIVIDE or not node.dtype.is_float:
+        return None
+    x, divisor = choices[side].args
+    distinct = divisor.args[0] if flags is not predicate and divisor.op == predicate.op else divisor
+    if distinct.shape != flags.shape or _before_reshape(distinct) is not _before_reshape(test.args[0]):
+        return None
+    safe = build.select(flags, 1, distinct) if side else build.select(flags, distinct, 1)
+    choices[side] = build.divide(x, safe if distinct is divisor else Node(divisor.op, (safe,), node.shape, node.dtype))
+    return build.select(predicate, *choices)
+
+
+def _before_reshape(x: Node) -> Node:
+    return x.args[0] if isinstance(x.op, ops.Reshape) else x
+
+
 def holds_every_value(source: DType, target: DType) -> bool:
     if source is DType.PRED or source is target:
         return True
