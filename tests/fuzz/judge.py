@@ -36,6 +36,7 @@ STAGES = ("read", "optimize", "legalize", "package")
 
 _TRIALS = 6
 _MARGIN = 6
+_LONG_SUM = 256
 _EPSILON = float(np.finfo(np.float32).eps)
 _APPROXIMATION = 4 * _EPSILON
 """How far, absolutely and relatively, two good float32 implementations of a function such as tanh lie apart."""
@@ -200,6 +201,20 @@ def _require_finite(graph, arguments):
     evaluate(graph, arguments, watch=watch)
 
 
+def _require_varied_terms(graph, arguments):
+    """The roundings of a long sum of equal terms do not cancel, so its error depends on the order, in XLA too."""
+    values = {}
+
+    def watch(node, value):
+        values[node] = value
+        if isinstance(node.op, ops.Dot) and _rounds(node) and node.args[0].shape[2] > _LONG_SUM:
+            left, right = (values[arg] for arg in node.args)
+            if (left == left[:, :, :1]).all() and (right == right[:, :1]).all():
+                raise Unjudgeable(f"{node.source.name} sums many equal terms")
+
+    evaluate(graph, arguments, watch=watch)
+
+
 def _disturbed(graph, arguments, seed):
     """Odd seeds push all elements of a tensor one way, as a biased approximation would."""
     random, values = np.random.default_rng(seed), {}
@@ -250,6 +265,7 @@ def _mismatch(graph, arguments, actual, expected):
                 wrong = ~np.isclose(ours.astype(np.float64), theirs.astype(np.float64), 0, allowed, equal_nan=True)
         if wrong.any():
             _require_finite(graph, arguments)
+            _require_varied_terms(graph, arguments)
             at = tuple(np.argwhere(wrong)[0].tolist())
             detail = f"output {index}: {wrong.sum()} of {wrong.size} differ by over {allowed:.3g}"
             return Find("mismatch", f"{detail}; at {at} it is {ours[at]}, not {theirs[at]}")
