@@ -153,6 +153,17 @@ def test_families(kind, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("kind", ["mistral", "gemma2"])
+def test_a_long_prompt_by_itself_needs_no_mask_unless_it_is_padded(kind, monkeypatch):
+    monkeypatch.setattr(decoding, "CHUNK", 8)
+    model = tiny(kind, **FAMILIES[kind])
+    compiled = load(model, max_length=40)
+    assert [len(compiled.packages[name].inputs) for name in ("prefill_8", "prefill_32")] == [4, 3]
+    for inputs in prompts(35), prompts(27), {name: x[1:] for name, x in prompts(35, 24).items()}:
+        assert_generates_alike(compiled, model, inputs, max_new_tokens=2)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", RECURRENT)
 def test_recurrent_families(kind, tmp_path):
     model = tiny(kind, **RECURRENT[kind])
@@ -169,6 +180,7 @@ def test_recurrent_families(kind, tmp_path):
     ("kind", "sizes", "drawback"),
     [
         ("mamba", {"state_size": 4}, "one token at a time"),
+        ("mpt", {}, "needs the number of tokens"),
         # Its window is longer than the tokens that are tried, and lies at the end of whatever cache it is given.
         ("gpt_neo", {"attention_types": [[["global", "local"], 1]], "window_size": 12}, "whole sequence again"),
     ],

@@ -42,6 +42,10 @@ class Sizes:
     def can_extend(self) -> bool:
         return self.max_length > self.buckets[0]
 
+    def masks_prefill(self, width: int) -> bool:
+        """Attention is quicker with no mask but the causal one, and a prompt by itself is rarely padded."""
+        return self.batch_size > 1 or width == self.buckets[0]
+
     def span_for(self, length: int) -> int:
         return next(span for span in self.spans if span >= length or not span)
 
@@ -70,9 +74,9 @@ class Rows:
         sources = [part[row] for part in (self.source_mask, self.source) if part is not None]
         return [part[row, :count] for part in (self.tokens, self.positions, self.mask)] + sources
 
-    def prefill_inputs(self, end: int, width: int) -> tuple[Any, ...]:
+    def prefill_inputs(self, end: int, width: int, masked: bool = True) -> tuple[Any, ...]:
         columns = (lengthened(part[:, :end], width) for part in (self.tokens, self.positions))
-        mask = lengthened(self.mask[:, :end], width, 1)
+        mask = lengthened(self.mask[:, :end], width, 1) if masked else None
         return *columns, mask, torch.tensor([end - 1]), self.source, self.source_mask
 
     def extend_inputs(self, start: int, end: int, width: int, span: int) -> tuple[Any, ...]:
@@ -97,7 +101,10 @@ class Decoder:
 
     @staticmethod
     def calls(sizes: Sizes, rows: Rows) -> Calls:
-        calls = {f"prefill_{width}": ("prefill", rows.prefill_inputs(1, width)) for width in sizes.buckets}
+        calls = {
+            f"prefill_{width}": ("prefill", rows.prefill_inputs(1, width, sizes.masks_prefill(width)))
+            for width in sizes.buckets
+        }
         calls |= {f"decode_{span}": ("extend", rows.extend_inputs(1, 2, 1, span)) for span in sizes.spans}
         if sizes.can_extend:
             calls["extend"] = "extend", rows.extend_inputs(0, 2, sizes.buckets[0], sizes.max_length)
@@ -146,10 +153,13 @@ class Decoder:
         """Gives how many columns are in the cache afterwards, and the logits of the last of them."""
         sizes, chunk = self.sizes, self.sizes.buckets[0]
         if not done or (end - done > 1 and not sizes.can_extend):
+            is_padded = not rows.mask[:, :end].all()
+            usable = [width for width in sizes.buckets if sizes.masks_prefill(width) or not is_padded]
             # A bucket that is a quarter empty costs about what the chunks after a narrower one would.
-            width = max([chunk, *(width for width in sizes.buckets if 3 * width <= 4 * end)])
+            width = max([chunk, *(width for width in usable if 3 * width <= 4 * end)])
             end = min(end, width)
-            return end, getattr(self.steps, f"prefill_{width}")(*rows.prefill_inputs(end, width))
+            inputs = rows.prefill_inputs(end, width, sizes.masks_prefill(width))
+            return end, getattr(self.steps, f"prefill_{width}")(*inputs)
         if end - done == 1:
             span = sizes.span_for(end)
             return end, getattr(self.steps, f"decode_{span}")(*rows.extend_inputs(done, end, 1, span))

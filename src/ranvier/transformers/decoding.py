@@ -44,7 +44,7 @@ def compile_decoder(model: PreTrainedModel, max_length: int, batch_size: int, ra
     rows = trial.trial_rows(model, source_shape, masks_source)
     sizes = Sizes(
         max_length=max_length,
-        batch_size=1,
+        batch_size=batch_size,
         buckets=[],
         spans=[*(span for span in _SPANS if 2 * span <= max_length), max_length],
         source_length=source_shape and source_shape[0],
@@ -52,14 +52,17 @@ def compile_decoder(model: PreTrainedModel, max_length: int, batch_size: int, ra
         counts_padding=True,
         ranks=ranks,
     )
-    decoder, steps, sizes = _choose(model, _ways(model, rows, max_length, source_shape), sizes, rows)
-    sizes = replace(sizes, batch_size=batch_size)
-    steps.resize(batch_size)
-    calls = decoder.calls(sizes, rows.map(lambda part: part[[0] * batch_size]))
-    if batch_size > 1 and decoder is not UncachedDecoder:
-        calls["reorder"] = "reorder", (torch.arange(batch_size),)
-    examples = {name: Example(method, *moved_to(model.device, inputs)) for name, (method, inputs) in calls.items()}
-    return decoder(trace_module(steps, examples, compiler_args=flags), sizes)
+    causes: list[str] = []
+    for way in _ways(model, rows, max_length, source_shape):
+        try:
+            decoder = _compile(way.decoder, *_tried(way, sizes, rows), rows, flags)
+        except Unfit as cause:
+            causes.append(str(cause))
+            continue
+        if way.drawback:
+            notify(f"{type(model).__name__} is slow, as {way.drawback}. That is because {causes[0]}.")
+        return decoder
+    raise _refusal(model, causes[-1])
 
 
 def _ways(model: PreTrainedModel, rows: Rows, length: int, source_shape: tuple[int, int] | None) -> Iterator[_Way]:
@@ -87,36 +90,42 @@ def _ways(model: PreTrainedModel, rows: Rows, length: int, source_shape: tuple[i
         yield _Way(RecurrentDecoder, with_state, [width for width in recurrent.WIDTHS if width <= length], [3])
         yield _Way(RecurrentDecoder, with_state, [], [], "a prompt runs one token at a time")
     else:
-        yield _Way(Decoder, with_keys, buckets, [4])
+        yield _Way(Decoder, with_keys, buckets, [4, TRIAL_LENGTH])
     uncached = partial(UncachedSteps, model, 0, length, source_shape)
     drawback = "each new token runs its whole sequence again"
     yield _Way(UncachedDecoder, uncached, sorted({*buckets, length}), [4, TRIAL_LENGTH], drawback)
 
 
-def _choose(
-    model: PreTrainedModel, ways: Iterator[_Way], sizes: Sizes, rows: Rows
-) -> tuple[type[Decoder], Steps, Sizes]:
-    """The first way that gives the model's own logits. On the meta device, the first that runs."""
-    causes: list[str] = []
-    for way in ways:
-        try:
-            steps = way.make_steps()
-            chosen = replace(sizes, buckets=list(way.buckets), spans=sizes.spans if steps.has_keys else [0])
-            if model.device.type != "meta":
-                # Over the whole cache, since some models place their window by its length.
-                tried = replace(chosen, buckets=list(way.trial_buckets), spans=chosen.spans[-1:])
-                with in_float32():
-                    chosen = replace(chosen, counts_padding=trial.try_out(way.decoder, way.make_steps(), tried, rows))
-        except MemoryError:
+def _tried(way: _Way, sizes: Sizes, rows: Rows) -> tuple[Steps, Sizes]:
+    """The steps, if they give the model's own logits. On the meta device they need only run."""
+    try:
+        steps = way.make_steps()
+        sizes = replace(sizes, buckets=list(way.buckets), spans=sizes.spans if steps.has_keys else [0])
+        if steps.model.device.type == "meta":
+            return steps, sizes
+        # Over the whole cache, since some models place their window by its length.
+        small = replace(sizes, batch_size=1, buckets=list(way.trial_buckets), spans=sizes.spans[-1:])
+        with in_float32():
+            return steps, replace(sizes, counts_padding=trial.try_out(way.decoder, way.make_steps(), small, rows))
+    except (Unfit, MemoryError):
+        raise
+    except Exception as error:  # Whatever a model raises, it means that this way is not for it.
+        raise Unfit(f"it fails with tensors of fixed size ({type(error).__name__}: {error})") from error
+
+
+def _compile(decoder: type[Decoder], steps: Steps, sizes: Sizes, rows: Rows, flags: Flags) -> Decoder:
+    steps.resize(sizes.batch_size)
+    calls = decoder.calls(sizes, rows.map(lambda part: part[[0] * sizes.batch_size]))
+    if sizes.batch_size > 1 and decoder is not UncachedDecoder:
+        calls["reorder"] = "reorder", (torch.arange(sizes.batch_size),)
+    device = steps.model.device
+    examples = {name: Example(method, *moved_to(device, inputs)) for name, (method, inputs) in calls.items()}
+    try:
+        return decoder(trace_module(steps, examples, compiler_args=flags), sizes)
+    except UnsupportedError as error:
+        if error.code != "data-dependent" or decoder is UncachedDecoder:
             raise
-        except Exception as error:  # Whatever a model raises, it means that this way is not for it.
-            failure = f"it fails with tensors of fixed size ({type(error).__name__}: {error})"
-            causes.append(str(error) if isinstance(error, Unfit) else failure)
-            continue
-        if way.drawback:
-            notify(f"{type(model).__name__} is slow, as {way.drawback}. That is because {causes[0]}.")
-        return way.decoder, steps, chosen
-    raise _refusal(model, causes[-1])
+        raise Unfit("its Python code needs the number of tokens in its cache") from error
 
 
 def _refusal(model: PreTrainedModel, cause: str) -> UnsupportedError:

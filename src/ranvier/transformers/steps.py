@@ -136,7 +136,11 @@ class Steps(nn.Module):
         source_mask: Tensor | None,
     ) -> Tensor:
         width = tokens.shape[1]
-        cache = Cache(layers=self.own_layers(offset, width, width if mask is None else mask.shape[1]))
+        layers = self.own_layers(offset, width, width if mask is None else mask.shape[1])
+        for layer in layers:
+            # Told so, transformers builds a mask without looking at its values. Otherwise it may build none.
+            layer.is_compileable = mask is not None
+        cache = Cache(layers=layers)
         if self.source_shape:
             cross: list[Any] = [Layer(store, None, store.length) for store in self.cache.cross]
             cache = EncoderDecoderCache(cache, Cache(layers=cross))

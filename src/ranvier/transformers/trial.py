@@ -1,5 +1,6 @@
 """Shows in eager PyTorch, before anything is compiled, that the steps give the model's own logits."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import torch
@@ -32,21 +33,23 @@ def trial_rows(model: PreTrainedModel, source_shape: tuple[int, int] | None, mas
 
 
 def try_out(kind: type[Decoder], steps: Steps, sizes: Sizes, rows: Rows) -> bool:
-    """Makes three requests, the last of one token. Gives `Sizes.counts_padding`."""
+    """Continues a padded prompt twice, and then starts one that is not padded. Gives `Sizes.counts_padding`."""
     model = steps.model
     methods = {name: getattr(steps, method) for name, (method, _) in kind.calls(sizes, rows).items()}
     decoder = kind(SimpleNamespace(**methods), sizes)
 
-    def own_logits(positions: Tensor | None) -> Tensor:
+    def own_logits(positions: Tensor | None, mask: Tensor = rows.mask) -> Tensor:
         source = rows.source if rows.source is None or rows.source_mask is None else rows.source[:, :_TRIAL_SOURCE]
-        arguments = arguments_for(model, rows.tokens, positions, rows.mask, source, None)
+        arguments = arguments_for(model, rows.tokens, positions, mask, source, None)
         logits: Tensor = model(**arguments, use_cache=False).logits
         return logits
 
     expected = own_logits(rows.positions)
-    for seen, end in (0, 3), (3, 6), (6, 7):
-        if not agree(decoder.logits(rows.first(end), seen, 1)[:, 0], expected[:, end - 1]):
-            raise Unfit("its logits change when its tokens are padded or come in chunks")
+    unpadded = replace(rows, mask=torch.ones_like(rows.mask))
+    requests = [(rows.first(end), seen, expected[:, end - 1]) for seen, end in ((0, 3), (3, 6), (6, 7))]
+    requests.append((unpadded.first(7), 0, own_logits(rows.positions, unpadded.mask)[:, 6]))
+    if not all(agree(decoder.logits(start, seen, 1)[:, 0], logits) for start, seen, logits in requests):
+        raise Unfit("its logits change when its tokens are padded or come in chunks")
     by_default = own_logits(None)[:, 1:]
     if agree(expected[:, 1:], by_default):
         return True
