@@ -83,7 +83,8 @@ def test_matrix_multiplication(example, name):
     kernel = getattr(example("matrix_multiplication/matrix_multiplication_nki_kernels.py"), f"nki_matmul_{name}_")
     m, k, n = (64, 128, 512) if name == "basic" else (4096, 1024, 2048)
     left, right = torch.rand(m, k, dtype=torch.bfloat16), torch.rand(k, n, dtype=torch.bfloat16)
-    torch.testing.assert_close(kernel(left.T, right), left @ right, atol=1e-4, rtol=1e-2)
+    expected = (left.float() @ right.float()).bfloat16()  # Most processors are very slow at bfloat16.
+    torch.testing.assert_close(kernel(left.T, right), expected, atol=1e-4, rtol=1e-2)
 
 
 @pytest.mark.parametrize("name", ["mamba_v1", "mamba_v2", "mamba_v3"])

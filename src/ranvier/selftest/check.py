@@ -8,7 +8,7 @@ import numpy.typing as npt
 Array = npt.NDArray[Any]
 
 SHAPE = (32, 24)
-SINCE_V3 = (3, 4)
+SINCE_V3: tuple[int, ...] = (3, 4)
 
 
 class Check(NamedTuple):

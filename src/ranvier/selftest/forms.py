@@ -91,7 +91,8 @@ def _movements() -> Iterator[Check]:
         name = f"nc_transpose of bfloat16 into {dtype} on Tensor"
         yield Check(name, "transpose_on_tensor", (half, dtype), half.T, generations=generations)
     yield Check("nc_transpose of int32 on Vector", "transpose_on_vector", (whole,), whole.T)
-    for engine, generations in ("vector", (2, *SINCE_V3)), ("scalar", SINCE_V3), ("gpsimd", (2, *SINCE_V3)):
+    for engine in "vector", "scalar", "gpsimd":
+        generations = SINCE_V3 if engine == "scalar" else (2, *SINCE_V3)
         yield Check(f"tensor_copy of int32 on {engine}", "convert", (whole, "int32", engine), whole, 0, generations)
         yield Check(f"tensor_copy to bfloat16 on {engine}", "convert", (x, "bfloat16", engine), half, 0, generations)
     halves = np.array([[-2.5, -0.5, 0.5, 1.5, 2.5, 2.6, 3e9, -3e9]], np.float32)

@@ -140,6 +140,10 @@ class Target:
     dma_latency_ns: float = 1300
     """From a transfer's issue to its first byte. It includes `dma_issue_ns`."""
 
+    def __hash__(self) -> int:
+        """The planners' caches are keyed by a target, and hashing all its fields shows in compile time."""
+        return hash(self.name)
+
     @property
     def dma_min_run_bytes(self) -> int:
         """Reading a shorter run from HBM spends more on the run than on its bytes."""

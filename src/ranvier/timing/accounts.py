@@ -68,7 +68,8 @@ def account(tasks: Tasks, spans: list[Span], schedule: Schedule, cores: int) -> 
         for task in numbers:
             booked[tasks.account[task]] += tasks.duration[task]
         flows = [tasks.flows[task] for task in numbers if task in tasks.flows]
-        time_ns, waits = 0.0, {}
+        time_ns = 0.0
+        waits: dict[tuple[str, str], float] = {}
         if span.core == last_core:
             if span.only_loads and span is not last_span:
                 idleness.ahead += numbers

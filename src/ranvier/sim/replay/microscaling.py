@@ -38,7 +38,8 @@ def quantize_mx(dst: Array, *rest: Any) -> None:
 
 
 def _element_type(packed_type: str) -> np.dtype[Any]:
-    return np.dtype(getattr(ml_dtypes, packed_type.removesuffix("_x4")))
+    element: type[np.generic] = getattr(ml_dtypes, packed_type.removesuffix("_x4"))
+    return np.dtype(element)
 
 
 def _dequantized(packed: Array, scales: tuple[Array, ...], packed_type: str) -> Array:
