@@ -52,8 +52,11 @@ def test_data_parallel(traced, monkeypatch):
     parallel.disable_dynamic_batching()
     with pytest.raises(ValueError, match="Pass 6"):
         parallel(*inputs)
+    inputs = torch.randn(4, 3, 4), torch.randn(4, 3, 1)
+    assert_same(parallel(*inputs), weighted(*inputs))
     inputs = torch.randn(2, 6, 4), torch.randn(2, 6, 1)
     assert_same(ranvier.torch.DataParallel(traced, ["nc:0", 1], dim=1)(*inputs), weighted(*inputs))
+    assert_same(ranvier.torch.DataParallel(traced, dim=1)(*inputs), weighted(*inputs))
 
 
 def reloaded(module):

@@ -63,7 +63,8 @@ class DataParallel(nn.Module):
         self.split_size = max(1, max(sizes.values(), default=1) // cores)
         for name, size in sizes.items():
             traced = plan.inputs[name][0][self.dim]
-            if not self._dynamic and size != cores * traced:
+            # The vendor's samples also leave cores idle, as when a pipeline runs without guidance.
+            if not self._dynamic and size not in (count * traced for count in range(1, cores + 1)):
                 problem = f"{name} has {size} on axis {self.dim}, and {cores} cores take {traced} each"
                 raise InputValueError(
                     "wrong-inputs", f"{problem}. Pass {cores * traced}, or batch dynamically on axis 0."
@@ -71,9 +72,11 @@ class DataParallel(nn.Module):
         if self.dim == 0:
             outputs = run_in_chunks(plan, tensors, self._batching, partial(self._run_all, plan))
         else:
-            shares = [
-                {**tensors, **{name: x.chunk(cores, self.dim)[n] for name, x in split.items()}} for n in range(cores)
-            ]
+            pieces = {name: x.split(plan.inputs[name][0][self.dim], self.dim) for name, x in split.items()}
+            if len(counts := set(map(len, pieces.values()))) != 1:
+                problem = f"the inputs have {sizes} on axis {self.dim}, which fill different numbers of cores"
+                raise InputValueError("wrong-inputs", f"{problem}. Give each the same multiple of its traced size.")
+            shares = [{**tensors, **{name: x[n] for name, x in pieces.items()}} for n in range(counts.pop())]
             outputs = [torch.cat(parts, self.dim) for parts in zip(*self._run_all(plan, shares), strict=True)]
         return rebuild(runtime.layout, gradients.guarded(outputs, list(tensors.values())))
 
