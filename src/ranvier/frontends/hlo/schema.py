@@ -14,7 +14,8 @@ _MESSAGES = {
     "is_dynamic_dimension:6:*bool",
     "Literal": "shape:1:Shape preds:2:*bool u8s:3:bytes s32s:4:*int32 s64s:5:*int64 u32s:6:*uint32 u64s:7:*uint64 "
     "f32s:8:*fixed32 f64s:9:*fixed64 tuple_literals:10:*Literal f16s:11:bytes bf16s:13:bytes s8s:15:bytes "
-    "c64s:12:*fixed32 c128s:18:*fixed64 u16s:16:bytes s16s:17:bytes f8e5m2s:19:bytes f8e4m3s:28:bytes",
+    "c64s:12:*fixed32 c128s:18:*fixed64 u16s:16:bytes s16s:17:bytes f8e5m2s:19:bytes f8e4m3s:28:bytes "
+    "f8e4m3fns:20:bytes",
     "Metadata": "op_name:2:string source_file:3:string source_line:4:int32 stack_frame_id:15:int32",
     "WindowDimension": "size:1:int64 stride:2:int64 padding_low:3:int64 padding_high:4:int64 window_dilation:5:int64 "
     "base_dilation:6:int64 window_reversal:7:bool",
