@@ -75,12 +75,16 @@ def test_rounding_does_not_hide_what_padding_changes():
 
 
 @pytest.mark.slow
-def test_images_of_a_new_size_compile_after_saving(tmp_path):
+def test_images_of_a_new_size_compile_after_saving(tmp_path, monkeypatch):
     model = tiny("resnet", AutoModel, embedding_size=4, hidden_sizes=[8], depths=[1], layer_type="basic")
+    monkeypatch.setenv("NEURON_CC_FLAGS", "--target inf2")
     compiled = load(model)
     assert_same_outputs(compiled, model, {"pixel_values": torch.randn(3, 3, 8, 8)})
     compiled.save_pretrained(tmp_path)
-    assert_same_outputs(load(tmp_path), model, {"pixel_values": torch.randn(1, 3, 12, 8)})
+    monkeypatch.delenv("NEURON_CC_FLAGS")
+    loaded = load(tmp_path)
+    assert_same_outputs(loaded, model, {"pixel_values": torch.randn(1, 3, 12, 8)})
+    assert [package.options.target for package in loaded.packages.values()] == ["inf2", "inf2"]
 
 
 @pytest.mark.slow

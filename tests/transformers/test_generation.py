@@ -5,12 +5,19 @@ import json
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, StaticCache, pipeline
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+    StaticCache,
+    pipeline,
+)
 
 import ranvier
 from ranvier.transformers import CompiledModel, decoding, load
 from tests.support.ranks import torchrun
-from tests.transformers.support import GROUPED, assert_close, assert_generates_alike, prompts, tiny
+from tests.transformers.support import GROUPED, SIZES, assert_close, assert_generates_alike, prompts, tiny
 
 EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
 LATENT = {"q_lora_rank": 16, "kv_lora_rank": 16, "qk_rope_head_dim": 4, "qk_nope_head_dim": 8, "v_head_dim": 6}
@@ -197,6 +204,28 @@ def test_a_model_that_sees_later_tokens_is_refused():
     model.model.norm.register_forward_hook(lambda layer, inputs, states: states + states.mean(1, keepdim=True))
     with pytest.raises(ranvier.UnsupportedError, match="its logits change"):
         load(model, max_length=8)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "text", "vision"),
+    [
+        (
+            "gemma3",
+            GROUPED,
+            {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8},
+        ),
+        (
+            "qwen2_vl",
+            {"num_key_value_heads": 2, "rope_parameters": {"rope_type": "default", "mrope_section": [1, 1, 2]}},
+            {"depth": 1, "embed_dim": 16, "hidden_size": 32, "num_heads": 2},
+        ),
+    ],
+)
+def test_a_model_that_also_sees_images_generates_from_text(kind, text, vision):
+    config = AutoConfig.for_model(kind, text_config=SIZES | text | {"num_hidden_layers": 1}, vision_config=vision)
+    model = AutoModelForImageTextToText.from_config(config).eval()
+    assert_generates_alike(load(model, max_length=16, batch_size=2), model, prompts(6, 3))
 
 
 @pytest.mark.slow

@@ -4,6 +4,7 @@ Each new shape is compiled when it is first met. Text is padded to a bucket, and
 PyTorch has shown that this leaves the result as it was.
 """
 
+import shlex
 import threading
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -140,19 +141,27 @@ class Encoder:
         traced, key = None, _key(label, arguments)
         if not is_meta and len({x.shape[:1] for x in pytree.tree_leaves(arguments) if isinstance(x, Tensor)}) == 1:
             example = pytree.tree_map_only(Tensor, self._one_batch, arguments)
-            candidate = trace(function, example_kwargs=example, compiler_args=self.flags)
+            candidate = trace(function, example_kwargs=example, compiler_args=self._flags())
             if _takes_any_batch(candidate):
                 traced, key = candidate, _key(label, arguments, any_batch=True)
             elif _key(label, example) == key:
                 traced = candidate
         if traced is None:
-            traced = trace(function, example_kwargs=arguments, compiler_args=self.flags)
+            traced = trace(function, example_kwargs=arguments, compiler_args=self._flags())
         self.shapes[key] = Shape(traced, axes)
         if len(self.shapes) > _KEPT:
             del self.shapes[next(iter(self.shapes))]
         packages = {f"shape_{number}": shape.traced.package for number, shape in enumerate(self.shapes.values())}
         Package.combine(packages, share_state=False)  # So that they share their weights.
         return self.shapes[key]
+
+    def _flags(self) -> Flags:
+        """A model that was saved on another machine keeps its chip."""
+        if not self.shapes:
+            return self.flags
+        options = next(iter(self.shapes.values())).traced.package.options
+        given = shlex.split(self.flags) if isinstance(self.flags, str) else self.flags or ()
+        return [*given, f"--target={options.target}", f"--lnc={options.lnc}"]
 
     def _one_batch(self, tensor: Tensor) -> Tensor:
         return tensor[torch.arange(self.batch_size) % len(tensor)]

@@ -28,7 +28,7 @@ def forward(decoder: Decoder, encoder: Encoder | None, arguments: dict[str, Any]
         source, source_mask = _fitted(decoder.sizes, states, source_mask)
     prefix = "decoder_" if encoder else ""
     tokens, mask, positions = (given.pop(prefix + x, None) for x in ("input_ids", "attention_mask", "position_ids"))
-    if others := [name for name, value in given.items() if value is not False]:
+    if others := [name for name, value in given.items() if not _asks_nothing(name, value)]:
         raise _wrong(f"a compiled model gives logits from tokens, and does not take {others[0]}. Leave it out.")
     if not isinstance(tokens, Tensor) or tokens.ndim != 2 or not tokens.numel() or tokens.is_floating_point():
         raise _wrong(f"{prefix}input_ids must be a tensor of [batch, length] integers, with at least one token.")
@@ -44,6 +44,8 @@ def forward(decoder: Decoder, encoder: Encoder | None, arguments: dict[str, Any]
     if positions is None:
         positions = default_positions(mask, decoder.sizes.counts_padding)[:, seen:]
     else:
+        if positions.ndim == 3 and (positions == positions[0]).all():
+            positions = positions[0]  # A model that also sees images has one for each axis, all alike for text.
         _check_positions(positions, len(tokens), new, max(decoder.sizes.max_length, seen + new))
     positions = torch.cat([old_positions, positions.long().expand(len(tokens), new)], 1)
 
@@ -60,6 +62,13 @@ def forward(decoder: Decoder, encoder: Encoder | None, arguments: dict[str, Any]
     return (
         Seq2SeqLMOutput(**outputs, encoder_last_hidden_state=states) if encoder else CausalLMOutputWithPast(**outputs)
     )
+
+
+def _asks_nothing(name: str, value: Any) -> bool:
+    """A flag that is off, or what stands for images in a prompt that has none."""
+    if isinstance(value, Tensor):
+        return name == "mm_token_type_ids" and not value.any()
+    return value is False or (isinstance(value, dict) and not value)
 
 
 def _wrong(message: str) -> InputValueError:

@@ -106,6 +106,8 @@ def read(folder: Path) -> tuple[Any, Parts]:
         if manifest["format"] > _FORMAT:
             raise InputError("newer-package", f"{folder} was saved by a later release of Ranvier. Upgrade Ranvier.")
         return _read(folder, manifest)
+    except InputError:
+        raise
     except (KeyError, TypeError, ValueError, OSError, SafetensorError) as error:
         problem = f"{folder} is damaged ({type(error).__name__}: {error})"
         raise InputError("damaged-package", f"{problem}. Copy it again, or load the original model.") from error
