@@ -17,7 +17,8 @@ class GradientNotKept(Tensor):
 
     @staticmethod
     def __new__(cls, like: Tensor) -> "GradientNotKept":
-        tensor: GradientNotKept = Tensor._make_wrapper_subclass(cls, like.shape, dtype=like.dtype, device="cpu")
+        cpu = torch.device("cpu")
+        tensor: GradientNotKept = Tensor._make_wrapper_subclass(cls, like.shape, dtype=like.dtype, device=cpu)
         torch._C._set_throw_on_mutable_data_ptr(tensor)
         return tensor
 
@@ -33,5 +34,5 @@ class GradientNotKept(Tensor):
             "Before using the model in another way, call model.zero_grad().",
         )
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> Any:
         return "<a gradient that the compiled step did not keep>"

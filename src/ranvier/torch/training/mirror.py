@@ -91,7 +91,7 @@ def plain_type(tensor: Tensor) -> type:
 def _can_be_guarded(tensor: Tensor) -> bool:
     storage = tensor.untyped_storage()
     # The tensor and `storage` itself are the two users that a storage must have.
-    is_alone = torch._C._storage_Use_Count(storage._cdata) <= 2 and tensor._use_count() <= 1
+    is_alone = torch._C._storage_Use_Count(storage._cdata) <= 2 and tensor._use_count() <= 1  # type: ignore[attr-defined]
     return is_alone and not storage.is_shared() and type(tensor) in _GUARDED
 
 

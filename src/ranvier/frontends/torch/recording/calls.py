@@ -99,7 +99,7 @@ class Calls(TorchFunctionMode):
             return given["input"]
         return self._plainly(func, *args, **kwargs)
 
-    def _recorded(self, tensor: Tensor) -> Tensor:
+    def _recorded(self, tensor: Tensor) -> Recorded:
         with torch._C.DisableTorchFunction():
             return Recorded(self._recorder, self._recorder.view_of(tensor))
 
@@ -162,7 +162,7 @@ class Calls(TorchFunctionMode):
 
     def _set_item(self, func: Function, /, tensor: Tensor, index: Any, value: Any) -> Any:
         if isinstance(value, SYMBOLS):
-            value = torch.full((), value, dtype=tensor.dtype, device="cpu")
+            value = torch.full((), value, dtype=tensor.dtype, device="cpu")  # type: ignore[call-overload]
         return self._plainly(func, *self._selected(tensor, index), value)
 
     def _selected(self, tensor: Tensor, index: Any) -> tuple[Tensor, Any]:
@@ -177,7 +177,8 @@ class Calls(TorchFunctionMode):
         for at in reversed(range(len(items))):
             if _is_position(items[at]):
                 position = items.pop(at)
-                tensor = tensor.select(sum(widths[:at]), position.item() if isinstance(position, Tensor) else position)
+                number: Any = position.item() if isinstance(position, Tensor) else position
+                tensor = tensor.select(sum(widths[:at]), number)
         return tensor, tuple(items) or ...
 
 

@@ -33,6 +33,11 @@ def is_random(op: Any, given: Mapping[str, Any]) -> bool:
     return all(switch is None or bool(switch) for switch in switches)
 
 
+def is_default_generator(generator: Any) -> bool:
+    """Dispatch hands over a new Python object for it."""
+    return bool(generator._cdata == torch.default_generator._cdata)  # type: ignore[attr-defined]
+
+
 def _state() -> bytes:
     return torch.default_generator.get_state().numpy().tobytes()
 
@@ -51,7 +56,7 @@ class Draws:
 
     def fresh(self, generator: torch.Generator | None) -> Draw | None:
         """None if the model has seeded the generator."""
-        is_default = generator is None or generator._cdata == torch.default_generator._cdata
+        is_default = generator is None or is_default_generator(generator)
         number = self._numbers.get(_state()) if is_default else None
         if number is None:
             self.has_seeded = True

@@ -182,7 +182,7 @@ class Sealed:
         return self if self._is_tally and isinstance(other, int | float) else self._refuse()
 
     __radd__ = __sub__ = __add__
-    __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = __bool__ = __hash__ = __repr__ = __format__ = _refuse  # type: ignore[assignment]
+    __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = __bool__ = __hash__ = __repr__ = __format__ = _refuse
     __int__ = __float__ = __index__ = __neg__ = __abs__ = __round__ = __rsub__ = __mul__ = __rmul__ = _refuse
     __truediv__ = __rtruediv__ = __floordiv__ = __mod__ = __pow__ = __rpow__ = __getitem__ = __iter__ = _refuse
 

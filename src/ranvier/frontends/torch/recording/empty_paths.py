@@ -21,7 +21,7 @@ from ranvier.frontends.torch.recording.tensor import Recorded
 aten = torch.ops.aten
 
 _MOST_COMBINED = 3
-_WRITES = {
+_WRITES: dict[Any, int] = {
     **dict.fromkeys((aten.index_add, aten.index_copy, aten.index_fill, aten.index_reduce), 2),
     **dict.fromkeys((aten.scatter, aten.scatter_add, aten.scatter_reduce), 2),
     **dict.fromkeys((aten.index_put, aten.masked_fill, aten.masked_scatter, aten.slice_scatter), 1),

@@ -16,7 +16,7 @@ from ranvier.frontends.torch.recording.tape import Tape
 
 
 def storage_of(tensor: Tensor) -> int:
-    return tensor.untyped_storage()._cdata
+    return int(tensor.untyped_storage()._cdata)
 
 
 def is_plain(tensor: Tensor) -> bool:

@@ -37,7 +37,7 @@ aten = torch.ops.aten
 _SYMBOL = re.compile(r"\b(u|zuf)\d{7}\b")
 _FIRST_SYMBOL = 10**6
 
-_OPERATORS: dict[str, Callable[..., Any]] = {
+_OPERATORS: dict[str, Any] = {
     name: function
     for function, names in {
         operator.add: "Add",
@@ -82,7 +82,7 @@ class Symbols(ShapeEnv):
         for name in "unbacked_symint_counter", "unbacked_symfloat_counter":
             setattr(self, name, type(getattr(self, name))(_FIRST_SYMBOL))
 
-    def guard_or_defer_runtime_assert(self, orig_expr: Any, *args: Any, **kwargs: Any) -> Any:
+    def guard_or_defer_runtime_assert(self, orig_expr: Any, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
         if _callers(torch.SymFloat.__pow__.__code__):
             return True  # PyTorch wants the base to be positive, and Python does not.
         if getattr(orig_expr, "free_symbols", None):
@@ -179,7 +179,7 @@ class Numbers:
     def _call(self, function: Callable[..., Any], operands: list[Any], expression: Any) -> fx.Node:
         """The example only tells the number's type."""
         kind = _type_of(expression)
-        symbolic = {int: torch.SymInt, float: torch.SymFloat, bool: torch.SymBool}[kind]
+        symbolic: Any = {int: torch.SymInt, float: torch.SymFloat, bool: torch.SymBool}[kind]
         return self._tape.call(function, operands, {}, symbolic(SymNode(expression, self._symbols, kind, None)))
 
     def _answer(self, condition: Any) -> bool | None:

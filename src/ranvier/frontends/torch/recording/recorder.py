@@ -169,7 +169,7 @@ class Recorder(TorchDispatchMode):
             if not self.knows_all or variants.is_view(op):
                 raise
             return self._computed(op, args, kwargs, self._known_value)  # Not every kernel has a fake one.
-        node = self.tape.call(op, *mapped(self._operand, [args, kwargs]), inferred.results)
+        node = self.tape.call(op, mapped(self._operand, args), mapped(self._operand, kwargs), inferred.results)
         if draw:
             node.meta.update(draw=draw, known=self.knows_all and node.meta["known"])
         if inferred.results is None:

@@ -163,7 +163,7 @@ def _finish(take: Take, call: Call) -> Recording:
     )
     names = dict(zip(recorder.inputs, subject.inputs, strict=True)) | {each.node: each.name for each in held}
     names |= {node: f"constant {index}" for index, node in enumerate(constants)}
-    stored: dict[str, dict[fx.Node, Any]] = {"weights": {}, "constants": {}, "state": {}}
+    stored: dict[str, Any] = {"weights": {}, "constants": {}, "state": {}}
     for each in held:
         is_weight = each.is_weight or (subject.is_training and each.is_named)
         stored["state" if each.node in state else "weights" if is_weight else "constants"][copies[each.node]] = (

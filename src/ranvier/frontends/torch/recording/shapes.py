@@ -64,7 +64,7 @@ class Shapes:
         if any(isinstance(x, SYMBOLS) or (isinstance(x, View) and not x.geometry) for x in operands):
             return self._run(op, args, kwargs, is_symbolic=True)
         # Unlike ==, a text tells 1 from 1.0.
-        plain = mapped(lambda x: (*x.geometry[:2], x.geometry.dtype) if isinstance(x, View) else x, [args, kwargs])
+        plain = mapped(lambda x: _placed(x)._replace(offset=0) if isinstance(x, View) else x, [args, kwargs])
         key = op, repr(plain), torch.get_default_dtype()
         if key in self._known:
             return self._known[key]
@@ -92,7 +92,7 @@ class Shapes:
 
     def _grouped(self, args: Sequence[Any]) -> Inferred:
         """The CPU takes any float type and sizes, but the fake kernel only those of a GPU."""
-        left, right, *others = (x.geometry.shape if isinstance(x, View) else x for x in args)
+        left, right, *others = (_placed(x).shape if isinstance(x, View) else x for x in args)
         groups = others[0] if len(left) == len(right) == 2 else left[:1] if len(left) == len(right) else ()
         return Inferred(
             self._tape.example(Geometry.dense((*groups, left[-2], right[-1]), args[0].geometry.dtype)), False
@@ -114,6 +114,11 @@ class Shapes:
         finally:
             self._numbers.is_inferring = False
         return Inferred(results, not _storages(results).isdisjoint(_storages([args, kwargs])))
+
+
+def _placed(view: View) -> Geometry:
+    assert view.geometry
+    return view.geometry
 
 
 def _storages(value: Any) -> set[int]:

@@ -19,6 +19,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ranvier.frontends.torch.recording.draws import is_default_generator
 from ranvier.frontends.torch.recording.held import is_plain, memory_of
 from ranvier.frontends.torch.recording.tensor import Recorded
 
@@ -107,7 +108,7 @@ def is_same(old: Any, new: Any) -> bool:
     if isinstance(old, tuple):
         return len(old) == len(new) and all(map(is_same, old, new))
     if isinstance(old, Opaque):
-        return old.summary == new.summary
+        return bool(old.summary == new.summary)
     return repr(old) == repr(new) if isinstance(old, PLAIN) else isinstance(old, MethodType) and old == new
 
 
@@ -255,11 +256,12 @@ class Snapshot:
             self._visit_object(path, value, scope)
 
     def _visit_object(self, path: str, value: Any, scope: Scope) -> None:
-        if _is_closed(type(value)) or isinstance(value, ModuleType):
+        kind: Any = type(value)
+        if _is_closed(kind) or isinstance(value, ModuleType):
             return
         with suppress(AttributeError):
             self._enter(self._container(path, object.__getattribute__(value, "__dict__"), scope))
-        if slots := _slots(type(value)):
+        if slots := _slots(kind):
 
             def read() -> Members:
                 return {name: x for name in slots if (x := getattr(value, name, ABSENT)) is not ABSENT}
@@ -390,7 +392,7 @@ def _state_access(value: Any) -> Access | None:
         if value.nbytes > _LARGEST_COPIED:
             return lambda: Opaque(zlib.crc32(np.ascontiguousarray(value).data)), lambda _: None
         return pair(value.copy, functools.partial(np.copyto, value), np.ndarray.tobytes)
-    if isinstance(value, torch.Generator) and value._cdata != torch.default_generator._cdata:
+    if isinstance(value, torch.Generator) and not is_default_generator(value):
         return pair(value.get_state, value.set_state, lambda state: state.numpy().tobytes())
     if type(value) is random.Random:
         return pair(value.getstate, value.setstate, hash)

@@ -163,7 +163,7 @@ class Take:
         answers = answering(self.is_compiled, self.asked)
         with recording_kernels(), recorder.active(), answers, encoders_as_in_eager(layers), Calls(recorder):
             results, description = self.subject.call(list(inputs))
-            results = [x.wait() if hasattr(x, "trigger_wait") else x for x in results]
+            results = list(map(_awaited, results))
         with torch._C.DisableTorchFunction():
             if odd := [type(x).__name__ for x in results if not isinstance(x, Recorded) and not _is_ordinary(x)]:
                 raise effect(f"it returns a {odd[0]}", "Return plain tensors; a DTensor has to_local().")
@@ -268,6 +268,11 @@ class Take:
             change = found[0] if found else None
             where = f"in {change.name}" if change else "in a cache"
             raise refusal(change, f"it leaves a tensor {where} for its next call, where there was none like it")
+
+
+def _awaited(tensor: Any) -> Any:
+    """A collective gives a subclass that stands for its result."""
+    return tensor.wait() if hasattr(tensor, "trigger_wait") else tensor
 
 
 def _is_ordinary(tensor: Tensor) -> bool:

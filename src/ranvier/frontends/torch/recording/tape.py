@@ -87,7 +87,7 @@ class Tape:
                 copies[node] = graph.get_attr(node.name)
                 continue
             args, kwargs = fx.map_arg((node.args, node.kwargs), copies.__getitem__)
-            copies[node] = graph.create_node(node.op, node.target, args, kwargs)  # type: ignore[arg-type]
+            copies[node] = graph.create_node(node.op, node.target, args, kwargs)
         for node, copy in copies.items():
             copy.meta = {key: node.meta[key] for key in _KEPT if key in node.meta}
         graph.output(fx.map_arg(tuple(outputs), copies.__getitem__))

@@ -38,6 +38,7 @@ class Recorded(Tensor):
         if torch.is_inference_mode_enabled():  # A view of a weight must be able to share its version counter.
             with torch.inference_mode(False):
                 return Recorded(recorder, view)
+        strides: Any
         if view.geometry:
             shape, strides, offset, dtype = view.geometry
         else:
@@ -61,7 +62,7 @@ class Recorded(Tensor):
                 Tensor.data.__set__(self, Recorded(self.recorder, view))  # type: ignore[attr-defined]
         self.seen = view
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> Tensor:
         data: Tensor = Tensor.data.__get__(self)  # type: ignore[attr-defined]
         return data
@@ -106,7 +107,7 @@ class Recorded(Tensor):
     def __deepcopy__(self, memo: Any) -> Tensor:
         return self.detach().clone().requires_grad_(self.requires_grad)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> Any:
         return f"<a {self.dtype} tensor of shape {list(self.shape)} that is being traced>"
 
     def __format__(self, format_spec: str) -> str:
