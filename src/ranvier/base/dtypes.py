@@ -23,6 +23,7 @@ class DType(Enum):
     U32 = "uint32"
     U64 = "uint64"
     F8E4M3 = "float8_e4m3"
+    F8E4M3FN = "float8_e4m3fn"
     F8E5M2 = "float8_e5m2"
     F16 = "float16"
     BF16 = "bfloat16"

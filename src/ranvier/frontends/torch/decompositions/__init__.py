@@ -10,6 +10,7 @@ from ranvier.frontends.torch.decompositions import (  # noqa: F401
     gradients,
     indexing,
     linear_algebra,
+    quantized,
     sampling,
     segments,
     statistics,

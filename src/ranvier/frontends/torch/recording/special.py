@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ranvier.errors import notify
 from ranvier.frontends.torch.recording import writes
 from ranvier.frontends.torch.recording.geometry import Geometry
 from ranvier.frontends.torch.recording.refusals import effect
@@ -172,6 +173,23 @@ def _hint(recorder: "Recorder", *_: Any, **__: Any) -> None:
 @special(aten.dropout.default)
 def _dropout(recorder: "Recorder", x: Tensor, p: float, train: bool) -> Any:
     return recorder.run(aten.native_dropout.default, [x, p, True], {})[0] if train and 0 < p < 1 else NotImplemented
+
+
+@special(torch.ops.quantized.linear_dynamic.default)
+def _dynamic_linear(recorder: "Recorder", x: Tensor, packed: Any, reduce_range: bool = False) -> Any:
+    """The weights are in an object of the CPU's own library, so they become constants."""
+    notify("dynamically quantised layers keep their int8 weights, but their inputs are not rounded as on the CPU.")
+    with for_real():
+        weight, bias = torch.ops.quantized.linear_unpack(packed)
+        if weight.qscheme() is torch.per_tensor_affine:
+            scale, zero = torch.tensor([weight.q_scale()]), torch.tensor([weight.q_zero_point()])
+        else:
+            scale, zero = weight.q_per_channel_scales(), weight.q_per_channel_zero_points()
+        parts: list[Any] = [weight.int_repr(), scale.float(), zero.float() if zero.any() else None, bias]
+    whole, step, shift, bias = (part if part is None else recorder.tensors(recorder.constant(part)) for part in parts)
+    with recorder:
+        y = x @ (whole.float() if shift is None else whole.float() - shift[:, None]).T * step
+        return y if bias is None else y + bias
 
 
 @special(aten.native_batch_norm.default)
