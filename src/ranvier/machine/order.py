@@ -6,18 +6,20 @@ rolled loops, so it costs the same at any size.
 """
 
 import itertools
+import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import replace
 
 from ranvier.base.dtypes import DType
 from ranvier.machine import ir
 from ranvier.machine.balance import balance, in_words
+from ranvier.machine.cost import busiest_ns
 from ranvier.machine.footprint import Footprint, Life, footprint, occupancy
 from ranvier.machine.interleave import interleave
 from ranvier.machine.ir import Body, Buffer, Engine, Memory
 from ranvier.machine.timeline import Task, Timeline, Unit, task_of, timeline
-from ranvier.target import PARTITIONS, PSUM_BANKS, Target, ranges
+from ranvier.target import PARTITIONS, PSUM_BANKS, Target, cycles, ranges
 
 STAGES_MAX = 8
 WORTH_A_STAGE = 0.97
@@ -46,11 +48,17 @@ def order(body: Body, target: Target, sbuf_bytes: int) -> Body:
         moved = balanced is not queued
         queued = ir.map_instructions(queued, lambda instruction: [in_words(instruction)])
         balanced = ir.map_instructions(balanced, lambda instruction: [in_words(instruction)]) if moved else queued
-    orderings = [_Ordering(_with_unique_tiles(queued, Counter(), {}), target, free, trips=1)]
-    if balanced is not queued and footprint(balanced).sbuf_bytes <= sbuf_bytes:
-        # Sharing work with Scalar pays only where it overlaps with Vector's, and not along a chain.
-        orderings.insert(0, _Ordering(_with_unique_tiles(balanced, Counter(), {}), target, free, trips=1))
-    return min(orderings, key=lambda each: each.play(each.cuts, 1).done_ns).laid_out()[0]
+    best, best_ns = None, math.inf
+    # Sharing work with Scalar pays only where it overlaps with Vector's, and not along a chain.
+    for version in (
+        (balanced, queued) if balanced is not queued and footprint(balanced).sbuf_bytes <= sbuf_bytes else (queued,)
+    ):
+        if best is None or busiest_ns([ir.Piece((), (), version)], target) < WORTH_INTERLEAVING * best_ns:
+            ordering = _Ordering(_with_unique_tiles(version, Counter(), {}), target, free, trips=1)
+            if (ns := ordering.play(ordering.cuts, 1).done_ns) < best_ns:
+                best, best_ns = ordering, ns
+    assert best is not None
+    return best.laid_out()[0]
 
 
 def _with_tables_ahead(body: Body) -> Body:
@@ -116,11 +124,12 @@ class _Ordering:
         work = tuple(statement for statement in body if not isinstance(statement, ir.Allocate))
         self.tasks = self._tasks(work, trips)
         self.cuts: list[int] = []
+        self._played: dict[Hashable, Timeline] = {}
         self._gather_tables()
         loads = self._hoist_loads()
         self._pipeline(loads, trips)
         self._try_interleaving(loads, trips)
-        if trips >= LONG_LOOP:
+        if trips >= LONG_LOOP and len(self.tasks) > 1:
             self._loosen(trips)
 
     def _pipeline(self, loads: int, trips: int) -> None:
@@ -165,6 +174,8 @@ class _Ordering:
 
     def _loop(self, loop: ir.Loop, free: Footprint, outer_trips: int) -> Task:
         """A loop that is all of an outer one keeps its pipeline running from one of those trips to the next."""
+        if task := _products_task(loop, self.target):
+            return task
         inner = _Ordering(loop.body, self.target, free, 1 if loop.on_device else loop.var.extent * outer_trips)
         played, busy = inner.play(inner.cuts, loop.var.extent), inner.busy_ns()
         body, cuts = inner.laid_out()
@@ -200,7 +211,10 @@ class _Ordering:
         return peak.sbuf_bytes <= self.free.sbuf_bytes and peak.psum_banks <= self.free.psum_banks
 
     def play(self, cuts: Sequence[int], trips: int) -> Timeline:
-        return timeline(self.tasks, cuts, trips, self.local)
+        key = tuple(map(id, self.tasks)), tuple(cuts), trips
+        if key not in self._played:
+            self._played[key] = timeline(self.tasks, cuts, trips, self.local)
+        return self._played[key]
 
     def busy_ns(self) -> dict[Unit, float]:
         busy: dict[Unit, float] = defaultdict(float)
@@ -319,6 +333,20 @@ class _Ordering:
             pending.difference_update(fresh)
             statements += [*map(ir.Allocate, fresh), task.statement]
         return tuple(statements), tuple(cuts)
+
+
+def _products_task(loop: ir.Loop, target: Target) -> Task | None:
+    """A nest of nothing but the Tensor engine's instructions has no order to choose."""
+    body = loop.body
+    while len(body) == 1 and isinstance(body[0], ir.Loop) and not body[0].on_device:
+        body = body[0].body
+    if loop.on_device or not all(isinstance(step, ir.Instruction) and step.engine is Engine.TENSOR for step in body):
+        return None
+    steps = [(task_of(step, target), times) for step, times in ir.instructions((loop,))]
+    busy = sum(times * task.busy_ns[Engine.TENSOR] for task, times in steps)
+    uses, writes = (frozenset().union(*sets) for sets in zip(*((t.uses, t.writes) for t, _ in steps), strict=True))
+    done = busy + cycles.latency_ns(Engine.TENSOR, target)
+    return Task(loop, uses, writes, {Engine.TENSOR: (0, busy)}, done, {Engine.TENSOR: busy})
 
 
 def _holds_device_loop(task: Task) -> bool:

@@ -29,6 +29,8 @@ from ranvier.target import DMA_ENGINES, PARTITIONS
 STREAM_PRICES = (0.1, 0.5, 2)
 WAITING = 1.3
 """How much longer small kernels take than their sketches say, since each engine waits for the one before."""
+SMALL_KERNEL_NS = 20_000
+"""Only a shorter kernel may be better left whole, or split unevenly, to save a meeting."""
 OVERLAP = 4
 """The power of the norm by which the times of the kernels and of the stream combine."""
 
@@ -147,7 +149,10 @@ class Splitter:
                 divides = stride > 0 and low % stride == 0 and axis.extent % (2 * low // stride) == 0
                 if divides and axis in axes and axis not in kernel.window_axes:
                     splits.append(Split(axis, low // stride))
-        options = [self._option(kernel, split) for split in dict.fromkeys([*splits, None])]
+        options = [self._option(kernel, split) for split in dict.fromkeys(splits) if split.axis.extent % 2 == 0]
+        if min((option.ns for option in options), default=math.inf) == math.inf or options[0].ns < SMALL_KERNEL_NS:
+            uneven = [split for split in dict.fromkeys(splits) if split.axis.extent % 2]
+            options += [self._option(kernel, split) for split in (*uneven, None)]
         if may_overlap and all(kernel.operands[operand].home for operand in kernel.written):
             odd = [axis for axis in axes if axis.extent % 2 and axis.extent > 1]
             options += [self._option(kernel, Split(axis, axis.extent // 2, overlapped=True)) for axis in odd]

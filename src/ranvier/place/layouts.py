@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from ranvier.base.affine import ceil_div
 from ranvier.kernel.canonical import merge_axes
-from ranvier.kernel.ir import Axes, Axis, Kernel, Operand, Reduction, Reference, Store
+from ranvier.kernel.ir import Axes, Axis, Kernel, Kind, Operand, Reduction, Reference, Store
 from ranvier.kernel.steps import Run, Tensor
 from ranvier.place.digits import Digit, Front, cut_at_rows, digits_of, reorder, row_length
 from ranvier.place.memory import HOME_BYTES_MAX
@@ -26,6 +26,8 @@ from ranvier.target import PARTITIONS
 INTERLEAVED_BYTES = 64
 """Parts that are joined more finely than this may be stored apart, and interleaved on chip by their reader."""
 ALTERNATIVES = 3
+CLOSE = 0.5
+"""A layout is worth carrying along if it adds less than this share to the time of the kernels that use it."""
 WIDELY_USED = 6
 """A tensor with more users, such as a mask, is settled first and for good."""
 
@@ -92,28 +94,35 @@ class Layouts:
         return [replace(run, kernel=self._laid(run.kernel, choices(run, chosen))) for run in runs]
 
     def _offers_for(self, uses: tuple[tuple[Kernel, Choices, int], ...], may_be_on_chip: bool) -> list[_Offer]:
-        """The layouts worth trying for one tensor, and the time that each adds. Only homes in SBUF are close calls."""
-        fronts = dict.fromkeys([(), *(front for use in uses for front in self._wishes(*use))])
-        kernel, _, operand = uses[0]
-        offers = []
-        for layout in self._candidates(kernel.operands[operand], list(fronts), may_be_on_chip):
-            ns = 0 if layout.on_chip else round_trip_ns(0, self._budget.target)
-            for kernel, choices, operand in uses:
-                ns += self._time(kernel, (*choices[:operand], layout, *choices[operand + 1 :]))
-                ns -= min(self._time(kernel, choices), sys.maxsize)
-            offers.append(_Offer(layout, round(ns) if ns < math.inf else ns))
-        by_time = {offer.ns: offer for offer in reversed(offers)}
-        best, *others = sorted(by_time.values(), key=lambda offer: offer.ns)
-        return [best, *(offer for offer in others[:1] if offer.layout.on_chip and offer.ns < math.inf)]
+        """The layouts worth trying for one tensor, and the time that each adds.
 
-    def _candidates(self, tensor: Operand, fronts: Sequence[Front], may_be_on_chip: bool) -> Iterator[Layout]:
-        for front in fronts:
-            yield Layout(front)
-            length = row_length(front, tensor.size)
-            if may_be_on_chip and length:
-                columns = ceil_div(tensor.size // length, PARTITIONS) * length
-                if columns * tensor.dtype.bytes <= self._budget.cores * HOME_BYTES_MAX:
-                    yield Layout(front, on_chip=True)
+        Sliding windows leave little choice, so there only the best counts.
+        """
+        fronts = dict.fromkeys([(), *(front for use in uses for front in self._wishes(*use))])
+        sliding = any(kernel.kind in (Kind.CONVOLUTION, Kind.POOL) for kernel, _, _ in uses)
+        tensor = uses[0][0].operands[uses[0][2]]
+        offers: dict[float, Layout] = {}
+        for front in reversed(fronts):
+            for layout in self._homes(tensor, front, may_be_on_chip):
+                ns: float = 0 if layout.on_chip else round(round_trip_ns(0, self._budget.target))
+                for kernel, choices, operand in uses:
+                    if not sliding or ns <= min(offers, default=math.inf):
+                        ns += self._time(kernel, (*choices[:operand], layout, *choices[operand + 1 :]))
+                offers[ns] = layout
+                if ns < math.inf and front:
+                    break
+        before = sum(min(self._time(kernel, choices), sys.maxsize) for kernel, choices, _ in uses)
+        best, *others = (_Offer(offers[ns], ns - before) for ns in sorted(offers))
+        close = [offer for offer in others[:1] if offer.layout.on_chip and offer.ns - best.ns < CLOSE * before]
+        return [best] if sliding else [best, *close]
+
+    def _homes(self, tensor: Operand, front: Front, may_be_on_chip: bool) -> Iterator[Layout]:
+        length = row_length(front, tensor.size)
+        if may_be_on_chip and length:
+            columns = ceil_div(tensor.size // length, PARTITIONS) * length
+            if columns * tensor.dtype.bytes <= self._budget.cores * HOME_BYTES_MAX:
+                yield Layout(front, on_chip=True)
+        yield Layout(front)
 
     def _reorder(self, kernel: Kernel, fronts: tuple[Front, ...]) -> Kernel | None:
         """`fronts` are those of the first few operands."""

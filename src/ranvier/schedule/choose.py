@@ -18,6 +18,7 @@ from ranvier.schedule.builder import Builder
 from ranvier.schedule.builder.homes import swap_halves
 from ranvier.schedule.collective import CollectivePlan
 from ranvier.schedule.contraction import plans as contraction
+from ranvier.schedule.cost import Cost
 from ranvier.schedule.estimate import duration
 from ranvier.schedule.general import columns
 from ranvier.schedule.general import plans as general
@@ -63,13 +64,19 @@ def sketch_ns(kernel: Kernel, budget: Budget) -> float:
     if kernel.kind in (Kind.GATHER, Kind.SCATTER, Kind.COLLECTIVE):
         return min(plan.estimated_ns for plan in _proposals(kernel, budget))
     if kernel.kind is Kind.ATTENTION:
-        costs = [attention.sketch(kernel, budget)]
-    else:
-        searches = contraction.searches(kernel, budget) if kernel.kind in _CONTRACTIONS else []
-        costs = [search.sketch() for search in searches]
-        if all(search.fill < THIN_PRODUCT for search in searches):
-            costs += [*general.sketches(kernel, budget), *columns.sketches(kernel, budget)]
-    return min((1 - UNHIDDEN) * duration(cost) + UNHIDDEN * cost.serial_ns for cost in costs)
+        return _roughly(attention.sketch(kernel, budget))
+    best = math.inf
+    searches = contraction.searches(kernel, budget) if kernel.kind in _CONTRACTIONS else []
+    for search in sorted(searches, key=lambda search: _roughly(search.work)):
+        if _roughly(search.work) < best:
+            best = min(best, _roughly(search.sketch()))
+    if all(search.fill < THIN_PRODUCT for search in searches):
+        best = min(best, *map(_roughly, (*general.sketches(kernel, budget), *columns.sketches(kernel, budget))))
+    return best
+
+
+def _roughly(cost: Cost) -> float:
+    return (1 - UNHIDDEN) * duration(cost) + UNHIDDEN * cost.serial_ns
 
 
 def schedule(kernel: Kernel, names: list[str], budget: Budget) -> KernelCode | None:

@@ -13,6 +13,9 @@ from ranvier.machine.ir import CORE
 from ranvier.schedule.tiles import Lanes, Sizes, extents, strides_in, tile_count, volume
 from ranvier.target import PARTITIONS
 
+FEW_FEATURES = 32
+"""So few are not what one matmul takes, if the strips are numbered by an axis that is longer."""
+
 
 class Image(NamedTuple):
     packing: Packing
@@ -44,6 +47,9 @@ def image_of(kernel: Kernel, load: Reference, lanes: Lanes) -> Image:
     features: list[Axis] = []
     while strips and strips[-1] != CORE and (not features or volume(extents([*features, strips[-1]])) <= PARTITIONS):
         features.insert(0, strips.pop())
+    widest = max((axis for axis in strips if axis != CORE), key=lambda axis: axis.extent, default=None)
+    if widest and volume(extents(features)) < FEW_FEATURES <= widest.extent <= PARTITIONS:
+        strips, features = [*(axis for axis in strips if axis != widest), *features], [widest]
     spanning = [axis for axis, tile in held.items() if tile < axis.extent]
     order = [*strips, *spanning, *summed, *features]
     strides, length = strides_in(order, extents(order), held)

@@ -32,10 +32,12 @@ _COPY = Apply(Chip.COPY)
 def as_load(kernel: Kernel, number: int) -> Load | None:
     """The load that gives a value with no help from any engine. DMA narrows floats on the way."""
     op, args, dtype = kernel.values[number]
-    if op == _COPY and dtype in (DType.BF16, DType.F16) and kernel.use_counts[args[0]] == 1:
+    if isinstance(op, Load):
+        return None if args else op
+    if dtype in (DType.BF16, DType.F16) and op == _COPY and kernel.use_counts[args[0]] == 1:
         op, args, source = kernel.values[args[0]]
         return op if isinstance(op, Load) and not args and source is DType.F32 else None
-    return op if isinstance(op, Load) and not args else None
+    return None
 
 
 def is_small(axes: Axes, sizes: Sizes, lanes: Lanes) -> bool:

@@ -71,7 +71,7 @@ def searches(kernel: Kernel, budget: Budget) -> list["Search"]:
         Search(kernel, budget, (stationary, moving), depth, order, lanes)
         for stationary, moving in (args, args[::-1])
         if all(axis in op.over or axis not in kernel.window_axes for axis in kernel.axes_of[stationary])
-        for lanes in _lane_choices(kernel, _own_axes(kernel, stationary, moving))
+        for lanes in _lane_choices(kernel, _own_axes(kernel, stationary, moving), main_index(kernel, stationary))
         for depth in with_seated(kernel, depths, deep)
     ]
 
@@ -97,16 +97,20 @@ def _own_axes(kernel: Kernel, operand: int, other: int) -> list[Axis]:
     return by_stride([axis for axis in kernel.axes if axis in mine and axis not in theirs], kernel.stores[-1].index)
 
 
-def _lane_choices(kernel: Kernel, own: list[Axis]) -> list[Lanes]:
+def _lane_choices(kernel: Kernel, own: list[Axis], loaded: Affine | None) -> list[Lanes]:
     """Short inner axes may be better walked than spread, where the output interleaves them with the other side's."""
     inner, outer = pick_lanes(own, extents(own)), pick_lanes(own[::-1], extents(own))
     interleaved = outer.keys() != inner.keys() and own[0].extent < INTERLEAVED_EXTENT
-    return with_seated(kernel, [inner, outer] if interleaved else [inner], own)
+    choices = [inner, outer] if interleaved else [inner]
+    if loaded and own[2:]:
+        choices.append(pick_lanes(by_stride(own, loaded), extents(own)))
+    return with_seated(kernel, choices, own)
 
 
 def _interleaves(index: Affine, batch: list[Axis], others: list[Axis]) -> bool:
     """Whether a batch axis lies inside the matrices in memory, so that small blocks of them gain by spanning it."""
-    return bool(batch and others) and index.terms[batch[0]] < max(index.terms[axis] for axis in others)
+    widest = max((index.terms.get(axis, 0) for axis in others), default=0)
+    return any(0 < index.terms.get(axis, 0) < widest for axis in batch)
 
 
 def _passes(kernel: Kernel, steps: list[int], free: Sizes) -> int:
@@ -221,8 +225,9 @@ class Search:
         return sides
 
     def _with_depth(self, summed: Sizes) -> Iterator[ContractionPlan]:
-        ladders = [ladder(own, self.least) for own in self.own]
-        scattered = _interleaves(self.kernel.stores[-1].index, self.batch, [*self.own[0], *self.own[1]])
+        ladders = [ladder(sorted(own, key=lambda axis: axis not in self.tile), self.least) for own in self.own]
+        indices = [self.kernel.stores[-1].index, *(main_index(self.kernel, operand) for operand in self.operands)]
+        scattered = any(index and _interleaves(index, self.batch, [*self.own[0], *self.own[1]]) for index in indices)
         for rung, batch in enumerate(ladder(self.batch, self.least)):
             options = [
                 self._sides(side, summed | batch, blocks[-1:] if rung and not scattered else blocks)
