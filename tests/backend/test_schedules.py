@@ -190,6 +190,23 @@ def test_attention(heads, queries, keys, depth, width, masked, options, dtype):
     )
 
 
+@pytest.mark.parametrize("options", [{"target": "trn1"}, {"lnc": 2}, {"max_instructions": 1000}], ids=str)
+@pytest.mark.parametrize(
+    ("queries", "keys", "low", "high"),
+    [(700, 700, -700, 0), (515, 900, -130, 77), (640, 640, -5, 0), (400, 800, 1, 900)],
+)
+def test_a_band_of_keys_skips_the_tiles_outside_it(queries, keys, low, high, options):
+    def band(shape):
+        ahead = build.subtract(build.iota(shape, 2), build.iota(shape, 1))
+        return build.apply(Fn.AND, build.greater_equal(ahead, low), build.less(ahead, high + 1))
+
+    ahead = torch.arange(keys) - torch.arange(queries)[:, None]
+    reference = partial(F.scaled_dot_product_attention, attn_mask=(ahead >= low) & (ahead <= high))
+    shapes = [2, queries, 32], [2, keys, 32], [2, keys, 48]
+    package = check(partial(cases.attention, mask=band), reference, *shapes, dtype=DType.BF16, **options)
+    assert "affine_select" in package.source or "max_instructions" in options
+
+
 @pytest.mark.parametrize("options", [{}, {"max_instructions": 1000, "target": "trn1"}])
 def test_online_softmax_survives_a_wholly_masked_first_block(options):
     seen = torch.arange(9001) >= 6000

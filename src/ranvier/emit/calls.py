@@ -152,8 +152,11 @@ def _call(instruction: ir.Instruction, engine: dict[str, str]) -> Call:
             return "nc_n_gather", {"data": _access(src), "indices": _access(indices)}
         case ir.Memset(dst=dst, value=value):
             return "memset", {"value": _number(float(value) if dst.dtype.is_float else int(value))} | engine
-        case ir.Iota(start=start, steps=steps, partition_step=step):
-            return "iota", {"pattern": _pattern(steps), "offset": str(start), "channel_multiplier": str(step)}
+        case ir.AffineSelect(src=src, fill=fill):
+            chosen = {"on_true_tile": _access(src), "on_false_value": _number(fill), "cmp_op": "nl.greater_equal"}
+            return "affine_select", _count(instruction) | chosen
+        case ir.Iota():
+            return "iota", _count(instruction)
         case ir.TensorTensor(fn=fn, left=left, right=right):
             return "tensor_tensor", {"data1": _access(left), "data2": _access(right), "op": f"nl.{fn}"} | engine
         case ir.TensorScalar(src=src, stages=stages, maximum=maximum):
@@ -171,6 +174,10 @@ def _call(instruction: ir.Instruction, engine: dict[str, str]) -> Call:
     rank = 1 + len(instruction.src.dims)
     axis = tuple(range(rank - instruction.trailing, rank))
     return "tensor_reduce", {"op": f"nl.{instruction.fn}", "data": _access(instruction.src), "axis": str(axis)}
+
+
+def _count(iota: ir.Iota) -> dict[str, str]:
+    return {"pattern": _pattern(iota.steps), "offset": str(iota.start), "channel_multiplier": str(iota.partition_step)}
 
 
 def _matmul(matmul: ir.Matmul) -> dict[str, str]:

@@ -16,6 +16,7 @@ _OPS = {
     ir.Pick: "nc_n_gather",
     ir.Memset: "memset",
     ir.Iota: "iota",
+    ir.AffineSelect: "affine_select",
     ir.TensorTensor: "tensor_tensor",
     ir.TensorScalar: "tensor_scalar",
     ir.ScalarTensorTensor: "scalar_tensor_tensor",

@@ -180,6 +180,14 @@ class Iota(Instruction):
 
 
 @dataclass(frozen=True, slots=True)
+class AffineSelect(Iota):
+    """`src` where the count is not negative, and `fill` elsewhere."""
+
+    src: Access
+    fill: float
+
+
+@dataclass(frozen=True, slots=True)
 class TensorTensor(Instruction):
     fn: str
     left: Access

@@ -1,5 +1,6 @@
 """What each instruction demands of its operands: their memories, shapes and types."""
 
+import math
 from collections.abc import Iterator
 
 from ranvier import target as chip
@@ -111,7 +112,7 @@ def _along_partitions(instruction: ir.Instruction, target: Target) -> Faults:
     columns: list[ir.Scalar | None] = []
     functions: list[str] = []
     match instruction:
-        case ir.Copy(src=src) | ir.Reciprocal(src=src) | ir.LoadRegister(src=src):
+        case ir.Copy(src=src) | ir.Reciprocal(src=src) | ir.LoadRegister(src=src) | ir.AffineSelect(src=src):
             tiles = [src]
         case ir.CopyWhere(src=chosen, predicate=predicate):
             tiles = [chosen, predicate]
@@ -137,6 +138,8 @@ def _along_partitions(instruction: ir.Instruction, target: Target) -> Faults:
         case ir.Reduce(fn=fn, src=src, trailing=trailing):
             kept = src._replace(dims=src.dims[:-trailing])
             tiles, functions = [kept], [fn]
+    if isinstance(instruction, ir.Iota) and math.prod(count for _, count in instruction.steps) != dst.count:
+        yield "shape", f"the steps {instruction.steps} do not fill {dst.count} elements"
     operands = [tile for tile in tiles if isinstance(tile, Access)]
     for tile in operands:
         if _shape(tile) != _shape(dst):

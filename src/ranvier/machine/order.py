@@ -5,6 +5,7 @@ Loads lead, stores trail, and further cuts go where the busiest engine would wai
 rolled loops, so it costs the same at any size.
 """
 
+import heapq
 import itertools
 import math
 from collections import Counter, defaultdict
@@ -24,6 +25,7 @@ from ranvier.target import PARTITIONS, PSUM_BANKS, Target, cycles, ranges
 STAGES_MAX = 8
 WORTH_A_STAGE = 0.97
 """A cut must bring the time of a loop down to this share."""
+STALLS_SEEN = 10
 STALLS_TRIED = 3
 INTERLEAVED_MIN = 6
 WORTH_INTERLEAVING = 0.85
@@ -302,7 +304,8 @@ class _Ordering:
         played = self.play(self.cuts, trips)
         best, best_ns, patience = self.cuts, played.done_ns, 2
         while patience and len(self.cuts) + 1 < STAGES_MAX and WORTH_A_STAGE * best_ns > floor + SLACK_NS:
-            places = (place for ns, place in sorted(played.stalls, reverse=True) if ns > 0 and self._can_cut(place))
+            longest = heapq.nlargest(STALLS_SEEN, played.stalls)
+            places = (place for ns, place in longest if ns > 0 and self._can_cut(place))
             options = [sorted([*self.cuts, place]) for place in itertools.islice(places, STALLS_TRIED)]
             if not options:
                 break
@@ -317,7 +320,7 @@ class _Ordering:
     def _loosen(self, trips: int) -> None:
         """An engine that waits long within a step holds up its later work, and with that the tiles that others need."""
         played = self.play(self.cuts, trips)
-        for ns, place in sorted(played.stalls, reverse=True):
+        for ns, place in heapq.nlargest(STALLS_SEEN, played.stalls):
             long_wait = ns > max(SLACK_NS, LONG_WAIT * played.done_ns / trips)
             if long_wait and place in played.tight and len(self.cuts) + 1 < STAGES_MAX:
                 self._try_cut(place)

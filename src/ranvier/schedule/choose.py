@@ -13,6 +13,7 @@ from ranvier.machine.footprint import fits_on_chip
 from ranvier.machine.ir import Piece, unrolled_size
 from ranvier.machine.roll import fits_a_launch
 from ranvier.schedule import indirect
+from ranvier.schedule.attention import AttentionPlan
 from ranvier.schedule.attention import plans as attention
 from ranvier.schedule.builder import Builder
 from ranvier.schedule.builder.homes import swap_halves
@@ -96,7 +97,9 @@ def schedule(kernel: Kernel, names: list[str], budget: Budget) -> KernelCode | N
         if at_home:
             plans = [plan for plan in plans if plan.estimated_ns < math.inf]
         built = []
-        for plan in [plan for plan in plans[:4] if plan.estimated_ns <= TOLERATED * plans[0].estimated_ns]:
+        # A band's plan has no smaller version, so the others are measured against the best of themselves.
+        resizable = [plan for plan in plans if not (isinstance(plan, AttentionPlan) and plan.band)] or plans
+        for plan in [plan for plan in plans[:4] if plan.estimated_ns <= TOLERATED * resizable[0].estimated_ns]:
             code = _build(kernel, plan, Operands(kernel, names), smaller)
             if _fits(code, budget):
                 built.append((plan.estimated_ns + busiest_ns(code.pieces, budget.target), code))

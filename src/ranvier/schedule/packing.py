@@ -7,7 +7,7 @@ its summed axis there, so every batch size and length shares one copy.
 from typing import NamedTuple
 
 from ranvier.base.affine import Affine, ceil_div, coalesce
-from ranvier.kernel.ir import Axis, Kernel, Reference
+from ranvier.kernel.ir import Axes, Axis, Kernel, Reference
 from ranvier.machine.code import Packing
 from ranvier.machine.ir import CORE
 from ranvier.schedule.tiles import Lanes, Sizes, extents, strides_in, tile_count, volume
@@ -37,8 +37,11 @@ class Image(NamedTuple):
         return run
 
 
-def image_of(kernel: Kernel, load: Reference, lanes: Lanes) -> Image:
-    """Strips of features are outermost, then what is summed, then the features of one strip."""
+def image_of(kernel: Kernel, load: Reference, lanes: Lanes, streamed: Axes = ()) -> Image:
+    """Strips of features are outermost, then what is summed, then the features of one strip.
+
+    Those are the innermost in the weight, unless instructions will run along another axis, the last of `streamed`.
+    """
     steps = (load.index + Affine.of(CORE, load.core_step)).terms
     held = {axis: tile for axis, tile in lanes.items() if axis in steps}
     free = sorted((axis for axis in steps if axis not in held), key=lambda axis: -abs(steps[axis]))
@@ -48,7 +51,11 @@ def image_of(kernel: Kernel, load: Reference, lanes: Lanes) -> Image:
     while strips and strips[-1] != CORE and (not features or volume(extents([*features, strips[-1]])) <= PARTITIONS):
         features.insert(0, strips.pop())
     widest = max((axis for axis in strips if axis != CORE), key=lambda axis: axis.extent, default=None)
-    if widest and volume(extents(features)) < FEW_FEATURES <= widest.extent <= PARTITIONS:
+    if streamed:
+        widest = streamed[-1] if streamed[-1] in strips else None
+    elif widest and not volume(extents(features)) < FEW_FEATURES <= widest.extent <= PARTITIONS:
+        widest = None
+    if widest:
         strips, features = [*(axis for axis in strips if axis != widest), *features], [widest]
     spanning = [axis for axis, tile in held.items() if tile < axis.extent]
     order = [*strips, *spanning, *summed, *features]

@@ -8,6 +8,9 @@ from ranvier.graph.ops import Fn
 from ranvier.graph.optimize.placement import placement
 from ranvier.graph.optimize.rewriter import Facts, fn_of, rule
 
+_FEW_QUERIES = 8
+_SEVERAL_HEADS = 4
+"""Fused, each head of a decoding step would take a pass by itself on a few partitions. Apart, they share one."""
 _LONGEST_PATH = 16
 
 
@@ -92,12 +95,12 @@ def _scores(probabilities: Node, facts: Facts) -> tuple[Node, bool] | None:
 def recognise_attention(node: Node, facts: Facts) -> Node | None:
     assert isinstance(node.op, ops.Dot)
     left, right = node.args
-    if not node.dtype.is_float:
+    batch, rows, columns = node.shape
+    if not node.dtype.is_float or (min(rows, columns) <= _FEW_QUERIES and batch >= _SEVERAL_HEADS):
         return None
     if found := _scores(left, facts):
         return Node(ops.Attend(found[1], node.op.precise), (found[0], right), node.shape, node.dtype)
     if facts.private(right) and (found := _scores(_swapped(right), facts)):
-        batch, rows, columns = node.shape
         return _swapped(
             Node(ops.Attend(found[1], node.op.precise), (found[0], _swapped(left)), (batch, columns, rows), node.dtype)
         )

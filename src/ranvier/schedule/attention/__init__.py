@@ -3,8 +3,10 @@ when the keys come in more than one block."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +15,8 @@ from ranvier.base.affine import Affine, ceil_div
 from ranvier.base.dtypes import DType
 from ranvier.graph.ops import Chip
 from ranvier.kernel.ir import Attend, Axes, Axis, Kernel
-from ranvier.machine.ir import Access, Engine, Memory, Piece, Stage, TensorScalar
+from ranvier.machine.ir import Access, AffineSelect, Engine, Memory, Piece, Stage, TensorScalar
+from ranvier.schedule.attention.band import Band
 from ranvier.schedule.builder import Builder
 from ranvier.schedule.builder.arithmetic import Arithmetic, Step
 from ranvier.schedule.builder.evaluate import Evaluator
@@ -28,6 +31,7 @@ from ranvier.schedule.tiles import (
     Lanes,
     Panel,
     Sizes,
+    Span,
     box_of,
     extents,
     fill,
@@ -40,6 +44,7 @@ from ranvier.target import MATMUL_MOVING_MAX, PARTITIONS, PATTERN_FREE_DIMS
 
 LARGEST = float(np.finfo(np.float32).max)
 TOTALLED_TILES_MAX = 4
+_DONE = object()
 TINY = float(np.finfo(np.float32).tiny)
 
 
@@ -69,6 +74,8 @@ class AttentionPlan:
     group: Sizes
     """The tiles of queries that go through each phase together, sharing the instructions on their statistics."""
     turns_by_dma: bool
+    band: Band | None
+    """If there is one, a block is all the queries of a head, and each tile of them meets only its own keys."""
     estimated_ns: float
 
     @property
@@ -88,7 +95,10 @@ class AttentionPlan:
         for item in builder.grid(box_of(self.kernel.axes), self.item):
             attention.evaluator.item = item | box_of(self.key_block) if self.single_pass else item
             for block in builder.cover(item, self.block):
-                attention.block(block)
+                if self.band:
+                    attention.banded(block, self.band)
+                else:
+                    attention.block(block)
         return builder.pieces
 
 
@@ -97,7 +107,8 @@ class _Weights(NamedTuple):
 
     offset: Panel
     """The largest score, negated."""
-    total: Panel
+    total: Panel | None
+    """None if the Tensor engine is to work it out."""
     mixed: Panel
     """The exponentials with keys across partitions, or, summed over all keys so far, the values that they weight."""
 
@@ -144,7 +155,9 @@ class _Attention:
         self.short = tile_count(extents(plan.key_block), plan.key_lanes) == 1
         """Whether one matmul sums over all the keys, so that several heads can share a bank."""
         few_keys = tile_count(extents(plan.key_block), plan.key_lanes) <= TOTALLED_TILES_MAX
-        self.totals_by_tensor = plan.single_pass and few_keys and builder.target.exact_tensor_transpose
+        self.totals_by_tensor = (
+            plan.single_pass and not plan.band and few_keys and builder.target.exact_tensor_transpose
+        )
         """A product with ones is quicker than reading a sum out of Scalar, for each short row."""
 
     def _rows(self, box: Box) -> Frame:
@@ -158,18 +171,46 @@ class _Attention:
         running = None if plan.single_pass else self._online(block, keys)
         results = [open_store(builder, store, block, plan.lanes) for store in self.kernel.stores]
         for group in builder.cover(block, plan.block if running else plan.group):
-            _, total, weights = running or self._weigh(block, group, keys, None)
-            scale = self._reciprocals(group, self._totals(group, weights) if self.totals_by_tensor else total)
-            heads = self._heads_in_a_bank(group, volume(plan.width), len(plan.width)) if self.short else {}
-            for box in builder.cover(group, self.row_tile | heads):
-                frame = Frame(box, plan.lanes, (*heads, *plan.width))
-                mixed = running.mixed if running else self._mix(block, frame, keys, weights)
-                self.evaluator.block = block
-                self.evaluator.bind(self.number, frame, mixed, Step(Chip.MULTIPLY, scale))
-                for store, result in zip(self.kernel.stores, results, strict=True):
-                    self.evaluator.write_store(store, frame, result)
+            weights = running or self._weigh(block, group, keys, None)
+            self._finish(block, group, keys, weights, results)
         for store, result in zip(self.kernel.stores, results, strict=True):
             close_store(builder, store, result)
+
+    def _finish(self, block: Box, group: Box, keys: Box, weights: _Weights, results: list[Panel]) -> None:
+        plan = self.plan
+        scale = self._reciprocals(group, weights.total or self._totals(group, weights.mixed))
+        heads = self._heads_in_a_bank(group, volume(plan.width), len(plan.width)) if self.short else {}
+        for box in self.builder.cover(group, self.row_tile | heads):
+            frame = Frame(box, plan.lanes, (*heads, *plan.width))
+            mixed = self._mix(block, frame, keys, weights.mixed) if plan.single_pass else weights.mixed
+            self.evaluator.block = block
+            self.evaluator.bind(self.number, frame, mixed, Step(Chip.MULTIPLY, scale))
+            for store, result in zip(self.kernel.stores, results, strict=True):
+                self.evaluator.write_store(store, frame, result)
+
+    def banded(self, block: Box, band: Band) -> None:
+        """No two tiles of queries are alike, so there is no loop to pipeline. Each phase lags by a tile instead."""
+        builder = self.builder
+        results = [open_store(builder, store, block, self.plan.lanes) for store in self.kernel.stores]
+        groups = builder.cover(block, self.plan.lanes, unroll=band.query.extent)
+        begun: list[Iterator[None]] = []
+        for group, seen in zip(groups, band.rows(), strict=True):
+            begun.insert(0, self._phases(block, group, {band.key: Span(Affine(seen.start), len(seen))}, results))
+            begun = [phases for phases in begun if next(phases, _DONE) is not _DONE]
+        while begun:
+            begun = [phases for phases in begun if next(phases, _DONE) is not _DONE]
+        for store, result in zip(self.kernel.stores, results, strict=True):
+            close_store(builder, store, result)
+
+    def _phases(self, block: Box, group: Box, keys: Box, results: list[Panel]) -> Iterator[None]:
+        frame = Frame(self._rows(group).box | keys, self.plan.lanes, tuple(self.key_tile))
+        scores, offset = self._offset_scores(block, frame, keys, None)
+        yield
+        exponentials, total = self._exponentials(frame, scores, offset)
+        yield
+        turned = self._turned(exponentials)
+        yield
+        self._finish(block, group, keys, _Weights(offset, total, turned), results)
 
     def _totals(self, group: Box, weights: Panel) -> Panel:
         builder, keys = self.builder, box_of(self.plan.key_block)
@@ -200,12 +241,9 @@ class _Attention:
 
     def _online(self, block: Box, keys: Box) -> _Weights:
         builder = self.builder
-        running = _Weights(
-            builder.panel("offset", DType.F32, self._rows(block)),
-            builder.panel("total", DType.F32, self._rows(block)),
-            builder.panel("mixed", DType.F32, self._wide(block)),
-        )
-        for panel, start in zip(running, (LARGEST, 0.0, 0.0), strict=True):
+        offset, total = (builder.panel(name, DType.F32, self._rows(block)) for name in ("offset", "total"))
+        running = _Weights(offset, total, builder.panel("mixed", DType.F32, self._wide(block)))
+        for panel, start in (offset, LARGEST), (total, 0.0), (running.mixed, 0.0):
             builder.copy(panel, start, panel.box)
         for some in builder.cover(keys, self.plan.key_block):
             for box in builder.cover(block, self.row_tile):
@@ -214,7 +252,8 @@ class _Attention:
                 emit.activate(decay, Chip.EXP, running.offset, scale=-1.0, bias=new.offset)
                 builder.copy(running.offset, new.offset, rows.box)
                 decayed = Step(Chip.MULTIPLY, decay)
-                emit.with_scalars(running.total, running.total, [decayed, Step(Chip.ADD, new.total)])
+                assert new.total is not None
+                emit.with_scalars(total, total, [decayed, Step(Chip.ADD, new.total)])
                 mixed = self._mix(block, self._wide(box), some, new.mixed)
                 Arithmetic(builder, self._wide(box)).binary(running.mixed, Chip.ADD, running.mixed, mixed, decayed)
         return running
@@ -226,47 +265,89 @@ class _Attention:
             multiply(self.builder, weights, values, self._wide(box), keys, mixed)
         return mixed
 
+    def _held(self, keys: Box) -> Box:
+        """The keys that are on chip while these are worked on."""
+        return box_of(keys) if self.plan.band else keys
+
     def _values(self, block: Box, keys: Box) -> Panel:
-        frame = Frame(block | keys, self.plan.key_lanes, tuple(self.plan.width))
+        frame = Frame(block | self._held(keys), self.plan.key_lanes, tuple(self.plan.width))
         return self.evaluator.operand(self.values, frame, stationary=False)
 
     def _weigh(self, block: Box, group: Box, keys: Box, earlier: Panel | None) -> _Weights:
         """The exponentials of a group of queries' scores against one block of keys."""
-        builder, plan, rows = self.builder, self.plan, self._rows(group)
-        frame = Frame(rows.box | keys, plan.lanes, tuple(self.key_tile))
-        scores, peak = self._score(block, frame, keys)
+        frame = Frame(self._rows(group).box | keys, self.plan.lanes, tuple(self.key_tile))
+        scores, offset = self._offset_scores(block, frame, keys, earlier)
+        exponentials, total = self._exponentials(frame, scores, offset)
+        return _Weights(offset, total, self._turned(exponentials))
 
-        # A block may be wholly masked, so the maximum is kept finite: -inf minus -inf would be NaN.
+    def _offset_scores(self, block: Box, frame: Frame, keys: Box, earlier: Panel | None) -> tuple[Panel, Panel]:
+        """A block may be wholly masked, so the maximum is kept finite: -inf minus -inf would be NaN."""
+        builder, rows = self.builder, self._rows(frame.box)
+        scores, peak = self._score(block, frame, keys)
         offset = builder.panel("offset", DType.F32, rows)
-        total = offset if self.totals_by_tensor else builder.panel("total", DType.F32, rows)
         steps = [Step(Chip.MULTIPLY, -1.0), Step(Chip.MINIMUM, earlier or LARGEST)]
-        for part in builder.frames(rows.box, plan.lanes, offset):
+        for part in builder.frames(rows.box, rows.lanes, offset):
             Arithmetic(builder, part).with_scalars(offset, peak, steps)
-        weights = builder.panel("exp", self._values(block, keys).dtype, frame)
+        return scores, offset
+
+    def _exponentials(self, frame: Frame, scores: Panel, offset: Panel) -> tuple[Panel, Panel | None]:
+        builder = self.builder
+        total = None if self.totals_by_tensor else builder.panel("total", DType.F32, self._rows(frame.box))
+        weights = builder.panel("exp", self.kernel.values[self.values].dtype, frame)
         for box in builder.cover(frame.box, self.row_tile):
-            emit = Arithmetic(builder, frame._replace(box=box))
-            emit.activate(weights, Chip.EXP, scores, bias=offset, total=None if self.totals_by_tensor else total)
+            Arithmetic(builder, frame._replace(box=box)).activate(weights, Chip.EXP, scores, bias=offset, total=total)
+        return weights, total
+
+    def _turned(self, weights: Panel) -> Panel:
+        builder, plan = self.builder, self.plan
         if not builder.target.exact_tensor_transpose and weights.dtype.bytes > 1:
             _make_finite(builder, weights)
-        across = Frame(frame.box, plan.key_lanes, tuple(plan.lanes))
+        across = Frame(weights.box, plan.key_lanes, tuple(plan.lanes))
         if plan.turns_by_dma:
-            return _Weights(offset, total, transpose_by_dma(builder, weights, across))
-        return _Weights(offset, total, transpose(builder, weights, across, finite=True, unroll=4))
+            return transpose_by_dma(builder, weights, across)
+        return transpose(builder, weights, across, finite=True, unroll=4)
+
+    def _stretches(self, rows: Box, keys: Box) -> list[tuple[Box, bool]]:
+        """The keys in parts, and whether the edge of a band runs through each."""
+        band = self.plan.band
+        if band is None or band.unmasked is None:
+            return [(keys, False)]
+        (start, size), (first, count) = keys[band.key], rows[band.query]
+        clear = band.keys(first.constant, first.constant + count - 1, by_all=True) or range(start.constant, 0)
+        cuts = start.constant, clear.start, clear.start + len(clear), start.constant + size
+        spans = [Span(Affine(begin), end - begin) for begin, end in pairwise(cuts)]
+        return [({band.key: span}, place != 1) for place, span in enumerate(spans) if span.size]
+
+    def _mask(self, scores: Panel, part: Frame, band: Band) -> None:
+        (key, length), (query, count) = part.box[band.key], part.box[band.query]
+        tile, ahead = scores.access(part), key - query
+        if ahead.bounds()[0] - (count - 1) < band.low:
+            self.builder.emit(AffineSelect(Engine.GPSIMD, tile, ahead + -band.low, ((1, length),), -1, tile, -math.inf))
+        if ahead.bounds()[1] + length - 1 > band.high:
+            start = ahead * -1 + band.high
+            self.builder.emit(AffineSelect(Engine.GPSIMD, tile, start, ((-1, length),), 1, tile, -math.inf))
 
     def _score(self, block: Box, frame: Frame, keys: Box) -> tuple[Panel, Panel]:
         """The scores, and the largest for each query."""
         builder, plan, rows = self.builder, self.plan, self._rows(frame.box)
         dtype = self.kernel.values[self.scores].dtype
         scores = builder.panel("scores", dtype if dtype.bytes > 1 else DType.F32, frame)
-        each = Axis("tiles", tile_count(sizes_of(keys), self.score_tile))
+        stretches = self._stretches(rows.box, keys)
+        counts = [tile_count(sizes_of(some), self.score_tile) for some, _ in stretches]
+        each = Axis("tiles", sum(counts))
         peaks = builder.panel("peaks", DType.F32, Frame(rows.box | box_of([each]), plan.lanes, (each,)))
         by_row = peaks._replace(strides={axis: stride for axis, stride in peaks.strides.items() if axis != each})
-        for part in self._products(block, frame.box, keys):
-            peak = by_row._replace(offset=_number(part.box, keys, self.score_tile))
-            self.evaluator.block = block | keys
-            one_row = len(part.free) == len(plan.key_tile)
-            if not self.evaluator.write(self.scores, part, scores, peak if one_row else None):
-                Arithmetic(builder, part).reduce(peak, Chip.MAXIMUM, scores, len(plan.key_tile))
+        value = self.scores if plan.band is None or plan.band.unmasked is None else plan.band.unmasked
+        for (some, is_edge), before in zip(stretches, accumulate(counts, initial=0), strict=False):
+            for part in self._products(block, frame.box | some, some):
+                peak = by_row._replace(offset=_number(part.box, some, self.score_tile) + before)
+                self.evaluator.block = frame.box if plan.band else block | keys
+                one_row = len(part.free) == len(plan.key_tile)
+                has_peak = self.evaluator.write(value, part, scores, peak if one_row and not is_edge else None)
+                if is_edge and plan.band:
+                    self._mask(scores, part, plan.band)
+                if not has_peak:
+                    Arithmetic(builder, part).reduce(peak, Chip.MAXIMUM, scores, len(plan.key_tile))
         if each.extent == 1:
             return scores, by_row
         peak = builder.panel("peak", DType.F32, rows)
@@ -294,7 +375,7 @@ class _Attention:
             yield from (Frame(part, plan.lanes, free) for part in builder.cover(box, tile))
             return
         summed = box_of(scoring.summed)
-        whole = Frame(block | keys | summed, scoring.depth, free)
+        whole = Frame(block | self._held(keys) | summed, scoring.depth, free)
         matched = self.evaluator.operand(scoring.keys, whole, stationary=False)
         queries = self.evaluator.operand(scoring.queries, whole._replace(free=tuple(plan.lanes)), stationary=True)
         heads = self._heads_at_once(box, keys)

@@ -6,6 +6,7 @@ from ranvier.base.affine import Affine, ceil_div
 from ranvier.base.dtypes import DType
 from ranvier.kernel.ir import Attend, Axis, Contract, Kernel
 from ranvier.schedule.attention import AttentionPlan, Scoring
+from ranvier.schedule.attention.band import Band, band_of
 from ranvier.schedule.builder.transpose import can_turn_by_dma
 from ranvier.schedule.contraction.plans import main_index, matmuls_ns
 from ranvier.schedule.cost import Cost, pass_ns, product_ns
@@ -15,6 +16,7 @@ from ranvier.schedule.tiles import Sizes, by_stride, extents, fill, ladder, pick
 from ranvier.target import MATMUL_MOVING_MAX, PARTITIONS, PATTERN_FREE_DIMS
 
 KEY_BLOCK_MAX = 4608
+BANDED_QUERIES_MAX = 8192
 KEY_BYTES = 26
 """The SBUF that one key's score takes in all its forms, with room for the next queries' too."""
 GROUP_SCORES = 2048
@@ -32,6 +34,8 @@ CROWDING = 0.25
 
 def propose(kernel: Kernel, budget: Budget) -> Iterator[AttentionPlan]:
     search = _Search(kernel, budget)
+    if banded := search.banded():
+        yield banded
     plans = [plan for keys in search.key_blocks() for plan in search.plans(keys)]
     yield from sorted(plans, key=lambda plan: plan.estimated_ns)[:6]
 
@@ -40,7 +44,7 @@ def sketch(kernel: Kernel, budget: Budget) -> Cost:
     """As if one block held everything."""
     search = _Search(kernel, budget)
     per_keys, per_block, per_both = search.costs(extents(kernel.axes), extents(search.keys))
-    return per_keys.plus(per_block).plus(per_both)
+    return per_keys.plus(per_block).plus(per_both, search.density)
 
 
 def working_bytes(kernel: Kernel) -> int:
@@ -59,6 +63,15 @@ def _scoring(kernel: Kernel, over: tuple[Axis, ...]) -> Scoring | None:
     return Scoring(kernel.reductions[0], queries, keys, op.over, pick_lanes(order, extents(order)))
 
 
+def _useful_band(kernel: Kernel, scores: int, keys: tuple[Axis, ...], queries: list[Axis]) -> Band | None:
+    """One that leaves out some tiles but no whole row of them, and whose rows are few and short enough to unroll."""
+    band = band_of(kernel, scores, keys[0]) if len(keys) == 1 else None
+    if band is None or band.query not in queries or not PARTITIONS < band.query.extent <= BANDED_QUERIES_MAX:
+        return None
+    lengths = [len(row) for row in band.rows()]
+    return band if 0 < min(lengths) < band.key.extent and max(lengths) <= KEY_BLOCK_MAX else None
+
+
 class _Search:
     def __init__(self, kernel: Kernel, budget: Budget) -> None:
         self.kernel, self.budget, axes_of = kernel, budget, kernel.axes_of
@@ -68,7 +81,8 @@ class _Search:
         output, values = kernel.stores[-1].index, main_index(kernel, self.values) or Affine()
         keyed = {*axes_of[self.values], *(axes_of[scoring.keys] if scoring else ())}
         self.queries = by_stride([axis for axis in kernel.axes if axis not in keyed], output)
-        self.lanes = pick_lanes(self.queries, extents(self.queries))
+        self.band = _useful_band(kernel, self.scores, op.over, self.queries) if scoring else None
+        self.lanes = {self.band.query: PARTITIONS} if self.band else pick_lanes(self.queries, extents(self.queries))
         wide = by_stride([axis for axis in kernel.axes if axis in keyed and axis not in axes_of[self.scores]], output)
         self.width = fill(wide, extents(wide), MATMUL_MOVING_MAX)
         self.heads = by_stride([axis for axis in kernel.axes if axis in keyed and axis not in self.width], values)
@@ -78,6 +92,37 @@ class _Search:
         self.steps = len(applied(kernel, [self.scores]))
         self.score_loads = fetched(kernel, [self.scores])
         self.result_loads = fetched(kernel, [store.value for store in kernel.stores])
+
+    @property
+    def density(self) -> float:
+        """The share of the tiles of scores that are computed."""
+        rows = self.band.rows() if self.band else []
+        return sum(map(len, rows)) / len(rows) / self.band.key.extent if self.band else 1
+
+    def banded(self) -> AttentionPlan | None:
+        band, keys = self.band, extents(self.keys)
+        if band is None or self.matched != self.keys:
+            return None
+        one_head = dict.fromkeys((*self.queries, *self.heads), 1) | {band.query: band.query.extent}
+        block = dict(reversed((self.width | one_head).items()))
+        per_keys, per_block, per_both = self.costs(block, keys)
+        blocks = tile_count(extents(block), block)
+        total = Cost().plus(per_keys, tile_count(extents(self.heads), {})).plus(per_block, blocks)
+        return AttentionPlan(
+            kernel=self.kernel,
+            scoring=self.scoring,
+            lanes=self.lanes,
+            width=self.width,
+            key_tile=fill(self.keys, keys, MATMUL_MOVING_MAX, balanced=False),
+            key_lanes=self.key_lanes,
+            key_block=keys,
+            item=block | extents(self.queries),
+            block=block,
+            group=block,
+            turns_by_dma=self._turns_by_dma({band.key: max(map(len, band.rows()))}),
+            band=band,
+            estimated_ns=duration(total.plus(per_both, blocks * self.density)),
+        )
 
     def key_blocks(self) -> list[Sizes]:
         blocks = [
@@ -109,6 +154,7 @@ class _Search:
                 block=block,
                 group=self._group(block, keys),
                 turns_by_dma=self._turns_by_dma(keys),
+                band=None,
                 estimated_ns=priced[0],
             )
 

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-from ranvier.base.affine import Affine, coalesce
+from ranvier.base.affine import ZERO, Affine, ceil_div, coalesce
 from ranvier.base.dtypes import DType
 from ranvier.graph.ops import Chip
 from ranvier.machine import ir
 from ranvier.machine.ir import Access, Engine, Memory, Stage
 from ranvier.schedule.builder import Builder
-from ranvier.schedule.tiles import Frame, Panel, aligned, coalesce_together, start_of
+from ranvier.schedule.tiles import Frame, Panel, Span, aligned, coalesce_together, start_of
 
 Operand = Panel | float
 
@@ -133,11 +133,14 @@ class Arithmetic:
         """`dst = index`. An iota is linear in the partition, so each further lane axis needs its own quotient."""
         builder, frame = self.builder, self.frame
         lanes = [(index.terms.get(axis, 0), tile) for axis, tile in reversed(frame.lanes.items())]
-        steps = tuple(coalesce((index.terms.get(axis, 0), frame.box[axis].size) for axis in frame.free)) or ((1, 1),)
+        tiles = [(axis, frame.lanes.get(axis, 1)) for axis in frame.free]
+        walk = ((index.terms.get(axis, 0) * tile, ceil_div(frame.box[axis].size, tile)) for axis, tile in tiles)
+        steps = tuple(coalesce(walk)) or ((1, 1),)
         partition_step = lanes[0][0] if lanes else 0
         start = start_of(index, frame.box) + Affine.of(ir.CORE, core_step)
         builder.emit(ir.Iota(Engine.GPSIMD, dst.access(frame), start, steps, partition_step))
-        single = Frame({axis: frame.box[axis] for axis in frame.lanes}, frame.lanes, ())
+        first_tile = {axis: Span(ZERO, min(tile, frame.box[axis].size)) for axis, tile in frame.lanes.items()}
+        single = Frame(first_tile, frame.lanes, ())
         below = 1
         for (inner_step, tile), (step, _) in pairwise(lanes):
             below *= tile

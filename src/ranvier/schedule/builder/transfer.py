@@ -45,7 +45,7 @@ def load(builder: Builder, op: Load, dtype: DType, frame: Frame) -> Panel:
 
 def _load_weight(builder: Builder, op: Load, dtype: DType, frame: Frame) -> Panel:
     operands, lanes = builder.operands, frame.lanes
-    image = image_of(builder.kernel, op, lanes)
+    image = image_of(builder.kernel, op, lanes, frame.free)
     buffer = operands.packed(op.operand, image.packing, image.size)
     everything = narrow(box_of(op.index.terms), op.index.terms, lanes)
     far = Panel(buffer, buffer.dtype, everything, lanes, image.strides, Affine.of(CORE, image.core_step))
@@ -54,7 +54,7 @@ def _load_weight(builder: Builder, op: Load, dtype: DType, frame: Frame) -> Pane
         near = Panel(builder.buffer("weights", dtype, size), dtype, frame.box, lanes, strides)
         _transfer(builder, near, far, image.partition_strides, storing=False)
         return near
-    key = op, dtype, *lanes.items()
+    key = op, dtype, image.packing, *lanes.items()
     if key not in operands.fetched:
         strides, size = strides_in(image.order, sizes_of(everything), lanes)
         operands.fetched[key] = Panel(operands.tile_for(op.operand, dtype, size), dtype, everything, lanes, strides)

@@ -1,0 +1,109 @@
+"""Finds in attention's scores a mask that keeps a band of keys around each query, as causal and sliding ones do."""
+
+import math
+from typing import NamedTuple
+
+from ranvier.base.affine import Affine
+from ranvier.graph.ops import Chip
+from ranvier.kernel.ir import Apply, Axis, Index, Kernel, Literal
+from ranvier.target import PARTITIONS
+
+_EXACT_MAX = 1 << 24
+_BOTH = (Apply(Chip.BITWISE_AND), Apply(Chip.MULTIPLY), Apply(Chip.MINIMUM))
+_MARGINS = {Chip.GREATER_EQUAL: (1, 0), Chip.GREATER: (1, -1), Chip.LESS_EQUAL: (-1, 0), Chip.LESS: (-1, -1)}
+"""A comparison holds where `sign * (left - right) + margin` is not negative."""
+
+
+class Band(NamedTuple):
+    """A query sees no key outside `low <= key - query <= high`."""
+
+    query: Axis
+    key: Axis
+    low: int
+    high: int
+    unmasked: int | None
+    """The value that the scores have inside the band, unless something else masks them too."""
+
+    def keys(self, first: int, last: int, *, by_all: bool = False) -> range:
+        """In whole tiles: the keys that some of the queries from `first` to `last` see, or that all of them do."""
+        if by_all:
+            start, stop = last + self.low, first + self.high + 1
+            start, stop = start + -start % PARTITIONS, stop if stop >= self.key.extent else stop - stop % PARTITIONS
+        else:
+            start, stop = first + self.low, last + self.high + 1
+            start, stop = start - start % PARTITIONS, stop + -stop % PARTITIONS
+        return range(max(0, start), min(self.key.extent, stop))
+
+    def rows(self) -> list[range]:
+        """The keys of each tile of queries."""
+        starts = range(0, self.query.extent, PARTITIONS)
+        return [self.keys(first, min(self.query.extent, first + PARTITIONS) - 1) for first in starts]
+
+
+def band_of(kernel: Kernel, scores: int, key: Axis) -> Band | None:
+    op, args, _ = kernel.values[scores]
+    if op == Apply(Chip.SELECT) and _number(kernel, args[2]) == -math.inf:
+        return _band(kernel, args[0], key, args[1])
+    for unmasked, mask in (args, args[::-1]) if op == Apply(Chip.ADD) else ():
+        op, choices, _ = kernel.values[_beneath_copies(kernel, mask)]
+        if op == Apply(Chip.SELECT) and [_number(kernel, each) for each in choices[1:]] == [0, -math.inf]:
+            return _band(kernel, choices[0], key, unmasked)
+    return None
+
+
+def _band(kernel: Kernel, predicate: int, key: Axis, unmasked: int) -> Band | None:
+    conditions = [_condition(kernel, number) for number in _conjuncts(kernel, predicate)]
+    diagonals = [each for each in conditions if each and abs(each.terms.get(key, 0)) == 1 and len(each.terms) == 2]
+    diagonals = [each for each in diagonals if not sum(each.terms.values())]
+    queries = {axis for each in diagonals for axis in each.terms} - {key}
+    if len(queries) != 1:
+        return None
+    (query,) = queries
+    low = max([-each.constant for each in diagonals if each.terms[key] > 0], default=-query.extent)
+    high = min([each.constant for each in diagonals if each.terms[key] < 0], default=key.extent)
+    return Band(query, key, low, high, unmasked if len(diagonals) == len(conditions) else None)
+
+
+def _conjuncts(kernel: Kernel, number: int) -> list[int]:
+    op, args, dtype = kernel.values[number]
+    if op in _BOTH and dtype.bytes == 1:
+        return [conjunct for arg in args for conjunct in _conjuncts(kernel, arg)]
+    return [number]
+
+
+def _condition(kernel: Kernel, number: int) -> Affine | None:
+    """An expression that is negative just where a comparison fails."""
+    op, args, _ = kernel.values[number]
+    if not isinstance(op, Apply) or op.fn not in _MARGINS:
+        return None
+    left, right = (_as_affine(kernel, arg) for arg in args)
+    sign, margin = _MARGINS[op.fn]
+    return None if left is None or right is None else (left - right) * sign + margin
+
+
+def _as_affine(kernel: Kernel, number: int) -> Affine | None:
+    op, args, dtype = kernel.values[number]
+    result = None
+    if isinstance(op, Index) and not op.core_step:
+        result = op.index
+    elif isinstance(op, Literal) and float(op.number).is_integer():
+        result = Affine(int(op.number))
+    elif op in (Apply(Chip.ADD), Apply(Chip.SUBTRACT)):
+        left, right = (_as_affine(kernel, arg) for arg in args)
+        if left is not None and right is not None:
+            result = left + right if op == Apply(Chip.ADD) else left - right
+    if result is None or dtype.bytes < 4:
+        return None
+    least, greatest = result.bounds()
+    return result if max(-least, greatest) < _EXACT_MAX and (least >= 0 or dtype.numpy.kind != "u") else None
+
+
+def _beneath_copies(kernel: Kernel, number: int) -> int:
+    while kernel.values[number].op == Apply(Chip.COPY) and kernel.values[number].dtype.bytes > 1:
+        (number,) = kernel.values[number].args
+    return number
+
+
+def _number(kernel: Kernel, number: int) -> float | None:
+    op = kernel.values[number].op
+    return op.number if isinstance(op, Literal) else None
