@@ -77,6 +77,8 @@ def _require_one_launch(package: Package) -> None:
         _refuse("it draws random numbers from a seed that the host supplies on each run")
     if package.describe()["checks"] or package.state:
         _refuse("the host keeps its state, or checks its values as it runs")
+    if package.describe()["trims_outputs"]:
+        _refuse("the host cuts an output to a size that depends on data")
 
 
 def _require_plain_tensors(package: Package, names: Sequence[str]) -> None:

@@ -263,6 +263,7 @@ class Package:
             "outputs": ports(boundary.results(self._manifest)),
             "state": ports(self._state_ports.values()),
             "checks": len(self._manifest["checks"]) + len(self._manifest["limits"]),
+            "trims_outputs": any("padded" in port for port in self._manifest["outputs"]),
             "launch_count": self._calls.total(),
             "launches": [
                 {"name": launch.name, "instructions": launch.instructions, "calls": self._calls[launch.name]}

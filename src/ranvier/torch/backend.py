@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from ranvier import flags
 from ranvier.errors import UsageError, notify
-from ranvier.frontends.torch import RECORDING, Captured
+from ranvier.frontends.torch import RECORDING, Captured, is_static
 from ranvier.options import Settings
 from ranvier.torch.partition import compile_plan
 from ranvier.torch.plan import Plan
@@ -149,6 +149,8 @@ class AtenGraph:
 
 def _laid_out(tensor: Tensor, example: Tensor) -> Tensor:
     """The code after the graph was traced against eager's strides, and may take views that need them."""
+    if not is_static(example):
+        return tensor
     like = torch.empty_strided(example.shape, example.stride(), dtype=example.dtype)
     if like.stride() == tensor.stride() or torch._debug_has_internal_overlap(like):
         return tensor

@@ -38,6 +38,8 @@ class TracedModule(RecursiveScriptModule):
         object.__setattr__(module, "__class__", TracedModule)
         inside = script.opened(getattr(module, ARCHIVE))
         own = {"_inside": inside, "_held": script.attribute_names(inside), "config": config, "_outline": outline}
+        # PyTorch 2.9 may drop the attributes of a tensor that only C++ holds.
+        own["_alive"] = [module._c.getattr(name) for name in (ARCHIVE, *script.attribute_names(inside))]
         own["_flags"] = {name: getattr(config, name, None) for name in _CONFIGURED_FLAGS}
         for name, value in (own | {"dtype": runtime.dtype, "device": torch.device("cpu")}).items():
             if value is not None:

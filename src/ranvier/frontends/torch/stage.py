@@ -88,7 +88,7 @@ def to_model(captured: Captured, stage: Stage | None = None) -> Model:
         outputs.append(build.broadcast_to(build.convert(new, old.dtype), old.shape))
     padded = [(index, axis) for index, node in enumerate(stage.outputs) for axis in varying_axes(node.meta["val"])]
     if padded:
-        sizes = [lowering.true_size(stage.outputs[index], axis) for index, axis in padded]
+        sizes = [build.maximum(lowering.true_size(stage.outputs[index], axis), 0) for index, axis in padded]
         outputs.append(build.concatenate([build.reshape(build.convert(x, DType.S32), [1]) for x in sizes], 0))
     graph = Graph(tuple(parameters), tuple(outputs))
     weights: dict[str, torch.Tensor] = {captured.names[n]: x for n, x in captured.weights.items() if n in read}

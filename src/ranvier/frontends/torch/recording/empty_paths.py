@@ -27,7 +27,7 @@ _WRITES: dict[Any, int] = {
     **dict.fromkeys((aten.index_put, aten.masked_fill, aten.masked_scatter, aten.slice_scatter), 1),
 }
 """Each gives its first operand as it is, if the argument at this position selects nothing."""
-_NOTHING_FROM_NOTHING = ("aten::nonzero", "aten::_unique2", "aten::unique_consecutive", "torchvision::nms")
+_NOTHING_FROM_NOTHING = ("aten::nonzero", "aten::_unique2", "torchvision::nms")
 _NEED_AN_ELEMENT = (aten.max, aten.min, aten.amax, aten.amin, aten.argmax, aten.argmin, aten.median, aten.select)
 
 
@@ -135,7 +135,9 @@ class _WithoutEmpty(Digests):
         if not op.all_input_nodes:
             return False
         source = op.all_input_nodes[0]
-        is_selection = getattr(op.target, "name", str)() in _NOTHING_FROM_NOTHING or op.target is aten.slice.Tensor
+        if op.target is aten.slice.Tensor and self._shape(source.meta["val"])[op.args[1]] == 0:  # type: ignore[index]
+            return True
+        is_selection = getattr(op.target, "name", str)() in _NOTHING_FROM_NOTHING
         return (is_selection and self.is_empty(source)) or self.key(decider) in self._empty
 
     def key(self, selection: fx.Node) -> str:

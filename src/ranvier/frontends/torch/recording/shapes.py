@@ -1,5 +1,6 @@
 """Works out the shapes, strides and types of an op's results, with PyTorch's fake tensors."""
 
+import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any, NamedTuple
@@ -7,8 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch._dispatch.python import enable_python_dispatcher
+from torch.fx.experimental.symbolic_shapes import _constrain_range_for_size
 
-from ranvier.frontends.torch.captured import is_static
+from ranvier.frontends.torch.captured import is_static, varying_axes
 from ranvier.frontends.torch.recording.cells import View
 from ranvier.frontends.torch.recording.geometry import Geometry
 from ranvier.frontends.torch.recording.numbers import SYMBOLS, Numbers
@@ -16,6 +18,7 @@ from ranvier.frontends.torch.recording.tape import Tape
 
 aten = torch.ops.aten
 
+_UNIQUE = (aten._unique2.default, aten._unique.default, aten.unique_dim.default, aten.unique_consecutive.default)
 _RECURRENT = (aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input)
 
 
@@ -110,10 +113,25 @@ class Shapes:
         self._numbers.is_inferring = True
         try:
             with mode, enable_python_dispatcher() if is_symbolic else nullcontext():
-                results = op(*args, **kwargs)
+                results = _sliced(mode, *args) if op is aten.slice.Tensor and is_symbolic else op(*args, **kwargs)
+                if op in _UNIQUE:  # PyTorch 2.9 gives the inverse and the counts the type of the values.
+                    results = [results[0], *(x.long() for x in results[1:])]
         finally:
             self._numbers.is_inferring = False
         return Inferred(results, not _storages(results).isdisjoint(_storages([args, kwargs])))
+
+
+def _sliced(mode: Any, x: Tensor, axis: int = 0, start: Any = None, end: Any = None, step: Any = 1) -> Any:
+    """A part of an axis that varies gets a size of its own. Older PyTorch takes the axis to be long enough."""
+    are_plain = all(isinstance(each, int | None) for each in (start, end, step))
+    if axis % x.ndim not in varying_axes(x) or not are_plain or (not start and end in (None, sys.maxsize)):
+        return aten.slice(x, axis, start, end, step)
+    shape, strides = list(x.shape), list(x.stride())
+    shape[axis], strides[axis] = mode.shape_env.create_unbacked_symint(), strides[axis] * step
+    start, end = start or 0, sys.maxsize if end is None else end
+    most = end - start if (start < 0) == (end < 0) else -start if start < 0 else sys.maxsize
+    _constrain_range_for_size(shape[axis], min=0, max=max(most, 2) if most < 1 << 32 else None)
+    return torch.empty_strided(shape, strides, dtype=x.dtype)
 
 
 def _placed(view: View) -> Geometry:
