@@ -38,6 +38,16 @@ def test_an_argument_whose_shape_or_presence_counts_is_still_checked(model):
             traced(x, placeholder)
 
 
+def test_an_argument_that_only_gives_a_length_needs_no_width():
+    x, memory = torch.ones(2, 4), torch.ones(3, 5)
+    traced = ranvier.torch.trace(lambda x, memory, ignored: x * len(memory), (x, memory, x + 1))
+    assert_close(traced(x, torch.ones(3, 1), None), x * 3)
+    with pytest.raises(ranvier.InputError, match="argument memory"):
+        traced(x, torch.ones(2, 1), None)
+    with pytest.raises(ranvier.InputError, match="argument memory"):
+        ranvier.torch.trace(lambda x, memory: x * memory.numel(), (x, memory))(x, torch.ones(3, 1))
+
+
 @pytest.mark.slow
 def test_a_returned_cache_lets_the_eager_model_go_on():
     transformers = pytest.importorskip("transformers")

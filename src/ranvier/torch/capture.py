@@ -17,6 +17,9 @@ from ranvier.torch.calling.outputs import Layout, describe
 
 Example = tuple[Sequence[Any], Mapping[str, Any]]
 
+_PLACEHOLDERS_TRIED = 4
+"""Each costs up to two more recordings."""
+
 
 @dataclass(frozen=True, slots=True)
 class Capture:
@@ -131,18 +134,32 @@ def _work(recording: Any) -> Hashable:
     return recording.summary[0], repr(recording.description)
 
 
-def ignored_arguments(call: Capture, example: Example, state: Collection[Tensor]) -> tuple[str, ...]:
-    """The tensor arguments that the model never looks at. That no op reads one is not enough: its shape may count."""
+def with_placeholders(call: Capture, example: Example, state: Collection[Tensor]) -> Arguments:
+    """Finds what may stand for the arguments whose values no op reads.
+
+    Their shapes may still count, so the model is recorded again with each placeholder, and must do the same work.
+    """
     given = call.arguments.by_name(*example)
-    unread = {call.graph.names[node] for node in call.graph.inputs if not node.users}
-    ignored = tuple(name for name, x in given.items() if name in unread and not any(x is each for each in state))
-    if not ignored:
-        return ()
-    values = [None if name in ignored else value for name, value in given.items()]
-    without = values[: len(example[0])], dict(zip(example[1], values[len(example[0]) :], strict=True))
-    subject = subject_of(call.function, without, Arguments.of(call.function, *without))
-    try:
-        with torch.no_grad():
-            return ignored if _work(record(replace(subject, changing=state))) == call.work else ()
-    except InputError:  # It does look at them.
-        return ()
+    never_read = {call.graph.names[node] for node in call.graph.inputs if not node.users}
+    unread = [name for name, x in given.items() if name in never_read and not any(x is each for each in state)]
+
+    def does_the_same(placeholders: Mapping[str, Tensor | None]) -> bool:
+        values = list({**given, **placeholders}.values())
+        changed = values[: len(example[0])], dict(zip(example[1], values[len(example[0]) :], strict=True))
+        subject = subject_of(call.function, changed, Arguments.of(call.function, *changed))
+        try:
+            with torch.no_grad():
+                return _work(record(replace(subject, changing=state))) == call.work
+        except InputError:
+            return False
+
+    if not unread or does_the_same(dict.fromkeys(unread)):
+        return replace(call.arguments, ignored=tuple(unread))
+    found: dict[str, Tensor | None] = {}
+    for name in unread[:_PLACEHOLDERS_TRIED]:
+        if len(unread) > 1 and does_the_same(found | {name: None}):
+            found[name] = None
+        elif given[name].ndim > 1 and does_the_same(found | {name: (thin := given[name][..., :1].clone())}):
+            found[name] = thin
+    ignored = tuple(name for name, placeholder in found.items() if placeholder is None)
+    return replace(call.arguments, ignored=ignored, thin=tuple(name for name in found if name not in ignored))

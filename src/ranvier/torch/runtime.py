@@ -104,7 +104,7 @@ class Runtime:
 
     def run(self, given: Mapping[str, Any]) -> list[Tensor]:
         """The tensors of the model's result, in the order of `layout`."""
-        tensors = self.arguments.bind({**given, **self._stand_ins()})
+        tensors = self.arguments.bind({**given, **self._stand_ins(given)})
         with self.lock if self.is_stateful else nullcontext():
             chosen, padded = self.choose(tensors)
             plan = self.plans[chosen]
@@ -121,12 +121,16 @@ class Runtime:
             outputs.insert(index, _Output(name, shape, dtype, left[name], self).tensor())
         return outputs
 
-    def _stand_ins(self) -> dict[str, Tensor]:
-        """For the ignored arguments, unless their shapes help to choose a bucket or to cut the batch."""
+    def _stand_ins(self, given: Mapping[str, Any]) -> dict[str, Tensor]:
+        """For placeholders, unless the arguments' shapes help to choose a bucket or to cut the batch."""
         types = {} if self.buckets or self.batching.enabled else self.plans[0].inputs
-        return {
-            name: torch.zeros(types[name][0], dtype=types[name][1]) for name in self.arguments.ignored if name in types
-        }
+        stand_ins = {}
+        for name in (name for name in (*self.arguments.ignored, *self.arguments.thin) if name in types):
+            (shape, dtype), value = types[name], given.get(name)
+            is_thin = isinstance(value, Tensor) and (value.shape, value.dtype) == ((*shape[:-1], 1), dtype)
+            if name in self.arguments.ignored or is_thin:
+                stand_ins[name] = torch.zeros(shape, dtype=dtype)
+        return stand_ins
 
     def _take_state(self, plan: Plan, tensors: Mapping[str, Tensor]) -> dict[str, tuple[Tensor, Tensor]]:
         """An argument that is state replaces it. The last call's own argument, unchanged, stands for what it left."""

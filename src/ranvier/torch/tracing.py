@@ -19,7 +19,7 @@ from ranvier.options import Settings
 from ranvier.torch import partition, verification
 from ranvier.torch.batching import batching_for
 from ranvier.torch.calling.arguments import Arguments, split_example
-from ranvier.torch.capture import capture, ignored_arguments, owner_of
+from ranvier.torch.capture import capture, owner_of, with_placeholders
 from ranvier.torch.errors import InputTypeError
 from ranvier.torch.module import TracedModule
 from ranvier.torch.outline import Outline
@@ -124,7 +124,7 @@ def compile_call(
     floats = [x.dtype for x in (*captured.weights.values(), *inputs) if x.is_floating_point()]
     own_type = getattr(owner_of(function), "dtype", None)
     runtime = Runtime(
-        replace(call.arguments, ignored=ignored_arguments(call, example, [*(aliases or ()), *changing])),
+        with_placeholders(call, example, [*(aliases or ()), *changing]),
         call.layout,
         [replace(plan, aliased={index: (name, types[index]) for index, name in aliased.items()})],
         batching_for(captured, call.function, example),

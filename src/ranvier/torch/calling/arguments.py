@@ -106,6 +106,8 @@ class Arguments:
     """The value at each other path, from the example or the parameter's default."""
     ignored: tuple[str, ...] = ()
     """Those of `tensors` that the model never looks at, so that anything will do for them."""
+    thin: tuple[str, ...] = ()
+    """Those of which it needs only the shape, and which may as well have 1 on their last axis."""
 
     @staticmethod
     def of(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> "Arguments":
