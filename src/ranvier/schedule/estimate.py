@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from ranvier.base.affine import ceil_div
 from ranvier.base.dtypes import DType
-from ranvier.kernel.ir import Apply, Axis, Halo, Kernel, Reduction, Reference, Store
+from ranvier.kernel.ir import Apply, Axes, Axis, Halo, Kernel, Reduction, Reference, Store
 from ranvier.schedule.builder.evaluate import STAGING_TILE, as_load
 from ranvier.schedule.builder.halo import halo_sizes
 from ranvier.schedule.cost import VECTOR_SHARE, Cost, pass_ns
@@ -48,7 +48,7 @@ def combines_tiles(kernel: Kernel, number: int, free: Collection[Axis]) -> bool:
     return sum(any(axis in free for axis in kernel.axes_of[arg]) for arg in set(kernel.values[number].args)) > 1
 
 
-def fetch_cost(kernel: Kernel, number: int, sizes: Sizes, lanes: Lanes, budget: Budget) -> Cost:
+def fetch_cost(kernel: Kernel, number: int, sizes: Sizes, lanes: Lanes, budget: Budget, streamed: Axes = ()) -> Cost:
     """One block of a load or a halo."""
     op, args, dtype = kernel.values[number]
     if isinstance(op, Halo):
@@ -59,7 +59,7 @@ def fetch_cost(kernel: Kernel, number: int, sizes: Sizes, lanes: Lanes, budget: 
         return staging_cost(kernel, args[0], inside, lanes, budget).plus(copying)
     load = as_load(kernel, number)
     assert load is not None
-    cost = _moving(kernel, load, sizes, lanes, budget)
+    cost = _moving(kernel, load, sizes, lanes, budget, streamed)
     if dtype is kernel.operands[load.operand].dtype:
         return cost
     return replace(cost, sbuf_bytes=cost.sbuf_bytes // 2)
@@ -69,20 +69,22 @@ def store_cost(kernel: Kernel, store: Store, sizes: Sizes, lanes: Lanes, budget:
     return _moving(kernel, store, sizes, lanes, budget)
 
 
-def _moving(kernel: Kernel, reference: Reference, sizes: Sizes, lanes: Lanes, budget: Budget) -> Cost:
+def _moving(
+    kernel: Kernel, reference: Reference, sizes: Sizes, lanes: Lanes, budget: Budget, streamed: Axes = ()
+) -> Cost:
     operand, storing = kernel.operands[reference.operand], isinstance(reference, Store)
     if operand.packable:
-        return packed(image_of(kernel, reference, lanes), sizes, lanes, operand.dtype, budget)
+        return packed(image_of(kernel, reference, lanes, streamed), sizes, lanes, operand.dtype, budget)
     if seat := seat_of(kernel, reference):
         return at_home(seat, reference.index.terms, sizes, lanes, operand.dtype, budget, storing=storing)
     return route(reference.index, sizes, lanes, operand.dtype, budget, storing=storing).cost
 
 
-def staging_cost(kernel: Kernel, number: int, sizes: Sizes, lanes: Lanes, budget: Budget) -> Cost:
+def staging_cost(kernel: Kernel, number: int, sizes: Sizes, lanes: Lanes, budget: Budget, streamed: Axes = ()) -> Cost:
     """One block of a matmul's operand, laid out in SBUF."""
     cost, dtype = Cost(), kernel.values[number].dtype
     for source in fetched(kernel, [number]):
-        cost = cost.plus(fetch_cost(kernel, source, sizes, lanes, budget))
+        cost = cost.plus(fetch_cost(kernel, source, sizes, lanes, budget, streamed))
     steps = len(applied(kernel, [number]))
     if steps > STEPS_IN_A_PASS:
         cost = cost.plus(Cost(sbuf_bytes=DType.F32.bytes * STAGING_TILE))

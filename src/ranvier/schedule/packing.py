@@ -13,9 +13,6 @@ from ranvier.machine.ir import CORE
 from ranvier.schedule.tiles import Lanes, Sizes, extents, strides_in, tile_count, volume
 from ranvier.target import PARTITIONS
 
-FEW_FEATURES = 32
-"""So few are not what one matmul takes, if the strips are numbered by an axis that is longer."""
-
 
 class Image(NamedTuple):
     packing: Packing
@@ -50,13 +47,8 @@ def image_of(kernel: Kernel, load: Reference, lanes: Lanes, streamed: Axes = ())
     features: list[Axis] = []
     while strips and strips[-1] != CORE and (not features or volume(extents([*features, strips[-1]])) <= PARTITIONS):
         features.insert(0, strips.pop())
-    widest = max((axis for axis in strips if axis != CORE), key=lambda axis: axis.extent, default=None)
-    if streamed:
-        widest = streamed[-1] if streamed[-1] in strips else None
-    elif widest and not volume(extents(features)) < FEW_FEATURES <= widest.extent <= PARTITIONS:
-        widest = None
-    if widest:
-        strips, features = [*(axis for axis in strips if axis != widest), *features], [widest]
+    if streamed and streamed[-1] in strips:
+        strips, features = [*(axis for axis in strips if axis != streamed[-1]), *features], [streamed[-1]]
     spanning = [axis for axis, tile in held.items() if tile < axis.extent]
     order = [*strips, *spanning, *summed, *features]
     strides, length = strides_in(order, extents(order), held)

@@ -4,6 +4,7 @@ from ranvier.graph.ir import Graph
 from ranvier.graph.optimize import activations, algebra, attention, channels, constants, views
 from ranvier.graph.optimize.cast import auto_cast, check_kept_layers, is_kept
 from ranvier.graph.optimize.control import has_control_flow, prune_control_flow
+from ranvier.graph.optimize.depthwise import spread_depthwise
 from ranvier.graph.optimize.rewriter import apply_rules
 from ranvier.options import Options
 
@@ -46,6 +47,7 @@ FUSIONS = (
     algebra.multiply_by_reciprocal,
     channels.merge_scales_and_shifts,
     channels.scale_the_weights,
+    channels.scale_after_the_product,
     channels.merge_group_and_channel_scales,
 )
 
@@ -53,7 +55,7 @@ FUSIONS = (
 def optimize(graph: Graph, options: Options) -> Graph:
     """Afterwards only parameters and outputs are empty."""
     check_kept_layers(graph, options)
-    return auto_cast(simplify(graph), options, lambda source: is_kept(source, options))
+    return spread_depthwise(auto_cast(simplify(graph), options, lambda source: is_kept(source, options)))
 
 
 def simplify(graph: Graph) -> Graph:

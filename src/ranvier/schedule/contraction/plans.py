@@ -36,6 +36,8 @@ SMALL_LOAD_SHARE = 0.1
 INTERLEAVED_EXTENT = 16
 SCATTERED_STRIDE = 4
 ACTIVATED_TILES_MAX = 6
+STARTING_SHARE = 0.25
+"""Of the time for a full bank to leave PSUM, the part that any instruction takes."""
 ABREAST = (4, 2)
 STEPS_ABREAST_MIN = 2
 """With fewer, leaving PSUM takes longer than the matmuls."""
@@ -172,7 +174,7 @@ class Search:
     def _sharing(self) -> Sharing:
         kernel, target = self.kernel, self.budget.target
         steps, room = tile_count(self.summed, self.depth), PSUM_BANK_BYTES // DType.F32.bytes // volume(self.free)
-        if steps == 1 and len(self.free) < PATTERN_FREE_DIMS and (together := self._several(room)):
+        if steps == 1 and (together := self._several(room, extents(kernel.axes))):
             return Sharing(in_a_bank=together)
         narrow = all(kernel.values[operand].dtype.bytes == 2 for operand in self.operands)
         tiles = tile_count(extents(kernel.axes), self.tile)
@@ -180,15 +182,21 @@ class Search:
             if max(volume(self.lanes), target.array_columns_min) * abreast <= PARTITIONS and tiles >= 2 * abreast:
                 return Sharing(abreast)
         slow_to_start = target.costs.scalar_start_cycles > 2 * volume(self.free)
-        if slow_to_start and len(self.free) < PATTERN_FREE_DIMS and activation_argument(kernel) is not None:
-            return Sharing(activated=self._several(min(room, ACTIVATED_TILES_MAX)))
+        if slow_to_start and activation_argument(kernel) is not None:
+            return Sharing(activated=self._several(min(room, ACTIVATED_TILES_MAX), extents(kernel.axes)))
         return Sharing()
 
-    def _several(self, tiles: int) -> Sizes:
-        """Up to this many tiles along one axis that a single tile does not stream along."""
-        counts = {axis: axis.extent // self.tile.get(axis, 1) for axis in (*self.own[0], *self.batch)}
-        together = fill(list(counts), counts, tiles, most=1)
+    def _several(self, tiles: int, block: Sizes) -> Sizes:
+        """Up to this many tiles of a block, along an axis that a single tile does not stream along."""
+        counts = {axis: block[axis] // self.tile.get(axis, 1) for axis in (*self.own[0], *self.batch)}
+        order = sorted(counts, key=lambda axis: -min(tiles, counts[axis]))
+        together = fill(order, counts, tiles, most=min(1, PATTERN_FREE_DIMS - len(self.free)))
         return {axis: count * self.tile.get(axis, 1) for axis, count in together.items()}
+
+    def _sharing_in(self, block: Sizes) -> Sharing:
+        if not self.sharing.in_a_bank:
+            return self.sharing
+        return Sharing(in_a_bank=self._several(tile_count(self.sharing.in_a_bank, self.tile), block))
 
     @property
     def fill(self) -> int:
@@ -199,9 +207,11 @@ class Search:
         """As if one block held everything."""
         everything = extents(self.kernel.axes)
         cost = self.work.plus(block_cost(self.kernel, self.loads, everything, self.lanes, self.budget))
-        for operand in self.operands:
-            cost = cost.plus(staging_cost(self.kernel, operand, everything | self.summed, self.depth, self.budget))
-        return cost
+        return cost.plus(self._staging(0, everything | self.summed)).plus(self._staging(1, everything | self.summed))
+
+    def _staging(self, side: int, sizes: Sizes) -> Cost:
+        streamed = tuple(self.free if side else self.lanes)
+        return staging_cost(self.kernel, self.operands[side], sizes, self.depth, self.budget, streamed)
 
     def plans(self) -> Iterator[ContractionPlan]:
         """Whole sums where they fit, since a partial sum costs Vector a pass. Otherwise the deepest blocks that do."""
@@ -218,7 +228,7 @@ class Search:
     def _sides(self, side: int, shared: Sizes, blocks: list[Sizes]) -> list[_Side]:
         sides = []
         for sizes in blocks:
-            cost = staging_cost(self.kernel, self.operands[side], shared | sizes, self.depth, self.budget)
+            cost = self._staging(side, shared | sizes)
             if cost.room > self.budget.sbuf_bytes * OPERAND_ROOM:
                 break
             sides.append(_Side(sizes, tile_count(extents(sizes), sizes), cost))
@@ -258,7 +268,7 @@ class Search:
                         depth=self.depth,
                         lanes=self.lanes,
                         free=self.free,
-                        sharing=self.sharing,
+                        sharing=self._sharing_in(block),
                         item=block | sweep,
                         block=block,
                         summed_block=summed,
@@ -276,11 +286,13 @@ class Search:
             self._outputs[key] = cost
         return self._outputs[key]
 
-    def _unshared_ns(self, tiles: int) -> float:
-        """What is lost if a block of this many tiles cannot always find enough of them to share."""
+    def _unshared_ns(self, block: Sizes, tiles: int) -> float:
+        """What is lost if a block cannot always find enough of its tiles to share."""
         abreast, in_a_bank, _ = self.sharing
-        together = abreast * tile_count(in_a_bank, self.tile)
-        return (self.work.tensor_ns if abreast > 1 else self.work.vector_ns / 2) * (-tiles % together) / tiles
+        if not in_a_bank:
+            return self.work.tensor_ns * (-tiles % abreast) / tiles
+        wanted, found = (tile_count(each, self.tile) for each in (in_a_bank, self._sharing_in(block).in_a_bank))
+        return self.work.vector_ns * (wanted / found - 1) * STARTING_SHARE
 
     def _price(
         self, batch: Sizes, summed: Sizes, resident: _Side, sweeping: _Side, output: Cost
@@ -308,7 +320,7 @@ class Search:
             (resident.cost, 1 if hoisted and resident.count == 1 else points * rounds),
         )
         total = self.work.plus(self.eviction, rounds) if rounds > 1 else self.work
-        waiting = self._unshared_ns(tiles)
+        waiting = self._unshared_ns(batch | resident.sizes | sweeping.sizes, tiles)
         for cost, times in streams:
             total = total.plus(cost, times)
             waiting += cost.serial_ns
