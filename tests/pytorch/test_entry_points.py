@@ -103,7 +103,7 @@ traced = torch_neuronx.trace(model, x)
 torch.testing.assert_close(traced(x), model(x))
 assert traced.package.options.optlevel == 1
 
-spectrum = lambda x: torch.linalg.eigvalsh(model(x))
+spectrum = lambda x: torch.linalg.eigvals(model(x)).abs().sort().values
 torch.neuron.trace(spectrum, example_inputs=[x], dynamic_batch_size=False).save("inf1.pt")
 torch.testing.assert_close(torch.jit.load("inf1.pt")(x), spectrum(x))
 try:
@@ -119,9 +119,9 @@ def test_a_script_for_the_vendors_packages_runs_unchanged(tmp_path, monkeypatch)
     (tmp_path / "script.py").write_text(VENDOR_SCRIPT)
     status, output, errors = command.ranvier_process("exec", "script.py")
     assert status == 0, errors
-    assert "refused" in output and "linalg_eigvalsh" in output
+    assert "refused" in output and "linalg_eigvals" in output
     assert "compiles for inf2" in errors
-    assert "aten::linear: 1" in errors and "aten::linalg_eigvalsh: 1" in errors
+    assert "aten::linear: 1" in errors and "aten::linalg_eigvals: 1" in errors
 
 
 def test_jax_jit_compiles_once_for_each_signature(runs):

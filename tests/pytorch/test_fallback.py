@@ -18,7 +18,7 @@ class Spectrum(nn.Module):
 
     def forward(self, x):
         y = self.before(x).tanh()
-        values = torch.linalg.eigvalsh(y @ y.T)
+        values = torch.linalg.eigvals(y @ y.T).abs().sort().values
         self.calls += 1
         return self.after(values) + self.calls, y[y > 0] * 2
 
@@ -27,15 +27,15 @@ def test_analyze_lists_each_operator():
     report = ranvier.torch.analyze(Spectrum(), torch.randn(4, 4))
     assert report["supported_operators"]["aten::linear"] == 2
     failures = {failure["kind"]: failure for failure in report["unsupported_operators"]}
-    assert set(failures) == {"aten::linalg_eigvalsh"}
-    assert f"{__file__}:{Spectrum.forward.__code__.co_firstlineno + 2}" in failures["aten::linalg_eigvalsh"]["call"]
+    assert set(failures) == {"aten::linalg_eigvals"}
+    assert f"{__file__}:{Spectrum.forward.__code__.co_firstlineno + 2}" in failures["aten::linalg_eigvals"]["call"]
     supported = sum(report["supported_operators"].values())
     assert report["support_percentage"] == f"{100 * supported / (supported + 1):.2f}%"
 
 
 def test_fallback_says_what_ran_where_and_saves_as_one_module(tmp_path):
     model, x = Spectrum(), torch.randn(4, 4)
-    with pytest.warns(Notice, match=r"(?s)in 2 subgraphs.*host CPU.*linalg_eigvalsh.*test_fallback\.py"):
+    with pytest.warns(Notice, match=r"(?s)in 2 subgraphs.*host CPU.*linalg_eigvals.*test_fallback\.py"):
         traced = ranvier.torch.trace(model, x, partitioner_config=PartitionerConfig())
     assert len(traced.packages) == 2
     assert_same(traced(x), model(x))

@@ -9,7 +9,7 @@ from ranvier import InputError, Notice
 
 
 def eigenvalues(x):
-    return torch.linalg.eigvalsh(x)
+    return torch.linalg.eigvals(x)
 
 
 def positive_elements(x):
