@@ -86,7 +86,8 @@ class Shapes:
         x, batch_first = args[0].geometry, args[-1]
         time_major = (x.shape[1], x.shape[0]) if batch_first else x.shape[:2]
         step = args[0]._replace(geometry=Geometry.dense((1, time_major[1], x.shape[2]), x.dtype))
-        first, *states = self._run(op, [step, *args[1:-1], False], {}).results
+        first = self._run(op, [step, *args[1:-1], False], {}).results[0]
+        states = [self._tape.example(Geometry.dense(_placed(state).shape, first.dtype)) for state in leaves(args[1])]
         whole = Geometry.dense((*time_major, first.shape[2]), first.dtype)
         if batch_first:
             shape, strides = ((sizes[1], sizes[0], sizes[2]) for sizes in whole[:2])
