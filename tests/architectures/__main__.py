@@ -25,7 +25,7 @@ def with_lively_weights(model):
     """The usual small weights, and zeros in the last layers, would hide most mistakes."""
     for weight in model.parameters():
         if weight.ndim > 1 and weight.is_floating_point():
-            weight.data.normal_(std=weight[0].numel() ** -0.5)
+            weight.data.normal_(std=max(weight.shape[1:].numel(), 1) ** -0.5)
         elif weight.is_floating_point():
             weight.data += 0.05 * torch.randn_like(weight)
     return model
