@@ -117,6 +117,8 @@ def at_least_float32(x: torch.Tensor) -> torch.Tensor:
 
 def converted(x: Node, dtype: DType) -> Node:
     """As `Tensor.to`. A float that a short integer cannot hold wraps around, where in HLO it would saturate."""
+    if dtype is DType.F8E4M3FN and x.dtype is not dtype:  # PyTorch saturates, where HLO gives NaN.
+        x = build.clamp(build.convert(x, DType.F32), -448, 448)
     wraps = x.dtype.is_float and dtype.is_integer and dtype.bits < 32
     return build.convert(build.convert(x, DType.S32) if wraps else x, dtype)
 

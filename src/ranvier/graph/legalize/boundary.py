@@ -7,7 +7,7 @@ from ranvier.base.dtypes import DType
 from ranvier.base.ports import Encoding, Port
 from ranvier.graph import build, demands, ops
 from ranvier.graph.ir import Graph, Node, located
-from ranvier.graph.legalize import float64, storage
+from ranvier.graph.legalize import float8, float64, storage
 from ranvier.graph.legalize.integers import STORAGE, Lowered, Wide
 from ranvier.graph.legalize.lowering import lower
 from ranvier.graph.legalize.values import U32
@@ -22,11 +22,12 @@ def legalize(
 
     `aliases` maps an output's index to that of a parameter which must have the same encoding.
     """
-    paired, declared = _paired_inputs(graph, options), graph.outputs
+    paired, given, declared = _paired_inputs(graph, options), graph.parameters, graph.outputs
+    graph = float8.as_bits(graph)
     as_bits = {
-        index: bits for index, x in enumerate(declared) if index not in aliases and (bits := float64.known_bits(x))
+        index: bits for index, x in enumerate(graph.outputs) if index not in aliases and (bits := float64.known_bits(x))
     }
-    graph = Graph(graph.parameters, tuple(as_bits.get(index, x) for index, x in enumerate(declared)))
+    graph = Graph(graph.parameters, tuple(as_bits.get(index, x) for index, x in enumerate(graph.outputs)))
     if not options.narrow_float64 and float64.has_float64(graph):
         known = lower(graph, [_input(x, index in paired)[1] for index, x in enumerate(graph.parameters)])
         graph = float64.narrowed_safely(graph, known)
@@ -45,7 +46,7 @@ def legalize(
         with located(old.source):
             outputs.append(unchanged.get((old, pair)) or _output(old, values[old], pair))
         output_ports.append(_port(f"output{index}", declared[index], pair))
-    input_ports = [_port(_name(index, x), x, index in paired) for index, x in enumerate(graph.parameters)]
+    input_ports = [_port(_name(index, x), x, index in paired) for index, x in enumerate(given)]
     return Graph(tuple(node for node, _ in inputs), tuple(outputs)), tuple(input_ports), tuple(output_ports)
 
 

@@ -1,0 +1,94 @@
+"""`float8_e4m3fn`, the 8-bit float of public checkpoints, which reaches 448 where the chip's own type stops at 240.
+
+Its values are stored and moved as their bits, so they take one byte each, and are decoded only for arithmetic.
+"""
+
+import math
+from collections.abc import Mapping
+
+from ranvier.base.dtypes import DType
+from ranvier.errors import UnsupportedError
+from ranvier.graph import build, ops
+from ranvier.graph.ir import Graph, Node, map_nested, rebuilt, replaced
+from ranvier.graph.ops import Fn
+
+E4M3FN, U8, U32, F32 = DType.F8E4M3FN, DType.U8, DType.U32, DType.F32
+
+_NAN_CODE = 0x7F
+_SMALLEST_NORMAL = 2.0**-6
+_DROPPED_BITS = 20
+_BIAS_GAP = 127 - 7
+_MOVING = (ops.Constant, ops.View, ops.Pad, ops.Concatenate, ops.Gather, ops.Scatter)
+_CARRYING = (ops.Repeat, ops.While, ops.If, ops.Result)
+
+
+def as_bits(graph: Graph) -> Graph:
+    """`graph` with uint8 in the place of that type, in its parameters and outputs too."""
+    parameters = {x: Node(x.op, (), x.shape, U8) if x.dtype is E4M3FN else x for x in graph.parameters}
+
+    def choose(node: Node, new: Mapping[Node, Node]) -> Node:
+        if node in parameters:
+            return parameters[node]
+        op = map_nested(node.op, as_bits)
+        if all(x.dtype is not E4M3FN for x in (node, *node.args)):
+            return rebuilt(node, op, new)
+        return _on_bits(node, op, [new[arg] for arg in node.args])
+
+    outputs = tuple(replaced(graph.outputs, choose))
+    is_same = outputs == graph.outputs and all(old is new for old, new in parameters.items())
+    return graph if is_same else Graph(tuple(parameters.values()), outputs)
+
+
+def _on_bits(node: Node, op: ops.Op, args: list[Node]) -> Node:
+    is_narrow = node.dtype is E4M3FN
+    stored = U8 if is_narrow else node.dtype
+    if isinstance(op, ops.Custom) or (isinstance(op, ops.Result) and isinstance(node.args[0].op, ops.Custom)):
+        problem = "a hand-written kernel cannot take or return float8_e4m3fn"
+        raise UnsupportedError("unsupported-type", f"{problem}. View the tensor as uint8, or convert it.")
+    if isinstance(op, ops.Prepared):
+        return Node(ops.Prepared(build.bitcast(op.recipe, U8)), (), node.shape, U8)
+    if isinstance(op, ops.Weight):
+        return Node(ops.Prepared(build.bitcast(node, U8)), (), node.shape, U8)
+    if isinstance(op, ops.Bitcast):
+        return build.bitcast(args[0], stored)
+    if isinstance(op, _MOVING + _CARRYING) or op == ops.Elementwise(Fn.SELECT):
+        return Node(op, args, node.shape, stored)
+
+    wide = DType.BF16 if isinstance(op, ops.Dot | ops.Conv) else F32
+    if isinstance(op, ops.Convert) and not is_narrow:
+        return build.convert(_decoded(args[0]), node.dtype)
+    args = [
+        build.convert(_decoded(x), wide) if old.dtype is E4M3FN else x for old, x in zip(node.args, args, strict=True)
+    ]
+    if isinstance(op, ops.Convert):
+        return _encoded(build.convert(args[0], F32))
+    result = Node(op, args, node.shape, F32 if is_narrow else node.dtype)
+    return _encoded(result) if is_narrow else result
+
+
+def _decoded(bits: Node) -> Node:
+    """The same exponent and fraction, in a float16, are 256 times too small. That holds for subnormals too."""
+    signed = build.convert(build.bitcast(bits, DType.S8), DType.S16)
+    # The shift leaves a copy of the sign in the exponent's top bit.
+    fields = build.and_(build.apply(Fn.SHIFT_LEFT, signed, 7), ~(1 << 14))
+    value = build.multiply(build.convert(build.bitcast(fields, DType.F16), F32), 256)
+    is_nan = build.equal(build.and_(bits, _NAN_CODE), _NAN_CODE)
+    return build.select(is_nan, math.nan, value)
+
+
+def _encoded(x: Node) -> Node:
+    """Rounds float32 to the nearest, ties to even. The type has no infinity, so what overflows is NaN, as in XLA."""
+
+    def shifted(word: Node, places: int) -> Node:
+        return build.apply(Fn.SHIFT_RIGHT_LOGICAL, word, places)
+
+    word = build.bitcast(x, U32)
+    magnitude = build.and_(word, 2**31 - 1)
+    half = build.add(build.and_(shifted(magnitude, _DROPPED_BITS), 1), (1 << _DROPPED_BITS - 1) - 1)
+    rounded = build.convert(shifted(build.add(magnitude, half), _DROPPED_BITS), DType.S32)
+    normal = build.clamp(build.subtract(rounded, _BIAS_GAP << 3), 0, _NAN_CODE)
+    # The last bit of 2^14 in float32 is worth the smallest subnormal, so the addition rounds to a count of those.
+    size = build.bitcast(magnitude, F32)
+    subnormal = build.and_(build.bitcast(build.add(size, 2.0**14), U32), 0xF)
+    code = build.select(build.less(size, _SMALLEST_NORMAL), build.convert(subnormal, U8), build.convert(normal, U8))
+    return build.or_(code, build.convert(build.and_(shifted(word, 24), 0x80), U8))
