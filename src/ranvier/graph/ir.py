@@ -151,8 +151,6 @@ class Model:
     complex_inputs: frozenset[int] = frozenset()
     complex_outputs: frozenset[int] = frozenset()
     """Those that are complex to the caller. The graph has their real and imaginary parts along a last axis."""
-    output_names: tuple[str, ...] = ()
-    """What the source calls its outputs, if it names them all."""
 
 
 def nested_graphs(op: ops.Op) -> tuple[Graph, ...]:

@@ -35,7 +35,7 @@ def _to_numpy(leaf: Any) -> np.ndarray[Any, Any]:
 
 def _to_jax(array: np.ndarray[Any, Any], like: Any) -> jax.Array:
     result = jax.numpy.asarray(array)
-    result = jax.random.wrap_key_data(result, dtype=like.dtype) if _is_key(like) else result
+    result = jax.random.wrap_key_data(result, impl=like.dtype._impl) if _is_key(like) else result
     # On a mesh with explicit axes, the sharding is part of the type.
     mesh = jax.sharding.get_mesh()
     return jax.device_put(result, like.sharding.spec) if mesh.explicit_axes and like.sharding else result

@@ -10,7 +10,7 @@ import numpy as np
 
 from ranvier.base.dtypes import DType
 
-_TRACED_BY_RANVIER = jax.make_user_context(False)
+_TRACED_BY_RANVIER = jax.make_user_context(False)  # type: ignore[no-untyped-call]
 """Keeps these traces apart from plain ones in JAX's caches."""
 
 

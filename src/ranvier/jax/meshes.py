@@ -86,8 +86,9 @@ def _apply(primitive: core.Primitive, settings: Mapping[str, Any], operands: lis
     if name in _EXCHANGES:
         names = settings["axis_name"] if isinstance(settings["axis_name"], tuple) else (settings["axis_name"],)
         return [_EXCHANGES[name](x, names, axes, settings) for x in operands]
-    results = primitive.bind(*operands, **{key: _without_mesh(value, axes) for key, value in settings.items()})
-    return results if primitive.multiple_results else [results]  # type: ignore[no-any-return]
+    plain = {key: _without_mesh(value, axes) for key, value in settings.items()}
+    results = primitive.bind(*operands, **plain)  # type: ignore[no-untyped-call]
+    return results if primitive.multiple_results else [results]
 
 
 def _without_mesh(setting: Any, axes: Axes) -> Any:
@@ -105,7 +106,7 @@ def _everyones(x: Any, names: Sequence[Any]) -> Any:
     """Each shard's `x`, along a new first axis. `vmap` gathers over one axis of the mesh at a time."""
     gathered = x
     for name in reversed(names):
-        gathered = lax.all_gather(gathered, name)  # type: ignore[no-untyped-call]
+        gathered = lax.all_gather(gathered, name)
     return gathered.reshape(-1, *x.shape)
 
 
@@ -170,7 +171,7 @@ def _splits(spec: Any, own: Axes) -> list[list[Any]]:
 def _into_shards(x: Any, splits: Sequence[Sequence[Any]], own: Axes) -> Any:
     """The axes of the mesh that split `x` come first."""
     shape: list[int] = []
-    places = {}
+    places: dict[Any, int] = {}
     for extent, names in zip(x.shape, splits, strict=False):
         places |= {name: len(shape) + index for index, name in enumerate(names)}
         shape += [*(own[name] for name in names), extent // math.prod(own[name] for name in names)]

@@ -1,4 +1,4 @@
-"""Gathers a kernel, and all that it refers to, into text that needs nothing but `nki` and Python's own library."""
+"""Gathers a kernel, and all that it refers to, into text that needs only `nki`, NumPy and Python's own library."""
 
 import ast
 import builtins
@@ -124,7 +124,7 @@ class _Bundler:
         return self._instance(value)
 
     def _named(self, value: Any) -> ast.expr:
-        if getattr(builtins, value.__name__, None) is value:
+        if id(vars(builtins).get(value.__name__)) == id(value):
             return ast.Name(value.__name__)
         if isinstance(value, ModuleType) and _is_library(value.__name__):
             if id(value) not in self._defined:

@@ -123,7 +123,7 @@ def exponential(a: Node) -> Node:
     excess = b.select(b.less(norm, math.inf), b.maximum(b.divide(norm, _TAYLOR_NORM), 1), 1)
     halvings = b.apply(Fn.CEIL, b.multiply(b.apply(Fn.LOG, excess), 1 / math.log(2)))
     x = b.multiply(x, b.apply(Fn.POWER, 0.5, halvings))
-    identity = _identity(*x.shape[1:], x.dtype)
+    identity = _identity(x.shape[1], x.shape[2], x.dtype)
     total = b.add(identity, b.multiply(x, 1 / _TAYLOR_TERMS))
     for term in reversed(range(1, _TAYLOR_TERMS)):
         total = b.add(identity, b.multiply(b.dot(x, total), 1 / term))

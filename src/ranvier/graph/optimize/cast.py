@@ -94,7 +94,7 @@ class _Caster:
 
     def _rounded_anyway(self) -> set[Node]:
         """The computed tensors that only products read, after steps that merely pick among their elements."""
-        wanted_wide, picked = set(self.graph.outputs), set()
+        wanted_wide, picked = set(self.graph.outputs), set[Node]()
         for node in reversed(self.graph.nodes):
             if isinstance(node.op, _PRODUCTS) and not self._is_exempt(node):
                 wanted_wide.update(node.args[:1] if isinstance(node.op, ops.Attend) else ())

@@ -40,10 +40,10 @@ def _refuse_gradient(context: Any, *_: Any) -> None:
     raise UnsupportedError("no-gradient", f"an NKI kernel has no gradient of its own. {advice}")
 
 
-_LIBRARY = torch.library.Library("ranvier", "FRAGMENT")  # type: ignore[no-untyped-call]
-_LIBRARY.define("kernel(Tensor[] operands, str key) -> Tensor[]")  # type: ignore[no-untyped-call]
-_LIBRARY.impl("kernel", _simulate, "CPU")  # type: ignore[no-untyped-call]
-_LIBRARY.impl("kernel", _examples, "Meta")  # type: ignore[no-untyped-call]
+_LIBRARY = torch.library.Library("ranvier", "FRAGMENT")
+_LIBRARY.define("kernel(Tensor[] operands, str key) -> Tensor[]")
+_LIBRARY.impl("kernel", _simulate, "CPU")
+_LIBRARY.impl("kernel", _examples, "Meta")
 torch.library.register_autograd("ranvier::kernel", _refuse_gradient, lib=_LIBRARY)
 
 
