@@ -34,5 +34,5 @@ class GradientNotKept(Tensor):
             "Before using the model in another way, call model.zero_grad().",
         )
 
-    def __repr__(self, *, tensor_contents: Any = None) -> Any:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return "<a gradient that the compiled step did not keep>"

@@ -127,7 +127,8 @@ def _sliced(mode: Any, x: Tensor, axis: int = 0, start: Any = None, end: Any = N
     are_plain = all(isinstance(each, int | None) for each in (start, end, step))
     if axis % x.ndim not in varying_axes(x) or not are_plain or (not start and end in (None, sys.maxsize)):
         return aten.slice(x, axis, start, end, step)
-    shape, strides = list(x.shape), list(x.stride())
+    shape: list[Any] = list(x.shape)
+    strides = list(x.stride())
     shape[axis], strides[axis] = mode.shape_env.create_unbacked_symint(), strides[axis] * step
     start, end = start or 0, sys.maxsize if end is None else end
     most = end - start if (start < 0) == (end < 0) else -start if start < 0 else sys.maxsize

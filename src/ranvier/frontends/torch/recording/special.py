@@ -186,7 +186,8 @@ def _dynamic_linear(recorder: "Recorder", x: Tensor, packed: Any, reduce_range: 
         else:
             scale, zero = weight.q_per_channel_scales(), weight.q_per_channel_zero_points()
         parts: list[Any] = [weight.int_repr(), scale.float(), zero.float() if zero.any() else None, bias]
-    whole, step, shift, bias = (part if part is None else recorder.tensors(recorder.constant(part)) for part in parts)
+    parts = [part if part is None else recorder.tensors(recorder.constant(part)) for part in parts]
+    whole, step, shift, bias = parts
     with recorder:
         y = x @ (whole.float() if shift is None else whole.float() - shift[:, None]).T * step
         return y if bias is None else y + bias

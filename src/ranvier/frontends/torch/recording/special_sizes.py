@@ -100,8 +100,9 @@ def _take_along(recorder: "Recorder", x: Tensor, index: Tensor, axis: int | None
 
 
 @special(aten.pad_sequence.default)
-def _pad_sequences(recorder: "Recorder", parts: Sequence[Tensor], *settings: Any) -> Any:
-    batch_first, value, side = [*settings, *[False, 0.0, "right"][len(settings) :]]
+def _pad_sequences(
+    recorder: "Recorder", parts: Sequence[Tensor], batch_first: bool = False, value: float = 0, side: str = "right"
+) -> Any:
     if side != "right" or not depends_on_data(parts):
         return NotImplemented
     longest = reduce(torch.sym_max, [x.shape[0] for x in parts])

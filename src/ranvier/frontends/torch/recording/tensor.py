@@ -107,7 +107,7 @@ class Recorded(Tensor):
     def __deepcopy__(self, memo: Any) -> Tensor:
         return self.detach().clone().requires_grad_(self.requires_grad)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> Any:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"<a {self.dtype} tensor of shape {list(self.shape)} that is being traced>"
 
     def __format__(self, format_spec: str) -> str:
