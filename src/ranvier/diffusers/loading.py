@@ -106,6 +106,6 @@ def _own_copy(original: Any, pretrained: Mapping[str, Any]) -> Any:
     if pretrained:
         problem = f"{next(iter(pretrained))} would go to from_pretrained, and the pipeline is already loaded"
         raise InputTypeError("bad-option", f"{problem}. Leave it out, or put it in example_kwargs.")
-    shared = [network for network in networks_of(original).values() if parts.part_of(network)]
+    shared: list[object] = [network for network in networks_of(original).values() if parts.part_of(network)]
     shared.append(vars(original).get("_ranvier"))
     return copy.deepcopy(original, {id(each): each for each in shared})

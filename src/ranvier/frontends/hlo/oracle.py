@@ -57,7 +57,7 @@ class Oracle:
     def on_each_rank(self, arguments: Sequence[Sequence[Array]]) -> list[list[Array]]:
         import jax
 
-        everywhere = jax.NamedSharding(jax.sharding.Mesh(np.array(self._devices), "ranks"), jax.P())
+        everywhere = jax.NamedSharding(jax.sharding.Mesh(np.array(self._devices), "ranks"), jax.P())  # type: ignore[no-untyped-call]
         with self._reporting(), jax.enable_x64(True):
             placed = [list(map(jax.device_put, each, self._devices)) for each in zip(*arguments, strict=True)]
             given = [jax.make_array_from_single_device_arrays(each[0].shape, everywhere, each) for each in placed]
