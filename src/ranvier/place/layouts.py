@@ -28,6 +28,9 @@ INTERLEAVED_BYTES = 64
 ALTERNATIVES = 3
 CLOSE = 0.5
 """A layout is worth carrying along if it adds less than this share to the time of the kernels that use it."""
+VALUES_MAX = 36
+OPERANDS_MAX = 5
+AXES_TRIED = 3
 WIDELY_USED = 6
 """A tensor with more users, such as a mask, is settled first and for good."""
 
@@ -79,6 +82,8 @@ class Layouts:
         walks = [_Walk(0, {}, Layout(), None)]
         for tensor, turn in order.items():
             longer = []
+            if any(_is_intricate(run.kernel) for run, _ in users[tensor]):
+                walks = walks[:1]
             for walk in walks:
                 uses = tuple((run.kernel, choices(run, walk.recent), operand) for run, operand in users[tensor])
                 for layout, ns in self._offers(uses, tensor not in in_hbm):
@@ -96,17 +101,17 @@ class Layouts:
     def _offers_for(self, uses: tuple[tuple[Kernel, Choices, int], ...], may_be_on_chip: bool) -> list[_Offer]:
         """The layouts worth trying for one tensor, and the time that each adds.
 
-        Sliding windows leave little choice, so there only the best counts.
+        Sliding windows leave little choice, and intricate kernels are slow to price, so there only the best counts.
         """
         fronts = dict.fromkeys([(), *(front for use in uses for front in self._wishes(*use))])
-        sliding = any(kernel.kind in (Kind.CONVOLUTION, Kind.POOL) for kernel, _, _ in uses)
+        only_best = any(kernel.kind in (Kind.CONVOLUTION, Kind.POOL) or _is_intricate(kernel) for kernel, _, _ in uses)
         tensor = uses[0][0].operands[uses[0][2]]
         offers: dict[float, Layout] = {}
         for front in reversed(fronts):
             for layout in self._homes(tensor, front, may_be_on_chip):
                 ns: float = 0 if layout.on_chip else round(round_trip_ns(0, self._budget.target))
                 for kernel, choices, operand in uses:
-                    if not sliding or ns <= min(offers, default=math.inf):
+                    if not only_best or ns <= min(offers, default=math.inf):
                         ns += self._time(kernel, (*choices[:operand], layout, *choices[operand + 1 :]))
                 offers[ns] = layout
                 if ns < math.inf and front:
@@ -114,7 +119,7 @@ class Layouts:
         before = sum(min(self._time(kernel, choices), sys.maxsize) for kernel, choices, _ in uses)
         best, *others = (_Offer(offers[ns], ns - before) for ns in sorted(offers))
         close = [offer for offer in others[:1] if offer.layout.on_chip and offer.ns - best.ns < CLOSE * before]
-        return [best] if sliding else [best, *close]
+        return [best] if only_best else [best, *close]
 
     def _homes(self, tensor: Operand, front: Front, may_be_on_chip: bool) -> Iterator[Layout]:
         length = row_length(front, tensor.size)
@@ -168,6 +173,10 @@ class Layouts:
         return [*fronts, *_apart(reference, moved.operands[operand].dtype.bytes)]
 
 
+def _is_intricate(kernel: Kernel) -> bool:
+    return len(kernel.values) > VALUES_MAX or sum(not operand.packable for operand in kernel.operands) > OPERANDS_MAX
+
+
 def _most_promising(walks: Iterable[_Walk]) -> list[_Walk]:
     """Of those that agree on all that still matters, only the quickest."""
     distinct: dict[tuple[Layout, ...], _Walk] = {}
@@ -189,7 +198,7 @@ def _axes_by_role(kernel: Kernel) -> list[Axes]:
     for axis, role in roles.items():
         groups[tuple(role)].append(axis)
     if len(groups) == 1:
-        return [(axis,) for axis in roles]
+        return [(axis,) for axis in sorted(roles, key=lambda axis: -axis.extent)[:AXES_TRIED]]
     return [tuple(axes) for axes in groups.values()]
 
 

@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Iterator
+from itertools import accumulate
 
 from ranvier.base.affine import Affine, ceil_div
 from ranvier.base.dtypes import DType
-from ranvier.kernel.ir import Apply, Axis, Kernel, Load
+from ranvier.kernel.ir import Apply, Axes, Axis, Kernel, Load
 from ranvier.schedule.cost import Cost, combining_ns, pass_ns
 from ranvier.schedule.estimate import block_cost, combines_tiles, duration, fetch_cost, fetched, store_cost
 from ranvier.schedule.general import GeneralPlan, Tiling, row_axes
@@ -82,8 +83,12 @@ def _arrangements(kernel: Kernel, budget: Budget) -> Iterator[list[Tiling]]:
 def _live_tiles(kernel: Kernel) -> int:
     """About how many results of instructions are alive at once."""
     last_use = {arg: number for number, value in enumerate(kernel.values) for arg in value.args}
-    computed = [number for number, value in enumerate(kernel.values) if isinstance(value.op, Apply)]
-    return 1 + max((sum(early <= now < last_use.get(early, 0) for early in computed) for now in computed), default=0)
+    changes = [0] * len(kernel.values)
+    for number, last in last_use.items():
+        if isinstance(kernel.values[number].op, Apply):
+            changes[number] += 1
+            changes[last] -= 1
+    return 1 + max(accumulate(changes))
 
 
 def _tilings(
@@ -142,12 +147,15 @@ def _work(tiling: Tiling, budget: Budget) -> Cost:
     kernel, tile = tiling.kernel, tiling.lanes | tiling.across | tiling.along
     rows, columns = row_axes(kernel)
     work = Cost()
+    shapes: dict[Axes, tuple[int, int]] = {}
     for number, value in enumerate(kernel.values):
         reduces = number in kernel.reductions
         if reduces or isinstance(value.op, Apply):
             axes = (*rows, *columns) if reduces else kernel.axes_of[number]
-            count = tile_count(extents((*rows, *axes)), tile) * max(1, len(value.args) - 1)
-            elements = volume({axis: size for axis, size in tile.items() if axis in axes and axis not in tiling.lanes})
+            if axes not in shapes:
+                along = {axis: size for axis, size in tile.items() if axis in axes and axis not in tiling.lanes}
+                shapes[axes] = tile_count(extents((*rows, *axes)), tile), volume(along)
+            count, elements = shapes[axes][0] * max(1, len(value.args) - 1), shapes[axes][1]
             if reduces and not tiling.along:
                 each = combining_ns(elements, DType.F32, budget.target)
             elif not reduces and combines_tiles(kernel, number, tiling.across | tiling.along):
