@@ -15,7 +15,7 @@ endif
 # The workers are the parallelism: threads inside each would only compete.
 PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(DEV)/bin/pytest
 
-.PHONY: demo test lint types layers pytest test-slow fuzz opinfo architectures bench wheel clean
+.PHONY: demo test lint types layers pytest test-slow fuzz fuzz-torch opinfo architectures bench wheel clean
 
 demo: $(DEMO_READY)
 	mkdir -p build
@@ -48,6 +48,9 @@ test-slow: $(DEV_READY)
 
 fuzz: $(DEV_READY)
 	$(DEV)/bin/python -m tests.fuzz $(ARGS)
+
+fuzz-torch: $(DEV_READY)
+	$(DEV)/bin/python -m tests.torch_fuzz $(ARGS)
 
 opinfo: $(DEV_READY)
 	$(DEV)/bin/python -m tests.pytorch.opinfo $(ARGS)

@@ -18,6 +18,7 @@ from ranvier.graph.optimize import optimize
 from ranvier.graph.prepare import fold_weights
 from ranvier.graph.text import dump
 from ranvier.kernel.fuse import fuse
+from ranvier.kernel.in_place import write_in_place
 from ranvier.kernel.ir import Kernel
 from ranvier.kernel.steps import Block, Run
 from ranvier.kernel.text import block_text, kernel_lines
@@ -73,7 +74,10 @@ def compile_model(model: Model, options: Options, observer: Observer | None = No
     prepared = stage("prepare", lambda: fold_weights(optimized), dump)
     legal, inputs, outputs = stage("legalize", lambda: legalize(prepared, options, model.aliases), lambda r: dump(r[0]))
     fitted = stage("fit", lambda: fit_to_chip(legal, options.lnc), dump)
-    fused = stage("fuse", lambda: _checked(fuse(fitted, model.aliases), "fuse", target), block_text)
+    donations = {output: index for output, index in model.aliases.items() if index not in model.state}
+    fused = stage(
+        "fuse", lambda: _checked(write_in_place(fuse(fitted, model.aliases), donations), "fuse", target), block_text
+    )
     planner = _Planner(options)
     placed = stage(
         "place", lambda: _checked(place(fused, planner.budget, planner.has_plan), "place", target), block_text

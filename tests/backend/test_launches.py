@@ -20,6 +20,7 @@ from ranvier.options import Options
 from ranvier.runtime.program import Call
 from tests.backend import cases
 from tests.backend.cases import Known, check, compiled
+from tests.support.run import compile_graph
 
 
 def layers(x, *weights):
@@ -100,6 +101,16 @@ def test_a_table_is_stored_before_the_gather_that_reads_it():
         return build.multiply(table, row)
 
     check(pick_then_scale, lambda x: x.exp() * x.exp()[2], [4, 5])
+
+
+@pytest.mark.parametrize("lnc", [1, 2])
+@pytest.mark.parametrize(("shape", "in_place"), [([64, 66], True), ([3, 5], False)])
+def test_an_output_is_written_into_the_input_donated_for_it(shape, in_place, lnc):
+    graph = cases.graph_of(lambda x, y: (build.multiply(x, y), build.add(x, y)), [shape, shape])
+    package = compile_graph(Model(graph, aliases={1: 0}), lnc=lnc)
+    x, y = np.random.default_rng(0).standard_normal((2, *shape), np.float32)
+    np.testing.assert_array_equal(package.run(x.copy(), y), [x * y, x + y])
+    assert (package.program.outputs[1] == package.program.inputs[0]) == in_place
 
 
 def test_names_from_the_model_stay_in_comments():

@@ -182,6 +182,10 @@ class Kernel:
         return frozenset(store.operand for store in self.stores)
 
     @cached_property
+    def updates_in_place(self) -> bool:
+        return any(len(self.references[operand]) > 1 for operand in self.written)
+
+    @cached_property
     def axes_of(self) -> list[Axes]:
         """For each value, the axes along which it varies."""
         result: list[Axes] = []

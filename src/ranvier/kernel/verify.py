@@ -4,7 +4,7 @@ order    a value's arguments come before it, and are as many as its op takes
 axes     a stored value varies only along axes that its store covers
 bounds   every index stays inside its operand, on each core
 type     loads and stores have their operand's type
-stores   a store writes no element twice, nor one that the other core writes, and the kernel reads none of them
+stores   a store writes no element twice, nor one that the other core writes, and is read only where it is written
 centre   the kernel's reductions are those of its kind
 home     a tensor in SBUF is whole rows, and is never a weight or a gather's table
 """
@@ -73,8 +73,10 @@ def _operands(kernel: Kernel) -> Faults:
             low, high = low + min(0, reference.core_step), high + max(0, reference.core_step)
             if low < 0 or high >= operand.size:
                 yield "bounds", f"reaches elements {low} to {high} of t{number}, which holds {operand.size}"
-        if number in kernel.written and len(references) > 1:
-            yield "stores", f"t{number} is written, and used again"
+        in_place = kernel.kind is Kind.ELEMENTWISE and not kernel.replicated
+        places = {(reference.index, reference.core_step) for reference in references}
+        if number in kernel.written and len(references) > 1 and not (in_place and len(places) == 1):
+            yield "stores", f"t{number} is written, and used elsewhere too"
         indirect = any(reference.pitch for reference in references)
         if operand.home and (operand.size % operand.home or operand.packable or indirect):
             yield "home", f"t{number} cannot lie in SBUF in rows of {operand.home}"

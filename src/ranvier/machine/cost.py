@@ -70,7 +70,8 @@ def busy_ns(pieces: Iterable[Piece], target: Target, cores: int = 1) -> Counter[
         for instruction, times in ir.instructions(piece.statements()):
             if isinstance(instruction, ir.Dma | ir.Swap):
                 held, (engine, issue_ns) = occupancy(instruction, target), issue(instruction, target)
-                busy[engine] += times * issue_ns
+                # Scalar only triggers its descriptor generator, and goes on.
+                busy[engine] += times * (cycles.sequencer_ns(target) if engine is Engine.SCALAR else issue_ns)
                 busy[Engine.DMA] += times * held.engine_ns
                 hbm_ns += times * held.hbm_ns
             else:

@@ -150,6 +150,8 @@ class Splitter:
                 if divides and axis in axes and axis not in kernel.window_axes:
                     splits.append(Split(axis, low // stride))
         options = [self._option(kernel, split) for split in dict.fromkeys(splits) if split.axis.extent % 2 == 0]
+        if kernel.updates_in_place:  # Neither core may read what the other overwrites.
+            return options
         if min((option.ns for option in options), default=math.inf) == math.inf or options[0].ns < SMALL_KERNEL_NS:
             uneven = [split for split in dict.fromkeys(splits) if split.axis.extent % 2]
             options += [self._option(kernel, split) for split in (*uneven, None)]

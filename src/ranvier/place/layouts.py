@@ -31,6 +31,7 @@ CLOSE = 0.5
 VALUES_MAX = 36
 OPERANDS_MAX = 5
 AXES_TRIED = 3
+FRONTS_TRIED = 2
 WIDELY_USED = 6
 """A tensor with more users, such as a mask, is settled first and for good."""
 
@@ -105,6 +106,8 @@ class Layouts:
         """
         fronts = dict.fromkeys([(), *(front for use in uses for front in self._wishes(*use))])
         only_best = any(kernel.kind in (Kind.CONVOLUTION, Kind.POOL) or _is_intricate(kernel) for kernel, _, _ in uses)
+        if any(_is_intricate(kernel) for kernel, _, _ in uses):
+            fronts = dict.fromkeys([(), *list(fronts)[-FRONTS_TRIED:]])
         tensor = uses[0][0].operands[uses[0][2]]
         offers: dict[float, Layout] = {}
         for front in reversed(fronts):

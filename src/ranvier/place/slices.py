@@ -135,7 +135,8 @@ class Slicer:
         cuts = {1: _Cut(None, (True,) * len(kernel.operands), 0)}
         terms = kernel.stores[-1].index.terms
         axis = max(terms, key=terms.__getitem__, default=None)
-        if axis is None or axis in kernel.window_axes or axis in kernel.along or kernel.kind in _WHOLE_ONLY:
+        whole_only = kernel.kind in _WHOLE_ONLY or kernel.updates_in_place
+        if whole_only or axis is None or axis in kernel.window_axes or axis in kernel.along:
             return cuts
         repeated = 0
         for operand, references in zip(kernel.operands, kernel.references, strict=True):
