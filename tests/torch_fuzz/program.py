@@ -56,10 +56,13 @@ class Program:
                 yield replace(self, **{field: items[:index] + items[index + 1 :]})
 
 
-def _while_loop(holds, step, carried):
+def _while_loop(holds, step, initial):
+    carried = initial
     while holds(*carried):
         carried = step(*carried)
-    return [x.clone() for x in carried]
+    # The real op requires each step to keep the strides.
+    like = [x if x.permute(x.dim_order()).is_contiguous() else x.contiguous() for x in initial]
+    return [torch.empty_like(x).copy_(y) for x, y in zip(like, carried, strict=True)]
 
 
 def _scan(combine, total, rows):

@@ -26,6 +26,7 @@ class _Body:
     began: int
     structure: pytree.TreeSpec
     results: list[fx.Node]
+    layouts: list[Geometry]
     written: dict[View, fx.Node]
     """The new value of each cell from outside that it writes."""
     assertions: list[fx.Node]
@@ -74,6 +75,14 @@ def _geometry(node: fx.Node) -> Geometry:
         return Geometry.dense(tuple(map(int, example.shape)), example.dtype)
 
 
+def _layouts(tensors: Sequence[Tensor], nodes: Sequence[fx.Node]) -> list[Geometry]:
+    """Eager PyTorch keeps the strides through a branch or loop, and they decide whether a later reshape copies."""
+    with torch._C.DisableTorchFunction():
+        plain = list(map(_geometry, nodes))
+        own = [Geometry.of(tensor)._replace(offset=0) for tensor in tensors]
+    return [x if x.covers(dense.end) else dense for x, dense in zip(own, plain, strict=True)]
+
+
 def _record(recorder: Recorder, function: Callable[[], Any], carried: Mapping[View, fx.Node]) -> _Body:
     """`carried` has the values that cells from outside are to hold at the start."""
     tape, cells = recorder.tape, recorder.cells
@@ -93,16 +102,20 @@ def _record(recorder: Recorder, function: Callable[[], Any], carried: Mapping[Vi
 
             views = [View(cell, before[cell].whole) for cell in before if is_written(cell)]
             with torch._C.DisableTorchFunction():
-                return _Body(began, structure, nodes, {view: cells.read(view) for view in views}, tape.assertions)
+                written = {view: cells.read(view) for view in views}
+                return _Body(began, structure, nodes, _layouts(results, nodes), written, tape.assertions)
     finally:
         tape.assertions = outer
 
 
-def _finish(recorder: Recorder, op: Any, args: Sequence[Any], like: Sequence[fx.Node], written: Sequence[View]) -> Any:
+def _finish(
+    recorder: Recorder, op: Any, args: Sequence[Any], layouts: Sequence[Geometry], written: Sequence[View]
+) -> Any:
     """Records the op, whose last results are the new values of `written`. Gives the others, as tensors."""
     tape = recorder.tape
     tape.locate()
-    examples = [tape.example(_geometry(node)) for node in like]
+    like = [*layouts, *(view.geometry or _geometry(view.cell.value) for view in written)]
+    examples = [tape.example(Geometry.dense(geometry.shape, geometry.dtype)) for geometry in like]
     node = tape.call(op, args, {}, examples)
     if any(operand.meta.get("has_assertions") for operand in node.all_input_nodes):
         node.meta["asserts"] = True
@@ -111,7 +124,7 @@ def _finish(recorder: Recorder, op: Any, args: Sequence[Any], like: Sequence[fx.
     own = len(results) - len(written)
     for view, value in zip(written, results[own:], strict=True):
         recorder.write(view, value)
-    return [recorder.tensors(recorder.cells.new(value, _geometry(value))) for value in results[:own]]
+    return [recorder.tensors(recorder.cells.new(*pair)) for pair in zip(results, layouts, strict=False)]
 
 
 def _graph(recorder: Recorder, body: _Body, parameters: Sequence[fx.Node], outputs: Sequence[fx.Node]) -> fx.Node:
@@ -138,7 +151,7 @@ def _cond(recorder: Recorder, predicate: Any, then: Function, otherwise: Functio
         _require_alike("the two branches of torch.cond give different results", *outputs)
         free = list(dict.fromkeys(node for x, nodes in zip(sides, outputs, strict=True) for node in x.free(nodes)))
         graphs = [_graph(recorder, x, free, nodes) for x, nodes in zip(sides, outputs, strict=True)]
-        results = _finish(recorder, torch.ops.higher_order.cond, [test, *graphs, free], outputs[0], written)
+        results = _finish(recorder, torch.ops.higher_order.cond, [test, *graphs, free], sides[0].layouts, written)
     return pytree.tree_unflatten(results, sides[0].structure)
 
 
@@ -147,6 +160,7 @@ def _while_loop(
 ) -> Any:
     tape, cells = recorder.tape, recorder.cells
     first = [_node(recorder, value) for value in initial]
+    layouts = _layouts(initial, first)
     written: list[View] = []
     while True:  # What the body writes must be carried too, which is known only once it has been recorded.
         with torch._C.DisableTorchFunction():
@@ -158,7 +172,7 @@ def _while_loop(
         ) -> _Body:
             def call() -> Any:
                 with torch._C.DisableTorchFunction():
-                    tensors = [recorder.tensors(cells.new(node, _geometry(node))) for node in carried[: len(first)]]
+                    tensors = [recorder.tensors(cells.new(*pair)) for pair in zip(carried, layouts, strict=False)]
                 return function(*tensors, *additional)
 
             return _record(recorder, call, dict(zip(written, carried[len(first) :], strict=True)))
@@ -177,7 +191,7 @@ def _while_loop(
         graphs = [
             _graph(recorder, x, [*carried, *fixed], nodes) for x, nodes in ((test, test.results), (body, outputs))
         ]
-        results = _finish(recorder, torch.ops.higher_order.while_loop, [*graphs, starts, fixed], outputs, written)
+        results = _finish(recorder, torch.ops.higher_order.while_loop, [*graphs, starts, fixed], layouts, written)
     return tuple(results)
 
 
