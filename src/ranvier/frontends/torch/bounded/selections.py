@@ -40,7 +40,7 @@ def _runs(use: Use, rows: Tensor, size: Size) -> tuple[Padded, Tensor, Padded]:
 
 
 def _distinct(use: Use, x: Padded, dim: int | None, *, sorts: bool) -> tuple[Padded, Tensor, Padded]:
-    source, axis = (flattened(x), 0) if dim is None else (x, dim % x.rank)
+    source, axis = (flattened(x), 0) if dim is None or not x.rank else (x, dim % x.rank)
     size, rows = source.sizes[axis], source.values.movedim(axis, 0)
     order = torch.arange(size.bound)
     for column in reversed(rows.reshape(size.bound, -1).unbind(1) if sorts else ()):
@@ -59,14 +59,14 @@ def unique(use: Use, x: Padded, *_: Any) -> Any:
 
 @handles(aten.unique_dim.default)
 def unique_slices(use: Use, x: Padded, dim: int, *_: Any) -> Any:
-    if x.varies(set(range(x.rank)) - {dim % x.rank}):
+    if x.varies(set(range(x.rank)) - set(x.axes(dim))):
         return NotImplemented
     return _distinct(use, x, dim, sorts=True)
 
 
 @handles(aten.unique_consecutive.default)
 def unique_consecutive(use: Use, x: Padded, _: bool, __: bool, dim: int | None) -> Any:
-    if dim is not None and x.varies(set(range(x.rank)) - {dim % x.rank}):
+    if dim is not None and x.varies(set(range(x.rank)) - set(x.axes(dim))):
         return NotImplemented
     return _distinct(use, x, dim, sorts=False)
 

@@ -36,6 +36,10 @@ _CPU = torch.device("cpu")
 _BY_VALUES = (torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output)
 
 
+def _is_empty(view: View) -> bool:
+    return view.geometry is not None and view.geometry.size == 0
+
+
 class Recorder(TorchDispatchMode):
     """With `knows_all`, the example's values stand in for all others, so the graph holds for that example alone."""
 
@@ -281,9 +285,12 @@ class Recorder(TorchDispatchMode):
         return value
 
     def _are_known(self, views: Sequence[View]) -> bool:
-        return all(self.cells.read(view).meta["known"] for view in views)
+        return all(_is_empty(view) or self.cells.read(view).meta["known"] for view in views)
 
     def _known_value(self, view: View) -> Any:
+        if view.geometry and _is_empty(view):
+            with for_real():
+                return torch.empty(view.geometry.shape, dtype=view.geometry.dtype, device=_CPU)
         node = self.read(view)
         self.tape.locate()
         for source in cone([node], self._values.__contains__):
