@@ -111,6 +111,14 @@ def _pad_sequences(
         return torch.stack(padded, 0 if batch_first else 1)
 
 
+@special(aten.unique_consecutive.default)
+def _runs(recorder: "Recorder", x: Tensor, inverse: bool = False, counts: bool = False, axis: int | None = None) -> Any:
+    """PyTorch infers a wrong shape for an axis that is counted from the end."""
+    if axis is None or axis >= 0 or not -axis <= x.ndim:
+        return NotImplemented
+    return recorder.run(aten.unique_consecutive.default, [x, inverse, counts, axis + x.ndim], {})
+
+
 @special(aten.nonzero.default)
 def _nonzero(recorder: "Recorder", x: Tensor) -> Any:
     return recorder.varying.nonzero(x)
