@@ -13,8 +13,8 @@ FEWEST_PASSING = 600
 
 GAPS = {
     "a shape or a Python value depends on the data": """
-        allclose argwhere combinations cov equal item linalg.lstsq linalg.lstsq.grad_oriented masked_select
-        narrow nn.functional.ctc_loss nonzero repeat_interleave tensor_split unique unique_consecutive
+        allclose cov equal item linalg.lstsq linalg.lstsq.grad_oriented nn.functional.ctc_loss repeat_interleave
+        tensor_split
     """,
     "float64, which has to be allowed": """
         float_power log_softmax.with_dtype nn.functional.softmin.with_dtype softmax.with_dtype
