@@ -133,13 +133,15 @@ def losses(x, mask):
     return functional.cross_entropy(x[mask], labels[mask]), functional.mse_loss(x[mask], x.flip(1)[mask])
 
 
-@pytest.mark.parametrize("function", [selections, reductions, movement, writes, checked, distinct])
+@pytest.mark.parametrize("function", [selections, reductions, writes, checked])
 def test_a_selection_matches_eager(function):
     compare(function)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("function", [statistics, orders, distinct_rows, from_a_number, grouped, losses])
+@pytest.mark.parametrize(
+    "function", [movement, distinct, statistics, orders, distinct_rows, from_a_number, grouped, losses]
+)
 def test_more_selections_match_eager(function):
     compare(function)
 
@@ -178,7 +180,9 @@ def joining_what_is_there(x, mask):
     return torch.cat([x[1:2], *(x[chosen] for chosen in (mask, x[:, 1] == 0) if chosen.sum().item() > 0)])
 
 
-@pytest.mark.parametrize("function", [skipping_a_write, returning_early, joining_what_is_there])
+@pytest.mark.parametrize(
+    "function", [pytest.param(skipping_a_write, marks=pytest.mark.slow), returning_early, joining_what_is_there]
+)
 def test_a_test_for_an_empty_selection_that_only_skips_work_compiles(function):
     compare(function)
 
@@ -259,6 +263,7 @@ class Experts(nn.Module):
         return total
 
 
+@pytest.mark.slow
 def test_routed_experts():
     compare(Experts().eval(), [(torch.randn(5, 3),), (torch.ones(5, 3),)])
 

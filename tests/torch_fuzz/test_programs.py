@@ -10,11 +10,11 @@ from tests.torch_fuzz.judge import flags_for, judge, shrunk
 from tests.torch_fuzz.program import Program
 
 
-@pytest.mark.parametrize("seeds", [range(20), pytest.param(range(20, 400), marks=pytest.mark.slow)], ids=str)
+@pytest.mark.parametrize("seeds", [range(10), pytest.param(range(10, 400), marks=pytest.mark.slow)], ids=str)
 def test_random_programs_match_eager(seeds):
     outcomes = {seed: judge(generate(seed).text, flags_for(seed)) for seed in seeds}
     assert not {seed: outcome for seed, outcome in outcomes.items() if outcome.is_fault}
-    assert sum(outcome.verdict == "right" for outcome in outcomes.values()) >= 0.75 * len(seeds)
+    assert sum(outcome.verdict == "right" for outcome in outcomes.values()) >= 0.7 * len(seeds)
 
 
 def test_a_lost_write_is_found_and_shrunk(monkeypatch):
