@@ -14,6 +14,10 @@ settings.load_profile("seeded")
 ROOT = Path(__file__).resolve().parent.parent
 
 
+def pytest_addoption(parser):
+    parser.addoption("--update-golden", action="store_true", help="rewrite the texts in tests/backend/golden")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _environment(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
