@@ -30,6 +30,9 @@ WITHOUT_A_REFERENCE = {
 GRADIENTS_WITHOUT_A_REFERENCE = {
     "on samples near 10,000, eager's own gradient is 1e-3 from float64's": "logcumsumexp",
 }
+TIED_WITHOUT_A_REFERENCE = {
+    "outside float32 the long samples have ties, among which PyTorch promises no index": "argsort mode sort",
+}
 ARBITRARY_VALUES = {
     "uninitialised": "empty empty_like empty_permuted empty_strided new_empty new_empty_strided resize_",
     "random in some samples": """
@@ -143,7 +146,8 @@ def check(entry, dtype=torch.float32, samples=SAMPLES, gradients=False):
 
 
 def outcome(entry, dtype, samples, gradients):
-    if name_of(entry) in names(WITHOUT_A_REFERENCE | (GRADIENTS_WITHOUT_A_REFERENCE if gradients else {})):
+    lacking = WITHOUT_A_REFERENCE | (GRADIENTS_WITHOUT_A_REFERENCE if gradients else {})
+    if name_of(entry) in names(lacking | ({} if dtype is torch.float32 else TIED_WITHOUT_A_REFERENCE)):
         return "no reference", ""
     try:
         check(entry, dtype, samples, gradients)
