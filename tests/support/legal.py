@@ -34,6 +34,8 @@ def _assert_legal(node):
 def _encoded(x, port):
     if port.encoding is Encoding.PAIR:
         return np.ascontiguousarray(x).reshape(*x.shape, 1).view(np.uint32)
+    if port.dtype is DType.F8E4M3FN:
+        return x.view(np.uint8)
     narrowed = x.astype(STORAGE[port.dtype].numpy)
     assert port.dtype.is_float or np.array_equal(narrowed, x)
     return narrowed
@@ -42,6 +44,9 @@ def _encoded(x, port):
 def _decoded(x, port):
     if port.encoding is Encoding.PAIR:
         return np.ascontiguousarray(x).view(port.dtype.numpy).reshape(port.shape)
+    if port.dtype is DType.F8E4M3FN:
+        assert x.dtype == np.uint8
+        return x.view(port.dtype.numpy)
     assert x.dtype == STORAGE[port.dtype].numpy
     assert port.dtype is not DType.PRED or x.max(initial=0) <= 1
     return x.astype(port.dtype.numpy)

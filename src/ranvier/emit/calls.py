@@ -153,8 +153,8 @@ def _call(instruction: ir.Instruction, engine: dict[str, str]) -> Call:
         case ir.Memset(dst=dst, value=value):
             return "memset", {"value": _number(float(value) if dst.dtype.is_float else int(value))} | engine
         case ir.AffineSelect(src=src, fill=fill):
-            chosen = {"on_true_tile": _access(src), "on_false_value": _number(fill), "cmp_op": "nl.greater_equal"}
-            return "affine_select", _count(instruction) | chosen
+            choice = {"on_true_tile": _access(src), "on_false_value": _number(fill), "cmp_op": "nl.greater_equal"}
+            return "affine_select", _count(instruction) | choice
         case ir.Iota():
             return "iota", _count(instruction)
         case ir.TensorTensor(fn=fn, left=left, right=right):

@@ -272,6 +272,7 @@ class _Fusion:
         """A loop owns the values that it changes, so it starts from copies of them."""
         blocks: tuple[Block, ...]
         like: Sequence[Node]
+        changed: set[int]
         if isinstance(op, ops.Custom):
             blocks, like, changed = (), build.custom(op.kernel, node.args), set()
         elif isinstance(op, ops.If):
