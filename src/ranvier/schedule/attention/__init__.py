@@ -124,9 +124,12 @@ def _number(box: Box, within: Box, tile: Sizes) -> Affine:
 def _make_finite(builder: Builder, weights: Panel) -> None:
     """Clears the top bit of each exponent, which no value below 2 has. A NaN lives on in its own query's total."""
     size = weights.buffer.size * weights.dtype.bytes
-    dtype, mask = (
-        (DType.U16, 0xBFFF) if size % 4 else (DType.U32, 0xBFFFBFFF if weights.dtype.bytes == 2 else 0xBFFFFFFF)
-    )
+    # The last tile of queries may be short, so no word may hold weights of two tiles.
+    pitches = [weights.strides.get(axis, 0) * weights.dtype.bytes for axis in weights.lanes]
+    if any(length % 4 for length in (size, *pitches)):
+        dtype, mask = DType.U16, 0xBFFF
+    else:
+        dtype, mask = DType.U32, 0xBFFFBFFF if weights.dtype.bytes == 2 else 0xBFFFFFFF
     bits = Access(
         weights.buffer, dtype, Affine(), ((1, size // dtype.bytes),), Frame(weights.box, weights.lanes, ()).partitions
     )
