@@ -150,6 +150,10 @@ def _call(instruction: ir.Instruction, engine: dict[str, str]) -> Call:
             return "tensor_copy_predicated", {"src": _access(chosen), "predicate": _access(predicate)}
         case ir.Pick(src=src, indices=indices):
             return "nc_n_gather", {"data": _access(src), "indices": _access(indices)}
+        case ir.LargestEight(src=src):
+            return "max8", {"src": _access(src)}
+        case ir.StrikeOut(src=src, found=found):
+            return "nc_match_replace8", {"data": _access(src), "vals": _access(found), "imm": "0.0"}
         case ir.Memset(dst=dst, value=value):
             return "memset", {"value": _number(float(value) if dst.dtype.is_float else int(value))} | engine
         case ir.AffineSelect(src=src, fill=fill):

@@ -335,6 +335,17 @@ def scatter(table: Node, index: Node, rows: Node, pitch: int) -> Node:
     return Node(ops.Scatter(pitch), (table, index, rows), table.shape, table.dtype) if rows.size else table
 
 
+def pick(table: Node, index: Node) -> Node:
+    fits = table.rank == index.rank == 2 and table.shape[0] == index.shape[0] and index.dtype is DType.S32
+    require(fits, "cannot pick", table, index)
+    return Node(ops.Pick(), (table, index), index.shape, table.dtype)
+
+
+def largest(keys: Node, k: int) -> Node:
+    require(keys.rank == 2 and keys.dtype is DType.S32 and k % 8 == 0 and k <= keys.shape[1], "cannot rank", keys)
+    return Node(ops.Largest(), (keys,), (keys.shape[0], k), DType.S32)
+
+
 def collective(exchange: ops.Exchange, x: Node, groups: Sequence[Sequence[int]], fn: Fn = Fn.ADD) -> Node:
     ranks, shape = len(groups[0]), list(x.shape)
     require(fn in (Fn.ADD, Fn.MAXIMUM, Fn.MINIMUM), f"ranks cannot be reduced by {fn}", x)

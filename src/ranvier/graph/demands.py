@@ -15,7 +15,7 @@ _CORRECTLY_ROUNDED = frozenset(
     {Fn.ADD, Fn.SUBTRACT, Fn.MULTIPLY, Fn.DIVIDE, Fn.NEGATE, Fn.ABS, Fn.MAXIMUM, Fn.MINIMUM, Fn.SELECT, Fn.SIGN}
 )
 _EXACT_IN_EAGER = frozenset({Fn.DIVIDE, Fn.SQRT, Fn.POWER})
-_CARRIERS = (ops.View, ops.Convert, ops.Pad, ops.Concatenate, ops.Gather, ops.Scatter)
+_CARRIERS = (ops.View, ops.Convert, ops.Pad, ops.Concatenate, ops.Gather, ops.Scatter, ops.Pick)
 
 
 def _is_sum(node: Node) -> bool:

@@ -161,6 +161,12 @@ def nested_graphs(op: ops.Op) -> tuple[Graph, ...]:
     return (op.body,) if isinstance(op, ops.Repeat) else ()
 
 
+def beneath_reshapes(node: Node) -> Node:
+    while isinstance(node.op, ops.Reshape):
+        node = node.args[0]
+    return node
+
+
 def beneath_views(node: Node) -> Node:
     while isinstance(node.op, ops.View):
         node = node.args[0]

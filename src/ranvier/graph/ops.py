@@ -348,6 +348,19 @@ class Scatter(Op):
     pitch: int
 
 
+@dataclass(frozen=True, slots=True)
+class Pick(Op):
+    """(table[rows, n], int32 index[rows, k]) gives `table[row, index[row, j]]`. A row must fit one partition."""
+
+
+@dataclass(frozen=True, slots=True)
+class Largest(Op):
+    """Of int32 keys[rows, n], the largest k of each row, in falling order. k is a multiple of 8.
+
+    The keys of a row all differ, and each has the bits of a positive, normal float32, which is how they are compared.
+    """
+
+
 class Exchange(StrEnum):
     """How ranks share a tensor. Parts are equal slices of the first axis, in the order of a group's ranks."""
 

@@ -7,7 +7,7 @@ from functools import cache
 from ranvier.base.dtypes import DType
 from ranvier.graph import build, ops
 from ranvier.graph.interpret import evaluate
-from ranvier.graph.ir import Graph, Node, map_nested, rebuilt, replaced
+from ranvier.graph.ir import Graph, Node, beneath_reshapes, beneath_views, map_nested, rebuilt, replaced
 
 _SMALL_BYTES = 1 << 18
 """Loading this much costs less than a kernel that computes it."""
@@ -39,7 +39,7 @@ def fold_weights(graph: Graph) -> Graph:
     @cache
     def fold(inner: Graph) -> Graph:
         static = _static_values(inner)
-        folded = {node for node, value in static.items() if value.folds}
+        folded = {node for node, value in static.items() if value.folds} | _rearranged_tables(inner, static)
 
         def choose(node: Node, new: Mapping[Node, Node]) -> Node:
             return _leaf(node, static[node]) if node in folded else rebuilt(node, map_nested(node.op, fold), new)
@@ -48,6 +48,17 @@ def fold_weights(graph: Graph) -> Graph:
         return Graph(inner.parameters, tuple(outputs))
 
     return fold(graph)
+
+
+def _rearranged_tables(graph: Graph, static: Mapping[Node, _Static]) -> set[Node]:
+    """A gather addresses its table as it is stored, so there the back end cannot pack through a view."""
+    tables = (node.args[0] for node in graph.nodes if isinstance(node.op, ops.Gather))
+    views = (table for table in tables if table in static and isinstance(table.op, ops.View))
+    return {
+        view
+        for view in views
+        if view.size * view.dtype.bytes <= static[view].footprint and beneath_reshapes(view) is not beneath_views(view)
+    }
 
 
 def _leaf(node: Node, static: _Static) -> Node:

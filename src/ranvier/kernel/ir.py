@@ -28,6 +28,7 @@ class Kind(StrEnum):
     ATTENTION = auto()
     GATHER = auto()
     SCATTER = auto()
+    SELECTION = auto()
     COLLECTIVE = auto()
 
 
@@ -105,7 +106,23 @@ class Attend:
     zero_masked_rows: bool
 
 
-Reduction = Fold | Contract | Attend
+@dataclass(frozen=True, slots=True)
+class Largest:
+    """The largest of its argument over `over`, in falling order along the kernel's `along`."""
+
+    over: Axes
+    kept: Axes
+
+
+@dataclass(frozen=True, slots=True)
+class Pick:
+    """The first argument, at the place along `over` that the second gives."""
+
+    over: Axes
+    kept: Axes
+
+
+Reduction = Fold | Contract | Attend | Largest | Pick
 Op = Load | Index | Literal | Apply | Reinterpret | Halo | Reduction | Collective
 """A collective is a kernel by itself, from the whole of its first operand to the whole of its second."""
 
@@ -151,7 +168,7 @@ class Kernel:
     """Each value's arguments are the numbers of earlier values."""
     stores: tuple[Store, ...]
     along: Axes = ()
-    """The axes that run along a row, in a kernel of rows. A store covers all of them or none."""
+    """The axes that run along a row, in a kernel of rows or a selection. A store covers all of them or none."""
     precise: bool = False
     """Whether the model asked for its products in full float32."""
     replicated: bool = False

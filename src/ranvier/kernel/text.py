@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from ranvier.base.affine import Affine
 from ranvier.graph.ops import Collective
-from ranvier.kernel.ir import Apply, Attend, Axes, Contract, Fold, Halo, Index, Kernel, Literal, Load, Op
+from ranvier.kernel.ir import Apply, Attend, Axes, Contract, Fold, Halo, Index, Kernel, Largest, Literal, Load, Op, Pick
 from ranvier.kernel.steps import Block, Run, Tensor
 
 INDENT = "  "
@@ -73,7 +73,7 @@ def _op(op: Op, names: Sequence[str]) -> str:
             return f"halo({', '.join(positions)}, else {op.fill})"
         case Fold():
             return f"fold({op.fn} over {_axes(op.over)})"
-        case Contract() | Attend():
+        case Contract() | Attend() | Largest() | Pick():
             return f"{type(op).__name__.lower()}(over {_axes(op.over)})"
         case Collective():
             return f"{op.exchange}({op.fn}, {op.groups})"

@@ -21,8 +21,10 @@ from ranvier.kernel.ir import (
     Index,
     Kernel,
     Kind,
+    Largest,
     Literal,
     Load,
+    Pick,
     Reinterpret,
     Store,
 )
@@ -39,9 +41,12 @@ _ARGUMENTS = {
     Fold: (1,),
     Contract: (2,),
     Attend: (2,),
+    Largest: (1,),
+    Pick: (2,),
     Collective: (1,),
 }
 _CENTRES: dict[Kind, list[list[type]]] = {
+    Kind.SELECTION: [[Largest], [Pick]],
     Kind.POOL: [[Fold]],
     Kind.MATMUL: [[Contract]],
     Kind.CONVOLUTION: [[Contract]],

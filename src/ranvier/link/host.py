@@ -17,7 +17,7 @@ from ranvier.link.functions import Functions, bulk
 from ranvier.link.hbm import check_addressable, check_fits
 from ranvier.link.homes import Homes
 from ranvier.link.launch import Use, wire
-from ranvier.link.prefetch import fetch_ahead
+from ranvier.link.prefetch import fetch_ahead, keep_weights
 from ranvier.machine.code import Function, KernelCode, LaunchCode, Packing
 from ranvier.machine.cost import busiest_ns
 from ranvier.machine.ir import Memory
@@ -129,7 +129,8 @@ class _Linker:
                 remaining = iter(units)
                 counts = cut([self.items[unit[-1].function] for unit in units], self.options.max_instructions)
                 launches = [[use for unit in itertools.islice(remaining, count) for use in unit] for count in counts]
-                groups += [fetch_ahead(uses, self.target) for uses in self.homes.carry(launches)]
+                for uses in self.homes.carry(launches):
+                    groups.append(fetch_ahead(keep_weights(uses, self.target), self.target))
             else:
                 for control in steps:
                     assert isinstance(control, Control)

@@ -1,34 +1,85 @@
 """Moves each kernel's loads of weights ahead of the kernels before it, so that the stream of weights never stops."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from functools import lru_cache
+from typing import NamedTuple
 
+from ranvier.base.dtypes import DType
 from ranvier.kernel.steps import Tensor
 from ranvier.link.launch import Use
 from ranvier.machine.code import Function
 from ranvier.machine.cost import busiest_ns
 from ranvier.machine.footprint import room
-from ranvier.machine.ir import Dma, Engine, Memory, Piece, Swap, instructions
+from ranvier.machine.ir import Buffer, Dma, Engine, Memory, Piece, Swap, instructions, rebound
 from ranvier.target import Target
 
 FULL = 0.85
 """The share of SBUF up to which weights are fetched ahead. The rest lets the kernels' own tiles rotate."""
+KEPT = 0.75
+"""The same, for keeping them until they are next used."""
+SOON = 256
+
+
+class _Life(NamedTuple):
+    first: int
+    last: int
+    size: int
+
+
+def _occupancy(uses: Sequence[Use]) -> tuple[list[int], dict[Tensor, _Life]]:
+    """The bytes of each partition that are taken during each use, and the tensors in SBUF."""
+    lives: dict[Tensor, _Life] = {}
+    for place, use in enumerate(uses):
+        for tensor, operand in zip(use.tensors, use.function.operands, strict=True):
+            if operand.memory is Memory.SBUF:
+                lives[tensor] = _Life(lives[tensor].first if tensor in lives else place, place, room(operand)[0])
+    taken = [use.function.footprint.sbuf_bytes for use in uses]
+    for first, last, size in lives.values():
+        for place in range(first, last + 1):
+            taken[place] += size
+    return taken, lives
+
+
+def keep_weights(uses: Sequence[Use], target: Target) -> list[Use]:
+    """Weights that are soon wanted again, by the next slice or the next step, stay in SBUF if there is room."""
+    taken, lives = _occupancy(uses)
+    latest: dict[Hashable, list[Tensor]] = {}
+    kept: dict[Tensor, Tensor] = {}
+    """For each tile that need not be loaded, the earlier one that serves."""
+    for place, use in enumerate(uses):
+        if not (use.is_fetch and _queues(use.function)):
+            continue
+        tiles = use.written
+        key = _loading(use.function), *(tensor for tensor in use.tensors if tensor not in tiles)
+        if earlier := latest.get(key):
+            size, between = sum(lives[tile].size for tile in tiles), range(lives[earlier[0]].last + 1, place)
+            if len(between) < SOON and all(taken[at] + size <= KEPT * target.sbuf_bytes for at in between):
+                for at in between:
+                    taken[at] += size
+                kept |= {tile: kept.get(old, old) for tile, old in zip(tiles, earlier, strict=True)}
+        latest[key] = tiles
+    needed = (use for use in uses if not (use.is_fetch and use.written[0] in kept))
+    return [use._replace(tensors=tuple(kept.get(tensor, tensor) for tensor in use.tensors)) for use in needed]
+
+
+@lru_cache(maxsize=1024)
+def _loading(function: Function) -> Hashable:
+    """Equal for two kernels' loaders that make the same transfers."""
+    stand_ins = {
+        operand: _stand_in(number, operand.memory, operand.dtype, operand.size)
+        for number, operand in enumerate(function.operands)
+    }
+    return rebound(function.body, stand_ins)
+
+
+@lru_cache(maxsize=4096)
+def _stand_in(number: int, memory: Memory, dtype: DType, size: int) -> Buffer:
+    return Buffer(str(number), memory, dtype, 0, size)
 
 
 def fetch_ahead(uses: Sequence[Use], target: Target) -> list[Use]:
     """A queue is served in order, so no fetch passes another, or a kernel that has loads of its own."""
-    first: dict[Tensor, int] = {}
-    last: dict[Tensor, tuple[int, int]] = {}
-    for place, use in enumerate(uses):
-        for tensor, operand in zip(use.tensors, use.function.operands, strict=True):
-            if operand.memory is Memory.SBUF:
-                first.setdefault(tensor, place)
-                last[tensor] = place, room(operand)[0]
-    taken = [use.function.footprint.sbuf_bytes for use in uses]
-    for tensor, (end, size) in last.items():
-        for place in range(first[tensor], end + 1):
-            taken[place] += size
-
+    taken, lives = _occupancy(uses)
     stream = Engine.SYNC if target.hardware_dge else Engine.GPSIMD
     spare_ns: dict[int, float] = {}
     positions, earliest = [], 0
@@ -37,7 +88,7 @@ def fetch_ahead(uses: Sequence[Use], target: Target) -> list[Use]:
         if use.is_fetch and not _queues(use.function):
             position = _place_exchange(uses, place, earliest, spare_ns, target)
         elif use.is_fetch:
-            size = sum(last[tensor][1] for tensor in use.written)
+            size = sum(lives[tensor].size for tensor in use.written)
             while position > earliest and taken[position - 1] + size <= FULL * target.sbuf_bytes:
                 position -= 1
                 taken[position] += size

@@ -14,6 +14,8 @@ _OPS = {
     ir.Transpose: "nc_transpose",
     ir.CopyWhere: "tensor_copy_predicated",
     ir.Pick: "nc_n_gather",
+    ir.LargestEight: "max8",
+    ir.StrikeOut: "nc_match_replace8",
     ir.Memset: "memset",
     ir.Iota: "iota",
     ir.AffineSelect: "affine_select",
@@ -114,6 +116,8 @@ def _stream(instruction: ir.Instruction) -> cycles.Stream:
     operators: tuple[str, ...] = ()
     match instruction:
         case ir.Copy(src=src) | ir.Transpose(src=src) | ir.Reciprocal(src=src):
+            inputs = [src]
+        case ir.LargestEight(src=src) | ir.StrikeOut(src=src):
             inputs = [src]
         case ir.CopyWhere(src=src, predicate=predicate):
             inputs = [src, predicate]

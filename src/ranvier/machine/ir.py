@@ -168,6 +168,21 @@ class Pick(Instruction):
 
 
 @dataclass(frozen=True, slots=True)
+class LargestEight(Instruction):
+    """Within each partition, in falling order."""
+
+    src: Access
+
+
+@dataclass(frozen=True, slots=True)
+class StrikeOut(Instruction):
+    """`src`, with zero in the place of the eight values `found`."""
+
+    src: Access
+    found: Access
+
+
+@dataclass(frozen=True, slots=True)
 class Memset(Instruction):
     value: float
 

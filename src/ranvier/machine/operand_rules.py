@@ -11,6 +11,7 @@ from ranvier.target import Target
 
 Faults = Iterator[tuple[str, str]]
 
+_SEARCHED_MAX = 16_384
 _ON_CHIP = (Memory.SBUF, Memory.PSUM)
 _REACH = {
     Engine.TENSOR: ((Memory.PSUM,), (Memory.SBUF,)),
@@ -56,6 +57,8 @@ def operand_faults(instruction: ir.Instruction, target: Target) -> Faults:
         yield from _matmul(instruction, target)
     elif isinstance(instruction, ir.Transpose):
         yield from _transpose(instruction, target)
+    elif isinstance(instruction, ir.LargestEight | ir.StrikeOut):
+        yield from _search(instruction)
     elif instruction.engine is not Engine.DMA:
         yield from _along_partitions(instruction, target)
 
@@ -104,6 +107,14 @@ def _transpose(transpose: ir.Transpose, target: Target) -> Faults:
         yield "type", f"{transpose.engine} cannot transpose {src.dtype} to {dst.dtype}"
     if on_tensor:
         yield from _in_one_bank(dst)
+
+
+def _search(search: ir.LargestEight | ir.StrikeOut) -> Faults:
+    src, eight = search.src, search.found if isinstance(search, ir.StrikeOut) else search.dst
+    if _shape(eight) != (src.partitions, 8) or not 8 <= src.count <= _SEARCHED_MAX or len(src.dims) > 2:
+        yield "shape", f"{src.dims} in {src.partitions} partitions cannot be searched for {_shape(eight)}"
+    if isinstance(search, ir.StrikeOut) and _shape(search.dst) != _shape(src):
+        yield "shape", f"{src.buffer.name} gives {_shape(src)} for a result of {_shape(search.dst)}"
 
 
 def _along_partitions(instruction: ir.Instruction, target: Target) -> Faults:

@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from ranvier.base.affine import ceil_div
 from ranvier.kernel.canonical import merge_axes
+from ranvier.kernel.fuse import INTERLEAVED_BYTES
 from ranvier.kernel.ir import Axes, Axis, Kernel, Kind, Operand, Reduction, Reference, Store
 from ranvier.kernel.steps import Run, Tensor
 from ranvier.place.digits import Digit, Front, cut_at_rows, digits_of, reorder, row_length
@@ -23,8 +24,6 @@ from ranvier.schedule.cost import round_trip_ns
 from ranvier.schedule.plan import Budget
 from ranvier.target import PARTITIONS
 
-INTERLEAVED_BYTES = 64
-"""Parts that are joined more finely than this may be stored apart, and interleaved on chip by their reader."""
 ALTERNATIVES = 3
 CLOSE = 0.5
 """A layout is worth carrying along if it adds less than this share to the time of the kernels that use it."""

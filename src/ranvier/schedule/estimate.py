@@ -12,7 +12,7 @@ from ranvier.schedule.builder.halo import halo_sizes
 from ranvier.schedule.cost import VECTOR_SHARE, Cost, pass_ns
 from ranvier.schedule.packing import image_of
 from ranvier.schedule.plan import Budget
-from ranvier.schedule.routes import at_home, packed, route
+from ranvier.schedule.routes import at_home, packed, route, route_by_rows
 from ranvier.schedule.seats import seat_of
 from ranvier.schedule.tiles import Lanes, Sizes, tile_count
 
@@ -59,6 +59,8 @@ def fetch_cost(kernel: Kernel, number: int, sizes: Sizes, lanes: Lanes, budget: 
         return staging_cost(kernel, args[0], inside, lanes, budget).plus(copying)
     load = as_load(kernel, number)
     assert load is not None
+    if load.pitch:
+        return route_by_rows(load.index, kernel.axes_of[args[0]], sizes, lanes, dtype, budget).cost
     cost = _moving(kernel, load, sizes, lanes, budget, streamed)
     if dtype is kernel.operands[load.operand].dtype:
         return cost

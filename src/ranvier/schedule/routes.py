@@ -11,17 +11,20 @@ from typing import NamedTuple
 
 from ranvier.base.affine import Affine, Dim, ceil_div, coalesce
 from ranvier.base.dtypes import DType
+from ranvier.kernel.ir import Axes
 from ranvier.schedule.cost import IMPOSSIBLE, VECTOR_SHARE, Cost, pass_ns, product_ns, transfers_ns
 from ranvier.schedule.packing import Image
 from ranvier.schedule.plan import Budget
 from ranvier.schedule.seats import Seat
-from ranvier.schedule.tiles import Lanes, Sizes, by_stride, pick_lanes, same_lanes, tile_count, volume
-from ranvier.target import PATTERN_STRIDE_MAX, PSUM_BANK_BYTES, VECTOR_TRANSPOSE_MAX, Target
+from ranvier.schedule.tiles import Lanes, Sizes, by_stride, extents, fill, pick_lanes, same_lanes, tile_count, volume
+from ranvier.target import PARTITIONS, PATTERN_STRIDE_MAX, PSUM_BANK_BYTES, VECTOR_TRANSPOSE_MAX, Target, cycles
 
 DMA_DIMS = 4
 """No limit is documented for a DMA, and the vendor's own kernels use no more than this."""
 SMALL_GAP_BYTES = 32
 SHORT_RUN_BYTES = 512
+ROW_INSTRUCTIONS = 5
+"""To move rows by number, and to work out their addresses."""
 QUADRANT = 32
 """An engine's operand starts on a multiple of this many partitions, or of its own height."""
 REPEATING = 3
@@ -139,6 +142,35 @@ def _direct(index: Affine, sizes: Sizes, lanes: Lanes, dtype: DType, budget: Bud
     transfers = math.prod(counts[: -(DMA_DIMS - max(1, len(lanes)))])
     time = transfers_ns(volume(lanes), elements // run, run * dtype.bytes, transfers, budget, storing=storing)
     return Cost(time, sbuf_bytes=elements * dtype.bytes, instructions=transfers)
+
+
+def route_by_rows(index: Affine, rows: Axes, sizes: Sizes, lanes: Lanes, dtype: DType, budget: Budget) -> Route:
+    """From a table whose row is chosen anew along `rows`. `index` walks within a row."""
+    sizes = _block_sizes(index.terms | extents(rows), sizes, lanes)
+    best = Route(lanes, False, moving_rows(index, rows, sizes, lanes, dtype, budget))
+    innermost, *columns = by_stride(index.terms, index)
+    if innermost not in lanes:
+        return best
+    order = [axis for axis in (*by_stride(rows, index), *reversed(columns)) if axis not in lanes]
+    for other in fill(order, sizes, PARTITIONS, balanced=False), pick_lanes(order[::-1], sizes):
+        cost = moving_rows(index, rows, sizes, other, dtype, budget)
+        cost = cost.plus(turning(sizes, other, lanes, dtype, budget.target))
+        if cost.serial_ns < best.cost.serial_ns:
+            best = Route(other, True, cost)
+    return best
+
+
+def moving_rows(index: Affine, rows: Axes, sizes: Sizes, lanes: Lanes, dtype: DType, budget: Budget) -> Cost:
+    """One transfer takes at most one row to each partition."""
+    free = free_sizes(index, sizes, lanes)
+    dims = coalesce((index.terms[axis], free[axis]) for axis in reversed(by_stride(free, index)))
+    run = dims[-1][1] if dims and dims[-1][0] == 1 else 1
+    elements = tile_count({axis: sizes[axis] for axis in (*index.terms, *rows)}, lanes)
+    transfers = tile_count({axis: sizes[axis] for axis in rows}, lanes)
+    transfers *= math.prod(count for _, count in dims[: 1 - DMA_DIMS])
+    issuing = transfers * cycles.issue_ns("gpsimd", budget.target, indexed_rows=volume(lanes))
+    moving = transfers_ns(volume(lanes), elements // run, run * dtype.bytes, 1, budget)
+    return Cost(max(issuing, moving), sbuf_bytes=elements * dtype.bytes, instructions=ROW_INSTRUCTIONS * transfers)
 
 
 def is_fetched_ahead(image: Image, dtype: DType, budget: Budget) -> bool:

@@ -106,6 +106,9 @@ def _movements() -> Iterator[Check]:
         yield Check(f"memset on {engine}", "fill", (x, -np.inf, engine), np.where(np.arange(SHAPE[1]) < 8, -np.inf, x))
     row, column = np.indices(SHAPE)
     yield Check("iota", "iota", (whole,), 5 + 1000 * row + 10 * (column // 4) - column % 4)
+    yield Check("affine_select", "lower_triangle", (x,), np.where(column <= row, x, -np.inf))
+    keys = uniform(5, low=0.1, high=9)
+    yield Check("max8 and nc_match_replace8", "largest_sixteen", (keys,), np.sort(keys)[:, :-17:-1])
 
 
 def _element_wise() -> Iterator[Check]:

@@ -272,6 +272,30 @@ def pick(x: Tensor, indices: Tensor) -> Tensor:
 
 
 @nki.jit
+def largest_sixteen(x: Tensor) -> Tensor:
+    left, result = load(x), tile((x.shape[0], 16), x.dtype)
+    nisa.max8(dst=result[:, 0:8], src=left)
+    nisa.nc_match_replace8(dst=left, data=left, vals=result[:, 0:8], imm=0.0)
+    nisa.max8(dst=result[:, 8:16], src=left)
+    return store(result)
+
+
+@nki.jit
+def lower_triangle(x: Tensor) -> Tensor:
+    result = load(x)
+    nisa.affine_select(
+        dst=result,
+        pattern=[[-1, x.shape[1]]],
+        offset=0,
+        channel_multiplier=1,
+        on_true_tile=result,
+        on_false_value=float("-inf"),
+        cmp_op=nl.greater_equal,
+    )
+    return store(result)
+
+
+@nki.jit
 def fill(x: Tensor, value: float, engine: str) -> Tensor:
     result = load(x)
     nisa.memset(dst=result[:, 0:8], value=value, engine=ENGINES[engine])

@@ -11,7 +11,8 @@ from ranvier.graph.ir import Node, ordered
 from ranvier.graph.ops import Chip, Fn
 from ranvier.graph.ranges import LIMITS, Range
 
-_FOLLOWED = (ops.View, ops.Elementwise, ops.Convert, ops.Pad, ops.Concatenate, ops.Gather, ops.Reduce, ops.ReduceWindow)
+_MOVES = (ops.View, ops.Pad, ops.Concatenate, ops.Gather, ops.Pick)
+_FOLLOWED = (*_MOVES, ops.Elementwise, ops.Convert, ops.Reduce, ops.ReduceWindow)
 _ROUNDINGS = (Fn.FLOOR, Fn.CEIL, Fn.ROUND_HALF_EVEN)
 _DEEPEST_CLAMP = 6
 

@@ -4,10 +4,13 @@ from collections.abc import Mapping
 
 from ranvier.graph import build, ops
 from ranvier.graph.ir import Graph, Node, located, ordered, replaced
+from ranvier.graph.optimize.rewriter import apply_rules
+from ranvier.graph.optimize.updates import write_only_the_change
 
 
 def kept_on_failure(graph: Graph, state: Mapping[int, int]) -> Graph:
     """The graph's last output is the status. `state` maps each output that is state to its parameter."""
+    graph = apply_rules(graph, [write_only_the_change])
     status = graph.outputs[-1]
     before_status = set(ordered([status]))
     with located(status.source):

@@ -134,6 +134,10 @@ class _Interpreter:
                 return movement.gather(node, operands[0], operands[1], pitch)
             case ops.Scatter(pitch):
                 return movement.scatter(node, operands[0], operands[1], operands[2], pitch)
+            case ops.Pick():
+                return movement.pick(node, operands[0], operands[1])
+            case ops.Largest():
+                return movement.largest(node, operands[0])
             case ops.Reduce() | ops.ReduceWindow():
                 return reductions.reduce(op, node, operands[0], self.legalized)
             case ops.Dot():

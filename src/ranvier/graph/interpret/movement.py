@@ -46,6 +46,20 @@ def gather(node: Node, table: Array, index: Array, pitch: int) -> Array:
     return np.asarray(sliding_window_view(words, node.shape[1])[starts]).view(table.dtype)
 
 
+def pick(node: Node, table: Array, index: Array) -> Array:
+    if index.min() < 0 or index.max() >= table.shape[1]:
+        raise ContractViolation(node, "an index lies outside its row")
+    return np.take_along_axis(table, index, axis=1)
+
+
+def largest(node: Node, keys: Array) -> Array:
+    falling = np.sort(keys, axis=1)[:, ::-1]
+    as_floats = falling.view(np.float32)
+    if not (np.isfinite(as_floats) & (as_floats >= np.finfo(np.float32).tiny)).all() or (np.diff(falling) == 0).any():
+        raise ContractViolation(node, "the keys of a row are not distinct, positive and normal")
+    return falling[:, : node.shape[1]]
+
+
 def scatter(node: Node, table: Array, index: Array, rows: Array, pitch: int) -> Array:
     kept, length = index != table.size // pitch, rows.shape[1]
     starts = _row_starts(node, index[kept], pitch, length, table.size)

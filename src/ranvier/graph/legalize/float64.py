@@ -22,7 +22,7 @@ from ranvier.graph.ir import (
 from ranvier.graph.legalize.integers import Lowered
 from ranvier.graph.ops import Fn
 
-_MOVES = (ops.View, ops.Pad, ops.Concatenate, ops.Gather, ops.Scatter)
+_MOVES = (ops.View, ops.Pad, ops.Concatenate, ops.Gather, ops.Scatter, ops.Pick)
 _CHOICES = frozenset({Fn.SELECT, Fn.MAXIMUM, Fn.MINIMUM, Fn.NEGATE, Fn.ABS})
 """These give the same whether their operands are rounded or their result is."""
 _EXACT = frozenset({Fn.FLOOR, Fn.CEIL, Fn.ROUND_HALF_EVEN, Fn.ROUND_HALF_AWAY, Fn.SIGN, Fn.REMAINDER})

@@ -18,7 +18,7 @@ _NAN_CODE = 0x7F
 _SMALLEST_NORMAL = 2.0**-6
 _DROPPED_BITS = 20
 _BIAS_GAP = 127 - 7
-_MOVING = (ops.Constant, ops.View, ops.Pad, ops.Concatenate, ops.Gather, ops.Scatter)
+_MOVING = (ops.Constant, ops.View, ops.Pad, ops.Concatenate, ops.Gather, ops.Scatter, ops.Pick)
 _CARRYING = (ops.Repeat, ops.While, ops.If, ops.Result)
 
 

@@ -115,9 +115,9 @@ class _Lowering:
                 known = ranges.total(ranges.multiply(args[0].range, args[1].range), limbs.terms(node))
                 return integers.within(result, node.dtype, ranges.wrapped(known, node.dtype))
             return result
-        if isinstance(op, ops.Pad | ops.Concatenate):
+        if isinstance(op, ops.Pad | ops.Concatenate | ops.Largest):
             return storage.moved(node, args)
-        if isinstance(op, ops.Gather | ops.Scatter):
+        if isinstance(op, ops.Gather | ops.Scatter | ops.Pick):
             return storage.moved(node, args, index_position=1)
         if isinstance(op, ops.Collective):
             return self._expanded(collectives.collective(node, args[0]))

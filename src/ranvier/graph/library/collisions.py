@@ -60,7 +60,7 @@ def write_colliding_rows(
         is_last = b.equal(last, ramp(2, 1, count))
         merged = [_merged(fn, same, updates[0])] if fn else updates
     else:
-        index, is_last, merged = _sorted_and_merged(fn, index, updates)
+        index, is_last, merged = _sorted_and_merged(fn, index, updates, dropped)
     return write_distinct_rows(tables, b.select(is_last, index, dropped), merged, pitch, fn)
 
 
@@ -112,10 +112,12 @@ def _dense(fn: Fn, table: Node, index: Node, update: Node) -> Node:
     return b.reshape(b.select(touched, b.apply(fn, rows, _merged(fn, same, update)), rows), table.shape)
 
 
-def _sorted_and_merged(fn: Fn | None, index: Node, updates: Sequence[Node]) -> tuple[Node, Node, list[Node]]:
+def _sorted_and_merged(
+    fn: Fn | None, index: Node, updates: Sequence[Node], dropped: int
+) -> tuple[Node, Node, list[Node]]:
     """Sorts the rows by index, so that the last of each run of equal indices can take the run's combination."""
     groups, count = index.shape
-    index, order = sort_with_indices(index, 1)
+    index, order = sort_with_indices(index, 1, within=(0, dropped))
     rows = [take_along(update, b.broadcast(order, update.shape, (0, 1)), 1) for update in updates]
     is_last = b.not_equal(index, b.pad(index, -1, [0, -1], [0, 1]))
     if fn is None:

@@ -90,3 +90,12 @@ def broadcast_axes(x: Node) -> list[int]:
     if isinstance(x.op, ops.Broadcast):
         return other_axes(x.rank, x.op.axes)
     return []
+
+
+def as_rows(x: Node, axis: int) -> Node:
+    return b.reshape(b.move_axis(x, axis, x.rank - 1), [x.size // x.shape[axis], x.shape[axis]])
+
+
+def from_rows(rows: Node, like: Node, axis: int) -> Node:
+    """Undoes `as_rows`, though the rows may now have another length."""
+    return b.move_axis(b.reshape(rows, [*with_extent(like.shape, axis), rows.shape[1]]), like.rank - 1, axis)

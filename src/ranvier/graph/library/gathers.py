@@ -9,8 +9,11 @@ import numpy as np
 from ranvier.base.dtypes import DType
 from ranvier.graph import build as b
 from ranvier.graph.ir import Node, Shape
-from ranvier.graph.library.common import broadcast_axes, other_axes, ramp, untranspose
+from ranvier.graph.library.common import as_rows, broadcast_axes, from_rows, other_axes, ramp, untranspose
 from ranvier.graph.library.rows import clamped, index_vectors, known_start, plan_rows, read_rows
+
+_PICKED_ROW_MAX = 8192
+_LOADED_FOR_EACH = 128
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,10 +61,19 @@ def take(x: Node, index: Node, axis: int) -> Node:
 def take_along(x: Node, index: Node, axis: int) -> Node:
     """As `torch.gather`. Axes along which `index` is a broadcast are read as rows."""
     x = b.slice_(x, [0] * x.rank, [x.shape[a] if a == axis else n for a, n in enumerate(index.shape)])
+    if _is_picked_on_chip(x, index, axis):
+        rows, places = (as_rows(each, axis) for each in (x, clamped(index, x.shape[axis] - 1)))
+        return from_rows(b.pick(rows, places), index, axis)
     index, whole = without_repeats(index, axis)
     varying = other_axes(x.rank, whole)
     indices = [index if a == axis else ramp(index.rank, i, x.shape[a]) for i, a in enumerate(varying)]
     return untranspose(take_points(x, indices, varying), [*varying, *whole])
+
+
+def _is_picked_on_chip(x: Node, index: Node, axis: int) -> bool:
+    """Single elements are slow to fetch from HBM, so it pays to load their whole rows unless few are wanted."""
+    is_worthwhile = 1 < x.shape[axis] <= min(_PICKED_ROW_MAX, _LOADED_FOR_EACH * index.shape[axis])
+    return is_worthwhile and index.size > 0 and without_repeats(index, axis)[0].size == index.size
 
 
 def without_repeats(index: Node, axis: int) -> tuple[Node, list[int]]:

@@ -73,13 +73,11 @@ def _at(x: Node, place: Sequence[int]) -> Node:
     return b.reshape(b.slice_(x, [*[0] * len(shape), *place], [*shape, *(index + 1 for index in place)]), shape)
 
 
-def arg_extreme(fn: Fn, x: Node, axis: int, *, among: Node | None = None) -> tuple[Node, Node]:
-    """The `MAXIMUM` or `MINIMUM` along `axis`, and its first position. A NaN wins. `among` marks the candidates."""
-    if among:
-        x = b.select(among, x, b.identity(fn, x.dtype))
+def arg_extreme(fn: Fn, x: Node, axis: int) -> tuple[Node, Node]:
+    """The `MAXIMUM` or `MINIMUM` along `axis`, and its first position. A NaN wins."""
     best = b.reduce(reducer(fn, x.dtype) or fn, x, [axis], keep_axes=True)
     found = b.or_(b.equal(x, best), is_nan(x)) if x.dtype.is_float else b.equal(x, best)
-    found, extent = b.and_(found, among) if among else found, x.shape[axis]
+    extent = x.shape[axis]
     position = b.reduce(Fn.MINIMUM, b.select(found, ramp(x.rank, axis, extent), extent - 1), [axis])
     return b.reshape(best, position.shape), position
 

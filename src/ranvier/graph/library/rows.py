@@ -12,7 +12,6 @@ from ranvier.graph import ops
 from ranvier.graph.ir import Node, Shape
 from ranvier.graph.library.common import element, other_axes, ramp, scaled, total
 
-_PARTITIONS = 128
 _SHORTEST_WORTHWHILE_ROW = 512
 """A shorter row costs a DMA about as much as one of this many bytes."""
 
@@ -71,28 +70,12 @@ def plan_rows(x: Node, indexed: Sequence[int], sizes: Sequence[int], windows: in
 
 def read_rows(table: Node, index: Node, pitch: int, length: int) -> Node:
     """`Gather`, for an `index` of any shape."""
-    index, finer, piece = _in_pieces(table, index, pitch, length)
-    return b.reshape(b.gather(table, b.reshape(index, [index.size]), finer, piece), [index.shape[0], length])
+    return b.gather(table, b.reshape(index, [index.size]), pitch, length)
 
 
 def write_rows(table: Node, index: Node, rows: Node, pitch: int) -> Node:
     """`Scatter`, for an `index` of any shape."""
-    index, finer, piece = _in_pieces(table, index, pitch, rows.shape[-1])
-    if index.shape[1] > 1:
-        index = b.minimum(index, table.size // finer)  # Every piece of a dropped row is dropped.
-    return b.scatter(table, b.reshape(index, [index.size]), b.reshape(rows, [index.size, piece]), finer)
-
-
-def _in_pieces(table: Node, index: Node, pitch: int, length: int) -> tuple[Node, int, int]:
-    """A row moves through one partition, so a few long rows are cut up. Gives [rows, pieces], a pitch and a length."""
-    index = b.reshape(index, [index.size, 1])
-    most = min(_PARTITIONS // index.size, length * table.dtype.bytes // (4 * _SHORTEST_WORTHWHILE_ROW))
-    pieces = next((count for count in range(most, 1, -1) if length % count == 0), 1)
-    piece = length // pieces
-    finer = math.gcd(pitch, piece)
-    if pieces == 1 or (table.size + length) // finer >= 2**31:
-        return index, pitch, length
-    return b.add(scaled(index, pitch // finer), scaled(ramp(2, 1, pieces), piece // finer)), finer, piece
+    return b.scatter(table, b.reshape(index, [index.size]), b.reshape(rows, [index.size, rows.shape[-1]]), pitch)
 
 
 def clamped(index: Node, highest: int) -> Node:

@@ -1,14 +1,16 @@
-"""Stable sorting and top-k. Short rows are ranked by comparing all pairs; long ones pass through a bitonic network."""
+"""Stable sorting and top-k.
 
-import math
+Plain numbers go to `ranking`. In any other order, short rows compare all pairs and long ones pass a bitonic network.
+"""
+
 from collections.abc import Callable, Sequence
 
-from ranvier.base.affine import ceil_div
 from ranvier.base.dtypes import DType
 from ranvier.graph import build as b
 from ranvier.graph.ir import Node
-from ranvier.graph.library.common import is_nan, not_, pad_axis, ramp, stack, with_extent
+from ranvier.graph.library.common import as_rows, from_rows, is_nan, not_, pad_axis, ramp, stack, with_extent
 from ranvier.graph.library.gathers import take_along
+from ranvier.graph.library.ranking import digits_of, leading_positions, ranking_ns
 from ranvier.graph.library.reductions import arg_extreme
 from ranvier.graph.ops import Fn
 
@@ -16,8 +18,9 @@ Comparator = Callable[..., Node]
 """Takes two values of the first operand, then two of the second and so on; says whether the first goes first."""
 
 _SHORT_ROW = 256
-_FEW_LEADERS = 8
 _FEW_PAIRS = 2**22
+_STEP_NS = 30_000
+_ELEMENT_NS = 0.2
 
 
 def sort(operands: Sequence[Node], axis: int, before: Comparator) -> list[Node]:
@@ -26,39 +29,50 @@ def sort(operands: Sequence[Node], axis: int, before: Comparator) -> list[Node]:
     b.require(0 <= axis < first.rank and all(x.shape == first.shape for x in operands), "cannot sort", *operands)
     if first.size == 0 or first.shape[axis] == 1:
         return list(operands)
-    rows = [_as_rows(x, axis) for x in operands]
+    rows = [as_rows(x, axis) for x in operands]
     if _is_short(rows[0]):
-        order = _holders(_ranks([_ranks(rows, before)], b.less), first.shape[axis])
+        order = sort_with_indices(_ranks(rows, before), 1, within=(0, first.shape[axis]))[1]
         rows = [take_along(x, order, 1) for x in rows]
     else:
         rows = _through_network(rows, before)[:-1]
-    return [_from_rows(x, first, axis) for x in rows]
+    return [from_rows(x, first, axis) for x in rows]
 
 
-def sort_with_indices(x: Node, axis: int, *, descending: bool = False) -> tuple[Node, Node]:
-    """The sorted values and their s32 positions. NaN is the largest value, and the two zeros are equal."""
-    return top_k(x, x.shape[axis], axis, largest=descending)
+def sort_with_indices(
+    x: Node, axis: int, *, descending: bool = False, within: tuple[int, int] | None = None
+) -> tuple[Node, Node]:
+    """The sorted values and their s32 positions. NaN is the largest value, and the two zeros are equal.
+
+    Integers are quicker to sort if they are known to lie `within` a narrow range.
+    """
+    return top_k(x, x.shape[axis], axis, largest=descending, within=within)
 
 
-def top_k(x: Node, k: int, axis: int, *, largest: bool = True) -> tuple[Node, Node]:
+def top_k(
+    x: Node, k: int, axis: int, *, largest: bool = True, within: tuple[int, int] | None = None
+) -> tuple[Node, Node]:
     """The first `k` of `sort_with_indices`."""
     b.require(0 <= axis < x.rank and 0 <= k <= x.shape[axis], f"cannot take the top {k} along axis {axis}", x)
     shape = with_extent(x.shape, axis, k)
-    if 0 in shape:
-        return b.full(shape, 0, x.dtype), b.full(shape, 0, DType.S32)
+    if 0 in shape or x.shape[axis] == 1:
+        return b.slice_axis(x, axis, 0, k), b.full(shape, 0, DType.S32)
     if k == 1 and (largest or not x.dtype.is_float):
         best, position = arg_extreme(Fn.MAXIMUM if largest else Fn.MINIMUM, x, axis)
         return b.reshape(best, shape), b.reshape(position, shape)
-    values, positions = _leaders(_as_rows(x, axis), k, largest)
-    return _from_rows(values, x, axis), _from_rows(positions, x, axis)
+    rows = as_rows(x, axis)
+    digits = digits_of(rows, largest=largest, within=within)
+    if ranking_ns(digits, k) < _network_ns(rows):
+        positions = leading_positions(digits, k)
+        values = take_along(rows, positions, 1)
+    else:
+        before: Comparator = (lambda left, right: _smaller(right, left)) if largest else _smaller
+        values, positions = (b.slice_axis(each, 1, 0, k) for each in _through_network([rows], before))
+    return from_rows(values, x, axis), from_rows(positions, x, axis)
 
 
-def _as_rows(x: Node, axis: int) -> Node:
-    return b.reshape(b.move_axis(x, axis, x.rank - 1), [x.size // x.shape[axis], x.shape[axis]])
-
-
-def _from_rows(rows: Node, like: Node, axis: int) -> Node:
-    return b.move_axis(b.reshape(rows, [*with_extent(like.shape, axis), rows.shape[1]]), like.rank - 1, axis)
+def _network_ns(rows: Node) -> float:
+    bits = (rows.shape[1] - 1).bit_length()
+    return bits**2 * (_STEP_NS + _ELEMENT_NS * (rows.shape[0] << bits))
 
 
 def _is_short(rows: Node) -> bool:
@@ -69,37 +83,6 @@ def _smaller(left: Node, right: Node) -> Node:
     if not left.dtype.is_float:
         return b.less(left, right)
     return b.or_(b.less(left, right), b.and_(is_nan(right), not_(is_nan(left))))
-
-
-def _leaders(rows: Node, k: int, largest: bool) -> tuple[Node, Node]:
-    before: Comparator = (lambda left, right: _smaller(right, left)) if largest else _smaller
-    count, extent = rows.shape
-    if k <= _FEW_LEADERS and 2 * k <= extent and (largest or not rows.dtype.is_float):
-        positions = _one_by_one(Fn.MAXIMUM if largest else Fn.MINIMUM, rows, k)
-        return take_along(rows, positions, 1), positions
-    if extent > _SHORT_ROW >= 2 * k:
-        # Only the first k of a block can be among the first k of its row. Padding comes last, and loses ties.
-        blocks = ceil_div(extent, _SHORT_ROW)
-        worst = b.identity(Fn.MAXIMUM if largest else Fn.MINIMUM, rows.dtype)
-        padded = pad_axis(rows, 1, blocks * _SHORT_ROW, math.nan if worst == math.inf else worst)
-        values, within = _leaders(b.reshape(padded, [count * blocks, _SHORT_ROW]), k, largest)
-        positions = b.add(b.reshape(within, [count, blocks, k]), b.multiply(ramp(3, 1, blocks), _SHORT_ROW))
-        values, winners = _leaders(b.reshape(values, [count, blocks * k]), k, largest)
-        return values, take_along(b.reshape(positions, [count, blocks * k]), winners, 1)
-    if _is_short(rows):
-        positions = _holders(_ranks([rows], before), k)
-        return take_along(rows, positions, 1), positions
-    values, positions = _through_network([rows], before)
-    return b.slice_axis(values, 1, 0, k), b.slice_axis(positions, 1, 0, k)
-
-
-def _one_by_one(fn: Fn, rows: Node, k: int) -> Node:
-    """The positions of the `k` extremes, each found among the elements that are left."""
-    at, left, positions = ramp(2, 1, rows.shape[1]), b.full(rows.shape, 1, DType.PRED), []
-    for _ in range(k):
-        positions.append(arg_extreme(fn, rows, 1, among=left)[1])
-        left = b.and_(left, b.not_equal(at, b.reshape(positions[-1], [rows.shape[0], 1])))
-    return stack(positions, 1)
 
 
 def _precedes(before: Comparator, lefts: Sequence[Node], rights: Sequence[Node], left_is_earlier: Node) -> Node:
@@ -117,13 +100,6 @@ def _ranks(rows: Sequence[Node], before: Comparator) -> Node:
     others, selves = ([b.broadcast(x, shape, (0, axis)) for x in rows] for axis in (2, 1))
     ahead = _precedes(before, others, selves, b.less(ramp(3, 2, extent), ramp(3, 1, extent)))
     return b.reduce(Fn.ADD, b.convert(ahead, DType.S32), [2])
-
-
-def _holders(ranks: Node, k: int) -> Node:
-    """The positions of the elements of rank 0 to `k - 1`."""
-    count, extent = ranks.shape
-    holds = b.equal(b.reshape(ranks, [count, 1, extent]), ramp(3, 1, k))
-    return b.reduce(Fn.MAXIMUM, b.select(holds, ramp(3, 2, extent), 0), [2])
 
 
 def _through_network(rows: Sequence[Node], before: Comparator) -> list[Node]:

@@ -1,7 +1,7 @@
 """Makes a graph cheaper without changing what it computes, beyond rounding."""
 
 from ranvier.graph.ir import Graph
-from ranvier.graph.optimize import activations, algebra, attention, channels, constants, views
+from ranvier.graph.optimize import activations, algebra, attention, channels, constants, updates, views
 from ranvier.graph.optimize.cast import auto_cast, check_kept_layers, is_kept
 from ranvier.graph.optimize.control import has_control_flow, prune_control_flow
 from ranvier.graph.optimize.depthwise import spread_depthwise
@@ -21,6 +21,7 @@ SIMPLIFICATIONS = (
     views.join_adjacent_slices,
     views.view_regular_concatenation,
     views.slice_the_part,
+    updates.write_only_the_change,
     views.merge_pads,
     views.pad_within_the_window,
     algebra.put_constant_last,

@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from ranvier.base.affine import Affine, row_major
 from ranvier.errors import InternalError
 from ranvier.graph import build, ops
-from ranvier.graph.ir import Graph, Node
+from ranvier.graph.ir import Graph, Node, beneath_reshapes
 from ranvier.kernel import ir
 from ranvier.kernel.fuse.centres import can_centre, expect_rows, fuse_reduction
 from ranvier.kernel.fuse.draft import Draft, Role, Use, Write
@@ -22,6 +22,10 @@ from ranvier.kernel.steps import Block, Control, Run, Tensor
 
 KERNEL_VALUES_MAX = 64
 KERNEL_STORES_MAX = 8
+GATHERED_ROW_BYTES_MIN = 512
+INTERLEAVED_BYTES = 64
+"""Parts that are joined more finely than this may be stored apart, and interleaved on chip by their reader."""
+INTERLEAVED_MIN = 4096
 
 _REDUCTIONS = (ops.Reduce, ops.ReduceWindow, ops.Dot, ops.Conv, ops.Attend)
 
@@ -50,7 +54,7 @@ class _Fusion:
     def block(self) -> Block:
         outputs: list[Tensor] = []
         for number, node in enumerate(self.graph.outputs):
-            tensor = self._in_hbm(node)
+            tensor = self._copy(node) if _is_interleaved(node) else self._in_hbm(node)
             outputs.append(self._copy(node) if self._needs_own_tensor(number, node, tensor in outputs) else tensor)
         for node in reversed(self.graph.nodes):
             self.position -= 1
@@ -73,7 +77,7 @@ class _Fusion:
         """The values that a loop carries, or that replace donated ones, never share a tensor."""
         if not (self.nested or self.aliases) or node.size == 0:
             return False
-        source = _storage(node)
+        source = beneath_reshapes(node)
         if isinstance(source.op, ops.Parameter):
             return repeated or source.op.index != self.aliases.get(number)
         return repeated or isinstance(source.op, ops.Prepared | ops.Constant)
@@ -87,7 +91,7 @@ class _Fusion:
 
     def _in_hbm(self, node: Node) -> Tensor:
         """Requires `node` to be stored whole and in row-major order."""
-        tensor = self._tensor(_storage(node))
+        tensor = self._tensor(beneath_reshapes(node))
         self.row_major.add(tensor)
         self.needed_at[tensor] = self.position
         return tensor
@@ -126,6 +130,8 @@ class _Fusion:
             uses = [use for use in uses if use.op is None]
             self._load(node, uses)
             return
+        elif isinstance(op, ops.Gather) and len(uses) == 1 and self._read_in_place(uses[0], node, op):
+            return
         self._load(node, uses)
         if isinstance(op, ops.Repeat | ops.While | ops.If | ops.Custom):
             self._control(node, op)
@@ -136,6 +142,21 @@ class _Fusion:
         for use in uses:
             use.tensor = self._tensor(node)
             use.draft.answered.append(use)
+
+    def _read_in_place(self, use: Use, node: Node, op: ops.Gather) -> bool:
+        """A product loads long rows straight from their table, as it does an expert's weights or a cache's pages."""
+        draft, (table, index), length = use.draft, node.args, node.shape[1]
+        is_operand = use.role is Role.OPERAND and draft.kind in (Kind.MATMUL, Kind.ATTENTION)
+        if not is_operand or node in self.tensors or length * node.dtype.bytes < GATHERED_ROW_BYTES_MIN:
+            return False
+        parts = draft.space.divmod(use.index, length)
+        if parts is None or min(parts[1].terms.values(), default=0) != 1:
+            return False
+        row = Use(draft, parts[0], Role.ADDRESS, index.dtype, tensor=self._in_hbm(index))
+        use.same_as = Use(draft, parts[1], use.role, node.dtype, None, (row,), self._in_hbm(table), op.pitch)
+        draft.answered += [use.same_as, row]
+        draft.sources.append(node.source)
+        return True
 
     def _fuse_into_earliest(self, node: Node, uses: list[Use]) -> bool:
         use = min(uses, key=lambda use: use.draft.position)
@@ -208,6 +229,8 @@ class _Fusion:
             self._pad(node, op, tensor)
         elif isinstance(op, ops.Gather | ops.Scatter):
             self._indirect(node, op, tensor)
+        elif isinstance(op, ops.Largest | ops.Pick):
+            self._selection(node, tensor)
         elif isinstance(op, ops.Collective):
             self._collective(node, op, tensor)
         elif not isinstance(op, ops.Parameter | ops.Prepared | ops.Constant):
@@ -260,6 +283,25 @@ class _Fusion:
             draft.answered.append(load)
             draft.writes.append(Write(tensor, draft.root, load))
 
+    def _selection(self, node: Node, tensor: Tensor) -> None:
+        """No layout may reorder the result, or a pick's table: there the order along a row is the meaning."""
+        self.row_major.add(tensor)
+        draft, source = self._draft(node.size, node), node.args[0]
+        parts = draft.space.divmod(draft.root, node.shape[1])
+        assert parts is not None
+        draft.kind, draft.along, column = Kind.SELECTION, parts[1], draft.space.fresh(source.shape[1])
+        element, over = parts[0] * source.shape[1] + column, draft.space.axes(column)
+        use = Use(draft, draft.root, Role.BODY, node.dtype)
+        draft.answered.append(use)
+        draft.writes.append(Write(tensor, draft.root, use))
+        if isinstance(node.op, ops.Largest):
+            use.op, use.args = ir.Largest(over, draft.axes), (self._demand(draft, source, element, Role.ADDRESS),)
+        else:
+            table = Use(draft, element, Role.ADDRESS, node.dtype, tensor=self._in_hbm(source))
+            draft.answered.append(table)
+            use.op = ir.Pick(over, draft.axes)
+            use.args = table, self._demand(draft, node.args[1], draft.root, Role.ADDRESS)
+
     def _collective(self, node: Node, op: ops.Collective, tensor: Tensor) -> None:
         self.row_major.add(tensor)
         draft = self._draft(node.size, node)
@@ -280,12 +322,12 @@ class _Fusion:
             like, changed = op.then.outputs, set()
         else:
             like = op.body.outputs
-            changed = {number for number, x in enumerate(like) if _storage(x) is not op.body.parameters[number]}
+            changed = {number for number, x in enumerate(like) if beneath_reshapes(x) is not op.body.parameters[number]}
             body = fuse(op.body, {number: number for number in range(len(like))}, nested=True)
             blocks = (fuse(op.condition, {}), body) if isinstance(op, ops.While) else (body,)
         arguments: list[Tensor] = []
         for number, arg in enumerate(node.args):
-            own = arg.size and (number in changed or self.tensors.get(_storage(arg)) in arguments)
+            own = arg.size and (number in changed or self.tensors.get(beneath_reshapes(arg)) in arguments)
             arguments.append(self._copy(arg) if own else self._in_hbm(arg))
         results = [
             self.results[node].get(number) or Tensor(x.size, x.dtype, node.source) for number, x in enumerate(like)
@@ -310,12 +352,6 @@ class _Fusion:
         return stand_ins
 
 
-def _storage(node: Node) -> Node:
-    while isinstance(node.op, ops.Reshape):
-        node = node.args[0]
-    return node
-
-
 def _name(node: Node) -> str:
     """What the model calls a parameter, or the weight from which a prepared tensor is made."""
     if isinstance(node.op, ops.Prepared):
@@ -323,6 +359,15 @@ def _name(node: Node) -> str:
         while node.args:
             node = node.args[0]
     return node.op.name if isinstance(node.op, ops.Parameter | ops.Weight) else ""
+
+
+def _is_interleaved(node: Node) -> bool:
+    """Parts that alternate finely are stored apart, and a copy joins them on chip, so that no transfer is short."""
+    joined = beneath_reshapes(node)
+    if not isinstance(joined.op, ops.Concatenate):
+        return False
+    period = math.prod(joined.shape[joined.op.axis :])
+    return period * joined.dtype.bytes <= INTERLEAVED_BYTES and joined.size >= INTERLEAVED_MIN
 
 
 def _is_literal(node: Node) -> bool:

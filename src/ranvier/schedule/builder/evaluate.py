@@ -19,6 +19,7 @@ from ranvier.kernel.ir import (
 from ranvier.schedule.builder import Builder
 from ranvier.schedule.builder.arithmetic import BITWISE, COMPARISONS, EXACT, Arithmetic, Operand, Step
 from ranvier.schedule.builder.halo import stage_halo
+from ranvier.schedule.builder.rows import load_rows
 from ranvier.schedule.builder.selection import Selection, is_activation
 from ranvier.schedule.builder.transfer import load
 from ranvier.schedule.tiles import Box, Frame, Lanes, Panel, Sizes, box_of, extents, fill, narrow, sizes_of, tile_count
@@ -33,7 +34,7 @@ def as_load(kernel: Kernel, number: int) -> Load | None:
     """The load that gives a value with no help from any engine. DMA narrows floats on the way."""
     op, args, dtype = kernel.values[number]
     if isinstance(op, Load):
-        return None if args else op
+        return op
     if dtype in (DType.BF16, DType.F16) and op == _COPY and kernel.use_counts[args[0]] == 1:
         op, args, source = kernel.values[args[0]]
         return op if isinstance(op, Load) and not args and source is DType.F32 else None
@@ -146,7 +147,7 @@ class Evaluator:
                 return stage_halo(self, number, frame)
             source = as_load(self.kernel, number)
             assert source is not None
-            return load(self.builder, source, dtype, frame)
+            return load_rows(self, number, frame) if source.pitch else load(self.builder, source, dtype, frame)
 
         return self.builder.once(self._key(number, frame), frame.box, make)
 

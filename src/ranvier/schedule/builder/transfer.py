@@ -1,6 +1,7 @@
 """Loads and stores of blocks, wherever their tensors lie."""
 
 import math
+from typing import NamedTuple
 
 from ranvier.base.affine import Affine, coalesce
 from ranvier.base.dtypes import DType
@@ -31,6 +32,12 @@ SHARED_BYTES_MIN = 384 << 10
 """For a smaller weight, meeting the other core takes longer than loading its half too."""
 
 
+class RowNumbers(NamedTuple):
+    column: Access
+    """For each partition, how many times `pitch` its part lies further on."""
+    pitch: int
+
+
 def load(builder: Builder, op: Load, dtype: DType, frame: Frame) -> Panel:
     """All of `frame.box`, converted to `dtype` on the way. Its free axes are innermost if there is a choice."""
     operand = builder.kernel.operands[op.operand]
@@ -52,7 +59,7 @@ def _load_weight(builder: Builder, op: Load, dtype: DType, frame: Frame) -> Pane
     if not is_fetched_ahead(image, buffer.dtype, builder.budget):
         strides, size = strides_in(image.order, sizes_of(frame.box), lanes)
         near = Panel(builder.buffer("weights", dtype, size), dtype, frame.box, lanes, strides)
-        _transfer(builder, near, far, image.partition_strides, storing=False)
+        transfer(builder, near, far, image.partition_strides, storing=False)
         return near
     key = op, dtype, image.packing, *lanes.items()
     if key not in operands.fetched:
@@ -60,7 +67,7 @@ def _load_weight(builder: Builder, op: Load, dtype: DType, frame: Frame) -> Pane
         operands.fetched[key] = Panel(operands.tile_for(op.operand, dtype, size), dtype, everything, lanes, strides)
         loads: list[Statement] = []
         with builder.writing(loads):
-            _transfer(builder, operands.fetched[key], far, image.partition_strides, storing=False)
+            transfer(builder, operands.fetched[key], far, image.partition_strides, storing=False)
         _fetch_ahead(builder, loads)
     return operands.fetched[key].over(frame.box)
 
@@ -84,7 +91,7 @@ def _is_worth_sharing(load: Dma) -> bool:
     return in_one_run and large and CORE not in far.offset.terms and all(stride for stride, _ in far.dims)
 
 
-def _in_hbm(builder: Builder, reference: Load | Store, strides: Sizes, start: Affine, near: Panel) -> Panel:
+def in_hbm(builder: Builder, reference: Load | Store, strides: Sizes, start: Affine, near: Panel) -> Panel:
     """A block of a tensor in HBM, tiled as `near` is."""
     buffer = builder.operands.own[reference.operand]
     tiled = {axis: stride * near.lanes.get(axis, 1) for axis, stride in strides.items()}
@@ -100,7 +107,7 @@ def _load_hull(builder: Builder, op: Load, dtype: DType, box: Box, lanes: Lanes)
     walk = {Axis(f"run{number}", count): stride for number, (stride, count) in enumerate(dims) if count > 1}
     raw = builder.panel("tile", dtype, Frame({axis: box[axis] for axis in lanes} | box_of(walk), lanes, tuple(walk)))
     walk |= {axis: index.terms[axis] for axis in lanes if axis in index.terms}
-    _transfer(builder, raw, _in_hbm(builder, op, walk, first, raw), walk, storing=False)
+    transfer(builder, raw, in_hbm(builder, op, walk, first, raw), walk, storing=False)
     tiles = {axis: stride for axis, stride in raw.strides.items() if axis in lanes}
     signed = {axis: -stride if axis in backwards else stride for axis, stride in strides.items()}
     last = sum(strides[axis] * (free[axis] - 1) for axis in backwards)
@@ -146,12 +153,15 @@ def close_store(builder: Builder, store: Store, panel: Panel) -> None:
     way = route(store.index, sizes_of(box), panel.lanes, panel.dtype, builder.budget, storing=True)
     if way.turns:
         panel = transpose(builder, panel, Frame(box, way.lanes, store_order(store)))
-    far = _in_hbm(builder, store, store.index.terms, start_of(store.index, box), panel)
-    _transfer(builder, panel, far, store.index.terms, storing=True)
+    far = in_hbm(builder, store, store.index.terms, start_of(store.index, box), panel)
+    transfer(builder, panel, far, store.index.terms, storing=True)
 
 
-def _transfer(builder: Builder, near: Panel, far: Panel, partition_strides: Sizes, *, storing: bool) -> None:
-    """Moves a gapless panel in as few DMAs as the limit on dimensions and a ragged last tile allow."""
+def transfer(builder: Builder, near: Panel, far: Panel, spacing: Sizes | RowNumbers, *, storing: bool) -> None:
+    """Moves a gapless panel in as few DMAs as the limit on dimensions and a ragged last tile allow.
+
+    `spacing` says where in `far` each partition's part lies: by a stride for each lane axis, or by a number.
+    """
     box, lanes = near.box, near.lanes
     free = sorted(near.strides, key=lambda axis: -near.strides[axis])
 
@@ -159,13 +169,19 @@ def _transfer(builder: Builder, near: Panel, far: Panel, partition_strides: Size
         return coalesce_together([near.dims(frame), far.dims(frame)])[1]
 
     looped = {}
-    while len(far_walk(Frame(box, lanes, tuple(free)))) + max(1, len(lanes)) > DMA_DIMS:
+    lane_dims = 1 if isinstance(spacing, RowNumbers) else max(1, len(lanes))
+    while len(far_walk(Frame(box, lanes, tuple(free)))) + lane_dims > DMA_DIMS:
         axis = free.pop(0)
         looped[axis] = lanes.get(axis, 1)
     whole_tiles = {axis: box[axis].size - box[axis].size % lanes[axis] for axis in free if axis in lanes}
     for part in builder.cover(box, looped | whole_tiles, units=lanes):
         frame = Frame(part, lanes, tuple(free))
-        across = coalesce((partition_strides.get(axis, 0), min(tile, part[axis].size)) for axis, tile in lanes.items())
-        dims = (*(across or [(1, 1)]), *(far_walk(frame) or [(1, 1)]))
-        outside, inside = Access(far.buffer, far.dtype, far.start(part), dims), near.access(frame)
+        inside = near.access(frame)
+        outside = Access(far.buffer, far.dtype, far.start(part), tuple(far_walk(frame)) or ((1, 1),))
+        if isinstance(spacing, RowNumbers):
+            across = [(spacing.pitch, frame.partitions)]
+            outside = outside._replace(shift=spacing.column._replace(partitions=frame.partitions), pitch=spacing.pitch)
+        else:
+            across = coalesce((spacing.get(axis, 0), min(tile, part[axis].size)) for axis, tile in lanes.items())
+        outside = outside._replace(dims=(*(across or [(1, 1)]), *outside.dims))
         builder.emit(Dma(Engine.DMA, outside, inside) if storing else Dma(Engine.DMA, inside, outside))

@@ -20,6 +20,7 @@ TILE_MIN = 512
 ROW_MAX = 8192
 LONG_ENOUGH = 192
 """A row this long is worth an instruction to itself. Half as long will do if statistics are applied to it."""
+LITTLE = 64
 PIPELINE_DEPTH = 4
 STEPS_IN_AN_INSTRUCTION = 1.5
 SHORT_ROW = 16
@@ -75,9 +76,21 @@ def _arrangements(kernel: Kernel, budget: Budget) -> Iterator[list[Tiling]]:
     for walk in walks:
         for lanes in seated_lanes(kernel):
             if all(axis in rows for axis in lanes):
-                yield list(_tilings(kernel, stored, walk, budget, lanes))
+                yield list(_in_slabs(kernel, stored, walk, budget, lanes))
         for order in list(orders)[: budget.optlevel]:
             yield list(_tilings(kernel, list(order), walk, budget))
+
+
+def _in_slabs(kernel: Kernel, order: list[Axis], walk: list[Axis], budget: Budget, lanes: Lanes) -> Iterator[Tiling]:
+    """Where each tile of lanes has little in its partitions, one instruction takes several such tiles."""
+    axis, tile = next(iter(lanes.items()), (None, 1))
+    little = volume(extents(each for each in (*order, *walk) if each not in lanes)) < LITTLE
+    if axis is None or not little or axis.extent == tile or axis.extent % tile or kernel.halos:
+        return _tilings(kernel, order, walk, budget, lanes)
+    slabs, within = Axis(axis.name + "b", axis.extent // tile), Axis(axis.name + "a", tile)
+    split = kernel.substitute({axis: Affine.of(slabs, tile) + Affine.of(within)})
+    lanes = {within if each is axis else each: size for each, size in lanes.items() if size > 1}
+    return _tilings(split, [*(each for each in order if each != axis), slabs, within], walk, budget, lanes)
 
 
 def _live_tiles(kernel: Kernel) -> int:

@@ -7,10 +7,13 @@ from torch import Tensor
 
 from ranvier.frontends.torch.registry import decomposition
 
+_FULL_BLOCK = 128
+"""Each block loads its group's weights, and up to this many rows take no longer to multiply than that does."""
+
 
 @decomposition("aten::_grouped_mm", "transformers::grouped_mm_fallback")
 def grouped_matmul(x: Tensor, weights: Tensor, ends: Tensor | None, bias: Tensor | None = None, *_: Any) -> Any:
-    """Each group is padded to whole blocks of the mean group's size, so the work at most doubles."""
+    """Each group is padded to whole blocks of about the mean group's size."""
     if bias is not None or weights.ndim != 3 or (x.ndim == 2) == (ends is None):
         return NotImplemented
     if ends is None:
@@ -19,6 +22,8 @@ def grouped_matmul(x: Tensor, weights: Tensor, ends: Tensor | None, bias: Tensor
     if not rows:
         return x.new_zeros(0, weights.shape[2])
     size = -(-rows // groups)
+    if _FULL_BLOCK // 4 <= size < _FULL_BLOCK:
+        size = _FULL_BLOCK
     ends = ends.int().clamp(0, rows)
     starts = torch.cat([ends.new_zeros(1), ends[:-1]])
     counts = (ends - starts + size - 1).clamp(0, rows + size) // size

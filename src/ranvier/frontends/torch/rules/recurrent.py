@@ -14,7 +14,8 @@ from ranvier.graph.ops import Fn
 Cell = Callable[..., list[Node]]
 """From the projected input, the projected hidden state and the states, to the next states. The hidden one is first."""
 
-_LONGEST_UNROLLED = 4
+_STEPS_IN_A_TRIP = 25
+"""Each trip of a loop is a launch, which takes as long as several steps."""
 
 
 def _gates(x: Node, count: int) -> list[Node]:
@@ -61,23 +62,33 @@ def _sweep(
             hidden = linear(call, build.convert(hidden, call.dtype), projection, None)
         return [hidden, *rest]
 
-    fixed = [weights[1], *weights[3 if has_biases else 2 :]]
-    if steps <= _LONGEST_UNROLLED:
+    def unrolled(inputs: Node, states: Sequence[Node], *fixed: Node) -> tuple[Node, list[Node]]:
         outputs = []
-        for step in range(steps):
-            states = advance(build.slice_axis(projected, 0, step, step + 1), states, *fixed)
+        for step in range(inputs.shape[0]):
+            states = advance(build.slice_axis(inputs, 0, step, step + 1), states, *fixed)
             outputs.append(build.reshape(states[0], (1, *states[0].shape)))
         return build.concatenate(outputs, 0), list(states)
 
-    def body(step: Node, inputs: Node, history: Node, *carried: Node) -> list[Node]:
-        states = advance(library.take(inputs, step, 0), carried[:count], *carried[count:])
-        history = library.put_points(history, [step], [0], states[0], unique=True)
-        return [build.add(step, 1), inputs, history, *states, *carried[count:]]
+    fixed = [weights[1], *weights[3 if has_biases else 2 :]]
+    if steps <= _STEPS_IN_A_TRIP:
+        return unrolled(projected, states, *fixed)
 
-    history = build.full((steps, *states[0].shape), 0, states[0].dtype)
-    initial = [build.scalar(0, DType.S32), projected, history, *states, *fixed]
-    _, _, history, *final = build.repeat(steps, build.function(initial, body), initial)
-    return history, final[:count]
+    def body(trip: Node, inputs: Node, history: Node, *carried: Node) -> list[Node]:
+        outputs, states = unrolled(library.take(inputs, trip, 0), carried[:count], *carried[count:])
+        history = library.put_points(history, [trip], [0], outputs, unique=True)
+        return [build.add(trip, 1), inputs, history, *states, *carried[count:]]
+
+    length = min(range(_STEPS_IN_A_TRIP, _STEPS_IN_A_TRIP // 2, -1), key=lambda length: steps % length)
+    trips, rest = divmod(steps, length)
+    inputs = build.reshape(build.slice_axis(projected, 0, 0, trips * length), (trips, length, *projected.shape[1:]))
+    history = build.full((trips, length, *states[0].shape), 0, states[0].dtype)
+    initial = [build.scalar(0, DType.S32), inputs, history, *states, *fixed]
+    _, _, history, *final = build.repeat(trips, build.function(initial, body), initial)
+    history = build.reshape(history, (trips * length, *states[0].shape))
+    if not rest:
+        return history, final[:count]
+    outputs, last = unrolled(build.slice_axis(projected, 0, steps - rest, steps), final[:count], *fixed)
+    return build.concatenate([history, outputs], 0), last
 
 
 def network(

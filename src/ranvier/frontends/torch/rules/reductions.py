@@ -156,14 +156,21 @@ def _with_known_positions(call: Call, result: tuple[Node, Node], extent: int) ->
     return result
 
 
+def _range_of(call: Call, x: Node) -> tuple[int, int] | None:
+    known = call.checks.bounds.of(x)
+    return (int(known.low), int(known.high)) if x.dtype.is_integer else None
+
+
 @rule(aten.sort.default, aten.sort.stable)
 def sort(call: Call, x: Node, dim: int, descending: bool, **_: Any) -> tuple[Node, Node]:
     x, axis = with_axis(_ordered(x), dim)
-    return _with_known_positions(call, library.sort_with_indices(x, axis, descending=descending), x.shape[axis])
+    result = library.sort_with_indices(x, axis, descending=descending, within=_range_of(call, x))
+    return _with_known_positions(call, result, x.shape[axis])
 
 
 @rule(aten.topk)
 def top_k(call: Call, x: Node, k: int, dim: int, largest: bool, is_sorted: bool) -> tuple[Node, Node]:
     if x.rank == 0 or k == 0:
         return x, build.full(x.shape, 0, DType.S32)
-    return _with_known_positions(call, library.top_k(x, k, dim % x.rank, largest=largest), x.shape[dim])
+    result = library.top_k(x, k, dim % x.rank, largest=largest, within=_range_of(call, x))
+    return _with_known_positions(call, result, x.shape[dim])

@@ -1,0 +1,65 @@
+"""Transfers whose rows the data chooses. Each partition has an address of its own."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING
+
+from ranvier.base.affine import ZERO, Affine
+from ranvier.base.dtypes import DType
+from ranvier.graph.ops import Chip
+from ranvier.kernel.ir import Load, Reference
+from ranvier.schedule.builder.arithmetic import Arithmetic
+from ranvier.schedule.builder.transfer import RowNumbers, in_hbm, transfer
+from ranvier.schedule.builder.transpose import transpose
+from ranvier.schedule.routes import route_by_rows
+from ranvier.schedule.tiles import Box, Frame, Lanes, Panel, Span, by_stride, narrow, sizes_of, start_of
+
+if TYPE_CHECKING:
+    from ranvier.schedule.builder.evaluate import Evaluator
+
+
+def load_rows(evaluator: Evaluator, number: int, frame: Frame) -> Panel:
+    builder, kernel = evaluator.builder, evaluator.kernel
+    op, (row,), dtype = kernel.values[number]
+    assert isinstance(op, Load)
+    way = route_by_rows(op.index, kernel.axes_of[row], sizes_of(frame.box), frame.lanes, dtype, builder.budget)
+    columns = tuple(reversed(by_stride(op.index.terms, op.index)))
+    panel = builder.panel("rows", dtype, Frame(frame.box, way.lanes, columns))
+    for part in builder.cover(frame.box, {axis: way.lanes.get(axis, 1) for axis in kernel.axes_of[row]}):
+        move_rows(evaluator, op, row, panel.over(part))
+    return transpose(builder, panel, frame) if way.turns else panel
+
+
+def move_rows(evaluator: Evaluator, reference: Reference, row: int, near: Panel) -> None:
+    """Loads or stores a panel that has at most one row in each partition."""
+    builder, rows = evaluator.builder, evaluator.kernel.axes_of[row]
+    near = near._replace(strides={axis: stride for axis, stride in near.strides.items() if axis not in rows})
+    far = in_hbm(builder, reference, reference.index.terms, start_of(reference.index, near.box), near)
+    numbers = _row_numbers(evaluator, reference, row, near.box, near.lanes)
+    transfer(builder, near, far, numbers, storing=not isinstance(reference, Load))
+
+
+def _row_numbers(evaluator: Evaluator, reference: Reference, row: int, box: Box, lanes: Lanes) -> RowNumbers:
+    """Where a row is spread over several partitions, the table counts as having shorter rows."""
+    builder = evaluator.builder
+    spread = {axis: stride for axis, stride in reference.index.terms.items() if axis in lanes}
+    pitch = math.gcd(reference.pitch, *spread.values())
+    frame = Frame(narrow(box, evaluator.kernel.axes_of[row], lanes), lanes, ())
+
+    def within_the_row() -> Panel:
+        first = Frame({axis: Span(ZERO, tile) for axis, tile in lanes.items()}, lanes, ())
+        parts = builder.panel("parts", DType.S32, first)
+        Arithmetic(builder, first).count(parts, Affine(0, spread).exactly_over(pitch), 0)
+        return parts
+
+    def make() -> Panel:
+        numbers, emit = builder.panel("numbers", DType.S32, frame), Arithmetic(builder, frame)
+        evaluator.write(row, frame, numbers)
+        if spread:
+            emit.binary(numbers, Chip.EXACT_MULTIPLY, numbers, reference.pitch // pitch)
+            emit.binary(numbers, Chip.EXACT_ADD, numbers, builder.once((reference, *lanes.items()), {}, within_the_row))
+        return numbers
+
+    numbers = builder.once((reference, *lanes.items(), *frame.box.values()), frame.box, make)
+    return RowNumbers(Arithmetic(builder, frame).column(numbers), pitch)
