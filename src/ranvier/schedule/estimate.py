@@ -60,7 +60,7 @@ def fetch_cost(kernel: Kernel, number: int, sizes: Sizes, lanes: Lanes, budget: 
     load = as_load(kernel, number)
     assert load is not None
     if load.pitch:
-        return route_by_rows(load.index, kernel.axes_of[args[0]], sizes, lanes, dtype, budget).cost
+        return route_by_rows(load.index, kernel.axes_of[args[0]], sizes, lanes, streamed, dtype, budget).cost
     cost = _moving(kernel, load, sizes, lanes, budget, streamed)
     if dtype is kernel.operands[load.operand].dtype:
         return cost

@@ -121,12 +121,16 @@ def route(index: Affine, sizes: Sizes, lanes: Lanes, dtype: DType, budget: Budge
     order = by_stride([axis for axis in index.terms if sizes[axis] > 1], index)
     if not backwards and (not order or order[0] not in lanes):
         return direct
-    other = pick_lanes([axis for axis in order if axis not in lanes and index.terms[axis] > 0], sizes)
-    moving = _direct(index, sizes, other, dtype, budget, storing)
-    turn = turning(sizes, *((lanes, other) if storing else (other, lanes)), dtype, budget.target)
-    if backwards or moving.dma_ns + TURNING_OVERLAP * turn.serial_ns < direct.cost.dma_ns:
-        return Route(other, True, moving.plus(turn))
-    return direct
+    spreadable = [axis for axis in order if axis not in lanes and index.terms[axis] > 0]
+    # An outer axis that fills the partitions leaves each of them longer runs.
+    outer = [{axis: PARTITIONS} for axis in spreadable[1:] if sizes[axis] % PARTITIONS == 0]
+    best, best_ns = direct, math.inf if backwards else direct.cost.dma_ns
+    for other in pick_lanes(spreadable, sizes), *outer[:1]:
+        moving = _direct(index, sizes, other, dtype, budget, storing)
+        turn = turning(sizes, *((lanes, other) if storing else (other, lanes)), dtype, budget.target)
+        if (ns := moving.dma_ns + TURNING_OVERLAP * turn.serial_ns) < best_ns:
+            best, best_ns = Route(other, True, moving.plus(turn)), ns
+    return best
 
 
 def _direct(index: Affine, sizes: Sizes, lanes: Lanes, dtype: DType, budget: Budget, storing: bool) -> Cost:
@@ -144,14 +148,20 @@ def _direct(index: Affine, sizes: Sizes, lanes: Lanes, dtype: DType, budget: Bud
     return Cost(time, sbuf_bytes=elements * dtype.bytes, instructions=transfers)
 
 
-def route_by_rows(index: Affine, rows: Axes, sizes: Sizes, lanes: Lanes, dtype: DType, budget: Budget) -> Route:
-    """From a table whose row is chosen anew along `rows`. `index` walks within a row."""
+def route_by_rows(
+    index: Affine, rows: Axes, sizes: Sizes, lanes: Lanes, streamed: Axes, dtype: DType, budget: Budget
+) -> Route:
+    """From a table whose row is chosen anew along `rows`. `index` walks within a row.
+
+    A block that must be transposed arrives across the axes that instructions will run along, if it has any.
+    """
     sizes = _block_sizes(index.terms | extents(rows), sizes, lanes)
     best = Route(lanes, False, moving_rows(index, rows, sizes, lanes, dtype, budget))
     innermost, *columns = by_stride(index.terms, index)
     if innermost not in lanes:
         return best
     order = [axis for axis in (*by_stride(rows, index), *reversed(columns)) if axis not in lanes]
+    order = [axis for axis in order if axis in streamed] or order
     for other in fill(order, sizes, PARTITIONS, balanced=False), pick_lanes(order[::-1], sizes):
         cost = moving_rows(index, rows, sizes, other, dtype, budget)
         cost = cost.plus(turning(sizes, other, lanes, dtype, budget.target))

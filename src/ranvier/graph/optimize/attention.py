@@ -2,15 +2,19 @@
 
 import math
 
+from ranvier.base.dtypes import DType
 from ranvier.graph import build, ops
 from ranvier.graph.ir import Node
 from ranvier.graph.ops import Fn
 from ranvier.graph.optimize.placement import placement
 from ranvier.graph.optimize.rewriter import Facts, fn_of, rule
+from ranvier.graph.ranges import LARGEST
+from ranvier.target import PARTITIONS
 
 _FEW_QUERIES = 8
 _SEVERAL_HEADS = 4
 """Fused, each head of a decoding step would take a pass by itself on a few partitions. Apart, they share one."""
+_MANY_KEYS = 1024
 _LONGEST_PATH = 16
 
 
@@ -96,8 +100,11 @@ def recognise_attention(node: Node, facts: Facts) -> Node | None:
     assert isinstance(node.op, ops.Dot)
     left, right = node.args
     batch, rows, columns = node.shape
-    if not node.dtype.is_float or (min(rows, columns) <= _FEW_QUERIES and batch >= _SEVERAL_HEADS):
+    if not node.dtype.is_float:
         return None
+    if min(rows, columns) <= _FEW_QUERIES and batch >= _SEVERAL_HEADS:
+        found = _scores(left, facts) if rows <= _FEW_QUERIES else None
+        return _over_spread_keys(node, *found) if found else None
     if found := _scores(left, facts):
         return Node(ops.Attend(found[1], node.op.precise), (found[0], right), node.shape, node.dtype)
     if facts.private(right) and (found := _scores(_swapped(right), facts)):
@@ -105,6 +112,26 @@ def recognise_attention(node: Node, facts: Facts) -> Node | None:
             Node(ops.Attend(found[1], node.op.precise), (found[0], _swapped(left)), (batch, columns, rows), node.dtype)
         )
     return None
+
+
+def _over_spread_keys(product: Node, scores: Node, zero_masked_rows: bool) -> Node | None:
+    """A few queries cannot fill the partitions, so a long row of keys is cut up to lie across them."""
+    (batch, rows, keys), values = scores.shape, product.args[1]
+    parts = next(count for count in range(PARTITIONS, 0, -1) if keys % count == 0)
+    if keys < _MANY_KEYS or 2 * parts < PARTITIONS:
+        return None
+
+    def per_row(fn: Fn, x: Node) -> Node:
+        return build.reduce(fn, build.reduce(fn, x, [3], keep_axes=True), [2], keep_axes=True)
+
+    spread = build.reshape(build.convert(scores, DType.F32), [batch, rows, parts, keys // parts])
+    top = per_row(Fn.MAXIMUM, spread)
+    top = build.maximum(top, -LARGEST) if zero_masked_rows else top
+    weights = build.convert(build.apply(Fn.EXP, build.subtract(spread, top)), values.dtype)
+    total = build.reshape(per_row(Fn.ADD, build.convert(weights, DType.F32)), [batch, rows, 1])
+    total = build.maximum(total, 0.5) if zero_masked_rows else total  # Any other row adds up to 1 or more.
+    mixed = Node(product.op, (build.reshape(weights, scores.shape), values), product.shape, DType.F32)
+    return build.convert(build.multiply(mixed, build.apply(Fn.DIVIDE, 1, total)), product.dtype)
 
 
 def _swapped(x: Node) -> Node:

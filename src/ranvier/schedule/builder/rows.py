@@ -23,7 +23,8 @@ def load_rows(evaluator: Evaluator, number: int, frame: Frame) -> Panel:
     builder, kernel = evaluator.builder, evaluator.kernel
     op, (row,), dtype = kernel.values[number]
     assert isinstance(op, Load)
-    way = route_by_rows(op.index, kernel.axes_of[row], sizes_of(frame.box), frame.lanes, dtype, builder.budget)
+    sizes = sizes_of(frame.box)
+    way = route_by_rows(op.index, kernel.axes_of[row], sizes, frame.lanes, frame.free, dtype, builder.budget)
     columns = tuple(reversed(by_stride(op.index.terms, op.index)))
     panel = builder.panel("rows", dtype, Frame(frame.box, way.lanes, columns))
     for part in builder.cover(frame.box, {axis: way.lanes.get(axis, 1) for axis in kernel.axes_of[row]}):

@@ -36,8 +36,6 @@ SMALL_LOAD_SHARE = 0.1
 INTERLEAVED_EXTENT = 16
 SCATTERED_STRIDE = 4
 ACTIVATED_TILES_MAX = 6
-STARTING_SHARE = 0.25
-"""Of the time for a full bank to leave PSUM, the part that any instruction takes."""
 ABREAST = (4, 2)
 STEPS_ABREAST_MIN = 2
 """With fewer, leaving PSUM takes longer than the matmuls."""
@@ -103,7 +101,8 @@ def _lane_choices(kernel: Kernel, own: list[Axis], loaded: Affine | None) -> lis
     """Short inner axes may be better walked than spread, where the output interleaves them with the other side's."""
     inner, outer = pick_lanes(own, extents(own)), pick_lanes(own[::-1], extents(own))
     interleaved = outer.keys() != inner.keys() and own[0].extent < INTERLEAVED_EXTENT
-    choices = [inner, outer] if interleaved else [inner]
+    by_rows = loaded is not None and any(axis not in loaded.terms for axis in outer)
+    choices = [inner, outer] if interleaved or by_rows else [inner]
     if loaded and own[2:]:
         choices.append(pick_lanes(by_stride(own, loaded), extents(own)))
     return with_seated(kernel, choices, own)
@@ -169,6 +168,10 @@ class Search:
         self.eviction = Cost(vector_ns=tile_count(everything, leaving) * each_ns)
         tensor_ns = matmuls_ns(everything | self.summed, depth, lanes, self.free, kernel.values[moving].dtype, budget)
         self.work = Cost(tensor_ns=tensor_ns / self.sharing.abreast).plus(self.eviction, self.passes)
+        gathers = any(reference.pitch for some in kernel.references for reference in some)
+        stores = not all(kernel.operands[operand].home for operand in kernel.written)
+        self.loads_wait = stores and (gathers or not budget.target.hardware_dge)
+        """Whether loads queue behind stores, so that an inner loop's first cannot start until the last has ended."""
         self._outputs: dict[tuple[int, ...], Cost] = {}
 
     def _sharing(self) -> Sharing:
@@ -292,7 +295,8 @@ class Search:
         if not in_a_bank:
             return self.work.tensor_ns * (-tiles % abreast) / tiles
         wanted, found = (tile_count(each, self.tile) for each in (in_a_bank, self._sharing_in(block).in_a_bank))
-        return self.work.vector_ns * (wanted / found - 1) * STARTING_SHARE
+        more = tile_count(extents(self.kernel.axes), self.tile) * (1 / found - 1 / wanted)
+        return more * self.passes * pass_ns(1, self.budget.target)
 
     def _price(
         self, batch: Sizes, summed: Sizes, resident: _Side, sweeping: _Side, output: Cost
@@ -321,6 +325,10 @@ class Search:
         )
         total = self.work.plus(self.eviction, rounds) if rounds > 1 else self.work
         waiting = self._unshared_ns(batch | resident.sizes | sweeping.sizes, tiles)
+        if self.loads_wait and (rounds > 1 or sweeping.count > 1):
+            inner_loops = points if rounds == 1 else blocks
+            first_ns = sweeping.cost.dma_ns + (resident.cost.dma_ns if rounds > 1 else 0)
+            waiting += (inner_loops - 1) * (first_ns and first_ns + budget.target.dma_latency_ns)
         for cost, times in streams:
             total = total.plus(cost, times)
             waiting += cost.serial_ns
