@@ -341,3 +341,12 @@ def test_suppression_after_a_threshold(nms):
         return boxes[nms(boxes, scores, 0.3)[:5]]
 
     compare(detect, [(torch.rand(20, 2) * spread, torch.randn(20) - bias) for spread, bias in ((1, 0), (4, 0), (1, 9))])
+
+
+@pytest.mark.parametrize("divide", [lambda x, _: x % 0, torch.floor_divide, torch.fmod], ids=["by 0", "//", "fmod"])
+def test_an_empty_selection_may_be_divided_by_zero(divide):
+    x, zero = torch.tensor([3, -1, 5], dtype=torch.int32), torch.tensor(0)
+    traced = ranvier.torch.trace(lambda x, by: divide(x[x > 0], by), (-x.abs(), zero))
+    assert_same(traced(-x.abs(), zero), divide(x[:0], zero))
+    with pytest.raises(ranvier.Error, match="divided by zero"):
+        traced(x, zero)

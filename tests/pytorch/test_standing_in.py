@@ -38,6 +38,13 @@ def test_an_argument_whose_shape_or_presence_counts_is_still_checked(model):
             traced(x, placeholder)
 
 
+def test_an_argument_that_is_only_written_is_no_placeholder():
+    x, out = torch.ones(2, 4), torch.zeros(2, 4)
+    traced = ranvier.torch.trace(lambda x, out: [out.copy_(x + 1), x][1:], (x, out.clone()))
+    traced(x, out)
+    assert_close(out, x + 1)
+
+
 def test_an_argument_that_only_gives_a_length_needs_no_width():
     x, memory = torch.ones(2, 4), torch.ones(3, 5)
     traced = ranvier.torch.trace(lambda x, memory, ignored: x * len(memory), (x, memory, x + 1))

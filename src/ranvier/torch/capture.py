@@ -140,13 +140,14 @@ def with_placeholders(call: Capture, example: Example, state: Collection[Tensor]
     Their shapes may still count, so the model is recorded again with each placeholder, and must do the same work.
     """
     given = call.arguments.by_name(*example)
-    never_read = {call.graph.names[node] for node in call.graph.inputs if not node.users}
+    changed = {*call.graph.updates, *call.graph.reshaped}
+    never_read = {call.graph.names[node] for node in call.graph.inputs if not node.users and node not in changed}
     unread = [name for name, x in given.items() if name in never_read and not any(x is each for each in state)]
 
     def does_the_same(placeholders: Mapping[str, Tensor | None]) -> bool:
         values = list({**given, **placeholders}.values())
-        changed = values[: len(example[0])], dict(zip(example[1], values[len(example[0]) :], strict=True))
-        subject = subject_of(call.function, changed, Arguments.of(call.function, *changed))
+        other = values[: len(example[0])], dict(zip(example[1], values[len(example[0]) :], strict=True))
+        subject = subject_of(call.function, other, Arguments.of(call.function, *other))
         try:
             with torch.no_grad():
                 return _work(record(replace(subject, changing=state))) == call.work

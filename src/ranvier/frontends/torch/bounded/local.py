@@ -16,11 +16,14 @@ from ranvier.frontends.torch.bounded.padded import (
     common,
     handles,
     plain,
+    valid,
 )
 from ranvier.frontends.torch.registry import aten
 
+_DIVISIONS = (aten.div, aten.floor_divide, aten.remainder, aten.fmod)
 _NOT_DEFINED_EVERYWHERE = (
-    *(aten.div, aten.floor_divide, aten.remainder, aten.fmod, aten.reciprocal, aten.pow, aten.sqrt, aten.rsqrt),
+    *_DIVISIONS,
+    *(aten.reciprocal, aten.pow, aten.sqrt, aten.rsqrt),
     *(
         aten.log,
         aten.log2,
@@ -48,6 +51,12 @@ def elementwise(use: Use, *args: Any, **kwargs: Any) -> Any:
         return Padded.whole(x.spread(sizes).filled(1) if is_risky else x.aligned(sizes))
 
     operands = [prepared(x) if isinstance(x, Padded) else x for x in args]
+    is_whole = not (use.dtype.is_floating_point or use.dtype.is_complex)
+    if use.op.overloadpacket in _DIVISIONS and is_whole and any(size.varies for size in sizes):
+        # An empty selection divides by nothing, so even a divisor of zero fails no check.
+        dividend, divisor = plain(operands[:2])
+        if isinstance(divisor, Tensor) or divisor == 0:
+            return use.op.overloadpacket(dividend, torch.where(valid(sizes).any(), divisor, 1), **kwargs)
     return use(*operands, **kwargs)
 
 
