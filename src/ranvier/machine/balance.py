@@ -38,7 +38,8 @@ def _on_scalar(instruction: ir.Instruction, target: Target) -> ir.Instruction | 
     if not isinstance(instruction, ir.Copy | ir.TensorScalar):
         return None
     dst, src = instruction.dst, instruction.src
-    if not (dst.dtype.is_float and src.dtype.is_float) or dst.dtype.bytes == 1:
+    is_small_integer = src.dtype.is_integer and src.dtype.bits <= 16
+    if not (dst.dtype.is_float and (src.dtype.is_float or is_small_integer)) or dst.dtype.bytes == 1:
         return None
     if dst.first_partition != src.first_partition:  # Only Vector is documented to move data between partitions.
         return None
@@ -47,7 +48,8 @@ def _on_scalar(instruction: ir.Instruction, target: Target) -> ir.Instruction | 
     if isinstance(instruction, ir.Copy):
         if target.scalar_copies:
             return replace(instruction, engine=Engine.SCALAR)
-        return ir.Activation(Engine.SCALAR, dst, "copy", src) if summed or instruction.any_zero else None
+        keeps_its_value = summed or is_small_integer or instruction.any_zero
+        return ir.Activation(Engine.SCALAR, dst, "copy", src) if keeps_its_value else None
     if instruction.maximum:
         return None
     stages = list(instruction.stages)

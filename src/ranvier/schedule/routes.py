@@ -40,13 +40,13 @@ class Hull(NamedTuple):
     strides: Sizes
 
 
-def hull(index: Affine, sizes: Sizes, item_bytes: int) -> Hull:
+def hull(index: Affine, sizes: Sizes, item_bytes: int, *, with_gaps: bool = True) -> Hull:
     """Small gaps are read too: a short run costs DMA as much as a long one, and a stride on chip is free."""
     dims: list[Dim] = [(1, 1)]
     strides, below = {}, 1
     for axis in by_stride(sizes, index):
         stride, (unit, count) = abs(index.terms[axis]), dims[-1]
-        short = unit == 1 and stride * item_bytes < SHORT_RUN_BYTES
+        short = with_gaps and unit == 1 and stride * item_bytes < SHORT_RUN_BYTES
         small_gap = short and (stride <= 3 * count or stride * item_bytes <= SMALL_GAP_BYTES)
         if stride % unit == 0 and (stride <= unit * count or small_gap):
             strides[axis] = below * stride // unit

@@ -95,6 +95,8 @@ def _movements() -> Iterator[Check]:
         generations = SINCE_V3 if engine == "scalar" else (2, *SINCE_V3)
         yield Check(f"tensor_copy of int32 on {engine}", "convert", (whole, "int32", engine), whole, 0, generations)
         yield Check(f"tensor_copy to bfloat16 on {engine}", "convert", (x, "bfloat16", engine), half, 0, generations)
+    words = integers(6, 2**16, dtype=np.uint16)
+    yield Check("activation copy of uint16", "widen_by_activation", (words,), words.astype(np.float32))
     halves = np.array([[-2.5, -0.5, 0.5, 1.5, 2.5, 2.6, 3e9, -3e9]], np.float32)
     rounded = np.array([[-2, 0, 0, 2, 2, 3, 2**31 - 1, -(2**31)]], np.int32)
     yield Check("tensor_copy to int32", "convert", (halves, "int32", "vector"), rounded)

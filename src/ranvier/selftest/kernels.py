@@ -358,6 +358,13 @@ def activation(x: Tensor, op: str) -> Tensor:
 
 
 @nki.jit
+def widen_by_activation(x: Tensor) -> Tensor:
+    result = tile(x.shape, nl.float32)
+    nisa.activation(dst=result, op=nl.copy, data=load(x))
+    return store(result)
+
+
+@nki.jit
 def summed_exponentials(x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
     total = like(bias)
     nisa.activation(

@@ -363,7 +363,9 @@ class _Attention:
         plan, length = self.plan, volume(sizes_of(keys))
         if not self.one_step or length != volume(plan.key_tile) or length > PARTITIONS:
             return {}
-        return self._heads_in_a_bank(box, length, len(plan.key_tile))
+        assert plan.scoring is not None
+        heads = self._heads_in_a_bank(box, length, len(plan.key_tile))
+        return heads if heads.keys() <= set(self.kernel.axes_of[plan.scoring.product]) else {}
 
     def _heads_in_a_bank(self, box: Box, length: int, dims: int) -> Sizes:
         """As many heads as fill a bank, if each has `length` elements in `dims` dimensions."""

@@ -22,7 +22,21 @@ from ranvier.schedule.builder.halo import stage_halo
 from ranvier.schedule.builder.rows import load_rows
 from ranvier.schedule.builder.selection import Selection, is_activation
 from ranvier.schedule.builder.transfer import load
-from ranvier.schedule.tiles import Box, Frame, Lanes, Panel, Sizes, box_of, extents, fill, narrow, sizes_of, tile_count
+from ranvier.schedule.tiles import (
+    Box,
+    Frame,
+    Lanes,
+    Panel,
+    Sizes,
+    box_of,
+    extents,
+    fill,
+    narrow,
+    sizes_of,
+    tile_count,
+    volume,
+)
+from ranvier.target import PATTERN_FREE_DIMS
 
 STAGING_TILE = 2048
 SMALL_LOAD = 1024
@@ -203,9 +217,20 @@ class Evaluator:
         else:
             free = fill(order, sizes_of(frame.box), STAGING_TILE)
             tile = frame.lanes | {axis: free.get(axis, 1) for axis in reversed(order)}
-            for box in self.builder.cover(frame.box, tile):
-                self.write(number, Frame(box, frame.lanes, tuple(free)), dst)
+            slabs = self._slabs_at_once(number, frame, free)
+            for box in self.builder.cover(frame.box, tile | slabs, units=frame.lanes):
+                self.write(number, Frame(box, frame.lanes, (*slabs, *free)), dst)
         self.block, self.item = outer
+
+    def _slabs_at_once(self, number: int, frame: Frame, free: Sizes) -> Sizes:
+        """Short rows of several tiles of lanes share an instruction, unless it takes a column for each tile."""
+        axis, count = next(iter(frame.lanes), None), STAGING_TILE // volume(free)
+        if axis is None or count < 2 or len(free) == PATTERN_FREE_DIMS or frame.box[axis].size < 2 * frame.lanes[axis]:
+            return {}
+        spans = (set(self.kernel.axes_of[each]) for each in self.kernel.reach(number))
+        if any(axis in span and not span >= free.keys() for span in spans):
+            return {}
+        return {axis: frame.lanes[axis] * min(count, frame.box[axis].size // frame.lanes[axis])}
 
     def operand(self, number: int, frame: Frame, *, stationary: bool) -> Panel:
         """A block of a matmul's operand. A stationary one has its free axes in one line."""

@@ -101,7 +101,9 @@ def in_hbm(builder: Builder, reference: Load | Store, strides: Sizes, start: Aff
 def _load_hull(builder: Builder, op: Load, dtype: DType, box: Box, lanes: Lanes) -> Panel:
     index = op.index
     free = free_sizes(index, sizes_of(box), lanes)
-    dims, strides = hull(index, free, builder.kernel.operands[op.operand].dtype.bytes)
+    # The other core may be writing the gaps of an operand that is updated in place.
+    with_gaps = op.operand not in builder.kernel.written
+    dims, strides = hull(index, free, builder.kernel.operands[op.operand].dtype.bytes, with_gaps=with_gaps)
     backwards = [axis for axis in free if index.terms[axis] < 0]
     first = start_of(index, box) + sum(index.terms[axis] * (free[axis] - 1) for axis in backwards)
     walk = {Axis(f"run{number}", count): stride for number, (stride, count) in enumerate(dims) if count > 1}
