@@ -16,11 +16,12 @@ class Var(NamedTuple):
 class Affine:
     """`constant + sum(coefficient * variable)`. Immutable; no coefficient is 0."""
 
-    __slots__ = ("constant", "terms")
+    __slots__ = ("_hash", "constant", "terms")
 
     def __init__(self, constant: int = 0, terms: dict[Var, int] | None = None) -> None:
         self.constant = constant
         self.terms = terms or {}
+        self._hash: int | None = None
 
     @staticmethod
     def of(var: Var, coefficient: int = 1) -> Affine:
@@ -54,8 +55,17 @@ class Affine:
     def substitute(self, values: Mapping[Var, Affine]) -> Affine:
         if values.keys().isdisjoint(self.terms):
             return self
-        parts = [(values[var] if var in values else Affine(0, {var: 1}), c) for var, c in self.terms.items()]
-        return Affine.combine(parts, self.constant)
+        constant = self.constant
+        terms: dict[Var, int] = {}
+        for var, coefficient in self.terms.items():
+            value = values.get(var)
+            if value is None:
+                terms[var] = terms.get(var, 0) + coefficient
+                continue
+            constant += value.constant * coefficient
+            for inner, factor in value.terms.items():
+                terms[inner] = terms.get(inner, 0) + factor * coefficient
+        return Affine(constant, terms if all(terms.values()) else {var: c for var, c in terms.items() if c})
 
     def bounds(self) -> tuple[int, int]:
         """The least and the greatest value."""
@@ -71,7 +81,9 @@ class Affine:
         return isinstance(other, Affine) and self.constant == other.constant and self.terms == other.terms
 
     def __hash__(self) -> int:
-        return hash((self.constant, frozenset(self.terms.items())))
+        if self._hash is None:
+            self._hash = hash((self.constant, frozenset(self.terms.items())))
+        return self._hash
 
     def __repr__(self) -> str:
         parts = [var.name if c == 1 else f"{c} * {var.name}" for var, c in self.terms.items()]

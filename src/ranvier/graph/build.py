@@ -22,7 +22,12 @@ class TypeMismatch(Exception):
 
 def require(holds: bool, problem: str, *nodes: Node) -> None:
     if not holds:
-        raise TypeMismatch(f"{problem}: {', '.join(node.type for node in nodes)}")
+        raise _mismatch(problem, *nodes)
+
+
+def _mismatch(problem: str, *nodes: Node) -> TypeMismatch:
+    """The commonest ops raise this themselves, since wording a problem that is not there shows in compile time."""
+    return TypeMismatch(f"{problem}: {', '.join(node.type for node in nodes)}")
 
 
 def parameter(index: int, shape: Sequence[int], dtype: DType, name: str = "") -> Node:
@@ -144,7 +149,8 @@ def bitcast(x: Node, dtype: DType) -> Node:
 
 
 def reshape(x: Node, shape: Sequence[int]) -> Node:
-    require(math.prod(shape) == x.size and min(shape, default=0) >= 0, f"cannot reshape to {list(shape)}", x)
+    if math.prod(shape) != x.size or (len(shape) > 1 and min(shape) < 0):
+        raise _mismatch(f"cannot reshape to {list(shape)}", x)
     if isinstance(x.op, ops.Reshape):
         x = x.args[0]
     return x if x.shape == tuple(shape) else Node(ops.Reshape(), (x,), shape, x.dtype)
@@ -152,7 +158,8 @@ def reshape(x: Node, shape: Sequence[int]) -> Node:
 
 def transpose(x: Node, permutation: Sequence[int]) -> Node:
     """Axis `i` of the result is axis `permutation[i]` of `x`."""
-    require(sorted(permutation) == list(range(x.rank)), f"{list(permutation)} does not permute the axes", x)
+    if sorted(permutation) != list(range(x.rank)):
+        raise _mismatch(f"{list(permutation)} does not permute the axes", x)
     if isinstance(x.op, ops.Transpose):
         permutation, x = [x.op.permutation[axis] for axis in permutation], x.args[0]
     shape = [x.shape[axis] for axis in permutation]
@@ -172,7 +179,8 @@ def broadcast(x: Node, shape: Sequence[int], axes: Sequence[int]) -> Node:
     fits = len(set(axes)) == len(axes) == x.rank and all(
         0 <= axis < len(shape) and extent in (1, shape[axis]) for extent, axis in zip(x.shape, axes, strict=True)
     )
-    require(fits, f"cannot broadcast to {list(shape)} along {list(axes)}", x)
+    if not fits:
+        raise _mismatch(f"cannot broadcast to {list(shape)} along {list(axes)}", x)
     if list(axes) != sorted(axes):
         x, axes = transpose(x, sorted(range(x.rank), key=axes.__getitem__)), sorted(axes)
     if x.size == math.prod(shape) != 0:

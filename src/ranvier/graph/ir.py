@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from operator import attrgetter
 from typing import Literal
 
 from ranvier.base.dtypes import Array, DType
@@ -20,14 +20,19 @@ _UNKNOWN = Source()
 _source: ContextVar[Source] = ContextVar("source", default=_UNKNOWN)
 
 
-@contextmanager
-def located(source: Source) -> Iterator[None]:
-    """Credits the nodes made inside the block to `source`."""
-    token = _source.set(source)
-    try:
-        yield
-    finally:
-        _source.reset(token)
+class located:
+    """Credits the nodes made inside the block to `source`. Every pass enters one for each node, so it is kept light."""
+
+    __slots__ = ("_source", "_token")
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+
+    def __enter__(self) -> None:
+        self._token = _source.set(self._source)
+
+    def __exit__(self, *_: object) -> None:
+        _source.reset(self._token)
 
 
 def current_source() -> Source:
@@ -45,7 +50,10 @@ class Node:
         self.shape: Shape = tuple(shape)
         self.dtype = dtype
         self.size: int = math.prod(self.shape)
-        self.depth: int = 1 + max([arg.depth for arg in self.args], default=0)
+        self.depth = 1
+        for arg in self.args:
+            if arg.depth >= self.depth:
+                self.depth = arg.depth + 1
         self.source = _source.get()
 
     @property
@@ -60,9 +68,12 @@ class Node:
         return f"<{type(self.op).__name__} {self.type}>"
 
 
+_DEPTH = attrgetter("depth")
+
+
 def _deepest_first(node: Node) -> Sequence[Node]:
     """So that a layer's short side chains stay beside that layer."""
-    return node.args if len(node.args) == 1 else sorted(node.args, key=lambda arg: -arg.depth)
+    return node.args if len(node.args) < 2 else sorted(node.args, key=_DEPTH, reverse=True)
 
 
 def ordered(outputs: Sequence[Node], needs: Callable[[Node], Sequence[Node]] = _deepest_first) -> list[Node]:
@@ -77,7 +88,9 @@ def ordered(outputs: Sequence[Node], needs: Callable[[Node], Sequence[Node]] = _
         elif node not in seen:
             seen.add(node)
             stack.append((node, True))
-            stack += [(arg, False) for arg in reversed(needs(node))]
+            for arg in reversed(needs(node)):
+                if arg not in seen:
+                    stack.append((arg, False))
     return order
 
 

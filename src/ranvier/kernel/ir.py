@@ -239,6 +239,8 @@ class Kernel:
 
     def reach(self, *roots: int, stop: type | tuple[type, ...] = ()) -> list[int]:
         """The values that `roots` need, in order, not looking beneath ops of the kinds in `stop`."""
+        if len(roots) == 1 and not self.values[roots[0]].args:
+            return list(roots)
         needed = set(roots)
         for number in range(max(roots, default=-1), -1, -1):
             if number in needed and not isinstance(self.values[number].op, stop):

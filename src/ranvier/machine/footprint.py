@@ -60,11 +60,13 @@ def occupancy(tiles: Iterable[Life], length: int, cuts: Sequence[int]) -> tuple[
     """The bytes of SBUF and banks of PSUM that are live at each statement. A cut holds another of what crosses it."""
     sbuf, psum = [0] * (length + 1), [0] * (length + 1)
     for buffer, first, last in tiles:
-        crossings = sum(first < cut <= last for cut in cuts)
-        for changes, size in zip((sbuf, psum), room(buffer), strict=True):
-            changes[0] += crossings * size
-            changes[first] += size
-            changes[last + 1] -= size
+        size, banks = room(buffer)
+        changes, size = (psum, banks) if banks else (sbuf, size)
+        changes[first] += size
+        changes[last + 1] -= size
+        for cut in cuts:
+            if first < cut <= last:
+                changes[0] += size
     return list(accumulate(sbuf))[:length], list(accumulate(psum))[:length]
 
 

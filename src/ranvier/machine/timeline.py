@@ -1,6 +1,7 @@
 """When a body's statements would run, given that each engine keeps their order. `order` steers by this."""
 
-from collections.abc import Collection, KeysView, Sequence
+import math
+from collections.abc import Collection, Mapping, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -13,6 +14,8 @@ SETTLING_STEPS = 3
 
 Unit = Engine | Memory
 """What a task may hold: an engine, or the port to a memory at which two engines take turns."""
+_Write = tuple[float, Mapping[Unit, object], int]
+"""When a buffer's last write is done, what made it, and in which step."""
 
 
 class Task(NamedTuple):
@@ -70,42 +73,54 @@ def timeline(tasks: Sequence[Task], cuts: Sequence[int], trips: int, fresh: Coll
     """
     stages = list(pairwise((0, *cuts, len(tasks))))
     played = min(trips, len(stages) + SETTLING_STEPS)
-    holds: dict[Unit, tuple[float, float]] = {}
-    written: dict[tuple[Buffer, int], tuple[float, KeysView[Unit], int]] = {}
-    clocks: list[dict[Unit, tuple[float, float]]] = []
+    began: dict[Unit, float] = {}
+    ends: dict[Unit, float] = {}
+    shared: dict[Buffer, _Write] = {}
+    own: list[dict[Buffer, _Write]] = [{} for _ in range(played)]
+    clocks: list[dict[Unit, float]] = []
     stalls: dict[int, float] = {}
-    tight: dict[int, bool] = {}
+    tight: set[int] = set()
     done = 0.0
     for step in range(played + len(cuts)):
         for lag, (first, end) in enumerate(stages):
-            trip = step - lag
-            for place in range(first, end) if 0 <= trip < played else ():
-                task = tasks[place]
-                free_at = [holds[engine][1] - begin for engine, (begin, _) in task.holds.items() if engine in holds]
-                start, awaited_step = max(free_at, default=0.0), -1
-                for buffer in task.uses:
-                    last = written.get((buffer, trip if buffer in fresh else 0))
+            if not 0 <= step - lag < played:
+                continue
+            mine = own[step - lag]
+            for place in range(first, end):
+                _, uses, writes, holds, done_ns, _, _ = task = tasks[place]
+                start, soonest, awaited_step = -math.inf, math.inf, -1
+                for engine, (begin, _) in holds.items():
+                    if engine in ends:
+                        free = ends[engine] - begin
+                        start, soonest = free if free > start else start, free if free < soonest else soonest
+                if start == -math.inf:
+                    start = 0.0
+                for buffer in uses:
+                    last = mine.get(buffer) or shared.get(buffer)
                     if last and last[0] > start and not _follows(task, buffer, last[1]):
                         start, awaited_step = last[0], last[2]
-                if step < played or place not in stalls:
-                    stalls[place] = start - min(free_at, default=start)
-                    tight[place] = awaited_step == step
-                for engine, (begin, finish) in task.holds.items():
-                    holds[engine] = holds[engine][0] if engine in holds else start + begin, start + finish
-                for buffer in task.writes:
-                    written[buffer, trip if buffer in fresh else 0] = start + task.done_ns, task.holds.keys(), step
-                done = max(done, start + task.done_ns)
-        clocks.append(dict(holds))
+                if step == played - 1 or place not in stalls:
+                    stalls[place] = start - soonest if soonest < start else 0.0
+                    (tight.add if awaited_step == step else tight.discard)(place)
+                for engine, (begin, finish) in holds.items():
+                    if engine not in ends:
+                        began[engine] = start + begin
+                    ends[engine] = start + finish
+                write = start + done_ns, holds, step
+                for buffer in writes:
+                    (mine if buffer in fresh else shared)[buffer] = write
+                if write[0] > done:
+                    done = write[0]
+        clocks.append(dict(ends))
     period = 0.0
     if played > len(stages) + 1:
         early, late = clocks[played - 3], clocks[played - 1]
-        period = max(((late[engine][1] - finish) / 2 for engine, (_, finish) in early.items()), default=0)
+        period = max(((late[engine] - finish) / 2 for engine, finish in early.items()), default=0)
     more = (trips - played) * period
-    extended = {engine: (begin, finish + more) for engine, (begin, finish) in holds.items()}
-    waits = [(ns, place) for place, ns in stalls.items()]
-    return Timeline(extended, done + more, waits, {place for place in tight if tight[place]})
+    extended = {engine: (began[engine], finish + more) for engine, finish in ends.items()}
+    return Timeline(extended, done + more, [(ns, place) for place, ns in stalls.items()], tight)
 
 
-def _follows(task: Task, buffer: Buffer, writers: KeysView[Unit]) -> bool:
+def _follows(task: Task, buffer: Buffer, writers: Mapping[Unit, object]) -> bool:
     """Whether a task need not wait for an earlier write: both store to HBM, or both write from the same engines."""
-    return buffer in task.writes and (buffer.memory is Memory.HBM or task.holds.keys() == writers)
+    return buffer in task.writes and (buffer.memory is Memory.HBM or task.holds.keys() == writers.keys())

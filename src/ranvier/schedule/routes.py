@@ -7,11 +7,12 @@ from __future__ import annotations
 
 import math
 from enum import Enum, auto
+from functools import lru_cache
 from typing import NamedTuple
 
 from ranvier.base.affine import Affine, Dim, ceil_div, coalesce
 from ranvier.base.dtypes import DType
-from ranvier.kernel.ir import Axes
+from ranvier.kernel.ir import Axes, Axis
 from ranvier.schedule.cost import IMPOSSIBLE, VECTOR_SHARE, Cost, pass_ns, product_ns, transfers_ns
 from ranvier.schedule.packing import Image
 from ranvier.schedule.plan import Budget
@@ -115,7 +116,22 @@ def _block_sizes(axes: Sizes, sizes: Sizes, lanes: Lanes) -> Sizes:
 
 def route(index: Affine, sizes: Sizes, lanes: Lanes, dtype: DType, budget: Budget, *, storing: bool = False) -> Route:
     """To or from HBM."""
-    sizes = _block_sizes(index.terms, sizes, lanes)
+    steps = tuple((axis, stride, sizes[axis]) for axis, stride in index.terms.items())
+    return _route(steps, tuple(lanes.items()), dtype, budget.target, budget.cores, storing)
+
+
+@lru_cache(maxsize=8192)
+def _route(
+    steps: tuple[tuple[Axis, int, int], ...],
+    across: tuple[tuple[Axis, int], ...],
+    dtype: DType,
+    target: Target,
+    cores: int,
+    storing: bool,
+) -> Route:
+    index, lanes = Affine(0, {axis: stride for axis, stride, _ in steps}), dict(across)
+    sizes = _block_sizes(index.terms, {axis: size for axis, _, size in steps}, lanes)
+    budget = Budget(target, cores, sbuf_bytes=0, max_instructions=0, optlevel=0)
     direct = Route(lanes, False, _direct(index, sizes, lanes, dtype, budget, storing))
     backwards = any(index.terms.get(axis, 0) < 0 for axis in lanes)
     order = by_stride([axis for axis in index.terms if sizes[axis] > 1], index)

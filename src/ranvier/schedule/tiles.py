@@ -46,7 +46,10 @@ def volume(sizes: Mapping[Axis, int]) -> int:
 
 def tile_count(sizes: Mapping[Axis, int], tile: Mapping[Axis, int]) -> int:
     """How many tiles cover `sizes`. An axis that `tile` does not name is walked one element at a time."""
-    return math.prod([-(-size // tile.get(axis, 1)) for axis, size in sizes.items()])
+    count = 1
+    for axis, size in sizes.items():
+        count *= -(-size // tile[axis]) if axis in tile else size
+    return count
 
 
 def start_of(index: Affine, box: Box) -> Affine:

@@ -50,6 +50,7 @@ class Survey:
         self._module = module
         self._protos = {computation.id: computation for computation in module.proto.computations}
         self._open: list[int] = []
+        self._types: dict[bytes, Type] = {}
         self._refused: dict[tuple[str, ...], list[Proto]] = {}
         self.computations: dict[int, Computation] = {}
         self.entry = self._visit(module.proto.entry_computation_id)
@@ -100,7 +101,7 @@ class Survey:
                         "unsupported-op", "rng in a computation on scalars", "Draw a whole tensor outside it."
                     )
                 rule = rule_for(opcode, proto, not complex_ones.isdisjoint([identifier, *operands]))
-                step = Step(proto, identifier, operands, type_of(proto.shape), rule)
+                step = Step(proto, identifier, operands, self._type_of(proto.shape), rule)
                 (parameters if opcode == "parameter" else steps).append(step)
             except Refusal as refusal:
                 self._refused.setdefault(refusal.args, []).append(proto)
@@ -113,6 +114,13 @@ class Survey:
         if not self._refused and [step.proto.parameter_number for step in parameters] != list(range(len(parameters))):
             raise invalid(where, "its parameters are not numbered 0, 1, 2 and so on")
         return Computation(parameters, steps[::-1], root, size, depth + 1, draws)
+
+    def _type_of(self, shape: Proto) -> Type:
+        """Few shapes are distinct, and reading a proto's fields one by one is slow."""
+        key = shape.SerializeToString()
+        if key not in self._types:
+            self._types[key] = type_of(shape)
+        return self._types[key]
 
     def _refusal(self) -> UnsupportedError:
         lines = []

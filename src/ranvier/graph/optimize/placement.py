@@ -13,7 +13,7 @@ from ranvier.base.dtypes import Array
 from ranvier.graph import build, ops
 from ranvier.graph.ir import Node, Shape
 
-_LONGEST_CHAIN = 12
+LONGEST_CHAIN = 12
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,7 +48,7 @@ class Placement:
 def placement(node: Node) -> Placement:
     """`node`, which is not empty, as a pattern over the farthest operand that allows one."""
     chain: list[Node] = []
-    while isinstance(node.op, ops.View) and len(chain) < _LONGEST_CHAIN:
+    while isinstance(node.op, ops.View) and len(chain) < LONGEST_CHAIN:
         chain.append(node)
         node = node.args[0]
     result = _whole(node)

@@ -2,19 +2,24 @@
 
 import math
 from dataclasses import replace
+from functools import lru_cache
 
 import numpy as np
 
 from ranvier.base.affine import coalesce
+from ranvier.base.dtypes import DType
 from ranvier.graph import build, ops
-from ranvier.graph.ir import Node
+from ranvier.graph.ir import Node, Shape, ordered
 from ranvier.graph.ops import Fn
 from ranvier.graph.optimize.constants import known_value
-from ranvier.graph.optimize.placement import Placement, as_plain_view, as_view, placement, progression
+from ranvier.graph.optimize.placement import LONGEST_CHAIN, Placement, as_plain_view, as_view, placement, progression
 from ranvier.graph.optimize.rewriter import Facts, rule
 
 _INDEX_WORK = 1 << 27
 _MOST_DIMS = 6
+
+_Chain = tuple[tuple[ops.Op, Shape], ...]
+"""Views, the innermost first."""
 
 
 def _chain_length(view: Node, base: Node) -> int:
@@ -31,7 +36,32 @@ def merge_views(node: Node, facts: Facts) -> Node | None:
         return None
     if isinstance(node.op, ops.Reshape) and isinstance(inner.op, ops.Reshape):
         return build.reshape(inner, node.shape)
-    pattern = placement(node)
+    chain: list[tuple[ops.Op, Shape]] = []
+    base = node
+    while isinstance(base.op, ops.View) and len(chain) < LONGEST_CHAIN:
+        chain.append((base.op, base.shape))
+        base = base.args[0]
+    shorter = _shortened(base.shape, tuple(reversed(chain)))
+    return None if shorter is None else _through(base, shorter)
+
+
+def _through(base: Node, chain: _Chain) -> Node:
+    for op, shape in chain:
+        base = Node(op, (base,), shape, base.dtype)
+    return base
+
+
+@lru_cache(maxsize=4096)
+def _shortened(shape: Shape, chain: _Chain) -> _Chain | None:
+    """Each layer of a model has the same chains, so they are worked out on a stand-in."""
+    view = _merged(_through(build.parameter(0, shape, DType.F32), chain))
+    if view is None:
+        return None
+    return tuple((node.op, node.shape) for node in ordered([view])[1:])
+
+
+def _merged(node: Node) -> Node | None:
+    inner, pattern = node.args[0], placement(node)
     repeats = any(stride == 0 for stride, _ in pattern.dims)
     if pattern.views < 2 or (pattern.views == 2 and not repeats and _differ(node, inner, pattern)):
         return None

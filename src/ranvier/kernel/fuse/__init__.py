@@ -7,12 +7,14 @@ that demands it if it fits there, and otherwise gets a kernel of its own. Later 
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from functools import cache
 
 from ranvier.base.affine import Affine, row_major
 from ranvier.errors import InternalError
 from ranvier.graph import build, ops
 from ranvier.graph.ir import Graph, Node, beneath_reshapes
 from ranvier.kernel import ir
+from ranvier.kernel.canonical import merge_axes
 from ranvier.kernel.fuse.centres import can_centre, expect_rows, fuse_reduction
 from ranvier.kernel.fuse.draft import Draft, Role, Use, Write
 from ranvier.kernel.fuse.traits import Traits
@@ -65,7 +67,9 @@ class _Fusion:
         donated = set(self.aliases.values())
         kept = [tensor for number, tensor in enumerate(parameters) if number not in donated]
         stand_ins = self._update_in_place({*kept, *outputs})
-        steps: list[tuple[tuple[int, int], Run | Control]] = [(d.position, d.finish(stand_ins)) for d in self.drafts]
+        canonical = cache(merge_axes)  # Equal layers get one object, which later passes then need not compare.
+        steps: list[tuple[tuple[int, int], Run | Control]] = []
+        steps += [(draft.position, draft.finish(stand_ins, canonical)) for draft in self.drafts]
         for position, control in self.controls:
             arguments = tuple(stand_ins.get(tensor, tensor) for tensor in control.arguments)
             steps.append((position, Control(control.op, control.blocks, arguments, control.results)))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
@@ -9,7 +10,6 @@ from ranvier.base.affine import Affine
 from ranvier.base.dtypes import DType
 from ranvier.base.location import Source
 from ranvier.kernel import ir
-from ranvier.kernel.canonical import merge_axes
 from ranvier.kernel.ir import Axes, Kind
 from ranvier.kernel.space import Space
 from ranvier.kernel.steps import Run, Tensor
@@ -82,7 +82,7 @@ class Draft:
     def loads(self) -> list[Use]:
         return [use for use in self.answered if use.tensor]
 
-    def finish(self, tensors: dict[Tensor, Tensor]) -> Run:
+    def finish(self, tensors: dict[Tensor, Tensor], canonical: Callable[[ir.Kernel], ir.Kernel]) -> Run:
         """The finished kernel. `tensors` names the tensors that stand in for others."""
         resolve = self.space.resolve
         operands: dict[Tensor, int] = {}
@@ -118,4 +118,4 @@ class Draft:
             self.space.axes(self.along) if self.along else (),
             self.precise,
         )
-        return Run(merge_axes(kernel), tuple(operands), tuple(dict.fromkeys(reversed(self.sources))))
+        return Run(canonical(kernel), tuple(operands), tuple(dict.fromkeys(reversed(self.sources))))

@@ -181,8 +181,8 @@ def slice_scatter(call: Call, x: Node, part: Node, dim: int, start: int | None, 
         before = build.slice_axis(x, axis, 0, positions[0])
         return build.concatenate([before, part, build.slice_axis(x, axis, positions[-1] + 1, x.shape[axis])], axis)
     if len(positions) * step == x.shape[axis]:
-        before, after = x.shape[:axis], x.shape[axis + 1 :]
-        groups, one = (build.reshape(y, (*before, len(positions), n, *after)) for y, n in ((x, step), (part, 1)))
+        outer, inner = x.shape[:axis], x.shape[axis + 1 :]
+        groups, one = (build.reshape(y, (*outer, len(positions), n, *inner)) for y, n in ((x, step), (part, 1)))
         return build.reshape(slice_scatter(call, groups, one, axis + 1, positions[0], positions[0] + 1, 1), x.shape)
     low, high, gaps = ([0] * x.rank for _ in range(3))
     low[axis], high[axis], gaps[axis] = positions[0], x.shape[axis] - 1 - positions[-1], step - 1
