@@ -117,6 +117,7 @@ def path_ending(source: StrPath | bytes, suffix: str) -> Path | None:
     return Path(source) if isinstance(source, str | os.PathLike) and os.fspath(source).endswith(suffix) else None
 
 
+@collector_paused()
 def build(
     model: Model | StrPath | bytes,
     settings: Settings,
@@ -142,7 +143,6 @@ def build(
     return package
 
 
-@collector_paused()
 def _cached_code(model: Model, settings: Settings, journal: Journal) -> Code:
     stages: list[tuple[str, float]] = []
 

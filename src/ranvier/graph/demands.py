@@ -33,7 +33,7 @@ def _added(node: Node) -> list[tuple[Node | float, bool]]:
 
 def undoes_a_sum(node: Node) -> bool:
     """Whether `node` is like `(x + c) - c`. That is written to round, or to find the error of a sum as Kahan does."""
-    if not _is_sum(node):
+    if not (_is_sum(node) and any(_is_sum(beneath_views(term)) for term in node.args)):
         return False
     terms = _added(node)
     for (inner, inner_negative), (other, other_negative) in terms, terms[::-1]:
@@ -90,6 +90,8 @@ def exact_results(graph: Graph, precise: set[Node]) -> set[Node]:
     given_out = set(shown)
     for node in reversed(graph.nodes):
         fn = node.op.fn if isinstance(node.op, ops.Elementwise) else None
+        if not (fn in ops.COMPARISONS or fn is Fn.SIGN or node in decided or node in shown or node in given_out):
+            continue
         floats = [arg for arg in node.args if _is_wide_float(arg)]
         if fn in ops.COMPARISONS or fn is Fn.SIGN:
             decided.update(x for x in floats if fn in (Fn.EQUAL, Fn.NOT_EQUAL) or _is_sum(beneath_views(x)))

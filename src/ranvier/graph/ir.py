@@ -80,17 +80,19 @@ def ordered(outputs: Sequence[Node], needs: Callable[[Node], Sequence[Node]] = _
     """The nodes that `outputs` need, operands first."""
     order: list[Node] = []
     seen: set[Node] = set()
-    stack = [(node, False) for node in reversed(outputs)]
-    while stack:
-        node, expanded = stack.pop()
-        if expanded:
-            order.append(node)
-        elif node not in seen:
-            seen.add(node)
-            stack.append((node, True))
-            for arg in reversed(needs(node)):
-                if arg not in seen:
-                    stack.append((arg, False))
+    path: list[Node] = []
+    pending = [iter(outputs)]
+    while pending:
+        for node in pending[-1]:
+            if node not in seen:
+                seen.add(node)
+                path.append(node)
+                pending.append(iter(needs(node)))
+                break
+        else:
+            pending.pop()
+            if path:
+                order.append(path.pop())
     return order
 
 

@@ -24,7 +24,7 @@ class Space:
 
     def resolve(self, index: Affine) -> Affine:
         """`index` in terms of the axes as they are now split."""
-        return index.substitute(self.splits)
+        return index.substitute(self.splits) if self.splits else index
 
     def axes(self, index: Affine) -> Axes:
         """The axes of `index`, outermost first."""
@@ -72,6 +72,8 @@ class Space:
     def walk(self, index: Affine, dims: Sequence[Dim], offset: int = 0) -> Affine | None:
         """Where step `index` of a strided walk lands."""
         dims = coalesce(dims)
+        if len(dims) == 1:
+            return Affine.combine([(self.resolve(index), dims[0][0])], offset)
         digits = self.digits(index, [count for _, count in dims])
         if digits is None:
             return None

@@ -108,17 +108,18 @@ class Layouts:
         if any(_is_intricate(kernel) for kernel, _, _ in uses):
             fronts = dict.fromkeys([(), *list(fronts)[-FRONTS_TRIED:]])
         tensor = uses[0][0].operands[uses[0][2]]
+        before = sum(min(self._time(kernel, choices), sys.maxsize) for kernel, choices, _ in uses)
         offers: dict[float, Layout] = {}
         for front in reversed(fronts):
             for layout in self._homes(tensor, front, may_be_on_chip):
                 ns: float = 0 if layout.on_chip else round(round_trip_ns(0, self._budget.target))
+                lost_at = min(offers, default=math.inf) + (0 if only_best else CLOSE * before)
                 for kernel, choices, operand in uses:
-                    if not only_best or ns <= min(offers, default=math.inf):
+                    if ns <= lost_at:
                         ns += self._time(kernel, (*choices[:operand], layout, *choices[operand + 1 :]))
                 offers[ns] = layout
                 if ns < math.inf and front:
                     break
-        before = sum(min(self._time(kernel, choices), sys.maxsize) for kernel, choices, _ in uses)
         best, *others = (_Offer(offers[ns], ns - before) for ns in sorted(offers))
         close = [offer for offer in others[:1] if offer.layout.on_chip and offer.ns - best.ns < CLOSE * before]
         return [best] if only_best else [best, *close]

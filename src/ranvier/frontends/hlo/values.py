@@ -10,6 +10,7 @@ from ranvier.base.dtypes import DType
 from ranvier.frontends.hlo import limits
 from ranvier.frontends.hlo.schema import Proto
 from ranvier.graph import build as b
+from ranvier.graph import ops
 from ranvier.graph.ir import Node, Shape
 
 
@@ -111,6 +112,8 @@ def literal_value(literal: Proto) -> Value:
     parts = 2 if is_complex else 1
     fills = len(data) == math.prod(shape) * parts * dtype.bytes
     b.require(fills, f"its {len(data)} bytes do not fill a {describe(declared)}")
+    if not shape and not is_complex:
+        return Node(ops.Constant(data), (), (), dtype)
     order = memory_order(literal.shape)
     elements = np.frombuffer(data, dtype.numpy).reshape([*(shape[axis] for axis in order), parts])
     nodes = [b.constant(elements[..., part].transpose(inverse(order))) for part in range(parts)]

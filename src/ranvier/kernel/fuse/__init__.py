@@ -193,7 +193,7 @@ class _Fusion:
         """Answers `use` with `node`'s own op, if its kernel can take that."""
         op, draft = node.op, use.draft
         if isinstance(op, ops.View):
-            index = draft.space.walk(use.index, *view_walk(node))
+            index = use.index if isinstance(op, ops.Reshape) else draft.space.walk(use.index, *view_walk(node))
             if index is not None:
                 use.same_as = self._demand(use, node.args[0], index, use.role)
             return index is not None
