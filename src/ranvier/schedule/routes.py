@@ -177,8 +177,8 @@ def route_by_rows(
     if innermost not in lanes:
         return best
     order = [axis for axis in (*by_stride(rows, index), *reversed(columns)) if axis not in lanes]
-    order = [axis for axis in order if axis in streamed] or order
-    for other in fill(order, sizes, PARTITIONS, balanced=False), pick_lanes(order[::-1], sizes):
+    order = [axis for axis in reversed(streamed) if axis in order] or order
+    for other in fill(order, sizes, PARTITIONS, balanced=False), pick_lanes(order, sizes):
         cost = moving_rows(index, rows, sizes, other, dtype, budget)
         cost = cost.plus(turning(sizes, other, lanes, dtype, budget.target))
         if cost.serial_ns < best.cost.serial_ns:

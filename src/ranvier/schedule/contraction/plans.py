@@ -193,7 +193,7 @@ class Search:
         """Up to this many tiles of a block, along an axis that a single tile does not stream along."""
         counts = {axis: block[axis] // self.tile.get(axis, 1) for axis in (*self.own[0], *self.batch)}
         order = sorted(counts, key=lambda axis: -min(tiles, counts[axis]))
-        together = fill(order, counts, tiles, most=min(1, PATTERN_FREE_DIMS - len(self.free)))
+        together = fill(order, counts, tiles, most=min(2, PATTERN_FREE_DIMS - len(self.free)))
         return {axis: count * self.tile.get(axis, 1) for axis, count in together.items()}
 
     def _sharing_in(self, block: Sizes) -> Sharing:

@@ -11,6 +11,10 @@ _FULL_BLOCK = 128
 """Each block loads its group's weights, and up to this many rows take no longer to multiply than that does."""
 
 
+def _group_of(places: Tensor, limits: Tensor) -> Tensor:
+    return (places[:, None] >= limits[:-1]).sum(1)
+
+
 @decomposition("aten::_grouped_mm", "transformers::grouped_mm_fallback")
 def grouped_matmul(x: Tensor, weights: Tensor, ends: Tensor | None, bias: Tensor | None = None, *_: Any) -> Any:
     """Each group is padded to whole blocks of about the mean group's size."""
@@ -24,18 +28,17 @@ def grouped_matmul(x: Tensor, weights: Tensor, ends: Tensor | None, bias: Tensor
     size = -(-rows // groups)
     if _FULL_BLOCK // 4 <= size < _FULL_BLOCK:
         size = _FULL_BLOCK
-    ends = ends.int().clamp(0, rows)
+    ends, row = ends.int().clamp(0, rows), torch.arange(rows)
+    if size == 1:
+        products = torch.bmm(x[:, None], weights[_group_of(row, ends)])[:, 0]
+        return torch.where((row < ends[-1])[:, None], products, 0)
     starts = torch.cat([ends.new_zeros(1), ends[:-1]])
     counts = (ends - starts + size - 1).clamp(0, rows + size) // size
     block_ends = counts.cumsum(0, dtype=torch.int32)
     padding = (block_ends - counts) * size - starts
-
-    def group_of(places: Tensor, limits: Tensor) -> Tensor:
-        return (places[:, None] >= limits[:-1]).sum(1)
-
-    block, row = torch.arange(min(rows, (rows + groups * (size - 1)) // size)), torch.arange(rows)
-    group = group_of(block, block_ends)
+    block = torch.arange(min(rows, (rows + groups * (size - 1)) // size))
+    group = _group_of(block, block_ends)
     taken = (block * size - padding[group])[:, None] + torch.arange(size)
     products = torch.bmm(x[taken.clamp(0, rows - 1)], weights[group]).flatten(0, 1)
-    place = (row + padding[group_of(row, ends)]).clamp(0, len(products) - 1)
+    place = (row + padding[_group_of(row, ends)]).clamp(0, len(products) - 1)
     return torch.where((row < ends[-1])[:, None], products[place], 0)
