@@ -1,12 +1,13 @@
 """From a module to a graph: calls are inlined and tuples flattened."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 
 from ranvier.base.dtypes import DType
 from ranvier.errors import UnsupportedError
 from ranvier.frontends.hlo import neff_names
+from ranvier.frontends.hlo.bounded import Bounded, Sizes, lengths_of, lower_bounded, refusal, varies
 from ranvier.frontends.hlo.generator import Generator
 from ranvier.frontends.hlo.loading import Module
 from ranvier.frontends.hlo.ranks import Grid, infer_grid
@@ -21,11 +22,14 @@ from ranvier.frontends.hlo.values import (
     array_types,
     describe,
     has_type,
+    is_dynamic,
     leaves,
 )
 from ranvier.graph import build as b
 from ranvier.graph.ir import SEED_SHAPE, Graph, Model, Node, located
 from ranvier.graph.library.complex_numbers import Complex, from_pairs, to_pairs
+
+_INLINED = ("call", "fusion")
 
 
 def lower(module: Module) -> Model:
@@ -38,13 +42,23 @@ def lower(module: Module) -> Model:
     parameters = leaves(given)
     seed = b.parameter(len(parameters), SEED_SHAPE, DType.U32, "random seed") if survey.entry.draws else None
     arguments = [_unpacked(*each) for each in zip(given, types, strict=True)]
-    result = _packed(_Lowering(module, survey, Generator(seed)).run(survey.entry, arguments), result_type)
-    graph = Graph((*parameters, seed) if seed else tuple(parameters), tuple(leaves(result)))
+    value, sizes = _Lowering(module, survey, Generator(seed)).run(survey.entry, arguments)
+    result = _packed(value, result_type)
+    lengths = {
+        (output, axis): size
+        for output, each in enumerate(lengths_of(result, sizes))
+        for axis, size in sorted(each.items())
+    }
+    outputs = leaves(result)
+    if lengths:
+        outputs.append(b.concatenate([b.reshape(size, [1]) for size in lengths.values()], 0))
+    graph = Graph((*parameters, seed) if seed else tuple(parameters), tuple(outputs))
     histogram, macs = census(module.proto)
     return Model(
         graph,
         module.proto.name or "model",
-        aliases=_aliases(module, graph, given, result),
+        aliases={} if lengths else _aliases(module, graph, given, result),
+        lengths=tuple(lengths),
         macs=macs,
         histogram=histogram,
         seed=len(parameters) if seed else None,
@@ -67,6 +81,10 @@ def _complex_positions(declared: Type) -> frozenset[int]:
 
 def _parameter(module: Module, step: Step, numbers: Iterator[int], names: Sequence[str]) -> Value:
     """A complex array enters with its two parts along a last axis."""
+    if is_dynamic(step.proto.shape):
+        problem = f"the parameter {module.place(step.proto)} has a dynamic shape"
+        advice = "Pass it at its full size, with its length as a scalar for set-dimension-size."
+        raise UnsupportedError("dynamic-shape", f"{problem}. {advice}")
     places = itertools.count()
 
     def made(declared: Type) -> Value:
@@ -105,6 +123,7 @@ class _Lowering:
     def __init__(self, module: Module, survey: Survey, generator: Generator) -> None:
         self._module = module
         self._computations = survey.computations
+        self._sets_sizes = survey.sets_sizes
         self.generator = generator
         self._placed: UnsupportedError | None = None
 
@@ -114,38 +133,57 @@ class _Lowering:
         return infer_grid(instructions, self._module.grid)
 
     def call(self, computation: int, arguments: Sequence[Value]) -> Value:
+        value, sizes = self._called(computation, arguments, ())
+        if varies(sizes):
+            raise refusal("a loop or branch that gives a dynamic shape")
+        return value
+
+    def _called(self, computation: int, arguments: Sequence[Value], sizes: Sequence[Sizes]) -> Bounded:
         called = self._computations[computation]
         declared = [step.type for step in called.parameters]
         if not has_type(list(arguments), declared):
             raise b.TypeMismatch(f"its computation takes {describe(declared)}, not {describe(list(arguments))}")
-        return self.run(called, arguments)
+        return self.run(called, arguments, sizes)
 
     def draws(self, computation: int) -> bool:
         return self._computations[computation].draws
 
-    def run(self, computation: Computation, arguments: Sequence[Value]) -> Value:
+    def run(self, computation: Computation, arguments: Sequence[Value], given: Sequence[Sizes] = ()) -> Bounded:
+        """`given` are the arguments' true sizes, if any has a dynamic shape."""
         values = {step.id: argument for step, argument in zip(computation.parameters, arguments, strict=True)}
+        sizes = {step.id: each for step, each in zip(computation.parameters, given, strict=False) if varies(each)}
         protos = {step.id: step.proto for step in (*computation.parameters, *computation.steps)}
         for step in computation.steps:
             operands = [values[operand] for operand in step.operands]
             instruction = Instruction(step.proto, operands, [protos[i] for i in step.operands], step.type, self)
             with located(self._module.source(step.proto)):
-                values[step.id] = self._lowered(step, instruction)
-        return values[computation.root]
+                values[step.id], own = self._lowered(step, instruction, sizes)
+            if own and varies(own):
+                sizes[step.id] = own
+        return Bounded(values[computation.root], sizes.get(computation.root, {}))
 
-    def _lowered(self, step: Step, instruction: Instruction) -> Value:
+    def _applied(self, step: Step, instruction: Instruction, sizes: Mapping[int, Sizes]) -> Bounded:
+        if self._sets_sizes:
+            own = [sizes.get(operand, {}) for operand in step.operands]
+            if step.proto.opcode in _INLINED:
+                return self._called(step.proto.called_computation_ids[0], instruction.operands, own)
+            if any(own) or step.proto.opcode == "set-dimension-size":
+                return lower_bounded(instruction, own, step.rule.lower)
+        return Bounded(step.rule.lower(instruction), {})
+
+    def _lowered(self, step: Step, instruction: Instruction, sizes: Mapping[int, Sizes]) -> Bounded:
         try:
-            value = step.rule.lower(instruction)
-            if has_type(value, step.type):
-                return value
-            problem = f"it is declared {describe(step.type)}, but gives {describe(value)}"
+            result = self._applied(step, instruction, sizes)
+            if has_type(result.value, step.type):
+                return result
+            problem = f"it is declared {describe(step.type)}, but gives {describe(result.value)}"
         except b.TypeMismatch as mismatch:
             problem = str(mismatch)
         except (LookupError, ValueError, ArithmeticError):
             # Rules index with the module's own numbers, which may name an axis, operand or option that is not there.
             problem = f"its attributes do not fit its operands {describe(instruction.operands)}"
-        except Refusal as refusal:
-            code, what, advice = refusal.args
+        except Refusal as refused:
+            code, what, advice = refused.args
             raise self._refusal(step, UnsupportedError(code, f"{what} is not supported. {advice}")) from None
         except UnsupportedError as error:
             raise self._refusal(step, error) from None

@@ -53,6 +53,8 @@ class Survey:
         self._types: dict[bytes, Type] = {}
         self._refused: dict[tuple[str, ...], list[Proto]] = {}
         self.computations: dict[int, Computation] = {}
+        self.sets_sizes = False
+        """Whether any shape is made dynamic."""
         self.entry = self._visit(module.proto.entry_computation_id)
         if self._refused:
             raise self._refusal()
@@ -94,6 +96,7 @@ class Survey:
             for called in calls:
                 size, depth = size + called.inlined_size, max(depth, called.depth)
             calls_draw = any(called.draws for called in calls)
+            self.sets_sizes = self.sets_sizes or opcode == "set-dimension-size"
             draws = draws or calls_draw or opcode == "rng"
             try:
                 if calls_draw and opcode not in _WHOLE_TENSOR_CALLS:

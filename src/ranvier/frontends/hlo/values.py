@@ -50,9 +50,9 @@ def type_of(shape: Proto) -> Type:
             return [type_of(element) for element in shape.tuple_shapes]
         b.require(name != "invalid", "it has no type")
         raise Refusal("unsupported-type", f"element type {name}", "Convert it to a wider type, such as bf16 or s8.")
-    if True in shape.is_dynamic_dimension:
-        raise Refusal("dynamic-shape", "dynamic shape", "Export with fixed shapes: pad to the largest size, and mask.")
     extents = tuple(shape.dimensions)
+    if True in shape.is_dynamic_dimension and min(extents, default=0) < 0:
+        raise Refusal("dynamic-shape", "dynamic shape with no bound", "Export with fixed or bounded shapes.")
     if len(extents) > limits.AXES:
         raise Refusal("limit-exceeded", f"tensor with more than {limits.AXES} axes", "Merge some of its axes.")
     if extents and min(extents) < 0:
@@ -61,6 +61,10 @@ def type_of(shape: Proto) -> Type:
         raise Refusal("limit-exceeded", f"tensor with more than {limits.ELEMENTS:,} elements", "Make it smaller.")
     array = ArrayType(extents, dtype)
     return ComplexType([array, array]) if shape.element_type in PART_TYPES else array
+
+
+def is_dynamic(shape: Proto) -> bool:
+    return True in shape.is_dynamic_dimension or any(map(is_dynamic, shape.tuple_shapes))
 
 
 def describe(value: "Type | Value") -> str:

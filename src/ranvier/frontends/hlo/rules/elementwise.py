@@ -103,6 +103,9 @@ for _arity, _table in ((1, _UNARY), (2, _BINARY)):
         rule(_opcode, _names)(partial(_function, _fn, _arity, _dtypes))
 
 
+OPCODES = {row[0] for row in (*_UNARY, *_BINARY)} | {"compare", "select", "clamp", "convert", "reduce-precision"}
+
+
 @rule("compare", "Compare Eq Ne Lt Le Gt Ge", "Total order too")
 def _compare(instruction: Instruction) -> Value:
     operands = instruction.arrays(2)

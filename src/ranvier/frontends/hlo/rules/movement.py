@@ -39,6 +39,7 @@ def _get_tuple_element(instruction: Instruction) -> Value:
 @rule("copy", "Copy")
 @rule("domain", "")
 @rule("add-dependency", "")
+@rule("set-dimension-size", "SetDimensionSize", "See [bounded shapes](#bounded-shapes)")
 @rule("opt-barrier", "OptimizationBarrier", "Has no effect")
 def _unchanged(instruction: Instruction) -> Value:
     return instruction.operands[0]

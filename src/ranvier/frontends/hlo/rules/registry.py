@@ -86,7 +86,6 @@ _FIXED_SHAPES = "Export with fixed shapes: pad to the largest size, and mask."
 _THROUGH_ARGUMENTS = "Pass data in as parameters and out as results."
 _ADVICE = {
     "dynamic-reshape": _FIXED_SHAPES,
-    "set-dimension-size": _FIXED_SHAPES,
     "ragged-dot": "Use one dot for each group, or a batched dot on padded groups.",
     "rng-get-and-update-state": "Use rng-bit-generator, which takes its state as an operand.",
     **dict.fromkeys(("infeed", "outfeed", "send", "send-done", "recv", "recv-done"), _THROUGH_ARGUMENTS),
