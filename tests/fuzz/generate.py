@@ -1,6 +1,8 @@
 """Composes random HLO modules, several ops deep."""
 
+import math
 import random
+import re
 from dataclasses import replace
 
 from tests.fuzz import arithmetic, layers, movement, spectra, sums
@@ -8,12 +10,24 @@ from tests.fuzz.hlo import Computation, Module, Value, tuple_type
 
 _BUDGET_ODDS = {200: 30, 3000: 48, 40_000: 18, 400_000: 4}
 """About how many elements a tensor may have. Most graphs are small, so that many can be tried."""
+_ELEMENTS_MAX = 20_000_000
 _DEEPEST_NESTING = 2
 
 
 def generate(seed):
     """The text of a module. A seed always gives the same one."""
     chooser = random.Random(seed)
+    while _largest_tensor(text := _module(seed, chooser)) > _ELEMENTS_MAX:
+        pass
+    return text
+
+
+def _largest_tensor(text):
+    """A product of two tensors that are each within the budget can be far beyond it."""
+    return max(math.prod(map(int, extents.split(","))) for extents in ["1", *re.findall(r"\w\[([\d,]+)\]", text)])
+
+
+def _module(seed, chooser):
     module = Module(chooser, chooser.choices(list(_BUDGET_ODDS), list(_BUDGET_ODDS.values()))[0])
     entry = Computation(module)
     made = _grow(entry, chooser.randint(2, 7))
