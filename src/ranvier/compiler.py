@@ -1,5 +1,7 @@
 """The pipeline, top to bottom."""
 
+import math
+import sys
 import time
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -80,7 +82,7 @@ def compile_model(model: Model, options: Options, observer: Observer | None = No
     )
     planner = _Planner(options)
     placed = stage(
-        "place", lambda: _checked(place(fused, planner.budget, planner.has_plan), "place", target), block_text
+        "place", lambda: _checked(place(fused, planner.budget, planner.time_ns), "place", target), block_text
     )
     first_uses = _first_uses(placed)
     codes = stage("schedule", lambda: {kernel: planner.code(run) for kernel, run in first_uses.items()}, _codes_text)
@@ -154,11 +156,13 @@ class _Planner:
         )
         self._codes: dict[Kernel, KernelCode | None] = {}
 
-    def has_plan(self, run: Run) -> bool:
+    def time_ns(self, run: Run) -> float:
+        """The estimate of its best plan, which is infinite if it has none."""
         if run.kernel not in self._codes:
             where = f"in pass `schedule`, {_origin(run.sources)}"
             self._codes[run.kernel] = blaming(where, lambda: schedule(run.kernel, operand_names(run), self.budget))
-        return self._codes[run.kernel] is not None
+        code = self._codes[run.kernel]
+        return min(code.estimated_ns, sys.float_info.max) if code else math.inf
 
     def code(self, run: Run) -> KernelCode:
         if code := self._codes[run.kernel]:

@@ -39,6 +39,7 @@ class Binding(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class KernelCode:
     plan: str
+    estimated_ns: float
     bindings: Mapping[Buffer, Binding]
     written: frozenset[Buffer]
     fetch: Body

@@ -19,10 +19,10 @@ from ranvier.schedule.choose import sketch_ns
 from ranvier.schedule.plan import Budget
 
 
-def place(block: Block, budget: Budget, has_plan: Callable[[Run], bool]) -> Block:
+def place(block: Block, budget: Budget, planned_ns: Callable[[Run], float]) -> Block:
     """Kernels come back with their indices in the tensors' new order, and on two cores as one core's share."""
     cost: Callable[[Kernel], float] = cache(partial(sketch_ns, budget=replace(budget, fetches_ahead=False)))
-    layouts, splitter, memory = Layouts(budget, cost), Splitter(budget), Memory(budget, has_plan)
+    layouts, splitter, memory = Layouts(budget, cost), Splitter(budget), Memory(budget, cost, planned_ns)
     slicer = Slicer(budget)
 
     def settled(runs: list[Run]) -> list[Run]:

@@ -1,5 +1,6 @@
 """Budgets SBUF over the tensors' lifetimes. What is left at each kernel is that kernel's to work in."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -22,6 +23,9 @@ HOME_BYTES_MAX = 64 << 10
 WORKING_BYTES_MIN = 72 << 10
 WORKING_BYTES_STEP = 8 << 10
 """A kernel's room is rounded down to this, so that equal layers stay equal."""
+HINDERED = 2
+"""A kernel that its homes slow by more than this does without them."""
+HINDERED_NS_MIN = 100_000
 
 
 class _Home(NamedTuple):
@@ -43,12 +47,14 @@ def is_seated(kernel: Kernel, operand: int) -> bool:
 
 
 class Memory:
-    def __init__(self, budget: Budget, has_plan: Callable[[Run], bool]) -> None:
-        self._budget, self._has_plan = budget, has_plan
+    def __init__(
+        self, budget: Budget, sketch_ns: Callable[[Kernel], float], planned_ns: Callable[[Run], float]
+    ) -> None:
+        self._budget, self._sketch_ns, self._planned_ns = budget, sketch_ns, planned_ns
         self._settled, self._held, self._border = cache(_settled), cache(_held), cache(border_of)
 
     def settle(self, runs: Sequence[Run]) -> list[Run]:
-        """As a register allocator does, this spills what is in the way of a kernel that has no plan, and goes round."""
+        """As a register allocator does, this spills what is in the way of a kernel, and goes round."""
         wanted = self._wanted(runs)
         while True:
             homes, taken = self._admit(wanted, runs)
@@ -63,12 +69,25 @@ class Memory:
             settled = [replace(run, kernel=roomed[kernel]) for run, kernel in zip(runs, kernels, strict=True)]
             spilled: set[Tensor] = set()
             for place, run in enumerate(settled):
-                if not self._has_plan(run):
+                if self._is_hindered(run):
                     own = [tensor for tensor in run.tensors if tensor in homes]
                     spilled.update(own or (tensor for tensor, home in homes.items() if place in home.life))
             if not spilled:
                 return settled
             wanted = {tensor: home for tensor, home in wanted.items() if tensor not in spilled}
+
+    def _is_hindered(self, run: Run) -> bool:
+        """Layouts are chosen as if a kernel had room for everything. In the room that it has, they may leave it with
+        no plan, or with one that handles a whole tile of a home for each row of it."""
+        time = self._planned_ns(run)
+        if time == math.inf:
+            return True
+        if time < HINDERED_NS_MIN or not any(operand.home for operand in run.kernel.operands):
+            return False
+        homeless = self._settled(run.kernel, (None,) * len(run.tensors))
+        if time < HINDERED * self._sketch_ns(homeless):
+            return False
+        return time > HINDERED * self._planned_ns(replace(run, kernel=homeless))
 
     def _room(self, taken: int) -> int:
         return self._budget.sbuf_bytes - (taken + -taken % WORKING_BYTES_STEP)

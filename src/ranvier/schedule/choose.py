@@ -121,7 +121,7 @@ def _build(kernel: Kernel, plan: Plan, operands: Operands, budget: Budget) -> Ke
         pieces = [Piece(stored_by_first_core(p.prologue), p.grid, stored_by_first_core(p.body)) for p in pieces]
     written = frozenset(operands.own[number] for number in kernel.written)
     ahead = tuple(operands.fetch), tuple(operands.share)
-    return KernelCode(plan.describe(), operands.bindings, written, *ahead, tuple(pieces))
+    return KernelCode(plan.describe(), plan.estimated_ns, operands.bindings, written, *ahead, tuple(pieces))
 
 
 def _fits(code: KernelCode, budget: Budget) -> bool:

@@ -12,6 +12,7 @@ from ranvier.schedule.contraction.plans import main_index, matmuls_ns
 from ranvier.schedule.cost import Cost, pass_ns, product_ns
 from ranvier.schedule.estimate import applied, block_cost, duration, fetch_cost, fetched, staging_cost
 from ranvier.schedule.plan import Budget
+from ranvier.schedule.seats import seated_lanes
 from ranvier.schedule.tiles import Sizes, by_stride, extents, fill, ladder, pick_lanes, tile_count, volume
 from ranvier.target import MATMUL_MOVING_MAX, PARTITIONS, PATTERN_FREE_DIMS
 
@@ -134,9 +135,18 @@ class _Search:
         return roomy[::-1][: 1 + self.budget.optlevel]
 
     def plans(self, keys: Sizes) -> Iterator[AttentionPlan]:
-        one_head = dict.fromkeys(self.heads, 1)
-        blocks = [one_head | queries for queries in ladder(self.queries, self.lanes)]
-        blocks += [heads | extents(self.queries) for heads in ladder(self.heads, {})[1:]]
+        yield from self._plans_from({}, keys)
+        # Heads that share the partitions of a home are fetched together, whether or not a block wants them all.
+        seated = {
+            axis: size for lanes in seated_lanes(self.kernel) for axis, size in lanes.items() if axis in self.heads
+        }
+        if seated:
+            yield from self._plans_from(seated, keys)
+
+    def _plans_from(self, least_heads: Sizes, keys: Sizes) -> Iterator[AttentionPlan]:
+        fewest, *more = ladder(self.heads, least_heads)
+        blocks = [fewest | queries for queries in ladder(self.queries, self.lanes)]
+        blocks += [heads | extents(self.queries) for heads in more]
         for block in blocks:
             block = dict(reversed((self.width | {axis: block[axis] for axis in (*self.queries, *self.heads)}).items()))
             priced = self._price(block, keys)
