@@ -29,9 +29,12 @@ WITHOUT_A_REFERENCE = {
 }
 GRADIENTS_WITHOUT_A_REFERENCE = {
     "on samples near 10,000, eager's own gradient is 1e-3 from float64's": "logcumsumexp",
+    "over one element the weight's gradient is 0, and eager's is 6e-5": "native_layer_norm",
 }
 TIED_WITHOUT_A_REFERENCE = {
-    "outside float32 the long samples have ties, among which PyTorch promises no index": "argsort mode sort",
+    "outside float32 the long samples have ties, among which PyTorch promises no index": """
+        argsort kthvalue mode sort topk
+    """,
 }
 ARBITRARY_VALUES = {
     "uninitialised": "empty empty_like empty_permuted empty_strided new_empty new_empty_strided resize_",

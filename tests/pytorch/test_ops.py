@@ -89,7 +89,7 @@ def test_recurrent_layers(layer, steps):
 
 def test_a_long_sequence_adds_no_code():
     layer = nn.LSTM(3, 4)
-    short, long = (ranvier.torch.trace(layer, torch.zeros(steps, 1, 3)).package for steps in (10, 100))
+    short, long = (ranvier.torch.trace(layer, torch.zeros(steps, 1, 3)).package for steps in (100, 1000))
     assert long.program.kernels == short.program.kernels
 
 
