@@ -44,6 +44,8 @@ CASES = [
     slow(functional.pad, IMAGE, pad=(2, -1, 0, 3), mode="replicate"),
     slow(functional.pad, LINE, pad=(3, -10), mode="replicate"),
     slow(functional.grid_sample, IMAGE, (2, 3, 5, 2), align_corners=False),
+    slow(functional.grid_sample, IMAGE, (2, 3, 5, 2), mode="bicubic", align_corners=False),
+    slow(lambda x: torch.segment_reduce(x, "max", lengths=torch.tensor([2, 1, 4])), (7, 3)),
     slow(functional.bilinear, (5, 3), (5, 4), (2, 3, 4)),
     slow(functional.softmax, LINE, dim=1),
     slow(functional.layer_norm, LINE, normalized_shape=(4, 9)),

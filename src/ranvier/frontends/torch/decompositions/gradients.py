@@ -5,9 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._decomp import decomposition_table
 from torch.nn import functional
 
 from ranvier.frontends.torch.decompositions.sampling import grid_sample
+from ranvier.frontends.torch.decompositions.segments import segment_reduce
 from ranvier.frontends.torch.registry import aten, decomposition
 
 
@@ -69,8 +71,15 @@ def grid_sample_backward(
     with torch.enable_grad():
         sampled = grid_sample(image, grid, mode, padding, align_corners)
         if sampled is NotImplemented:
-            return NotImplemented
+            sampled = decomposition_table[aten.grid_sampler_2d.default](image, grid, mode, padding, align_corners)
         return torch.autograd.grad(sampled, (image, grid), gradient, materialize_grads=True)
+
+
+@decomposition(aten._segment_reduce_backward.default)
+def segment_reduce_backward(gradient: Tensor, _: Tensor, x: Tensor, reduce: str, **segments: Any) -> Tensor:
+    x = x.detach().requires_grad_()
+    with torch.enable_grad():
+        return torch.autograd.grad(segment_reduce(x, reduce, indices=None, unsafe=True, **segments), x, gradient)[0]
 
 
 @decomposition(aten._trilinear.default)
