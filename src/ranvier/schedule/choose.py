@@ -25,7 +25,7 @@ from ranvier.schedule.general import columns
 from ranvier.schedule.general import plans as general
 from ranvier.schedule.operands import Operands
 from ranvier.schedule.plan import Budget, Plan
-from ranvier.schedule.seats import seat_of
+from ranvier.schedule.seats import seat_of, sent_part
 
 THIN_PRODUCT = 2048
 """A contraction that fills less of the array than this may be quicker on the Vector engine."""
@@ -89,6 +89,8 @@ def schedule(kernel: Kernel, names: list[str], budget: Budget) -> KernelCode | N
     """
     budget = replace(budget, sbuf_bytes=kernel.sbuf_bytes, tfloat=budget.tfloat and not kernel.precise)
     at_home = any(operand.home for operand in kernel.operands)
+    if not all(sent_part(kernel, store) for store in kernel.stores if kernel.operands[store.operand].home):
+        return None
     for share in SHRINKINGS[:3] if at_home else SHRINKINGS:
         smaller = replace(
             budget,

@@ -94,7 +94,9 @@ def swap_halves(builder: Builder, store: Store) -> list[Statement]:
     """Where both cores hold all of a tensor and each has written half, they send each other what they wrote."""
     if not builder.kernel.operands[store.operand].home:
         return []
-    store = sent_part(builder.kernel, store) or store
+    part = sent_part(builder.kernel, store)
+    assert part is not None, "such a kernel has no plan"
+    store = part
     seat, statements = seat_of(builder.kernel, store), list[Statement]()
     if seat and store.border:
         home, step, width = builder.operands.own[store.operand], store.core_step, store.border

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from ranvier.base.dtypes import DType
 from ranvier.graph.ops import Chip
-from ranvier.kernel.ir import Apply, Contract, Index, Literal, Op
+from ranvier.kernel.ir import Apply, Contract, Index, Literal, Op, Reduction
 from ranvier.schedule.builder.arithmetic import ARITHMETIC, BITWISE, COMMUTATIVE, COMPARISONS, Arithmetic, Operand, Step
 from ranvier.schedule.tiles import Frame, Panel
 
@@ -69,6 +69,13 @@ class Selection:
         scale = offset and offset.fn is Chip.ADD and self._absorb(offset.data)
         return peeled.data if scale and scale.fn is Chip.MULTIPLY else None
 
+    def _rounds_for_both(self, peeled: _Peeled) -> bool:
+        """Whether the data is a narrow value from which the operand is computed too."""
+        kernel = self.kernel
+        if kernel.values[peeled.data].dtype.bytes == 4:
+            return False
+        return peeled.data in kernel.reach(peeled.operand, stop=Reduction.__args__)
+
     def _step(self, peeled: _Peeled) -> Step:
         return Step(peeled.fn, self._value(peeled.operand), peeled.reversed)
 
@@ -100,6 +107,8 @@ class Selection:
         elif (rectified := self._rectified(number)) is not None:
             self._apply_table("relu", rectified, dst)
         elif peeled := self._peel(number):
+            if self._rounds_for_both(peeled):
+                self._value(peeled.operand)  # Both uses must see the same rounding, or x - x would not be 0.
             inner = self._absorb(peeled.data, bitwise=op.fn in BITWISE)
             data = self._value(inner.data if inner else peeled.data)
             steps = [self._step(step) for step in (inner, peeled) if step]
