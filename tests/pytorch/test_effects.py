@@ -175,3 +175,16 @@ def test_a_trained_model_is_current_whenever_it_is_looked_at():
         compiled(x), eager(x)
         assert_same([dict(copy.deepcopy(model).state_dict()), average], [dict(twin.state_dict()), expected])
         model.bias.data.zero_(), twin.bias.data.zero_()
+
+
+@pytest.mark.parametrize("same", [torch.Tensor.contiguous, torch.flatten, torch.Tensor.float])
+def test_an_op_that_returns_its_operand_shares_a_later_change_of_shape(same):
+    def reshaped(x):
+        first, second = x + 1, x + 2
+        first_again, second_again = same(first), same(second)
+        first.unsqueeze_(0)
+        second_again.unsqueeze_(1)
+        return first_again * second
+
+    x = torch.arange(4.0)
+    torch.testing.assert_close(ranvier.torch.trace(reshaped, x)(x), reshaped(x))

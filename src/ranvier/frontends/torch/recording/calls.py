@@ -121,7 +121,8 @@ class Calls(TorchFunctionMode):
         if not isinstance(result, Recorded) or _is_subclass(operand) or torch._C._are_functorch_transforms_active():
             return result
         if result is operand:
-            result = self._plainly(torch.ops.aten.alias.default, result)
+            result = self._plainly(torch.ops.aten.alias.default, operand)
+            operand.add_twin(result)
         with torch._C.DisableTorchFunction():
             result.seen = self._recorder.layouts.forked(self._recorder.view_of(operand), result.seen)
         return result

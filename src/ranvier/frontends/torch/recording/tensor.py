@@ -2,6 +2,7 @@
 
 import operator
 import sys
+import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -30,6 +31,8 @@ class Recorded(Tensor):
 
     recorder: "Recorder"
     seen: View
+    twins: "list[weakref.ref[Recorded]] | None" = None
+    """The objects, this among them, that are one object in eager PyTorch."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
@@ -55,8 +58,20 @@ class Recorded(Tensor):
         args, kwargs = pytree.tree_map_only(cls, lambda x: x.recorder.example_value(x), (args, kwargs or {}))
         return func(*args, **kwargs)
 
+    def add_twin(self, other: "Recorded") -> None:
+        self.twins = other.twins = self.twins or [weakref.ref(self)]
+        self.twins.append(weakref.ref(other))
+
     def show(self, view: View) -> None:
         """Makes this very object another view, as `unsqueeze_` and an assignment to `.data` do."""
+        if self.twins and view[:2] != self.seen[:2]:
+            self.recorder.layouts.rely_on(self.seen)  # With other strides, they would not be one.
+            for twin in (reference() for reference in self.twins):
+                if twin is not None:
+                    twin._show(view._replace(side=twin.seen.side))
+        self._show(view)
+
+    def _show(self, view: View) -> None:
         if view.geometry != self.seen.geometry or view.geometry is None:
             with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
                 Tensor.data.__set__(self, Recorded(self.recorder, view))  # type: ignore[attr-defined]
