@@ -82,8 +82,8 @@ def test_a_tight_instruction_limit_changes_no_value(shared):
 
 @pytest.mark.slow
 def test_a_larger_batch_adds_almost_no_code(shared):
-    small, large = (compile_graph(hlo.read(shared / f"hlo/small_cnn_b{n}.pb")).describe() for n in (256, 1024))
-    assert len(large["launches"]) <= len(small["launches"]) + 2
+    small, large = (compile_graph(hlo.read(shared / f"hlo/small_cnn_b{n}.pb")).source for n in (256, 1024))
+    assert len(large) <= 1.5 * len(small)
 
 
 @pytest.mark.slow
