@@ -350,3 +350,12 @@ def test_an_empty_selection_may_be_divided_by_zero(divide):
     assert_same(traced(-x.abs(), zero), divide(x[:0], zero))
     with pytest.raises(ranvier.Error, match="divided by zero"):
         traced(x, zero)
+
+
+def test_a_failure_after_squeezing_a_selection_names_the_squeeze():
+    def spread(x):
+        return x[x == x.max()].squeeze().expand(())
+
+    with pytest.raises(ranvier.InputError, match=r"squeeze\(\) at .*test_bounded.py") as caught:
+        ranvier.torch.trace(spread, torch.arange(3.0))
+    assert caught.value.code == "dynamic-shape"

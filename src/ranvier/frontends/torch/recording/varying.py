@@ -13,10 +13,11 @@ from torch._decomp import decomposition_table
 
 from ranvier.frontends.torch.bounded import handler_of
 from ranvier.frontends.torch.recording import variants
-from ranvier.frontends.torch.recording.refusals import NEEDS_VALUES
+from ranvier.frontends.torch.recording.refusals import NEEDS_VALUES, Refusal
 from ranvier.frontends.torch.recording.shapes import geometry_of, leaves
 from ranvier.frontends.torch.recording.tensor import Recorded
 from ranvier.frontends.torch.recording.values import for_real
+from ranvier.frontends.torch.sources import Place, place_of, user_place
 
 if TYPE_CHECKING:
     from ranvier.frontends.torch.recording.recorder import Recorder
@@ -45,15 +46,22 @@ class Varying:
         self._taking_apart: set[Any] = set()
         self._patches = ExitStack()
         self._is_seen = False
+        self._squeezed_at: Place | None = None
+        """Where `squeeze()` kept an axis that eager PyTorch drops whenever it is 1 long."""
 
     def begin_call(self) -> None:
         self._found.clear()
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        self._is_seen = False
+        self._is_seen, self._squeezed_at = False, None
         with self._patches:
-            yield
+            try:
+                yield
+            except (RuntimeError, IndexError) as error:
+                if self._squeezed_at is None or isinstance(error, NEEDS_VALUES):
+                    raise
+                raise _after_squeeze(error, self._squeezed_at) from error
 
     def seen(self) -> None:
         """From the first such shape on, Python's `len`, `min` and `max` take sizes that are not known."""
@@ -96,6 +104,8 @@ class Varying:
 
     def taken_apart(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Records PyTorch's decomposition of an op that `bounded` could not pad whole, or else declines."""
+        if op is aten.squeeze.default and depends_on_data(args):
+            self._squeezed_at = user_place()
         if not self._is_seen or handler_of(op) or op in self._taking_apart or variants.is_view(op):
             return NotImplemented
         function = decomposition_table.get(op) or getattr(op, "impl_aten", None)
@@ -109,6 +119,18 @@ class Varying:
             return NotImplemented
         finally:
             self._taking_apart.remove(op)
+
+
+def _after_squeeze(error: Exception, place: Place) -> Refusal:
+    file, line = place
+    cause = str(error).strip().partition("\n")[0]
+    refusal = Refusal(
+        "dynamic-shape",
+        f"{cause}\nBefore that, squeeze() at {file}:{line} kept an axis whose size depends on data. "
+        "If that axis is always 1 long, take its element by index.",
+    )
+    refusal.place = place_of(error)
+    return refusal
 
 
 def _length(original: Callable[[Any], int], x: Any, /) -> Any:
