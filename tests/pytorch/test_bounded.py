@@ -359,3 +359,18 @@ def test_a_failure_after_squeezing_a_selection_names_the_squeeze():
     with pytest.raises(ranvier.InputError, match=r"squeeze\(\) at .*test_bounded.py") as caught:
         ranvier.torch.trace(spread, torch.arange(3.0))
     assert caught.value.code == "dynamic-shape"
+
+
+def test_out_takes_a_selection_only_of_its_own_size():
+    def doubled(x):
+        chosen = x[x > 0]
+        return torch.add(chosen, chosen, out=torch.empty_like(chosen))
+
+    def resized(x):
+        chosen = x[x > 0]
+        return torch.add(x, x, out=chosen)
+
+    x = torch.tensor([1.0, -1.0, 2.0])
+    assert ranvier.torch.trace(doubled, x)(x).tolist() == [2, 4]
+    with pytest.raises(ranvier.InputError, match="would resize its `out`"):
+        ranvier.torch.trace(resized, x[:1])

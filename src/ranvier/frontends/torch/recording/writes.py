@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, fx
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from ranvier.frontends.torch.recording import variants
 from ranvier.frontends.torch.recording.cells import View
@@ -53,7 +54,10 @@ def run(recorder: "Recorder", op: Any, args: Sequence[Any], kwargs: Mapping[str,
         for target, value in zip(leaves(given[name]), leaves(new), strict=True):
             if target is None:
                 continue
-            if name in outs and target.shape != value.shape:
+            if name in outs and not statically_known_true(sym_eq(target.shape, value.shape)):
+                if not all(isinstance(extent, int) for extent in (*target.shape, *value.shape)):
+                    problem = f"{op_name(op)} would resize its `out` for some values, and not for others"
+                    raise Refusal("dynamic-shape", f"{problem}. Use the op's result, without `out`.")
                 resize(recorder, target, value.shape)
             if target.shape != value.shape or not torch.can_cast(value.dtype, target.dtype):
                 found, wanted = (f"{x.dtype}{list(x.shape)}" for x in (value, target))
