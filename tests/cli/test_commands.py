@@ -152,6 +152,15 @@ def test_a_bad_output_is_refused_before_the_work():
     assert_refused(ranvier("compile", "model.pb", "--output", "./model.pb"), 2, "would overwrite the model")
 
 
+@pytest.fixture
+def interruptible():
+    """A shell starts its background jobs with SIGINT ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+@pytest.mark.usefixtures("interruptible")
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_an_interrupted_compilation_leaves_the_old_output_whole(monkeypatch, number):
     Path("model.rvr").write_text("old")
