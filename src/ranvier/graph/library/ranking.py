@@ -17,6 +17,7 @@ from ranvier.graph.library.common import is_nan, pad_axis, ramp
 from ranvier.graph.library.gathers import take_along
 from ranvier.graph.library.rows import write_rows
 from ranvier.graph.ops import Fn
+from ranvier.target import PARTITIONS
 
 _DIGIT_BITS = 16
 _DIGIT_MAX = (1 << _DIGIT_BITS) - 1
@@ -24,7 +25,6 @@ _POSITION_BITS = 13
 _ROW_MAX = 1 << _POSITION_BITS
 _NORMAL = 1 << (23 - _POSITION_BITS)
 """Added to a digit, so that its key has an exponent as a float32."""
-_PARTITIONS = 128
 _BLOCK_LENGTHS = (256, 512, 1024, 2048, 4096)
 _KERNELS_NS = 10_000
 """What each stage loses by waiting for the one before."""
@@ -112,9 +112,9 @@ def _way(count: int, extent: int, k: int) -> _Way:
     ways = [_Way(math.inf)]
     if extent <= _ROW_MAX:
         ways.append(_Way(_searching_ns(count, extent, k)))
-        pairing_ns = 2 * _KERNELS_NS + count * extent * (extent / _PARTITIONS + _SCATTERED_NS)
+        pairing_ns = 2 * _KERNELS_NS + count * extent * (extent / PARTITIONS + _SCATTERED_NS)
         ways.append(_Way(pairing_ns, by_pairs=True))
-    for fewest in (_PARTITIONS // count, *(ceil_div(extent, length) for length in _BLOCK_LENGTHS)):
+    for fewest in (PARTITIONS // count, *(ceil_div(extent, length) for length in _BLOCK_LENGTHS)):
         blocks = next((n for n in range(max(fewest, 1), fewest + fewest // 4 + 1) if extent % n == 0), fewest)
         if blocks > 1 and 2 * k <= (length := ceil_div(extent, blocks)) <= _ROW_MAX:
             ways.append(_Way(_searching_ns(count * blocks, length, k) + _way(count, blocks * k, k).ns, blocks))
@@ -123,7 +123,7 @@ def _way(count: int, extent: int, k: int) -> _Way:
 
 def _searching_ns(count: int, extent: int, k: int) -> float:
     """Each round reads a row twice, and making its keys reads it a few times more."""
-    return _KERNELS_NS + ceil_div(count, _PARTITIONS) * (2 * ceil_div(k, 8) + 4) * (extent + 150)
+    return _KERNELS_NS + ceil_div(count, PARTITIONS) * (2 * ceil_div(k, 8) + 4) * (extent + 150)
 
 
 def _first(digit: Node, k: int) -> tuple[Node, Node]:
