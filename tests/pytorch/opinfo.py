@@ -32,9 +32,10 @@ GRADIENTS_WITHOUT_A_REFERENCE = {
     "over one element the weight's gradient is 0, and eager's is 6e-5": "native_layer_norm",
 }
 TIED_WITHOUT_A_REFERENCE = {
-    "outside float32 the long samples have ties, among which PyTorch promises no index": """
-        argsort kthvalue mode sort topk
-    """,
+    "outside float32 the long samples have ties, among which PyTorch promises no index": "argsort mode sort",
+}
+INTEGERS_WITHOUT_A_REFERENCE = {
+    "even the short samples have ties": "kthvalue topk",
 }
 ARBITRARY_VALUES = {
     "uninitialised": "empty empty_like empty_permuted empty_strided new_empty new_empty_strided resize_",
@@ -150,6 +151,7 @@ def check(entry, dtype=torch.float32, samples=SAMPLES, gradients=False):
 
 def outcome(entry, dtype, samples, gradients):
     lacking = WITHOUT_A_REFERENCE | (GRADIENTS_WITHOUT_A_REFERENCE if gradients else {})
+    lacking |= {} if dtype.is_floating_point else INTEGERS_WITHOUT_A_REFERENCE
     if name_of(entry) in names(lacking | ({} if dtype is torch.float32 else TIED_WITHOUT_A_REFERENCE)):
         return "no reference", ""
     try:
