@@ -1,4 +1,6 @@
-"""Compiles and profiles a language model's shapes from the meta device: python benchmarks/language.py [NAME [LENGTH]]
+"""Compiles and profiles a language model's shapes from the meta device.
+
+    python benchmarks/language.py [NAME [MAX_LENGTH [fp8 | int8 | int4]]]
 
 It prints each entry point's modelled time on one logical trn2 core, and what all of that cost this machine.
 """
@@ -35,12 +37,14 @@ MODELS = {
 }
 
 
-def main(name: str = "llama-3.1-8b", max_length: str = "4608") -> None:
+def main(name: str = "llama-3.1-8b", max_length: str = "4608", quantize: str | None = None) -> None:
     start = time.process_time()
     with torch.device("meta"):
         config = AutoConfig.for_model(**MODELS[name], **GROUPED)
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    compiled = ranvier.transformers.load(model, max_length=int(max_length), compiler_args="--target trn2 --lnc 2")
+    compiled = ranvier.transformers.load(
+        model, max_length=int(max_length), compiler_args="--target trn2 --lnc 2", quantize=quantize
+    )
     loaded = time.process_time()
     for entry_point, package in compiled.packages.items():
         print(f"{entry_point:14}{timing.profile(package).latency_ns / 1e6:9.2f} ms modelled", flush=True)

@@ -66,10 +66,11 @@ def notify(message: str | Warning) -> None:
     warnings.warn(message, Notice, stacklevel=level)
 
 
-def require_extra(name: str, purpose: str) -> None:
-    """`name` is both the extra and the module that it installs."""
-    if find_spec(name) is None:
-        advice = f"Install Ranvier with its {name} extra: pip install '.[{name}]' in a clone, or pip install {name}."
+def require_extra(name: str, purpose: str, extra: str = "") -> None:
+    """`name` is a module, and the extra that installs it unless that has another."""
+    if find_spec(name.replace("-", "_")) is None:
+        extra = extra or name
+        advice = f"Install Ranvier with its {extra} extra: pip install '.[{extra}]' in a clone, or pip install {name}."
         raise InputError("missing-extra", f"{purpose} needs {name}, which is not installed. {advice}")
 
 

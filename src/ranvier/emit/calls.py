@@ -193,6 +193,8 @@ def _matmul(matmul: ir.Matmul) -> dict[str, str]:
     }
     if matmul.by_ones:
         arguments["is_stationary_onezero"] = "True"
+    if matmul.in_pairs:
+        arguments["perf_mode"] = "nisa.matmul_perf_mode.double_row"
     if matmul.columns:
         arguments["tile_position"] = f"(0, {matmul.dst.first_partition})"
         arguments["tile_size"] = f"({PARTITIONS}, {matmul.columns})"

@@ -161,6 +161,8 @@ class Prepared(Op):
     """The value of `recipe`, which depends on weights and constants alone and is computed at compile time."""
 
     recipe: Node
+    nibbles: bool = False
+    """Whether only the low four bits of each byte can be set, so that two elements may be stored in one."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -78,6 +78,8 @@ def _static_values(graph: Graph) -> dict[Node, _Static]:
     for node in graph.nodes:
         if isinstance(node.op, _RUN_TIME) or not all(arg in static for arg in node.args):
             continue
+        if isinstance(node.op, ops.Prepared) and node.dtype.bytes == 1:
+            continue  # Codes that were set aside to stay narrow, however few they are.
         size = node.size * node.dtype.bytes
         if isinstance(node.op, ops.Weight | ops.Prepared):
             static[node] = _Static(max(size, 1), size, folds=isinstance(node.op, ops.Weight))

@@ -46,6 +46,8 @@ def _nested(op: ops.Op) -> dict[str, Graph]:
 
 
 def _attributes(node: Node, skip: dict[str, Graph]) -> list[str]:
+    if isinstance(node.op, ops.Prepared):
+        return ["nibbles=True"] if node.op.nibbles else []
     if isinstance(node.op, ops.Constant):
         shown = [str(element) for element in build.constant_value(node).flat[:_SHOWN_ELEMENTS]]
         return shown + ["..."] * (node.size > _SHOWN_ELEMENTS)

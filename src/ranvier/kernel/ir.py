@@ -156,6 +156,8 @@ class Operand(NamedTuple):
     """Known at compile time, so its elements can be stored in whatever order the schedule reads them."""
     home: int = 0
     """For a tensor in SBUF, the length of its rows, of which row `r` lies on partition `r % 128`. In HBM it is 0."""
+    nibbles: bool = False
+    """Whether only the low four bits of each byte can be set."""
 
 
 @dataclass(frozen=True)

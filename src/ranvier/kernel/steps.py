@@ -23,6 +23,8 @@ class Tensor:
     """How to compute it at compile time, if that is when it is computed."""
     name: str = ""
     """The model's own, if it has one."""
+    nibbles: bool = False
+    """As for `ops.Prepared`."""
 
     @property
     def bytes(self) -> int:

@@ -224,11 +224,15 @@ class _Linker:
 
 def _pack(weight: Tensor, packing: Packing) -> Node:
     assert weight.recipe is not None
-    offset, dims, tile, tiles_at = packing
+    offset, dims, tile, tiles_at, paired = packing
     with located(weight.source):
         node = build.strided(weight.recipe, [count for _, count in dims], [stride for stride, _ in dims], offset)
         if tile:
             none = [0] * node.rank
             node = build.pad(node, 0, none, [-node.shape[0] % tile, *none[1:]])
             node = build.move_axis(build.reshape(node, [node.shape[0] // tile, tile, *node.shape[1:]]), 0, tiles_at)
+        if paired:
+            runs = build.reshape(build.bitcast(node, DType.U8), [node.size // paired, paired])
+            low, high = build.slice_axis(runs, 1, 0, paired // 2), build.slice_axis(runs, 1, paired // 2, paired)
+            node = build.bitcast(build.or_(low, build.apply(ops.Fn.SHIFT_LEFT, high, 4)), weight.dtype)
         return build.reshape(node, [node.size])

@@ -25,6 +25,8 @@ class Packing(NamedTuple):
     tile: int = 0
     """If not 0, the first level is padded to whole tiles of this size, and the level that counts them moves inwards."""
     tiles_at: int = 0
+    paired: int = 0
+    """If not 0, each run of this many bytes is halved: its second half moves into the high bits of its first."""
 
 
 class Binding(NamedTuple):

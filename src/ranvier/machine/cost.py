@@ -107,7 +107,8 @@ def _product(instruction: ir.Instruction) -> cycles.Product:
     fp32 = data.dtype is DType.F32 and not data.buffer.tfloat
     transpose = isinstance(instruction, ir.Transpose)
     by_ones = isinstance(instruction, ir.Matmul) and instruction.by_ones
-    return cycles.Product(data.partitions, data.count, instruction.dst.count, fp32, transpose, by_ones)
+    rows = data.count // 2 if isinstance(instruction, ir.Matmul) and instruction.in_pairs else data.count
+    return cycles.Product(data.partitions, rows, instruction.dst.count, fp32, transpose, by_ones)
 
 
 def _stream(instruction: ir.Instruction) -> cycles.Stream:

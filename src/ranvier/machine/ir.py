@@ -14,6 +14,7 @@ from ranvier.target import GPSIMD_CORE_PARTITIONS
 
 SMALL_SWAP_BYTES = 512
 """In each partition. More is documented to be allowed, and reported to hang."""
+PAIR_ALIGNMENT = 16
 CORE = Var("core", 2)
 """Which core of a logical core runs the code. It is a constant when the kernel is specialised."""
 
@@ -139,6 +140,17 @@ class Matmul(Instruction):
     """Whether the stationary operand holds only ones and zeros, which halves the time in float32."""
     columns: int = 0
     """If not 0, it takes only this many of the array's columns, those above `dst`, and others run beside it."""
+    in_pairs: bool = False
+    """Whether each operand's first dimension, of two, is summed over too. That takes no longer."""
+
+
+def is_pair(operand: Access) -> bool:
+    """Whether a matmul can sum it in pairs. The vendor's kernels keep the two rows gapless and aligned."""
+    (stride, count), *others = operand.dims
+    is_narrow = operand.dtype.is_float and operand.dtype.bytes == 1
+    steps = (stride, operand.offset.constant, *operand.offset.terms.values())
+    aligned = not any(step % PAIR_ALIGNMENT for step in steps)
+    return is_narrow and count == 2 and aligned and [stride for stride, _ in others] == [1]
 
 
 @dataclass(frozen=True, slots=True)

@@ -81,6 +81,10 @@ def _turning_dma(dma: ir.TurningDma, target: Target) -> Faults:
 
 def _matmul(matmul: ir.Matmul, target: Target) -> Faults:
     dst, stationary, moving = matmul.dst, matmul.stationary, matmul.moving
+    if matmul.in_pairs:
+        if not (target.double_row and all(map(ir.is_pair, (stationary, moving)))) or matmul.columns:
+            yield "matmul", f"{target.name} cannot sum {stationary.dims} and {moving.dims} in pairs"
+        stationary, moving = (each._replace(dims=each.dims[1:]) for each in (stationary, moving))
     if stationary.partitions != moving.partitions or _shape(dst) != (stationary.count, moving.count):
         yield "shape", f"{_shape(stationary)} and {_shape(moving)} do not multiply to {_shape(dst)}"
     if stationary.count > chip.PARTITIONS or len(stationary.dims) > 1 or moving.count > target.matmul_moving_max:

@@ -10,11 +10,11 @@ from ranvier.kernel.ir import Apply, Axes, Axis, Halo, Kernel, Reduction, Refere
 from ranvier.schedule.builder.evaluate import STAGING_TILE, as_load
 from ranvier.schedule.builder.halo import halo_sizes
 from ranvier.schedule.cost import VECTOR_SHARE, Cost, pass_ns
-from ranvier.schedule.packing import image_of
+from ranvier.schedule.packing import image_of, is_paired
 from ranvier.schedule.plan import Budget
 from ranvier.schedule.routes import at_home, packed, route, route_by_rows
 from ranvier.schedule.seats import seat_of
-from ranvier.schedule.tiles import Lanes, Sizes, tile_count
+from ranvier.schedule.tiles import Lanes, Sizes, extents, tile_count
 
 OVERLAP = 6
 """The power of the norm by which the engines' times combine. Two that are equally busy cost 12% more than one."""
@@ -76,7 +76,13 @@ def _moving(
 ) -> Cost:
     operand, storing = kernel.operands[reference.operand], isinstance(reference, Store)
     if operand.packable:
-        return packed(image_of(kernel, reference, lanes, streamed), sizes, lanes, operand.dtype, budget)
+        image = image_of(kernel, reference, lanes, streamed)
+        if not is_paired(operand, image, sizes, lanes):
+            return packed(image, sizes, lanes, operand.dtype, budget)
+        words = tile_count({axis: sizes[axis] for axis in image.order}, lanes) // DType.U32.bytes
+        pairs = image.in_pairs()
+        cost = packed(pairs, sizes | extents(pairs.order[-1:]), lanes, operand.dtype, budget)
+        return cost.plus(_passes(words, DType.U32, 1, budget, narrow=True))
     if seat := seat_of(kernel, reference):
         return at_home(seat, reference.index.terms, sizes, lanes, operand.dtype, budget, storing=storing)
     return route(reference.index, sizes, lanes, operand.dtype, budget, storing=storing).cost

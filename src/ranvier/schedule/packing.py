@@ -7,7 +7,8 @@ its summed axis there, so every batch size and length shares one copy.
 from typing import NamedTuple
 
 from ranvier.base.affine import Affine, ceil_div, coalesce
-from ranvier.kernel.ir import Axes, Axis, Kernel, Reference
+from ranvier.base.dtypes import DType
+from ranvier.kernel.ir import Axes, Axis, Kernel, Operand, Reference
 from ranvier.machine.code import Packing
 from ranvier.machine.ir import CORE
 from ranvier.schedule.tiles import Lanes, Sizes, extents, strides_in, tile_count, volume
@@ -24,6 +25,20 @@ class Image(NamedTuple):
     size: int
     columns: int
     """The elements that one core loads into each partition."""
+
+    def in_pairs(self) -> "Image":
+        """With two elements in each byte, by halving each run of the innermost axis."""
+        *outer, features = self.order
+        return self._replace(
+            packing=self.packing._replace(paired=features.extent),
+            order=(*outer, Axis("pairs", features.extent // 2)),
+            strides={axis: stride // 2 for axis, stride in self.strides.items() if axis != features}
+            | {Axis("pairs", features.extent // 2): 1},
+            core_step=self.core_step // 2,
+            partition_strides={axis: stride // 2 for axis, stride in self.partition_strides.items()},
+            size=self.size // 2,
+            columns=self.columns // 2,
+        )
 
     def run(self, sizes: Sizes, lanes: Lanes) -> int:
         """How many elements of a block of these sizes are contiguous."""
@@ -68,3 +83,11 @@ def image_of(kernel: Kernel, load: Reference, lanes: Lanes, streamed: Axes = ())
     mine = tuple(axis for axis in order if axis != CORE)
     core_step = strides.pop(CORE, 0)
     return Image(packing, mine, strides, core_step, partition_strides, size, tile_count(extents(mine), held))
+
+
+def is_paired(operand: Operand, image: Image, sizes: Sizes, lanes: Lanes) -> bool:
+    """Whether a block of a weight of four bits takes whole runs, which part into words of 32."""
+    if not operand.nibbles or not image.order or image.order[-1] in lanes:
+        return False
+    features = image.order[-1]
+    return sizes[features] == features.extent and features.extent % (2 * DType.U32.bytes) == 0

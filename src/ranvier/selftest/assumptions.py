@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+import ml_dtypes
 import numpy as np
 
 from ranvier.selftest.check import SHAPE, Array, Check, integers, uniform
@@ -29,6 +30,8 @@ def _special_values() -> Iterator[Check]:
     yield Check("subnormals: Vector", "tensor_tensor", (tiny, halves, "multiply", "vector"), tiny * halves)
     yield Check("subnormals: Scalar", "activation", (tiny, "copy"), tiny)
     yield Check("subnormals: Tensor", "matmul_twice", (_row(1), tiny), 2 * tiny)
+    nibbles, one = np.arange(16, dtype=np.uint8)[None], np.ones((1, 1), ml_dtypes.bfloat16)
+    yield Check("subnormals: float8 on Tensor", "matmul_of_codes", (nibbles, one), nibbles.T / np.float32(512))
 
     left, right = _row(np.nan, 1, np.nan), _row(1, np.nan, np.nan)
     for op in "maximum", "minimum", "equal", "not_equal", "less", "greater_equal":

@@ -76,6 +76,10 @@ def _matmuls() -> Iterator[Check]:
     yield Check("nc_matmul of tfloat32", "matmul_tfloat", (left, right), left.T @ right, 2e-3)
     ones = integers(2, 2, dtype=np.float32)
     yield Check("nc_matmul of float32 by ones and zeros", "matmul_by_ones", (ones, right), ones.T @ right, _ROUNDING)
+    narrow = [integers(seed, 8, (128, 64), ml_dtypes.float8_e4m3) for seed in (5, 6)]
+    rows = [each.astype(np.float32).reshape(256, 32) for each in narrow]
+    codes = tuple(each.view(np.uint8) for each in narrow)
+    yield Check("nc_matmul of float8 in pairs", "matmul_in_pairs", codes, rows[0].T @ rows[1], 0, SINCE_V3)
     wide, other = (integers(seed, 4, (128, 128), ml_dtypes.bfloat16) for seed in (3, 4))
     twice = 2 * wide.astype(np.float32).T @ other.astype(np.float32)
     for width, generations in (64, (2, *SINCE_V3)), (32, SINCE_V3):

@@ -199,6 +199,27 @@ def matmul_twice(stationary: Tensor, moving: Tensor) -> Tensor:
 
 
 @nki.jit
+def matmul_of_codes(stationary: Tensor, moving: Tensor) -> Tensor:
+    """The bytes of `stationary` are read as 8-bit floats."""
+    left, right = load(stationary).view(nl.float8_e4m3), load(moving)
+    total = nl.ndarray((left.shape[1], right.shape[1]), dtype=nl.float32, buffer=nl.psum)
+    nisa.nc_matmul(dst=total, stationary=left, moving=right, accumulate=False)
+    return evict(total)
+
+
+@nki.jit
+def matmul_in_pairs(stationary: Tensor, moving: Tensor) -> Tensor:
+    """Each operand has two rows in a partition, side by side, as the bytes of 8-bit floats."""
+    left = load(stationary).view(nl.float8_e4m3).reshape((stationary.shape[0], 2, stationary.shape[1] // 2))
+    right = load(moving).view(nl.float8_e4m3).reshape((moving.shape[0], 2, moving.shape[1] // 2))
+    total = nl.ndarray((left.shape[2], right.shape[2]), dtype=nl.float32, buffer=nl.psum)
+    nisa.nc_matmul(
+        dst=total, stationary=left, moving=right, accumulate=False, perf_mode=nisa.matmul_perf_mode.double_row
+    )
+    return evict(total)
+
+
+@nki.jit
 def matmul_in_columns(stationary: Tensor, moving: Tensor, width: int) -> Tensor:
     """Each part of the array, `width` columns wide, sums into the partitions below it, in a tensor of its own."""
     left, right = load(stationary), load(moving)

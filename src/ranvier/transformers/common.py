@@ -1,5 +1,6 @@
 """What the encoder and the decoder both need."""
 
+import copy
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
+from transformers import PreTrainedModel
 
 Flags = str | Sequence[str] | None
 
@@ -56,3 +58,12 @@ def lengthened(tensor: Tensor, length: int, value: int | None = None, axis: int 
     shape[axis] = length - shape[axis]
     filling = tensor.narrow(axis, -1, 1).expand(shape) if value is None else tensor.new_full(shape, value)
     return torch.cat([tensor, filling], axis)
+
+
+def skeleton_of(kind: type[PreTrainedModel], config: Any) -> Any:
+    """The model without its weights."""
+    config = copy.deepcopy(config)
+    for setting in "distributed_config", "quantization_config":
+        vars(config).pop(setting, None)
+    with torch.device("meta"):
+        return kind(config).eval()

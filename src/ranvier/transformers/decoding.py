@@ -15,6 +15,7 @@ from ranvier.torch.errors import InputValueError
 from ranvier.transformers import recurrent, trial
 from ranvier.transformers.common import Flags, in_float32, moved_to
 from ranvier.transformers.decoder import Decoder, Rows, Sizes
+from ranvier.transformers.quantised.twins import unrounded
 from ranvier.transformers.recurrent import RecurrentDecoder, RecurrentSteps
 from ranvier.transformers.steps import Steps
 from ranvier.transformers.trial import TRIAL_LENGTH, Unfit
@@ -105,7 +106,7 @@ def _tried(way: _Way, sizes: Sizes, rows: Rows) -> tuple[Steps, Sizes]:
             return steps, sizes
         # Over the whole cache, since some models place their window by its length.
         small = replace(sizes, batch_size=1, buckets=list(way.trial_buckets), spans=sizes.spans[-1:])
-        with in_float32():
+        with in_float32(), unrounded(steps.model):
             return steps, replace(sizes, counts_padding=trial.try_out(way.decoder, way.make_steps(), small, rows))
     except (Unfit, MemoryError):
         raise

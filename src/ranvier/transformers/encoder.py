@@ -21,6 +21,7 @@ from ranvier.torch import TracedModule, dynamic_batch, trace
 from ranvier.torch.errors import InputValueError
 from ranvier.torch.module import runtime_of
 from ranvier.transformers.common import Flags, agree, in_float32, lengthened, moved_to, takes
+from ranvier.transformers.quantised.twins import unrounded
 
 NARROWEST = 128
 """The chip's tiles have this many rows, so fewer tokens take hardly less time."""
@@ -175,7 +176,7 @@ class Encoder:
         short = arguments | {name: x[:, :length] for name, x in _by_token(arguments).items()}
         short["attention_mask"] = torch.ones_like(short["attention_mask"])
         try:
-            with in_float32():
+            with in_float32(), unrounded(self.model):
                 expected, found = (pytree.tree_leaves(function(**x)) for x in (short, self._padded(short, width)))
         except (IndexError, RuntimeError, ValueError):  # The model does not take one of these lengths.
             return None

@@ -15,8 +15,8 @@ from ranvier import flags
 from ranvier.base import files
 from ranvier.errors import InputError, UnsupportedError
 from ranvier.torch.errors import InputTypeError, InputValueError
-from ranvier.transformers import ranks, saving
-from ranvier.transformers.common import Flags
+from ranvier.transformers import quantised, ranks, saving
+from ranvier.transformers.common import Flags, skeleton_of
 from ranvier.transformers.decoding import compile_decoder
 from ranvier.transformers.encoder import Encoder
 from ranvier.transformers.model import CompiledModel, compiled_model
@@ -30,6 +30,7 @@ def load(
     max_length: int | None = None,
     batch_size: int | None = None,
     compiler_args: Flags = None,
+    quantize: Any = None,
     example_kwargs: Mapping[str, Any] | None = None,
     **pretrained: Any,
 ) -> Any:
@@ -37,18 +38,20 @@ def load(
 
     `max_length` is the most tokens in a sequence, new ones included, and a model that generates needs it.
     `batch_size` is how many sequences run at once, by default 1. `example_kwargs` are the arguments of a call of the
-    encoder to compile now, and not when it is first met. Other keywords go to `from_pretrained`.
+    encoder to compile now, and not when it is first met. `quantize` is "fp8", "int8", "int4" or a config of torchao.
+    Other keywords go to `from_pretrained`.
     """
     for name, value in {"max_length": max_length, "batch_size": batch_size}.items():
         if value is not None and (type(value) is not int or value < 1):
             raise InputValueError("bad-option", f"{name} must be a positive integer, and is {value!r}.")
     if isinstance(model_or_id, str | os.PathLike) and Path(model_or_id, saving.MANIFEST).is_file():
         asked = {"max_length": max_length, "batch_size": batch_size, "compiler_args": compiler_args}
-        skeleton, parts = _saved(Path(model_or_id), asked | pretrained)
+        skeleton, parts = _saved(Path(model_or_id), asked | {"quantize": quantize} | pretrained)
     else:
         flags.parse(compiler_args)  # Before a long download.
-        model = _original(model_or_id, pretrained)
-        skeleton = saving.skeleton_of(type(model), model.config)
+        quantised.check_option(quantize)
+        model = quantised.narrow_form(_original(model_or_id, pretrained), quantize)
+        skeleton = skeleton_of(type(model), model.config)
         with torch.no_grad(), _evaluating(model):
             parts = _compile(model, max_length, batch_size or 1, compiler_args, is_ours=model is not model_or_id)
         if parts.decoder:
@@ -104,10 +107,12 @@ def _evaluating(model: PreTrainedModel) -> Iterator[None]:
 def _pretrained(name: str, options: dict[str, Any]) -> Any:
     """As the class that the checkpoint was saved from."""
     try:
-        classes = AutoConfig.from_pretrained(name, **options).architectures or ["no class"]
+        config = AutoConfig.from_pretrained(name, **options)
+        classes = config.architectures or ["no class"]
         if not hasattr(transformers, classes[0]):
             problem = f"the config of {name} names {classes[0]}, and load needs a class of transformers"
             raise UnsupportedError("unsupported-model", f"{problem}. Load the model yourself, and pass that.")
+        options = quantised.loading_options(name, config, options)
         return getattr(transformers, classes[0]).from_pretrained(name, **options)
     except (OSError, ValueError) as error:
         raise InputError("unreadable-file", f"transformers cannot load {name}: {error}") from error

@@ -1,6 +1,5 @@
 """A compiled model as a folder."""
 
-import copy
 import json
 import os
 import sys
@@ -18,9 +17,9 @@ from transformers import GenerationConfig, PreTrainedModel
 
 import ranvier.torch
 from ranvier.base import files
-from ranvier.errors import InputError
+from ranvier.errors import InputError, UnsupportedError
 from ranvier.transformers import ranks
-from ranvier.transformers.common import Flags
+from ranvier.transformers.common import Flags, skeleton_of
 from ranvier.transformers.decoder import Decoder, Sizes
 from ranvier.transformers.decoding import DECODERS
 from ranvier.transformers.encoder import Encoder
@@ -40,14 +39,6 @@ class Parts:
     max_length: int | None
     batch_size: int
     flags: Flags
-
-
-def skeleton_of(kind: type[PreTrainedModel], config: Any) -> Any:
-    """The model without its weights."""
-    config = copy.deepcopy(config)
-    vars(config).pop("distributed_config", None)
-    with torch.device("meta"):
-        return kind(config).eval()
 
 
 def for_encoding(model: Any) -> Any:
@@ -92,6 +83,9 @@ def _write(model: Any, parts: Parts, folder: Path) -> None:
         tensors = _tensors_in(parts.encoder.model)
         if any(tensor.is_meta for tensor in tensors.values()):
             raise InputError("wrong-weights", "the model is on the meta device, so it has no weights to save.")
+        if _is_quantised(tensors):
+            problem = "a quantised encoder cannot be saved, since it needs its library to compile new shapes"
+            raise UnsupportedError("unsupported-model", f"{problem}. Load it from its checkpoint each time.")
         save_file(_unshared(tensors), folder / _WEIGHTS)
         module, manifest["shapes"] = parts.encoder.joined()
         if module is not None:
@@ -149,6 +143,11 @@ def _tensors_in(model: nn.Module) -> dict[str, Tensor]:
         for name, value in (vars(module) | module._parameters | module._buffers).items()
         if isinstance(value, Tensor)
     }
+
+
+def _is_quantised(tensors: dict[str, Tensor]) -> bool:
+    is_narrow = any(type(tensor).__module__.startswith("torchao") for tensor in tensors.values())
+    return is_narrow or any(name.endswith(("_codes", ".weight_scale")) for name in tensors)
 
 
 def _unshared(tensors: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -12,7 +12,7 @@ from ranvier.graph.ops import Chip, Fn
 from ranvier.graph.ranges import LIMITS, Range
 
 _MOVES = (ops.View, ops.Pad, ops.Concatenate, ops.Gather, ops.Pick)
-_FOLLOWED = (*_MOVES, ops.Elementwise, ops.Convert, ops.Reduce, ops.ReduceWindow)
+_FOLLOWED = (*_MOVES, ops.Elementwise, ops.Convert, ops.Bitcast, ops.Reduce, ops.ReduceWindow)
 _ROUNDINGS = (Fn.FLOOR, Fn.CEIL, Fn.ROUND_HALF_EVEN)
 _DEEPEST_CLAMP = 6
 
@@ -61,8 +61,10 @@ class Bounds:
         if isinstance(op, ops.ReduceWindow):
             total = ranges.total(args[0], math.prod(window.size for window in op.windows))
             return _wrapped(total, node.dtype) if op.fn is Fn.ADD else LIMITS[node.dtype]
-        if isinstance(op, ops.Convert):
+        if isinstance(op, ops.Convert) or (isinstance(op, ops.Bitcast) and node.dtype is not DType.PRED):
             return _wrapped(args[0], node.dtype)
+        if isinstance(op, ops.Bitcast):
+            return LIMITS[node.dtype]
         return reduce(Range.join, args) if isinstance(op, ops.Pad | ops.Concatenate) else args[0]
 
 

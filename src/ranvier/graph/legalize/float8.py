@@ -9,13 +9,14 @@ from collections.abc import Mapping
 from ranvier.base.dtypes import DType
 from ranvier.errors import UnsupportedError
 from ranvier.graph import build, ops
-from ranvier.graph.ir import Graph, Node, map_nested, rebuilt, replaced
+from ranvier.graph.ir import Graph, Node, beneath_views, map_nested, rebuilt, replaced
 from ranvier.graph.ops import Fn
 
 E4M3FN, U8, U32, F32 = DType.F8E4M3FN, DType.U8, DType.U32, DType.F32
 
 _NAN_CODE = 0x7F
 _SMALLEST_NORMAL = 2.0**-6
+_LARGEST_ROUNDED = 464
 _DROPPED_BITS = 20
 _BIAS_GAP = 127 - 7
 _MOVING = (ops.Constant, ops.View, ops.Pad, ops.Concatenate, ops.Gather, ops.Scatter, ops.Pick)
@@ -32,6 +33,12 @@ def as_bits(graph: Graph) -> Graph:
         op = map_nested(node.op, as_bits)
         if all(x.dtype is not E4M3FN for x in (node, *node.args)):
             return rebuilt(node, op, new)
+        if (
+            isinstance(op, ops.Convert)
+            and node.dtype is not E4M3FN
+            and _is_rounding(source := beneath_views(node.args[0]))
+        ):
+            return build.convert(_viewed(node.args[0], _rounded(new[source.args[0]])), node.dtype)
         return _on_bits(node, op, [new[arg] for arg in node.args])
 
     outputs = tuple(replaced(graph.outputs, choose))
@@ -64,6 +71,27 @@ def _on_bits(node: Node, op: ops.Op, args: list[Node]) -> Node:
         return _encoded(build.convert(args[0], F32))
     result = Node(op, args, node.shape, F32 if is_narrow else node.dtype)
     return _encoded(result) if is_narrow else result
+
+
+def _is_rounding(node: Node) -> bool:
+    return (
+        isinstance(node.op, ops.Convert) and node.dtype is E4M3FN and node.args[0].dtype in (F32, DType.BF16, DType.F16)
+    )
+
+
+def _viewed(views: Node, x: Node) -> Node:
+    """`x` in the place of what lies beneath `views`."""
+    return Node(views.op, (_viewed(views.args[0], x),), views.shape, x.dtype) if isinstance(views.op, ops.View) else x
+
+
+def _rounded(x: Node) -> Node:
+    """Encodes and decodes at once. The chip's own type rounds alike, over a range that is half as large."""
+    x = build.convert(x, F32)
+    size = build.apply(Fn.ABS, x)
+    is_large = build.convert(build.greater(size, 1), F32)
+    halved = build.multiply(x, build.add(build.multiply(is_large, -0.5), 1))
+    value = build.multiply(build.convert(build.convert(halved, DType.F8E4M3), F32), build.add(is_large, 1))
+    return build.select(build.greater(size, _LARGEST_ROUNDED), math.nan, value)
 
 
 def _decoded(bits: Node) -> Node:

@@ -1,8 +1,8 @@
 """Makes a graph cheaper without changing what it computes, beyond rounding."""
 
 from ranvier.graph.ir import Graph
-from ranvier.graph.optimize import activations, algebra, attention, channels, constants, updates, views
-from ranvier.graph.optimize.cast import auto_cast, check_kept_layers, is_kept
+from ranvier.graph.optimize import activations, algebra, attention, channels, constants, quantised, updates, views
+from ranvier.graph.optimize.cast import auto_cast, check_kept_layers, every_node, is_kept
 from ranvier.graph.optimize.control import has_control_flow, prune_control_flow
 from ranvier.graph.optimize.depthwise import spread_depthwise
 from ranvier.graph.optimize.rewriter import apply_rules
@@ -48,7 +48,6 @@ FUSIONS = (
     algebra.multiply_by_reciprocal,
     channels.merge_scales_and_shifts,
     channels.scale_the_weights,
-    channels.scale_after_the_product,
     channels.merge_group_and_channel_scales,
 )
 
@@ -56,7 +55,15 @@ FUSIONS = (
 def optimize(graph: Graph, options: Options) -> Graph:
     """Afterwards only parameters and outputs are empty."""
     check_kept_layers(graph, options)
-    return spread_depthwise(auto_cast(simplify(graph), options, lambda source: is_kept(source, options)))
+    graph = auto_cast(simplify(graph), options, lambda source: is_kept(source, options))
+    return spread_depthwise(_with_narrow_weights(graph))
+
+
+def _with_narrow_weights(graph: Graph) -> Graph:
+    if not any(map(quantised.may_be_codes, every_node(graph))):
+        return graph
+    graph = apply_rules(graph, [quantised.gather_the_codes], tidying=SIMPLIFICATIONS)
+    return apply_rules(graph, [quantised.multiply_by_the_codes], tidying=SIMPLIFICATIONS, once=True)
 
 
 def simplify(graph: Graph) -> Graph:

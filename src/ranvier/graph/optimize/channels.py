@@ -100,28 +100,6 @@ def scale_the_weights(node: Node, facts: Facts) -> Node | None:
     return build.reshape(remade(layer, (image, build.multiply(weights, factors))), node.shape)
 
 
-@rule(ops.Dot)
-def scale_after_the_product(node: Node, facts: Facts) -> Node | None:
-    """A quantised weight with a scale for each feature is only widened as it is loaded. Its sums take the scale."""
-    x, weights = node.args
-    views: list[Node] = []
-    scaled = weights
-    while isinstance(scaled.op, ops.View):
-        views.insert(0, scaled)
-        scaled = scaled.args[0]
-    if fn_of(scaled) is not Fn.MULTIPLY or scaled not in facts.static or not _may_reassociate(node, facts):
-        return None
-    for widened, scales in scaled.args, scaled.args[::-1]:
-        if isinstance(widened.op, ops.Convert) and widened.args[0].dtype.bytes == 1:
-            for view in views:
-                widened, scales = remade(view, [widened]), remade(view, [scales])
-            axes = placement(scales).by_axis(scales.shape)
-            if axes and not any(stride for stride, _ in axes[1]):
-                row = build.convert(build.slice_axis(scales, 1, 0, 1), node.dtype)
-                return build.multiply(remade(node, (x, widened)), row)
-    return None
-
-
 def _by_channel(spread: Node, shape: Shape) -> Node | None:
     """The broadcast `spread`, reshaped, as a broadcast again."""
     if not isinstance(spread.op, ops.Broadcast):

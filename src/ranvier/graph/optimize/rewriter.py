@@ -55,9 +55,12 @@ def remade(node: Node, args: Sequence[Node], op: ops.Op | None = None, dtype: DT
     return copy
 
 
-def apply_rules(graph: Graph, rules: Sequence[Rule], tidying: Sequence[Rule] = ()) -> Graph:
-    """Offers `rules` every node, nested ones too, and `tidying` only the nodes that a rule makes."""
-    for_old, for_new = _chooser(tuple(rules)), _chooser((*tidying, *rules))
+def apply_rules(graph: Graph, rules: Sequence[Rule], tidying: Sequence[Rule] = (), *, once: bool = False) -> Graph:
+    """Offers `rules` every node, nested ones too, and `tidying` only the nodes that a rule makes.
+
+    With `once`, those go to `tidying` alone.
+    """
+    for_old, for_new = _chooser(tuple(rules)), _chooser(tuple(tidying) if once else (*tidying, *rules))
 
     @cache
     def nested(inner: Graph) -> Graph:

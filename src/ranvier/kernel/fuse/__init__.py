@@ -90,7 +90,8 @@ class _Fusion:
         if node not in self.tensors:
             recipe = node.op.recipe if isinstance(node.op, ops.Prepared) else None
             recipe = node if isinstance(node.op, ops.Constant) else recipe
-            self.tensors[node] = Tensor(node.size, node.dtype, node.source, recipe, _name(node))
+            nibbles = isinstance(node.op, ops.Prepared) and node.op.nibbles
+            self.tensors[node] = Tensor(node.size, node.dtype, node.source, recipe, _name(node), nibbles)
         return self.tensors[node]
 
     def _in_hbm(self, node: Node) -> Tensor:

@@ -4,9 +4,10 @@ import math
 from collections.abc import Callable, Sequence
 
 from ranvier.base.affine import Affine, row_major
+from ranvier.base.dtypes import DType
 from ranvier.graph import build, ops
 from ranvier.graph.fit.windows import slides_over_halo
-from ranvier.graph.ir import Node
+from ranvier.graph.ir import Node, beneath_views
 from ranvier.kernel import ir
 from ranvier.kernel.fuse.draft import Role, Use
 from ranvier.kernel.ir import Kind
@@ -86,8 +87,22 @@ def _rows(use: Use, node: Node, op: ops.Reduce, demand: Demand) -> bool:
     return True
 
 
+def _before_widening(operand: Node) -> Node:
+    widens = operand.op == ops.Native(ops.Chip.COPY) and operand.dtype.bytes == 2
+    return operand.args[0] if widens and operand.args[0].dtype in (DType.F8E4M3, DType.F8E5M2) else operand
+
+
+def _operands(dot: Node) -> list[Node]:
+    """The Tensor engine takes 8-bit floats as they are. They transpose slowly, so that is for weights, or for both."""
+    narrow = [_before_widening(arg) for arg in dot.args]
+    if all(each.dtype.bytes == 1 for each in narrow):
+        return narrow
+    pairs = zip(narrow, dot.args, strict=True)
+    return [new if isinstance(beneath_views(new).op, ops.Prepared | ops.Gather) else old for new, old in pairs]
+
+
 def _dot(use: Use, node: Node, demand: Demand) -> bool:
-    draft, space, (left, right) = use.draft, use.draft.space, node.args
+    draft, space, (left, right) = use.draft, use.draft.space, _operands(node)
     digits = space.digits(use.index, node.shape)
     if digits is None:
         return False

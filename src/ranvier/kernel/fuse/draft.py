@@ -109,10 +109,11 @@ class Draft:
             for write in sorted(self.writes, key=stored.__getitem__)
         ]
         gathered = {use.tensor for use in self.answered if use.pitch or self.kind is Kind.COLLECTIVE}
+        packable = {tensor for tensor in operands if tensor.recipe and tensor not in gathered}
         kernel = ir.Kernel(
             self.kind,
             self.axes,
-            tuple(ir.Operand(t.size, t.dtype, t.recipe is not None and t not in gathered) for t in operands),
+            tuple(ir.Operand(t.size, t.dtype, t in packable, nibbles=t.nibbles) for t in operands),
             tuple(values),
             tuple(stores),
             self.space.axes(self.along) if self.along else (),

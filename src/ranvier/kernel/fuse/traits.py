@@ -9,6 +9,7 @@ from ranvier.graph.ir import Graph, Node
 GENERATED_OPS_MAX = 6
 REPEATS_MIN = 64
 """A tensor that is broadcast this many times costs next to nothing to load, as the rows and columns of a mask do."""
+SCALE_REPEATS_MIN = 8
 
 _POINTWISE = (ops.Native, ops.Bitcast)
 _CONTRACTIONS = (ops.Dot, ops.Conv, ops.Attend)
@@ -45,6 +46,8 @@ class Traits:
         self._distinct: dict[Node, int] = {}
         """How many of a node's elements are not repeats."""
         self._stored: set[Node] = set()
+        self._decoded: set[Node] = set()
+        """Tensors of bytes in HBM, and what is made of them and of repeated scales. Storing it would take more."""
         for node in graph.nodes:
             if isinstance(node.op, ops.Reduce):
                 self.row_length[node] = node.args[0].size // node.size
@@ -63,6 +66,8 @@ class Traits:
                     self.epilogue.add(node)
                 elif not isinstance(node.op, ops.Reduce | ops.ReduceWindow):
                     self._stored.add(node)
+                    if node.dtype.bytes == 1 and node.size > 1 and not isinstance(node.op, ops.Iota):
+                        self._decoded.add(node)
 
     def _view(self, node: Node) -> None:
         source = node.args[0]
@@ -76,12 +81,15 @@ class Traits:
             self.epilogue.add(node)
         if not whole or self._in_hbm(source):
             self._stored.add(node)
-        for trait in self.scaled, self.adjusted:
+        for trait in self.scaled, self.adjusted, self._decoded:
             if source in trait:
                 trait.add(node)
 
     def _in_hbm(self, node: Node) -> bool:
         return node in self._stored or self._users[node] > 1
+
+    def _is_scale(self, node: Node) -> bool:
+        return SCALE_REPEATS_MIN * self._distinct[node] <= node.size
 
     def _is_twin(self, copy: Node) -> bool:
         (wide,) = copy.args
@@ -106,6 +114,9 @@ class Traits:
         if copy and self._is_twin(node):
             self.twins.add(node)
             return
+        if full and self._decoded.issuperset(full) and all(self._is_scale(arg) for arg in args.difference(full)):
+            self._decoded.add(node)
+            self.scaled.add(node)
         if len(full) == 1:
             if self._in_hbm(full[0]) or full[0] in self.adjusted:
                 self.adjusted.add(node)

@@ -9,8 +9,9 @@ from ranvier.kernel.ir import Axes, Axis, Load, Store
 from ranvier.machine.ir import CORE, Access, Dma, Engine, Iota, Memory, Pick, Statement, Swap, whole
 from ranvier.schedule.builder import Builder
 from ranvier.schedule.builder.homes import load_from_home, store_to_home
+from ranvier.schedule.builder.nibbles import unpair
 from ranvier.schedule.builder.transpose import transpose
-from ranvier.schedule.packing import image_of
+from ranvier.schedule.packing import Image, image_of, is_paired
 from ranvier.schedule.routes import DMA_DIMS, free_sizes, hull, is_fetched_ahead, route
 from ranvier.schedule.seats import seat_of
 from ranvier.schedule.tiles import (
@@ -51,10 +52,19 @@ def load(builder: Builder, op: Load, dtype: DType, frame: Frame) -> Panel:
 
 
 def _load_weight(builder: Builder, op: Load, dtype: DType, frame: Frame) -> Panel:
+    image = image_of(builder.kernel, op, frame.lanes, frame.free)
+    if not is_paired(builder.kernel.operands[op.operand], image, sizes_of(frame.box), frame.lanes):
+        return _load_image(builder, op, dtype, frame, image)
+    pairs = image.in_pairs()
+    box = {axis: span for axis, span in frame.box.items() if axis != image.order[-1]} | box_of(pairs.order[-1:])
+    return unpair(builder, _load_image(builder, op, dtype, frame._replace(box=box), pairs), image.order, frame.box)
+
+
+def _load_image(builder: Builder, op: Load, dtype: DType, frame: Frame, image: Image) -> Panel:
     operands, lanes = builder.operands, frame.lanes
-    image = image_of(builder.kernel, op, lanes, frame.free)
     buffer = operands.packed(op.operand, image.packing, image.size)
-    everything = narrow(box_of(op.index.terms), op.index.terms, lanes)
+    axes = dict.fromkeys((*(axis for axis in op.index.terms if axis in frame.box), *image.order))
+    everything = narrow(box_of(axes), axes, lanes)
     far = Panel(buffer, buffer.dtype, everything, lanes, image.strides, Affine.of(CORE, image.core_step))
     if not is_fetched_ahead(image, buffer.dtype, builder.budget):
         strides, size = strides_in(image.order, sizes_of(frame.box), lanes)

@@ -13,8 +13,8 @@ from typing import NamedTuple
 from ranvier.base.affine import Affine, ceil_div
 from ranvier.base.dtypes import DType
 from ranvier.graph.ops import Chip
-from ranvier.kernel.ir import Apply, Axes, Kernel
-from ranvier.machine.ir import Engine, Matmul, Memory, Piece
+from ranvier.kernel.ir import Apply, Axes, Axis, Kernel
+from ranvier.machine.ir import PAIR_ALIGNMENT, Access, Engine, Matmul, Memory, Piece, is_pair
 from ranvier.schedule.builder import Builder
 from ranvier.schedule.builder.arithmetic import Arithmetic
 from ranvier.schedule.builder.evaluate import Evaluator
@@ -35,15 +35,37 @@ def _multiply_side_by_side(
     builder: Builder, stationary: Panel, moving: Panel, tiles: list[tuple[Frame, Panel]], summed: Box, columns: int
 ) -> None:
     depth = stationary.lanes
-    for step in builder.cover(summed, depth | {axis: 1 for axis in summed if axis not in depth}):
+    sizes = depth | {axis: 1 for axis in summed if axis not in depth}
+
+    pair = None if columns else _paired_axis(builder, stationary, moving, tiles[0][0], summed)
+    for step in builder.cover(summed, sizes | {pair: 2 * sizes[pair]} if pair else sizes, units=depth):
         progress = Affine.combine(
             [((step[axis].start - summed[axis].start).exactly_over(depth.get(axis, 1)), 1) for axis in summed]
         )
+        in_pairs = pair is not None and step[pair].size > sizes[pair]
         for frame, psum in tiles:
-            box = frame.box | step
-            left = stationary.access(Frame(box, depth, tuple(frame.lanes)))
-            right = moving.access(Frame(box, depth, frame.free))
-            builder.emit(Matmul(Engine.TENSOR, psum.access(frame), left, right, progress, columns=columns))
+            left, right = _operands(stationary, moving, frame, step, pair if in_pairs else None)
+            builder.emit(Matmul(Engine.TENSOR, psum.access(frame), left, right, progress, False, columns, in_pairs))
+
+
+def _operands(stationary: Panel, moving: Panel, frame: Frame, step: Box, pair: Axis | None) -> list[Access]:
+    accesses = []
+    for panel, free in (stationary, tuple(frame.lanes)), (moving, frame.free):
+        access = panel.access(Frame(frame.box | step, stationary.lanes, free))
+        accesses.append(access._replace(dims=((panel.strides.get(pair, 0), 2), *access.dims)) if pair else access)
+    return accesses
+
+
+def _paired_axis(builder: Builder, stationary: Panel, moving: Panel, frame: Frame, summed: Box) -> Axis | None:
+    """One along which a matmul of 8-bit floats can take two tiles at once."""
+    if not builder.target.double_row or moving.dtype.bytes > 1:
+        return None
+    others = {stride for panel in (stationary, moving) for axis, stride in panel.strides.items() if axis in summed}
+    for axis, span in summed.items():
+        is_long = span.size >= 2 * stationary.lanes.get(axis, 1)
+        if is_long and all(map(is_pair, _operands(stationary, moving, frame, summed, axis))):
+            return None if any(stride % PAIR_ALIGNMENT for stride in others) else axis
+    return None
 
 
 def activation_argument(kernel: Kernel) -> int | None:

@@ -167,6 +167,9 @@ class Search:
             each_ns *= 2 - 1 / self.sharing.abreast  # What lands on upper partitions is first copied down.
         self.eviction = Cost(vector_ns=tile_count(everything, leaving) * each_ns)
         tensor_ns = matmuls_ns(everything | self.summed, depth, lanes, self.free, kernel.values[moving].dtype, budget)
+        in_pairs = budget.target.double_row and all(kernel.values[each].dtype.bytes == 1 for each in operands)
+        if in_pairs and tile_count(self.summed, depth) > 1:
+            tensor_ns /= 2
         self.work = Cost(tensor_ns=tensor_ns / self.sharing.abreast).plus(self.eviction, self.passes)
         gathers = any(reference.pitch for some in kernel.references for reference in some)
         stores = not all(kernel.operands[operand].home for operand in kernel.written)

@@ -301,8 +301,10 @@ class Snapshot:
         if isinstance(tensor, Recorded):
             return
         if hasattr(type(tensor), "__tensor_flatten__"):
-            for name in tensor.__tensor_flatten__()[0]:  # type: ignore[attr-defined]
-                self._follow(path, getattr(tensor, name), scope)
+            parts = {name: getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]}  # type: ignore[attr-defined]
+            several = sum(isinstance(part, Tensor) for part in parts.values()) > 1
+            for name, part in parts.items():
+                self._follow(f"{path}.{name}" if several else path, part, scope)
         for hooks in tensor._backward_hooks, tensor._post_accumulate_grad_hooks:
             self._follow(f"{path}.hooks", hooks, Scope.ELSEWHERE)
 

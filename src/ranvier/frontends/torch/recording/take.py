@@ -104,6 +104,8 @@ def catalogue_of(subject: Subject, snapshot: Snapshot, shared: set[int]) -> Cata
     for path, tensor, _ in snapshot.tensors:
         if id(tensor) not in known and not isinstance(tensor, Recorded):
             is_part = path in saved and not is_plain(named[path])  # Such as a DTensor's own shard.
+            if (whole := path.rpartition(".")[0]) in saved and not is_plain(named[whole]):
+                saved.add(path)  # Such as a quantised weight's codes and scales.
             while path in subject.inputs or (path in named and not is_part):
                 path += "'"
             named[path] = tensor
