@@ -20,6 +20,7 @@ from ranvier.graph.optimize import optimize
 from ranvier.graph.prepare import fold_weights
 from ranvier.graph.text import dump
 from ranvier.kernel.fuse import fuse
+from ranvier.kernel.hoist import hoist_scatters
 from ranvier.kernel.in_place import write_in_place
 from ranvier.kernel.ir import Kernel
 from ranvier.kernel.steps import Block, Run
@@ -77,9 +78,11 @@ def compile_model(model: Model, options: Options, observer: Observer | None = No
     legal, inputs, outputs = stage("legalize", lambda: legalize(prepared, options, model.aliases), lambda r: dump(r[0]))
     fitted = stage("fit", lambda: fit_to_chip(legal, options.lnc), dump)
     donations = {output: index for output, index in model.aliases.items() if index not in model.state}
-    fused = stage(
-        "fuse", lambda: _checked(write_in_place(fuse(fitted, model.aliases), donations), "fuse", target), block_text
-    )
+
+    def fuse_and_order() -> Block:
+        return hoist_scatters(write_in_place(fuse(fitted, model.aliases), donations))
+
+    fused = stage("fuse", lambda: _checked(fuse_and_order(), "fuse", target), block_text)
     planner = _Planner(options)
     placed = stage(
         "place", lambda: _checked(place(fused, planner.budget, planner.time_ns), "place", target), block_text

@@ -159,6 +159,8 @@ def _call(instruction: ir.Instruction, engine: dict[str, str]) -> Call:
         case ir.AffineSelect(src=src, fill=fill):
             choice = {"on_true_tile": _access(src), "on_false_value": _number(fill), "cmp_op": "nl.greater_equal"}
             return "affine_select", _count(instruction) | choice
+        case ir.RangeSelect():
+            return "range_select", _selected_range(instruction)
         case ir.Iota():
             return "iota", _count(instruction)
         case ir.TensorTensor(fn=fn, left=left, right=right):
@@ -178,6 +180,21 @@ def _call(instruction: ir.Instruction, engine: dict[str, str]) -> Call:
     rank = 1 + len(instruction.src.dims)
     axis = tuple(range(rank - instruction.trailing, rank))
     return "tensor_reduce", {"op": f"nl.{instruction.fn}", "data": _access(instruction.src), "axis": str(axis)}
+
+
+def _selected_range(select: ir.RangeSelect) -> dict[str, str]:
+    return {
+        "on_true_tile": _access(select.src),
+        "comp_op0": "nl.greater_equal",
+        "comp_op1": "nl.less_equal",
+        "bound0": _access(select.low),
+        "bound1": _access(select.high),
+        "reduce_cmd": "nisa.reduce_cmd.reset_reduce",
+        "reduce_res": _access(select.maximum),
+        "reduce_op": "nl.maximum",
+        "range_start": str(select.start),
+        "on_false_value": "-3.4028235e38",
+    }
 
 
 def _count(iota: ir.Iota) -> dict[str, str]:

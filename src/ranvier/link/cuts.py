@@ -17,16 +17,24 @@ class Item(NamedTuple):
     """In units of one launch's overhead."""
 
 
-def cut(items: Sequence[Item], budget: int) -> Iterator[int]:
+def cut(items: Sequence[Item], budget: int) -> list[int]:
     """The number of items in each launch."""
+    counts = list(_at_repeats(items, budget))
+    fits = sum(item.instructions for item in items) <= budget
+    if fits and (len(counts) - 1) * WORTH_A_LAUNCH > sum(item.time for item in items):
+        return [len(items)]
+    return counts
+
+
+def _at_repeats(items: Sequence[Item], budget: int) -> Iterator[int]:
     repeat = _best_repeat(items, budget)
     if repeat is None:
         yield from _pack(items, budget)
         return
     start, period, count = repeat
-    yield from cut(items[:start], budget)
-    yield from list(cut(items[start : start + period], budget)) * count
-    yield from cut(items[start + period * count :], budget)
+    yield from _at_repeats(items[:start], budget)
+    yield from list(_at_repeats(items[start : start + period], budget)) * count
+    yield from _at_repeats(items[start + period * count :], budget)
 
 
 def _best_repeat(items: Sequence[Item], budget: int) -> tuple[int, int, int] | None:

@@ -14,6 +14,13 @@ from ranvier.machine.order import order
 from ranvier.schedule.seats import home_columns
 from ranvier.target import PARTITIONS, Target
 
+TINY_BYTES = 16
+
+
+def _is_tiny(held: Operand) -> bool:
+    """Such a home is restored first and through a queue of its own, so that it never waits behind weights."""
+    return home_columns(held) * held.dtype.bytes <= TINY_BYTES
+
 
 class Homes:
     def __init__(self, target: Target, cores: int) -> None:
@@ -45,7 +52,9 @@ class Homes:
                 for tensor in use.tensors:
                     if tensor in self.held and tensor not in present:
                         present.add(tensor)
-                        if first[tensor] < number:
+                        if first[tensor] < number and _is_tiny(self.held[tensor]):
+                            carried.insert(0, self._use("restore", tensor))
+                        elif first[tensor] < number:
                             carried.append(self._use("restore", tensor))
                         elif last_write[tensor] > number or (tensor in self.partly_written and last[tensor] > number):
                             carried.append(self._use("clear", tensor))
@@ -72,6 +81,8 @@ class Homes:
                 far = Access(saved, held.dtype, start + PARTITIONS * column, ((length, partitions), (1, length)))
                 pairs.append((Access(home, held.dtype, Affine(column), ((1, length),), partitions), far))
         restore = order(tuple(ir.Dma(Engine.DMA, near, far) for near, far in pairs), self._target, 0)
+        if _is_tiny(held) and self._target.hardware_dge:
+            restore = tuple(ir.Dma(Engine.DMA, near, far, issuer=Engine.SCALAR) for near, far in pairs)
         save = tuple(ir.Dma(Engine.DMA, far, near) for near, far in pairs)
         number, self._shapes = self._shapes, self._shapes + 1
         return {

@@ -8,7 +8,7 @@ from ranvier.base.dtypes import DType
 from ranvier.kernel.steps import Tensor
 from ranvier.link.launch import Use
 from ranvier.machine.code import Function
-from ranvier.machine.cost import busiest_ns
+from ranvier.machine.cost import busiest_ns, busy_ns
 from ranvier.machine.footprint import room
 from ranvier.machine.ir import Buffer, Dma, Engine, Memory, Piece, Swap, instructions, rebound
 from ranvier.target import Target
@@ -78,9 +78,14 @@ def _stand_in(number: int, memory: Memory, dtype: DType, size: int) -> Buffer:
 
 
 def fetch_ahead(uses: Sequence[Use], target: Target) -> list[Use]:
-    """A queue is served in order, so no fetch passes another, or a kernel that has loads of its own."""
+    """A queue is served in order, so no fetch passes another, or a kernel that has loads of its own.
+
+    Where transfers bound the launch, it is better to delay such a kernel than ever to leave the queue empty.
+    """
     taken, lives = _occupancy(uses)
     stream = Engine.SYNC if target.hardware_dge else Engine.GPSIMD
+    fetching_ns = sum(_busy_ns(use.function, target) for use in uses if use.is_fetch)
+    is_streaming = fetching_ns > sum(_computing_ns(use.function, target) for use in uses if not use.is_fetch)
     spare_ns: dict[int, float] = {}
     positions, earliest = [], 0
     for place, use in enumerate(uses):
@@ -93,7 +98,7 @@ def fetch_ahead(uses: Sequence[Use], target: Target) -> list[Use]:
                 position -= 1
                 taken[position] += size
             earliest = position
-        elif stream in _queues(use.function):
+        elif stream in _queues(use.function) and not is_streaming:
             earliest = place + 1
         positions.append((position, not use.is_fetch))
     return [uses[place] for place in sorted(range(len(uses)), key=positions.__getitem__)]
@@ -121,6 +126,11 @@ def _place_exchange(uses: Sequence[Use], place: int, earliest: int, spare_ns: di
 @lru_cache(maxsize=1024)
 def _busy_ns(function: Function, target: Target) -> float:
     return busiest_ns([Piece((), (), function.body)], target)
+
+
+@lru_cache(maxsize=1024)
+def _computing_ns(function: Function, target: Target) -> float:
+    return busy_ns([Piece((), (), function.body)], target)[Engine.TENSOR]
 
 
 @lru_cache(maxsize=1024)

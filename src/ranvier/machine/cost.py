@@ -19,6 +19,7 @@ _OPS = {
     ir.Memset: "memset",
     ir.Iota: "iota",
     ir.AffineSelect: "affine_select",
+    ir.RangeSelect: "range_select",
     ir.TensorTensor: "tensor_tensor",
     ir.TensorScalar: "tensor_scalar",
     ir.ScalarTensorTensor: "scalar_tensor_tensor",
@@ -44,7 +45,11 @@ def instruction_ns(instruction: ir.Instruction, target: Target) -> float:
 
 def occupancy(dma: ir.Dma | ir.Swap, target: Target) -> cycles.Occupancy:
     if isinstance(dma, ir.TurningDma):
-        return cycles.turn_occupancy(cycles.Turn(dma.dst.partitions, dma.dst.count, dma.dst.dtype.bytes), target)
+        item_bytes, in_hbm = dma.dst.dtype.bytes, dma.src.buffer.memory is Memory.HBM
+        run = _run(dma.src._replace(dims=tuple(sorted(dma.src.dims, reverse=True)))) if in_hbm else 0
+        return cycles.turn_occupancy(
+            cycles.Turn(dma.dst.partitions, dma.dst.count, item_bytes, run * item_bytes), target
+        )
     sides = dma.dst, dma.src
     partitions = max(side.partitions for side in sides)
     elements = min(side.count for side in sides)
@@ -120,6 +125,8 @@ def _stream(instruction: ir.Instruction) -> cycles.Stream:
             inputs = [src]
         case ir.LargestEight(src=src) | ir.StrikeOut(src=src):
             inputs = [src]
+        case ir.RangeSelect(src=src):
+            inputs, reads_out = [src], True
         case ir.CopyWhere(src=src, predicate=predicate):
             inputs = [src, predicate]
         case ir.Memset(value=0):

@@ -105,7 +105,7 @@ class Dma(Instruction):
 
 @dataclass(frozen=True, slots=True)
 class TurningDma(Dma):
-    """Within SBUF, swaps the partitions with the last free dimension."""
+    """Swaps the first dimension, which in SBUF is the partitions, with the last."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -212,6 +212,17 @@ class AffineSelect(Iota):
 
     src: Access
     fill: float
+
+
+@dataclass(frozen=True, slots=True)
+class RangeSelect(Instruction):
+    """`src` where the count from `start` is within each partition's bounds, and the lowest float32 elsewhere."""
+
+    src: Access
+    start: int
+    low: Access
+    high: Access
+    maximum: Access
 
 
 @dataclass(frozen=True, slots=True)
@@ -362,6 +373,8 @@ def results(instruction: Instruction) -> list[Access]:
     match instruction:
         case TensorScalar(maximum=Access() as column) | Activation(total=Access() as column):
             return [instruction.dst, column]
+        case RangeSelect(maximum=column):
+            return [instruction.dst, column]
         case Dma(discard=Access() as scratch):
             return [instruction.dst, scratch]
     return [instruction.dst]
@@ -418,3 +431,7 @@ def _map_fields(body: Body, change: Callable[[Access | Affine], Any]) -> Body:
         return [type(instruction)(*(changed(getattr(instruction, name)) for name in instruction.__match_args__))]
 
     return map_instructions(body, rebuilt)
+
+
+def has_turning_load(body: Body) -> bool:
+    return any(isinstance(step, TurningDma) and step.src.buffer.memory is Memory.HBM for step, _ in instructions(body))

@@ -72,7 +72,8 @@ def _in_one_bank(dst: Access) -> Faults:
 
 
 def _turning_dma(dma: ir.TurningDma, target: Target) -> Faults:
-    dst, src = ([access.partitions, *(count for _, count in access.dims)] for access in (dma.dst, dma.src))
+    dst, src = ([count for _, count in access.dims] for access in (dma.dst, dma.src))
+    dst, src = [dma.dst.partitions, *dst], [dma.src.partitions, *src] if dma.src.partitions else src
     if dst != [src[-1], *src[1:-1], src[0]]:
         yield "shape", f"a DMA cannot transpose {src} to {dst}"
     if not target.dma_transpose or dma.dst.dtype.bytes != 2:
@@ -129,6 +130,10 @@ def _along_partitions(instruction: ir.Instruction, target: Target) -> Faults:
     match instruction:
         case ir.Copy(src=src) | ir.Reciprocal(src=src) | ir.LoadRegister(src=src) | ir.AffineSelect(src=src):
             tiles = [src]
+        case ir.RangeSelect(src=src, low=low, high=high, maximum=maximum):
+            tiles, columns = [src], [low, high, maximum]
+            if not (target.range_select and src.dtype.is_float and dst.dtype is DType.F32):
+                yield "type", f"{target.name} cannot select a range of {src.dtype} into {dst.dtype}"
         case ir.CopyWhere(src=chosen, predicate=predicate):
             tiles = [chosen, predicate]
             if predicate.dtype is not DType.U8 or (isinstance(chosen, Access) and chosen.dtype is not dst.dtype):

@@ -43,7 +43,8 @@ _ADDRESSING = {Engine.GPSIMD, Engine.SYNC}
 
 def order(body: Body, target: Target, sbuf_bytes: int) -> Body:
     """The same work, in the order in which it should run, within `sbuf_bytes` of tiles."""
-    issuer = Engine.SCALAR if _loads_little(body) else Engine.SYNC
+    turns = any(isinstance(step, ir.TurningDma) and not _is_load(step) for step, _ in ir.instructions(body))
+    issuer = Engine.SCALAR if turns or _loads_little(body) else Engine.SYNC  # Only Sync issues transpositions.
     queued = ir.map_instructions(_with_tables_ahead(body), lambda instruction: [_queued(instruction, issuer, target)])
     free, balanced = Footprint(sbuf_bytes, PSUM_BANKS, 0), balance(queued, target)
     if not target.fast_vector_modes:
@@ -87,7 +88,7 @@ def _queued(instruction: ir.Instruction, issuer: Engine, target: Target) -> ir.I
     if not (isinstance(instruction, ir.Dma) and _is_load(instruction) and target.hardware_dge):
         return instruction
     plain = not instruction.src.shift and instruction.src.dtype is instruction.dst.dtype
-    return replace(instruction, issuer=issuer) if plain else instruction
+    return replace(instruction, issuer=issuer) if plain and not isinstance(instruction, ir.TurningDma) else instruction
 
 
 def _is_load(instruction: ir.Instruction) -> bool:

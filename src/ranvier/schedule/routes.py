@@ -30,6 +30,7 @@ QUADRANT = 32
 """An engine's operand starts on a multiple of this many partitions, or of its own height."""
 REPEATING = 3
 """The weight given to loading one vector into every partition, for which the stream of weights must wait."""
+TURNED_LANES_MIN = 64
 TURNING_OVERLAP = 0.5
 """The share of a transposition's time that delays its kernel, whose other engines run meanwhile."""
 
@@ -107,6 +108,8 @@ class Route(NamedTuple):
     turns: bool
     """Whether those differ from the ones asked for, so that the block is transposed on chip."""
     cost: Cost
+    turns_on_the_way: bool = False
+    """Whether the DMA itself transposes."""
 
 
 def _block_sizes(axes: Sizes, sizes: Sizes, lanes: Lanes) -> Sizes:
@@ -116,8 +119,9 @@ def _block_sizes(axes: Sizes, sizes: Sizes, lanes: Lanes) -> Sizes:
 
 def route(index: Affine, sizes: Sizes, lanes: Lanes, dtype: DType, budget: Budget, *, storing: bool = False) -> Route:
     """To or from HBM."""
+    may_turn = budget.turning_loads and budget.target.dma_transpose and dtype.bytes == 2 and not storing
     steps = tuple((axis, stride, sizes[axis]) for axis, stride in index.terms.items())
-    return _route(steps, tuple(lanes.items()), dtype, budget.target, budget.cores, storing)
+    return _route(steps, tuple(lanes.items()), dtype, budget.target, budget.cores, storing, may_turn)
 
 
 @lru_cache(maxsize=8192)
@@ -128,6 +132,7 @@ def _route(
     target: Target,
     cores: int,
     storing: bool,
+    may_turn: bool,
 ) -> Route:
     index, lanes = Affine(0, {axis: stride for axis, stride, _ in steps}), dict(across)
     sizes = _block_sizes(index.terms, {axis: size for axis, _, size in steps}, lanes)
@@ -146,7 +151,25 @@ def _route(
         turn = turning(sizes, *((lanes, other) if storing else (other, lanes)), dtype, budget.target)
         if (ns := moving.dma_ns + TURNING_OVERLAP * turn.serial_ns) < best_ns:
             best, best_ns = Route(other, True, moving.plus(turn)), ns
-    return best
+    cost = _turning_load(index, sizes, lanes, dtype, budget) if may_turn else None
+    return Route(lanes, False, cost, turns_on_the_way=True) if cost and cost.dma_ns < best_ns else best
+
+
+def _turning_load(index: Affine, sizes: Sizes, lanes: Lanes, dtype: DType, budget: Budget) -> Cost | None:
+    """Whole tiles of one contiguous axis go to the partitions, for many rows at once."""
+    (axis, tile), *others = lanes.items()
+    if others or index.terms.get(axis) != 1 or sizes[axis] % tile or min(index.terms.values()) < 0:
+        return None
+    *outer, _ = hull(index, free_sizes(index, sizes, lanes), dtype.bytes, with_gaps=False).dims
+    pitch, rows = outer[-1] if outer else (0, 1)
+    if pitch < sizes[axis] or rows % cycles.DMA_TRANSPOSE_COLUMNS or tile < TURNED_LANES_MIN:
+        return None
+    transfers = math.prod(count for _, count in outer[:-2])
+    elements = math.prod(count for _, count in outer) * sizes[axis] // tile
+    run = sizes[axis] * (rows if pitch == sizes[axis] else 1)
+    moving = cycles.turn_occupancy(cycles.Turn(tile, elements, dtype.bytes, run * dtype.bytes), budget.target)
+    time = max(moving.ns(budget.cores), transfers * budget.target.dma_issue_ns)
+    return Cost(time, sbuf_bytes=elements * dtype.bytes, instructions=transfers)
 
 
 def _direct(index: Affine, sizes: Sizes, lanes: Lanes, dtype: DType, budget: Budget, storing: bool) -> Cost:

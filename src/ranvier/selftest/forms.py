@@ -113,6 +113,8 @@ def _movements() -> Iterator[Check]:
     row, column = np.indices(SHAPE)
     yield Check("iota", "iota", (whole,), 5 + 1000 * row + 10 * (column // 4) - column % 4)
     yield Check("affine_select", "lower_triangle", (x,), np.where(column <= row, x, -np.inf))
+    kept = np.where((row <= column + 12) & (column <= row), x, np.finfo(np.float32).min)
+    yield Check("range_select", "band", (x, 12), np.hstack([kept, kept.max(1, keepdims=True)]), 0, SINCE_V3)
     keys = uniform(5, low=0.1, high=9)
     yield Check("max8 and nc_match_replace8", "largest_sixteen", (keys,), np.sort(keys)[:, :-17:-1])
 

@@ -302,6 +302,28 @@ def largest_sixteen(x: Tensor) -> Tensor:
 
 
 @nki.jit
+def band(x: Tensor, width: int) -> Tensor:
+    """The diagonal and `width` more below it, and then the largest of each row."""
+    rows, columns = x.shape
+    result, bounds = tile((rows, columns + 1), nl.float32), tile((rows, 2), nl.float32)
+    nisa.iota(dst=bounds, pattern=[[width, 2]], offset=0, channel_multiplier=1)
+    nisa.range_select(
+        dst=result[:, 0:columns],
+        on_true_tile=load(x),
+        comp_op0=nl.greater_equal,
+        comp_op1=nl.less_equal,
+        bound0=bounds[:, 0:1],
+        bound1=bounds[:, 1:2],
+        reduce_cmd=nisa.reduce_cmd.reset_reduce,
+        reduce_res=result[:, columns : columns + 1],
+        reduce_op=nl.maximum,
+        range_start=width,
+        on_false_value=-3.4028235e38,
+    )
+    return store(result)
+
+
+@nki.jit
 def lower_triangle(x: Tensor) -> Tensor:
     result = load(x)
     nisa.affine_select(

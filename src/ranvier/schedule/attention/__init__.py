@@ -15,8 +15,17 @@ from ranvier.base.affine import Affine, ceil_div
 from ranvier.base.dtypes import DType
 from ranvier.graph.ops import Chip
 from ranvier.kernel.ir import Attend, Axes, Axis, Kernel
-from ranvier.machine.ir import Access, AffineSelect, Engine, Memory, Piece, Stage, TensorScalar
-from ranvier.schedule.attention.band import Band
+from ranvier.machine.ir import (
+    Access,
+    AffineSelect,
+    Engine,
+    Memory,
+    Piece,
+    RangeSelect,
+    Stage,
+    TensorScalar,
+)
+from ranvier.schedule.attention.band import Band, scale_of
 from ranvier.schedule.builder import Builder
 from ranvier.schedule.builder.arithmetic import Arithmetic, Step
 from ranvier.schedule.builder.evaluate import Evaluator
@@ -32,6 +41,7 @@ from ranvier.schedule.tiles import (
     Panel,
     Sizes,
     Span,
+    aligned,
     box_of,
     extents,
     fill,
@@ -44,6 +54,8 @@ from ranvier.target import MATMUL_MOVING_MAX, PARTITIONS, PATTERN_FREE_DIMS
 
 LARGEST = float(np.finfo(np.float32).max)
 TOTALLED_TILES_MAX = 4
+_MASKED_KEYS = 3 * MATMUL_MOVING_MAX
+"""Two such tiles leave two banks of PSUM for the results."""
 _DONE = object()
 TINY = float(np.finfo(np.float32).tiny)
 
@@ -155,6 +167,10 @@ class _Attention:
         if volume(plan.key_tile) == MATMUL_MOVING_MAX and self.one_step:
             first = next(iter(plan.key_tile))
             self.score_tile = self.key_tile | {first: 2 * plan.key_tile[first]}
+        self.scale = None
+        """If scores leave PSUM unscaled, and masked by the same instruction, what the exponential scales them by."""
+        if plan.band and plan.band.unmasked is not None and scoring and self.one_step and builder.target.range_select:
+            self.scale = scale_of(self.kernel, plan.band.unmasked, scoring.product)
         self.short = tile_count(extents(plan.key_block), plan.key_lanes) == 1
         """Whether one matmul sums over all the keys, so that several heads can share a bank."""
         few_keys = tile_count(extents(plan.key_block), plan.key_lanes) <= TOTALLED_TILES_MAX
@@ -181,15 +197,18 @@ class _Attention:
 
     def _finish(self, block: Box, group: Box, keys: Box, weights: _Weights, results: list[Panel]) -> None:
         plan = self.plan
-        scale = self._reciprocals(group, weights.total or self._totals(group, weights.mixed))
+        scale = self._reciprocals(group, self._positive(group, weights.total or self._totals(group, weights.mixed)))
         heads = self._heads_in_a_bank(group, volume(plan.width), len(plan.width)) if self.short else {}
         for box in self.builder.cover(group, self.row_tile | heads):
             frame = Frame(box, plan.lanes, (*heads, *plan.width))
             mixed = self._mix(block, frame, keys, weights.mixed) if plan.single_pass else weights.mixed
-            self.evaluator.block = block
-            self.evaluator.bind(self.number, frame, mixed, Step(Chip.MULTIPLY, scale))
-            for store, result in zip(self.kernel.stores, results, strict=True):
-                self.evaluator.write_store(store, frame, result)
+            self._write(block, frame, mixed, scale, results)
+
+    def _write(self, block: Box, frame: Frame, mixed: Panel, scale: Panel, results: list[Panel]) -> None:
+        self.evaluator.block = block
+        self.evaluator.bind(self.number, frame, mixed, Step(Chip.MULTIPLY, scale))
+        for store, result in zip(self.kernel.stores, results, strict=True):
+            self.evaluator.write_store(store, frame, result)
 
     def banded(self, block: Box, band: Band) -> None:
         """No two tiles of queries are alike, so there is no loop to pipeline. Each phase lags by a tile instead."""
@@ -197,8 +216,9 @@ class _Attention:
         results = [open_store(builder, store, block, self.plan.lanes) for store in self.kernel.stores]
         groups = builder.cover(block, self.plan.lanes, unroll=band.query.extent)
         begun: list[Iterator[None]] = []
-        for group, seen in zip(groups, band.rows(), strict=True):
-            begun.insert(0, self._phases(block, group, {band.key: Span(Affine(seen.start), len(seen))}, results))
+        # The shortest rows come last, since the next head waits for them to drain.
+        for group, seen in sorted(zip(groups, band.rows(), strict=True), key=lambda pair: -len(pair[1])):
+            begun.append(self._phases(block, group, {band.key: Span(Affine(seen.start), len(seen))}, results))
             begun = [phases for phases in begun if next(phases, _DONE) is not _DONE]
         while begun:
             begun = [phases for phases in begun if next(phases, _DONE) is not _DONE]
@@ -207,13 +227,20 @@ class _Attention:
 
     def _phases(self, block: Box, group: Box, keys: Box, results: list[Panel]) -> Iterator[None]:
         frame = Frame(self._rows(group).box | keys, self.plan.lanes, tuple(self.key_tile))
-        scores, offset = self._offset_scores(block, frame, keys, None)
+        scores, peak = (self._raw_scores if self.scale else self._score)(block, frame, keys)
         yield
-        exponentials, total = self._exponentials(frame, scores, offset)
-        yield
+        exponentials, total = self._exponentials(frame, scores, self._offset(frame, peak, None))
+        assert total is not None
+        if not self.plan.turns_by_dma:
+            yield
         turned = self._turned(exponentials)
         yield
-        self._finish(block, group, keys, _Weights(offset, total, turned), results)
+        total = self._positive(group, total)
+        yield
+        scale = self._reciprocals(group, total)
+        mixed = self._mix(block, self._wide(group), keys, turned)
+        yield
+        self._write(block, self._wide(group), mixed, scale, results)
 
     def _totals(self, group: Box, weights: Panel) -> Panel:
         builder, keys = self.builder, box_of(self.plan.key_block)
@@ -233,13 +260,19 @@ class _Attention:
             Arithmetic(builder, wide).reduce(totals, Chip.ADD, parts, 1)
         return totals
 
+    def _positive(self, group: Box, totals: Panel) -> Panel:
+        """A wholly masked row's total is 0, and any other is about 1 or more."""
+        if not self.op.zero_masked_rows:
+            return totals
+        result = self.builder.panel("positive", DType.F32, self._rows(group))
+        for frame in self.builder.frames(result.box, self.plan.lanes, result):
+            Arithmetic(self.builder, frame).binary(result, Chip.ADD, totals, TINY)
+        return result
+
     def _reciprocals(self, group: Box, totals: Panel) -> Panel:
         scale = self.builder.panel("scale", DType.F32, self._rows(group))
         for frame in self.builder.frames(scale.box, self.plan.lanes, scale):
-            emit = Arithmetic(self.builder, frame)
-            if self.op.zero_masked_rows:
-                emit.binary(scale, Chip.ADD, totals, TINY)  # any other total is at least 1
-            emit.reciprocal(scale, scale if self.op.zero_masked_rows else totals)
+            Arithmetic(self.builder, frame).reciprocal(scale, totals)
         return scale
 
     def _online(self, block: Box, keys: Box) -> _Weights:
@@ -279,26 +312,28 @@ class _Attention:
     def _weigh(self, block: Box, group: Box, keys: Box, earlier: Panel | None) -> _Weights:
         """The exponentials of a group of queries' scores against one block of keys."""
         frame = Frame(self._rows(group).box | keys, self.plan.lanes, tuple(self.key_tile))
-        scores, offset = self._offset_scores(block, frame, keys, earlier)
+        scores, peak = self._score(block, frame, keys)
+        offset = self._offset(frame, peak, earlier)
         exponentials, total = self._exponentials(frame, scores, offset)
         return _Weights(offset, total, self._turned(exponentials))
 
-    def _offset_scores(self, block: Box, frame: Frame, keys: Box, earlier: Panel | None) -> tuple[Panel, Panel]:
+    def _offset(self, frame: Frame, peak: Panel, earlier: Panel | None) -> Panel:
         """A block may be wholly masked, so the maximum is kept finite: -inf minus -inf would be NaN."""
         builder, rows = self.builder, self._rows(frame.box)
-        scores, peak = self._score(block, frame, keys)
         offset = builder.panel("offset", DType.F32, rows)
         steps = [Step(Chip.MULTIPLY, -1.0), Step(Chip.MINIMUM, earlier or LARGEST)]
+        if self.scale:  # Masked scores are finite here, and must stay far below the offset.
+            steps = [Step(Chip.MULTIPLY, -self.scale), Step(Chip.MINIMUM, self.scale * LARGEST / 2)]
         for part in builder.frames(rows.box, rows.lanes, offset):
             Arithmetic(builder, part).with_scalars(offset, peak, steps)
-        return scores, offset
+        return offset
 
     def _exponentials(self, frame: Frame, scores: Panel, offset: Panel) -> tuple[Panel, Panel | None]:
         builder = self.builder
         total = None if self.totals_by_tensor else builder.panel("total", DType.F32, self._rows(frame.box))
         weights = builder.panel("exp", self.kernel.values[self.values].dtype, frame)
         for box in builder.cover(frame.box, self.row_tile):
-            Arithmetic(builder, frame._replace(box=box)).activate(weights, Chip.EXP, scores, bias=offset, total=total)
+            Arithmetic(builder, frame._replace(box=box)).activate(weights, Chip.EXP, scores, self.scale, offset, total)
         return weights, total
 
     def _turned(self, weights: Panel) -> Panel:
@@ -342,7 +377,7 @@ class _Attention:
         by_row = peaks._replace(strides={axis: stride for axis, stride in peaks.strides.items() if axis != each})
         value = self.scores if plan.band is None or plan.band.unmasked is None else plan.band.unmasked
         for (some, is_edge), before in zip(stretches, accumulate(counts, initial=0), strict=False):
-            for part in self._products(block, frame.box | some, some):
+            for part in self._scored_tiles(block, frame.box | some, some):
                 peak = by_row._replace(offset=_number(part.box, some, self.score_tile) + before)
                 self.evaluator.block = frame.box if plan.band else block | keys
                 one_row = len(part.free) == len(plan.key_tile)
@@ -351,12 +386,39 @@ class _Attention:
                     self._mask(scores, part, plan.band)
                 if not has_peak:
                     Arithmetic(builder, part).reduce(peak, Chip.MAXIMUM, scores, len(plan.key_tile))
-        if each.extent == 1:
-            return scores, by_row
-        peak = builder.panel("peak", DType.F32, rows)
-        for box in builder.cover(peaks.box, self.row_tile):
-            Arithmetic(builder, Frame(box, plan.lanes, (each,))).reduce(peak, Chip.MAXIMUM, peaks, 1)
-        return scores, peak
+        return scores, self._largest(rows, peaks, each) if each.extent > 1 else by_row
+
+    def _raw_scores(self, block: Box, frame: Frame, keys: Box) -> tuple[Panel, Panel]:
+        """As `_score`, for a band that one instruction can mask, and without their scale."""
+        builder, band, lanes, rows = self.builder, self.plan.band, self.plan.lanes, self._rows(frame.box)
+        assert band is not None
+
+        def bound(distance: int) -> Panel:
+            def make() -> Panel:
+                first = Frame({band.query: Span(Affine(), PARTITIONS)}, lanes, ())
+                column = builder.panel("bound", DType.F32, first)
+                Arithmetic(builder, first).count(column, Affine.of(band.query) + (distance + band.query.extent), 0)
+                return column
+
+            return builder.once(("bound", distance), {}, make)
+
+        scores, bounds = builder.panel("scores", DType.F32, frame), (bound(band.low), bound(band.high))
+        each = Axis("tiles", ceil_div(keys[band.key].size, _MASKED_KEYS))
+        peaks = builder.panel("peaks", DType.F32, Frame(rows.box | box_of([each]), lanes, (each,)))
+        by_row = peaks._replace(strides={})
+        tiles = self._products(block, frame.box, keys, {band.key: _MASKED_KEYS}, unroll=each.extent)
+        for number, (part, product) in enumerate(tiles):
+            low, high = (column.access(rows) for column in bounds)
+            start = (part.box[band.key].start - part.box[band.query].start).constant + band.query.extent
+            peak = by_row._replace(offset=Affine(number)).access(rows)
+            builder.emit(RangeSelect(Engine.VECTOR, *aligned(part, scores, product), start, low, high, peak))
+        return scores, self._largest(rows, peaks, each) if each.extent > 1 else by_row
+
+    def _largest(self, rows: Frame, peaks: Panel, each: Axis) -> Panel:
+        peak = self.builder.panel("peak", DType.F32, rows)
+        for box in self.builder.cover(peaks.box, self.row_tile):
+            Arithmetic(self.builder, Frame(box, rows.lanes, (each,))).reduce(peak, Chip.MAXIMUM, peaks, 1)
+        return peak
 
     def _heads_at_once(self, box: Box, keys: Box) -> Sizes:
         """Short rows of several heads share a bank, and so one instruction."""
@@ -372,22 +434,28 @@ class _Attention:
         heads = [axis for axis in reversed(self.row_tile) if axis not in self.plan.lanes]
         return fill(heads, sizes_of(box), MATMUL_MOVING_MAX // length, most=min(1, PATTERN_FREE_DIMS - dims))
 
-    def _products(self, block: Box, box: Box, keys: Box) -> Iterator[Frame]:
-        """Each tile of scores, with its dot of queries and keys computed."""
-        builder, plan, scoring = self.builder, self.plan, self.plan.scoring
-        tile, free = self.row_tile | self.score_tile, tuple(plan.key_tile)
-        if scoring is None:
-            yield from (Frame(part, plan.lanes, free) for part in builder.cover(box, tile))
+    def _scored_tiles(self, block: Box, box: Box, keys: Box) -> Iterator[Frame]:
+        """Each tile of scores, with its dot of queries and keys computed if it has one."""
+        plan = self.plan
+        if plan.scoring is None:
+            parts = self.builder.cover(box, self.row_tile | self.score_tile)
+            yield from (Frame(part, plan.lanes, tuple(plan.key_tile)) for part in parts)
             return
+        for frame, product in self._products(block, box, keys, self.score_tile):
+            self.evaluator.bind(plan.scoring.product, frame, product)
+            yield frame
+
+    def _products(self, block: Box, box: Box, keys: Box, tile: Sizes, unroll: int = 1) -> Iterator[tuple[Frame, Panel]]:
+        builder, plan, scoring, free = self.builder, self.plan, self.plan.scoring, tuple(self.plan.key_tile)
+        assert scoring is not None
         summed = box_of(scoring.summed)
-        whole = Frame(block | self._held(keys) | summed, scoring.depth, free)
-        matched = self.evaluator.operand(scoring.keys, whole, stationary=False)
-        queries = self.evaluator.operand(scoring.queries, whole._replace(free=tuple(plan.lanes)), stationary=True)
+        held = Frame(block | self._held(keys) | summed, scoring.depth, free)
+        matched = self.evaluator.operand(scoring.keys, held, stationary=False)
+        queries = self.evaluator.operand(scoring.queries, held._replace(free=tuple(plan.lanes)), stationary=True)
         heads = self._heads_at_once(box, keys)
-        for part in builder.cover(box, tile | heads):
+        for part in builder.cover(box, self.row_tile | tile | heads, unroll=unroll):
             frame = Frame(part, plan.lanes, (*heads, *free))
             product = builder.panel("products", DType.F32, frame, Memory.PSUM)
             for bank in builder.cover(part, self.row_tile | self.key_tile):
                 multiply(builder, queries, matched, Frame(bank, plan.lanes, free), summed, product)
-            self.evaluator.bind(scoring.product, frame, product)
-            yield frame
+            yield frame, product

@@ -9,6 +9,7 @@ from ranvier.kernel.ir import Apply, Axis, Index, Kernel, Literal
 from ranvier.target import PARTITIONS
 
 _EXACT_MAX = 1 << 24
+_SCALE_MIN = 2.0**-10
 _BOTH = (Apply(Chip.BITWISE_AND), Apply(Chip.MULTIPLY), Apply(Chip.MINIMUM))
 _MARGINS = {Chip.GREATER_EQUAL: (1, 0), Chip.GREATER: (1, -1), Chip.LESS_EQUAL: (-1, 0), Chip.LESS: (-1, -1)}
 """A comparison holds where `sign * (left - right) + margin` is not negative."""
@@ -49,6 +50,18 @@ def band_of(kernel: Kernel, scores: int, key: Axis) -> Band | None:
         if op == Apply(Chip.SELECT) and [_number(kernel, each) for each in choices[1:]] == [0, -math.inf]:
             return _band(kernel, choices[0], key, unmasked)
     return None
+
+
+def scale_of(kernel: Kernel, scores: int, product: int) -> float | None:
+    """If the scores are just the product times an ordinary positive number, that number."""
+    scores = _beneath_copies(kernel, scores)
+    op, args, _ = kernel.values[scores]
+    if scores == product:
+        return 1.0
+    if op != Apply(Chip.MULTIPLY) or _beneath_copies(kernel, args[0]) != product:
+        return None
+    scale = _number(kernel, args[1])
+    return scale if scale and _SCALE_MIN <= scale <= 1 else None
 
 
 def _band(kernel: Kernel, predicate: int, key: Axis, unmasked: int) -> Band | None:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from ranvier.base.affine import Affine, coalesce
 from ranvier.base.dtypes import DType
 from ranvier.kernel.ir import Axes, Axis, Load, Store
-from ranvier.machine.ir import CORE, Access, Dma, Engine, Iota, Memory, Pick, Statement, Swap, whole
+from ranvier.machine.ir import CORE, Access, Dma, Engine, Iota, Memory, Pick, Statement, Swap, TurningDma, whole
 from ranvier.schedule.builder import Builder
 from ranvier.schedule.builder.homes import load_from_home, store_to_home
 from ranvier.schedule.builder.nibbles import unpair
@@ -47,6 +47,8 @@ def load(builder: Builder, op: Load, dtype: DType, frame: Frame) -> Panel:
     if seat := seat_of(builder.kernel, op):
         return load_from_home(builder, seat, builder.operands.own[op.operand], dtype, frame)
     way = route(op.index, sizes_of(frame.box), frame.lanes, operand.dtype, builder.budget)
+    if way.turns_on_the_way and dtype is operand.dtype:
+        return _load_turned(builder, op, frame)
     panel = _load_hull(builder, op, dtype, frame.box, way.lanes)
     return transpose(builder, panel, frame) if way.turns else panel
 
@@ -125,6 +127,29 @@ def _load_hull(builder: Builder, op: Load, dtype: DType, box: Box, lanes: Lanes)
     last = sum(strides[axis] * (free[axis] - 1) for axis in backwards)
     panel = Panel(raw.buffer, dtype, box, lanes, tiles | signed, Affine(last))
     return _forwards(builder, panel, math.prod(count for _, count in dims)) if backwards else panel
+
+
+def _load_turned(builder: Builder, op: Load, frame: Frame) -> Panel:
+    """The rows that are nearest in HBM end up innermost, as in the hull of the other axes."""
+    index, box, buffer = op.index, frame.box, builder.operands.own[op.operand]
+    ((axis, tile),) = frame.lanes.items()
+    dims, strides = hull(index, free_sizes(index, sizes_of(box), frame.lanes), buffer.dtype.bytes, with_gaps=False)
+    walk = {Axis(f"run{number}", count): stride for number, (stride, count) in enumerate(dims[:-1])}
+    raw = builder.panel("tile", buffer.dtype, Frame({axis: box[axis]} | box_of(walk), frame.lanes, tuple(walk)))
+    far = in_hbm(builder, op, walk | {axis: 1}, start_of(index, box), raw)
+    *outer, rows = walk
+    tiles = box[axis].size // tile
+    layers = outer[-1].extent if outer else 1
+    far_step, near_step = (panel.strides.get(outer[-1], 1) if outer else 1 for panel in (far, raw))
+    for part in builder.cover(raw.box, dict.fromkeys(outer[:-1], 1)):
+        source = (walk[rows], rows.extent), (far_step, layers), (tile, tiles), (1, tile)
+        near = (near_step, layers), (raw.strides.get(axis, 1), tiles), (1, rows.extent)
+        dst = raw.access(Frame(part, frame.lanes, ()), near)
+        builder.emit(
+            TurningDma(Engine.DMA, dst, Access(buffer, buffer.dtype, far.start(part), source), None, Engine.SYNC)
+        )
+    tiled = {each: stride for each, stride in raw.strides.items() if each == axis}
+    return Panel(raw.buffer, buffer.dtype, box, frame.lanes, tiled | strides)
 
 
 def _forwards(builder: Builder, panel: Panel, tile_size: int) -> Panel:

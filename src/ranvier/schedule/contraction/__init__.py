@@ -87,8 +87,9 @@ class Sharing(NamedTuple):
     """This many run at once, each on its own columns of the array."""
     in_a_bank: Sizes = {}  # noqa: RUF012
     """These land in one bank, and leave it by one instruction. Each is a single matmul."""
-    activated: Sizes = {}  # noqa: RUF012
-    """These leave PSUM one by one, and then share the activation that ends the kernel."""
+    gathered: Sizes = {}  # noqa: RUF012
+    """These leave PSUM one by one, as the value `gathered_value`, and then share the rest of the kernel."""
+    gathered_value: int = 0
 
 
 @dataclass(frozen=True)
@@ -122,7 +123,7 @@ class ContractionPlan:
         self, builder: Builder, operands: tuple[Panel, Panel], block: Box, summed: Box
     ) -> Iterator[tuple[Frame, Panel]]:
         """Each tile of a block, in PSUM."""
-        tile, free, (abreast, in_a_bank, _) = self._tile, tuple(self.free), self.sharing
+        tile, free, (abreast, in_a_bank, *_) = self._tile, tuple(self.free), self.sharing
         if abreast == 1:
             for box in builder.cover(block, tile | in_a_bank, units=self.lanes):
                 frame = Frame(box, self.lanes, (*in_a_bank, *free))
@@ -147,11 +148,10 @@ class ContractionPlan:
     def _gathered(
         self, evaluator: Evaluator, operands: tuple[Panel, Panel], block: Box
     ) -> Iterator[tuple[Frame, Panel]]:
-        """What goes into the last activation, for several tiles at a time."""
-        builder, argument = evaluator.builder, activation_argument(self.kernel)
-        assert argument is not None
-        for box in builder.cover(block, self._tile | self.sharing.activated, units=self.lanes):
-            wide = Frame(box, self.lanes, (*self.sharing.activated, *self.free))
+        """What goes into the last steps, for several tiles at a time."""
+        builder, argument = evaluator.builder, self.sharing.gathered_value
+        for box in builder.cover(block, self._tile | self.sharing.gathered, units=self.lanes):
+            wide = Frame(box, self.lanes, (*self.sharing.gathered, *self.free))
             gathered = builder.panel("gathered", DType.F32, wide)
             for frame, product in self._products(builder, operands, box, box_of(self.summed_block)):
                 evaluator.bind(self.kernel.reductions[0], frame, product)
@@ -194,9 +194,9 @@ class ContractionPlan:
                 for frame, product in self._products(builder, panels, block, summed):
                     Arithmetic(builder, frame).binary(sums, Chip.ADD, product, sums)
             tiles = ((Frame(box, self.lanes, free), sums) for box in builder.cover(block, self._tile))
-        elif self.sharing.activated:
+        elif self.sharing.gathered:
             tiles = self._gathered(evaluator, operands(everything), block)
-            number = activation_argument(self.kernel) or number
+            number = self.sharing.gathered_value
         else:
             tiles = self._products(builder, operands(everything), block, everything)
         results = [open_store(builder, store, block, self.lanes) for store in stores]

@@ -154,7 +154,7 @@ class Search:
         results = [store.value for store in kernel.stores]
         self.loads = fetched(kernel, results)
         self.sharing = self._sharing()
-        self.least |= {axis: math.lcm(size, self.least.get(axis, 1)) for axis, size in self.sharing.activated.items()}
+        self.least |= {axis: math.lcm(size, self.least.get(axis, 1)) for axis, size in self.sharing.gathered.items()}
         self.least = {axis: min(axis.extent, size) for axis, size in self.least.items()}
         leaving = self.tile | self.sharing.in_a_bank
         self.passes = _passes(kernel, applied(kernel, results), self.sharing.in_a_bank | self.free)
@@ -188,8 +188,13 @@ class Search:
             if max(volume(self.lanes), target.array_columns_min) * abreast <= PARTITIONS and tiles >= 2 * abreast:
                 return Sharing(abreast)
         slow_to_start = target.costs.scalar_start_cycles > 2 * volume(self.free)
-        if slow_to_start and activation_argument(kernel) is not None:
-            return Sharing(activated=self._several(min(room, ACTIVATED_TILES_MAX), extents(kernel.axes)))
+        if slow_to_start and (argument := activation_argument(kernel)) is not None:
+            together = self._several(min(room, ACTIVATED_TILES_MAX), extents(kernel.axes))
+            return Sharing(gathered=together, gathered_value=argument)
+        # A single column from another kernel would have to be widened for each tile.
+        if volume(self.free) == 1 and any(main_index(kernel, number) for number in self.loads):
+            together = self._several(ACTIVATED_TILES_MAX, extents(kernel.axes))
+            return Sharing(gathered=together, gathered_value=kernel.reductions[0])
         return Sharing()
 
     def _several(self, tiles: int, block: Sizes) -> Sizes:
@@ -294,7 +299,7 @@ class Search:
 
     def _unshared_ns(self, block: Sizes, tiles: int) -> float:
         """What is lost if a block cannot always find enough of its tiles to share."""
-        abreast, in_a_bank, _ = self.sharing
+        abreast, in_a_bank, *_ = self.sharing
         if not in_a_bank:
             return self.work.tensor_ns * (-tiles % abreast) / tiles
         wanted, found = (tile_count(each, self.tile) for each in (in_a_bank, self._sharing_in(block).in_a_bank))
