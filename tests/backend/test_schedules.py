@@ -204,7 +204,22 @@ def test_a_band_of_keys_skips_the_tiles_outside_it(queries, keys, low, high, opt
     reference = partial(F.scaled_dot_product_attention, attn_mask=(ahead >= low) & (ahead <= high))
     shapes = [2, queries, 32], [2, keys, 32], [2, keys, 48]
     package = check(partial(cases.attention, mask=band), reference, *shapes, dtype=DType.BF16, **options)
-    assert "affine_select" in package.source or "max_instructions" in options
+    assert ("range_select" if "lnc" in options else "affine_select") in package.source or "max_instructions" in options
+
+
+@pytest.mark.parametrize("shape", [(256, 128), (48, 320), (3, 32, 64), (2, 3, 16, 192)], ids=str)
+def test_a_load_transposes_on_the_way(shape):
+    def product(x, weight):
+        return build.dot_general(x, weight, ([x.rank - 1], [0]))
+
+    package = check(product, torch.matmul, list(shape), Known([shape[-1], 256]), dtype=DType.BF16, lnc=1)
+    assert "dma_transpose" in package.source or shape[-1] % 128
+
+
+def test_a_kernel_that_loops_on_the_device_loads_plainly():
+    options = {"dtype": DType.BF16, "lnc": 1, "max_instructions": 1000}
+    source = check(build.dot, torch.matmul, [40, 256, 512], [40, 512, 512], **options).source
+    assert "fori_loop" in source and "dma_transpose" not in source
 
 
 @pytest.mark.parametrize("options", [{}, {"max_instructions": 1000, "target": "trn1"}])

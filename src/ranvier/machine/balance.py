@@ -11,6 +11,7 @@ from ranvier.machine.ir import Access, Body, Buffer, Engine, Memory
 from ranvier.target import PARTITIONS, Target
 
 SCRATCH_BYTES_MAX = 16384
+COSTLY = 1.5
 WORTH_MOVING = 32
 """An instruction of fewer elements is a link in some chain, which would only wait for two engines instead of one."""
 
@@ -24,11 +25,12 @@ class _Move(NamedTuple):
 def _as_activation(reduce: ir.Reduce) -> ir.Activation | None:
     """An activation sums what it writes, so it needs somewhere to write."""
     src = reduce.src
-    if reduce.fn != "add" or reduce.dst.count > 1 or reduce.dst.dtype is not DType.F32 or not src.dtype.is_float:
+    dtype = DType.BF16 if src.dtype is DType.U8 else src.dtype
+    if reduce.fn != "add" or reduce.dst.count > 1 or reduce.dst.dtype is not DType.F32 or not dtype.is_float:
         return None
-    if len(src.dims) > 1 or src.count * src.dtype.bytes > SCRATCH_BYTES_MAX:
+    if len(src.dims) > 1 or src.count * dtype.bytes > SCRATCH_BYTES_MAX:
         return None
-    scratch = Buffer(f"{reduce.dst.buffer.name}_terms", Memory.SBUF, src.dtype, PARTITIONS, src.count)
+    scratch = Buffer(f"{reduce.dst.buffer.name}_terms", Memory.SBUF, dtype, PARTITIONS, src.count)
     return ir.Activation(Engine.SCALAR, ir.whole(scratch, src.partitions), "copy", src, total=reduce.dst)
 
 
@@ -110,7 +112,9 @@ def balance(body: Body, target: Target) -> Body:
             moves.append(_Move(here, there, {id(old): new for old, new, _ in pairs}))
     moved: dict[int, ir.Instruction] = {}
     for move in sorted(moves, key=lambda move: (round(move.scalar_ns / move.vector_ns, 1), -move.vector_ns)):
-        if busy[Engine.SCALAR] + move.scalar_ns < busy[Engine.VECTOR]:
+        # The engines never overlap wholly, so a move that adds much work must do more than break even.
+        margin = move.vector_ns if move.scalar_ns > COSTLY * move.vector_ns else 0
+        if busy[Engine.SCALAR] + move.scalar_ns + margin < busy[Engine.VECTOR]:
             busy[Engine.VECTOR] -= move.vector_ns
             busy[Engine.SCALAR] += move.scalar_ns
             moved |= move.replacements

@@ -21,7 +21,9 @@ from ranvier.schedule.plan import Budget
 
 def place(block: Block, budget: Budget, planned_ns: Callable[[Run], float]) -> Block:
     """Kernels come back with their indices in the tensors' new order, and on two cores as one core's share."""
-    cost: Callable[[Kernel], float] = cache(partial(sketch_ns, budget=replace(budget, fetches_ahead=False)))
+    cost: Callable[[Kernel], float] = cache(
+        partial(sketch_ns, budget=replace(budget, fetches_ahead=False, turning_loads=False))
+    )
     layouts, splitter, memory = Layouts(budget, cost), Splitter(budget), Memory(budget, cost, planned_ns)
     slicer = Slicer(budget)
 

@@ -219,7 +219,11 @@ def moving_rows(index: Affine, rows: Axes, sizes: Sizes, lanes: Lanes, dtype: DT
     transfers *= math.prod(count for _, count in dims[: 1 - DMA_DIMS])
     issuing = transfers * cycles.issue_ns("gpsimd", budget.target, indexed_rows=volume(lanes))
     moving = transfers_ns(volume(lanes), elements // run, run * dtype.bytes, 1, budget)
-    return Cost(max(issuing, moving), sbuf_bytes=elements * dtype.bytes, instructions=ROW_INSTRUCTIONS * transfers)
+    # Transfers into one tile wait for each other.
+    waiting = (transfers - 1) * (issuing / transfers + budget.target.dma_latency_ns - budget.target.dma_issue_ns)
+    return Cost(
+        max(issuing, moving + waiting), sbuf_bytes=elements * dtype.bytes, instructions=ROW_INSTRUCTIONS * transfers
+    )
 
 
 def is_fetched_ahead(image: Image, dtype: DType, budget: Budget) -> bool:

@@ -172,6 +172,15 @@ def transposing_load(x: Tensor) -> Tensor:
 
 
 @nki.jit
+def transposing_load_of_blocks(x: Tensor) -> Tensor:
+    """Each block of 128 columns goes to the partitions, and its rows lie along them."""
+    rows, blocks = x.shape[0], x.shape[1] // 128
+    result = tile((128, blocks * rows), x.dtype)
+    nisa.dma_transpose(dst=result.reshape((128, 1, blocks, rows)), src=x.reshape((rows, 1, blocks, 128)))
+    return store(result)
+
+
+@nki.jit
 def transposing_blocks(x: Tensor) -> Tensor:
     """Each block of 128 columns is transposed where it lies."""
     shape = (x.shape[0], 1, x.shape[1] // 128, 128)

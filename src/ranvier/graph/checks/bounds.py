@@ -21,10 +21,17 @@ class Bounds:
     def __init__(self) -> None:
         self._known: dict[Node, Range] = {}
         self._assumed: dict[Node, Range] = {}
+        self.distinct: set[Node] = set()
+        """Vectors that the caller knows to hold no value twice, and none below 0."""
 
     def assume(self, node: Node, low: int, high: int) -> None:
         """Records what the caller knows of `node`. Values that were asked about earlier gain only once forgotten."""
         self._known[node] = self._assumed[node] = self.of(node).meet(ranges.integers(low, high))
+
+    def is_distinct(self, node: Node) -> bool:
+        while isinstance(node.op, ops.Reshape) or (isinstance(node.op, ops.Convert) and node.dtype is DType.S64):
+            node = node.args[0]
+        return node in self.distinct
 
     def forget_derived(self) -> None:
         self._known = dict(self._assumed)

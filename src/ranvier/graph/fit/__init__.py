@@ -9,6 +9,9 @@ from ranvier.graph.fit.windows import pad_in_hbm
 from ranvier.graph.ir import Graph, Node, rewrite
 from ranvier.target import PARTITIONS
 
+PICKS_MIN = 1024
+TABLE_MAX = 8192
+TABLE_PER_PICK = 2
 LONG_ROW = 1 << 14
 PARTIAL_ROW_MIN = 256
 
@@ -21,9 +24,21 @@ def fit_to_chip(graph: Graph, cores: int) -> Graph:
             return _spread_rows(node, node.op, cores * PARTITIONS)
         if isinstance(node.op, ops.Reverse):
             return _reverse_rows(node, node.op)
+        if isinstance(node.op, ops.Gather):
+            return _pick_on_chip(node)
         return None
 
     return rewrite(graph, rule)
+
+
+def _pick_on_chip(node: Node) -> Node | None:
+    """A DMA takes as long over one element as over a row, so a small table is given to every partition instead."""
+    table, index = node.args
+    is_worthwhile = index.size >= max(PICKS_MIN, table.size // TABLE_PER_PICK) and index.size % PARTITIONS == 0
+    if node.op != ops.Gather(1) or node.shape[1] != 1 or table.size > TABLE_MAX or not is_worthwhile:
+        return None
+    tables = build.broadcast(build.reshape(table, [table.size]), (PARTITIONS, table.size), [1])
+    return build.reshape(build.pick(tables, build.reshape(index, (PARTITIONS, index.size // PARTITIONS))), node.shape)
 
 
 def _reverse_rows(node: Node, op: ops.Reverse) -> Node | None:

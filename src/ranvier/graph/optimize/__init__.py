@@ -46,6 +46,7 @@ SIMPLIFICATIONS = (
 FUSIONS = (
     attention.recognise_attention,
     algebra.multiply_by_reciprocal,
+    views.gather_once,
     channels.merge_scales_and_shifts,
     channels.scale_the_weights,
     channels.merge_group_and_channel_scales,

@@ -9,7 +9,7 @@ import numpy as np
 from ranvier.base.affine import coalesce
 from ranvier.base.dtypes import DType
 from ranvier.graph import build, ops
-from ranvier.graph.ir import Node, Shape, ordered
+from ranvier.graph.ir import Node, Shape, beneath_reshapes, ordered
 from ranvier.graph.ops import Fn
 from ranvier.graph.optimize.constants import known_value
 from ranvier.graph.optimize.placement import LONGEST_CHAIN, Placement, as_plain_view, as_view, placement, progression
@@ -17,6 +17,7 @@ from ranvier.graph.optimize.rewriter import Facts, rule
 
 _INDEX_WORK = 1 << 27
 _MOST_DIMS = 6
+_LONG_ROW = 256
 
 _Chain = tuple[tuple[ops.Op, Shape], ...]
 """Views, the innermost first."""
@@ -228,3 +229,16 @@ def pad_within_the_window(node: Node, facts: Facts) -> Node | None:
     sides = zip(op.windows, low[lead:], high[lead:], strict=True)
     windows = tuple(replace(window, low=window.low + a, high=window.high + b) for window, a, b in sides)
     return Node(replace(op, windows=windows), (inner, *node.args[1:]), node.shape, node.dtype)
+
+
+@rule(ops.Gather)
+def gather_once(node: Node, facts: Facts) -> Node | None:
+    """Long rows of rows that were themselves gathered come straight from the first table."""
+    (table, index), length = node.args, node.shape[1]
+    inner = beneath_reshapes(table)
+    if not isinstance(inner.op, ops.Gather) or not facts.private(table, inner) or length < _LONG_ROW:
+        return None
+    if node.op != ops.Gather(length) or inner.shape[1] != length:
+        return None
+    rows = build.reshape(build.gather(inner.args[1], index, 1, 1), index.shape)
+    return build.gather(inner.args[0], rows, inner.op.pitch, length)

@@ -5,7 +5,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
@@ -102,6 +102,8 @@ class AttentionPlan:
 
     def build(self, operands: Operands, budget: Budget) -> list[Piece]:
         labels = dict.fromkeys(self.kernel.axes, "head") | dict.fromkeys(self.lanes, "query")
+        if self.band and self.turns_by_dma:  # A whole head's keys would hold up the queue that transposes its weights.
+            budget = replace(budget, turning_loads=False)
         builder = Builder(self.kernel, operands, budget, labels | dict.fromkeys(self.key_block, "key"))
         attention = _Attention(self, builder)
         for item in builder.grid(box_of(self.kernel.axes), self.item):

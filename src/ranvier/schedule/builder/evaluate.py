@@ -8,6 +8,7 @@ from ranvier.kernel.ir import (
     Apply,
     Axes,
     Halo,
+    Index,
     Kernel,
     Kind,
     Literal,
@@ -73,6 +74,7 @@ class Evaluator:
         self.item: Box = {}
         """Loads that are small fetch all of this, since each DMA takes a while to issue."""
         self._floor = 0
+        self._gathers = any(isinstance(op, Load) and op.pitch for op, _, _ in self.kernel.values)
         self.deferred: dict[int, tuple[Panel, Step]] = {}
         """Values that lack their last step."""
         self.pinned: list[bool] = []
@@ -119,10 +121,11 @@ class Evaluator:
         axes = self.kernel.axes_of[number]
         frame = frame.narrow(axes)
         if isinstance(op, Halo) or as_load(self.kernel, number):
-            small = all(axis in self.item for axis in axes) and is_small(axes, sizes_of(self.item), frame.lanes)
-            box = self.item if small else frame.box | self.block
+            box = self.item if self._is_small(axes, frame) else frame.box | self.block
             fetch = self._column if self._is_narrow_column(number, frame) else self._fetch
             return fetch(number, frame._replace(box=narrow(box, axes, frame.lanes)))
+        if isinstance(op, Index) and self._gathers and self._is_small(axes, frame):
+            return self._count(number, frame._replace(box=narrow(self.item, axes, frame.lanes)))
         if isinstance(op, Reinterpret):
             source = self.kernel.values[args[0]].dtype
             return Arithmetic(builder, frame).typed(self.value(args[0], frame), source)._replace(dtype=dtype)
@@ -133,6 +136,22 @@ class Evaluator:
             return panel
 
         return builder.once(self._key(number, frame), frame.box, make, self._floor if self.pinned[number] else 0)
+
+    def _is_small(self, axes: Axes, frame: Frame) -> bool:
+        return all(axis in self.item for axis in axes) and is_small(axes, sizes_of(self.item), frame.lanes)
+
+    def _count(self, number: int, frame: Frame) -> Panel:
+        """All of an item's at once, since GpSimd would otherwise do it only after issuing the next rows."""
+        op, _, dtype = self.kernel.values[number]
+        assert isinstance(op, Index)
+
+        def make() -> Panel:
+            panel = self.builder.panel("index", dtype, frame)
+            for part in self.builder.frames(frame.box, frame.lanes, panel):
+                Arithmetic(self.builder, part).count(panel, op.index, op.core_step)
+            return panel
+
+        return self.builder.once(("count", self._key(number, frame)), frame.box, make)
 
     def _is_narrow_column(self, number: int, frame: Frame) -> bool:
         op, _, dtype = self.kernel.values[number]

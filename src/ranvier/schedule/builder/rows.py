@@ -62,5 +62,9 @@ def _row_numbers(evaluator: Evaluator, reference: Reference, row: int, box: Box,
             emit.binary(numbers, Chip.EXACT_ADD, numbers, builder.once((reference, *lanes.items()), {}, within_the_row))
         return numbers
 
+    if not spread and isinstance(evaluator.kernel.values[row].op, Load):
+        given = evaluator.value(row, frame)
+        if isinstance(given, Panel) and given.dtype is DType.S32 and not given.first_partition:
+            return RowNumbers(Arithmetic(builder, frame).column(given), pitch)
     numbers = builder.once((reference, *lanes.items(), *frame.box.values()), frame.box, make)
     return RowNumbers(Arithmetic(builder, frame).column(numbers), pitch)

@@ -15,9 +15,20 @@ def _group_of(places: Tensor, limits: Tensor) -> Tensor:
     return (places[:, None] >= limits[:-1]).sum(1)
 
 
-@decomposition("aten::_grouped_mm", "transformers::grouped_mm_fallback")
+@decomposition("transformers::grouped_mm_fallback")
+def grouped_matmul_with_zeros(x: Tensor, weights: Tensor, ends: Tensor) -> Any:
+    products = grouped_matmul(x, weights, ends)
+    if products is NotImplemented:
+        return products
+    return torch.where((torch.arange(len(x)) < ends[-1])[:, None], products, 0)
+
+
+@decomposition("aten::_grouped_mm")
 def grouped_matmul(x: Tensor, weights: Tensor, ends: Tensor | None, bias: Tensor | None = None, *_: Any) -> Any:
-    """Each group is padded to whole blocks of about the mean group's size."""
+    """Each group is padded to whole blocks of about the mean group's size.
+
+    As in PyTorch, the rows after the last group may hold anything.
+    """
     if bias is not None or weights.ndim != 3 or (x.ndim == 2) == (ends is None):
         return NotImplemented
     if ends is None:
@@ -30,8 +41,7 @@ def grouped_matmul(x: Tensor, weights: Tensor, ends: Tensor | None, bias: Tensor
         size = _FULL_BLOCK
     ends, row = ends.int().clamp(0, rows), torch.arange(rows)
     if size == 1:
-        products = torch.bmm(x[:, None], weights[_group_of(row, ends)])[:, 0]
-        return torch.where((row < ends[-1])[:, None], products, 0)
+        return torch.bmm(x[:, None], weights[_group_of(row, ends)])[:, 0]
     starts = torch.cat([ends.new_zeros(1), ends[:-1]])
     counts = (ends - starts + size - 1).clamp(0, rows + size) // size
     block_ends = counts.cumsum(0, dtype=torch.int32)
@@ -41,4 +51,4 @@ def grouped_matmul(x: Tensor, weights: Tensor, ends: Tensor | None, bias: Tensor
     taken = (block * size - padding[group])[:, None] + torch.arange(size)
     products = torch.bmm(x[taken.clamp(0, rows - 1)], weights[group]).flatten(0, 1)
     place = (row + padding[_group_of(row, ends)]).clamp(0, len(products) - 1)
-    return torch.where((row < ends[-1])[:, None], products[place], 0)
+    return products[place]

@@ -96,14 +96,17 @@ def index_put(call: Call, x: Node, indices: Indices, values: Node, accumulate: b
     x = widened(x) if accumulate else x
     values = build.reshape(build.convert(values, x.dtype), values.shape[max(values.rank - len(shape), 0) :])
     updates = build.broadcast(values, shape, order[len(shape) - values.rank :])
-    return library.put_points(x, points, axes, updates, _combiner(Fn.ADD if accumulate else None, x))
+    given = [index for index in indices if index is not None]
+    unique = len(given) == 1 and call.checks.bounds.is_distinct(given[0])
+    return library.put_points(x, points, axes, updates, _combiner(Fn.ADD if accumulate else None, x), unique=unique)
 
 
 def _put_slices(call: Call, x: Node, dim: int, index: Node, source: Node, fn: Fn | None) -> Node:
     _check(call, index, x, dim)
     x, axis = with_axis(x, dim)
     rows = build.reshape(source, (*x.shape[:axis], index.size, *x.shape[axis + 1 :]))
-    return library.put_points(x, [with_axis(index, None)[0]], [axis], build.move_axis(rows, axis, 0), _combiner(fn, x))
+    points, unique = [with_axis(index, None)[0]], call.checks.bounds.is_distinct(index)
+    return library.put_points(x, points, [axis], build.move_axis(rows, axis, 0), _combiner(fn, x), unique=unique)
 
 
 @rule(aten.index_copy.default)

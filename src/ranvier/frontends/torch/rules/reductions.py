@@ -10,7 +10,7 @@ import numpy as np
 from ranvier.base.dtypes import DType
 from ranvier.frontends.torch.registry import Call, aten, prims, rule, wide, widened, with_axis
 from ranvier.graph import build, library
-from ranvier.graph.ir import Node
+from ranvier.graph.ir import Node, beneath_reshapes
 from ranvier.graph.ops import Fn
 
 Dims = int | Sequence[int] | None
@@ -152,7 +152,10 @@ def log_cumulative_sum_of_exponentials(call: Call, x: Node, dim: int) -> Node:
 
 
 def _with_known_positions(call: Call, result: tuple[Node, Node], extent: int) -> tuple[Node, Node]:
-    call.checks.bounds.assume(result[1], 0, extent - 1)
+    positions = beneath_reshapes(result[1])
+    call.checks.bounds.assume(positions, 0, extent - 1)
+    if result[1].rank == 1:
+        call.checks.bounds.distinct.add(positions)
     return result
 
 
