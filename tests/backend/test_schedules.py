@@ -10,6 +10,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from torch.nn import functional as F
 
+import ranvier.torch
 from ranvier.base.dtypes import DType
 from ranvier.graph import build
 from ranvier.graph.ops import Fn, Window
@@ -218,7 +219,7 @@ def test_a_load_transposes_on_the_way(shape):
 
 def test_a_kernel_that_loops_on_the_device_loads_plainly():
     options = {"dtype": DType.BF16, "lnc": 1, "max_instructions": 1000}
-    source = check(build.dot, torch.matmul, [40, 256, 512], [40, 512, 512], **options).source
+    source = check(build.dot, torch.matmul, [100, 256, 512], [100, 512, 512], **options).source
     assert "fori_loop" in source and "dma_transpose" not in source
 
 
@@ -248,3 +249,29 @@ def test_gather_and_scatter_of_rows(table_rows, count, width, options):
     check(
         double_some, lambda t: (t[index], t.index_copy(0, index.flip(0), 2 * t[index])), [table_rows, width], **options
     )
+
+
+@pytest.mark.parametrize("options", [{"target": "trn1"}, {"lnc": 2}, {"max_instructions": 1000}])
+@pytest.mark.parametrize("compare", [Fn.GREATER, Fn.GREATER_EQUAL, Fn.LESS, Fn.LESS_EQUAL])
+def test_a_select_along_a_diagonal(compare, options):
+    def masked(x):
+        ahead = build.subtract(build.iota(x.shape, 2), build.iota(x.shape, 1))
+        return build.select(build.apply(compare, ahead, build.full(x.shape, 5, ahead.dtype)), x, -3.0)
+
+    ahead = torch.arange(700) - torch.arange(257)[:, None]
+    kept = getattr(torch, compare.name.lower())(ahead, 5)
+    check(masked, lambda x: torch.where(kept, x, -3.0), [3, 257, 700], **options)
+
+
+def test_a_scatter_that_moves_up_passes_no_reader_of_its_table():
+    picks = torch.tensor([5, 0, 130])
+
+    def updated(keys, values, rows):
+        keys.index_copy_(0, picks, rows)
+        before = torch.softmax(values, 1) @ keys.T
+        values.index_copy_(0, picks, torch.softmax(rows, 1))
+        return before, values @ keys.T
+
+    tensors = torch.randn(200, 64), torch.randn(200, 64), torch.randn(3, 64)
+    traced = ranvier.torch.trace(lambda *given: updated(*(each.clone() for each in given)), tensors)
+    torch.testing.assert_close(traced(*tensors), updated(*tensors), atol=1e-4, rtol=1e-4)

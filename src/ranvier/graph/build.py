@@ -148,6 +148,10 @@ def bitcast(x: Node, dtype: DType) -> Node:
     return x if x.dtype is dtype else Node(ops.Bitcast(), (x,), x.shape, dtype)
 
 
+def afresh(x: Node) -> Node:
+    return Node(ops.Afresh(), (x,), x.shape, x.dtype)
+
+
 def reshape(x: Node, shape: Sequence[int]) -> Node:
     if math.prod(shape) != x.size or (len(shape) > 1 and min(shape) < 0):
         raise _mismatch(f"cannot reshape to {list(shape)}", x)
@@ -330,6 +334,16 @@ def conv(image: Node, filters: Node, windows: Sequence[Window], groups: int = 1,
 def softmax(x: Node, axis: int, *, zero_masked_rows: bool = False) -> Node:
     last = move_axis(x, axis, x.rank - 1)
     return move_axis(Node(ops.Softmax(zero_masked_rows), (last,), last.shape, x.dtype), x.rank - 1, axis)
+
+
+def log_sums(scores: Node) -> Node:
+    """Of the exponentials along the last axis, which stays with an extent of 1."""
+    *_, queries, keys = scores.shape
+    rows = reshape(scores, (scores.size // (queries * keys), queries, keys))
+    unread = full((rows.shape[0], keys, 1), 1, DType.BF16)
+    return reshape(
+        Node(ops.Attend(log_sums=True), (rows, unread), (*rows.shape[:2], 1), scores.dtype), (*scores.shape[:-1], 1)
+    )
 
 
 def gather(table: Node, index: Node, pitch: int, length: int) -> Node:

@@ -1,7 +1,8 @@
 """What the users of a value need of it."""
 
+import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
@@ -15,6 +16,7 @@ _CORRECTLY_ROUNDED = frozenset(
     {Fn.ADD, Fn.SUBTRACT, Fn.MULTIPLY, Fn.DIVIDE, Fn.NEGATE, Fn.ABS, Fn.MAXIMUM, Fn.MINIMUM, Fn.SELECT, Fn.SIGN}
 )
 _EXACT_IN_EAGER = frozenset({Fn.DIVIDE, Fn.SQRT, Fn.POWER})
+_WIDE_RANGE = (DType.BF16, DType.F32, DType.F64)
 _CARRIERS = (ops.View, ops.Convert, ops.Pad, ops.Concatenate, ops.Gather, ops.Scatter, ops.Pick)
 
 
@@ -57,14 +59,33 @@ def _jumps(node: Node) -> bool:
     return isinstance(op, ops.Bitcast)
 
 
+def _tests_finiteness(node: Node) -> bool:
+    """A comparison with itself or with an infinity, which only an overflow can change."""
+    if not (isinstance(node.op, ops.Elementwise) and node.op.fn in ops.COMPARISONS):
+        return False
+    return node.args[0] is node.args[1] or any(build.splat_value(arg) in (math.inf, -math.inf) for arg in node.args)
+
+
+def _last_rounding(x: Node) -> Iterator[Node]:
+    """`x`, and what it is a mere copy of."""
+    yield x
+    if isinstance(x.op, ops.View | ops.Convert) or x.op == ops.Elementwise(Fn.ABS):
+        yield from filter(lambda each: each.dtype.is_float, _last_rounding(x.args[0]))
+
+
 def last_bit_matters(graph: Graph, *, in_outputs: bool = False) -> set[Node]:
     """The floats that reach a discontinuous op through nothing but arithmetic that XLA rounds correctly.
 
     A loop or branch is among them if any float that enters or leaves it is, and then they all are.
     """
     found = {x for x in graph.outputs if x.dtype.is_float} if in_outputs else set()
+    overflows_early = any(node.dtype.is_float and node.dtype not in _WIDE_RANGE for node in graph.nodes)
+    tested: set[Node] = set()
     for node in reversed(graph.nodes):
         op = node.op
+        if not overflows_early and _tests_finiteness(node):
+            tested.update(each for arg in node.args for each in _last_rounding(arg))
+            continue
         if nested := nested_graphs(op):
             if any(not last_bit_matters(inner).isdisjoint(inner.parameters) for inner in nested):
                 found.add(node)
@@ -77,7 +98,7 @@ def last_bit_matters(graph: Graph, *, in_outputs: bool = False) -> set[Node]:
             carries = node in found and (rounds_correctly or isinstance(op, _CARRIERS))
         if carries or _jumps(node):
             found.update(arg for arg in node.args if arg.dtype.is_float)
-    return found
+    return found | {node for node in tested if node.dtype is DType.BF16}
 
 
 def exact_results(graph: Graph, precise: set[Node]) -> set[Node]:
@@ -93,7 +114,7 @@ def exact_results(graph: Graph, precise: set[Node]) -> set[Node]:
         if not (fn in ops.COMPARISONS or fn is Fn.SIGN or node in decided or node in shown or node in given_out):
             continue
         floats = [arg for arg in node.args if _is_wide_float(arg)]
-        if fn in ops.COMPARISONS or fn is Fn.SIGN:
+        if (fn in ops.COMPARISONS and not _tests_finiteness(node)) or fn is Fn.SIGN:
             decided.update(x for x in floats if fn in (Fn.EQUAL, Fn.NOT_EQUAL) or _is_sum(beneath_views(x)))
         if node in decided and (fn in _CORRECTLY_ROUNDED or _keeps_exactness(node)):
             decided.update(floats)

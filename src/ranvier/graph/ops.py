@@ -200,6 +200,11 @@ class Bitcast(Op):
 
 
 @dataclass(frozen=True, slots=True)
+class Afresh(Op):
+    """Its operand. What is computed from it is not merged with equal work, whose result would have to be kept."""
+
+
+@dataclass(frozen=True, slots=True)
 class View(Op):
     """An op that only renumbers its operand's elements."""
 
@@ -328,6 +333,11 @@ class Attend(Op):
 
     zero_masked_rows: bool = False
     precise: bool = False
+    log_sums: bool = False
+    """Instead, the logarithm of each row's sum of exponentials, which is below -1e38 for a wholly masked one.
+
+    The values are then a single column, and are not read.
+    """
 
 
 @dataclass(frozen=True, slots=True)

@@ -104,6 +104,8 @@ class Attend:
     over: Axes
     kept: Axes
     zero_masked_rows: bool
+    log_sums: bool
+    """As for `ops.Attend`."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -11,8 +11,10 @@ from ranvier.link.names import label, layer_of
 from ranvier.machine.code import Function, Invoke, LaunchCode, Meeting
 from ranvier.machine.ir import Memory
 
-REUSED_BYTES_MIN = 1 << 24
-"""Reusing scratch makes one kernel wait for another, which small tensors are not worth."""
+REUSED_BYTES_MIN = 1 << 20
+REUSED_AT_ONCE_BYTES = 1 << 24
+RESTING_KERNELS = 8
+"""Reusing scratch makes one kernel wait for another, so all but the largest tensors rest for this many first."""
 
 
 class Use(NamedTuple):
@@ -56,7 +58,8 @@ def wire(
     results = [tensor for tensor in written if tensor in existing or tensor in needed_later]
     numbers = {tensor: number for number, tensor in enumerate(arguments)}
     storage = list(arguments)
-    free: dict[tuple[int, DType], list[int]] = defaultdict(list)
+    free: dict[tuple[int, DType], list[tuple[int, int]]] = defaultdict(list)
+    """From which use on each spare tensor may serve again, and its number."""
     touches: dict[int, list[_Touch]] = defaultdict(list)
     """What the cores have done with each tensor since its last barrier."""
     steps: list[Invoke | Meeting] = []
@@ -67,7 +70,7 @@ def wire(
         for tensor, operand in zip(use.tensors, function.operands, strict=True):
             if tensor not in numbers:
                 spare = free[tensor.size, tensor.dtype] if operand.memory is Memory.HBM else None
-                numbers[tensor] = spare.pop(0) if spare else len(storage)
+                numbers[tensor] = spare.pop(0)[1] if spare and spare[0][0] <= place else len(storage)
                 if numbers[tensor] == len(storage):
                     storage.append(tensor)
             if operand.memory is Memory.HBM:
@@ -84,7 +87,8 @@ def wire(
         for tensor in in_hbm:
             scratch = tensor in written and tensor not in results
             if scratch and last_use[tensor] == place and tensor.bytes >= REUSED_BYTES_MIN:
-                free[tensor.size, tensor.dtype].append(numbers[tensor])
+                rest = 0 if tensor.bytes >= REUSED_AT_ONCE_BYTES else RESTING_KERNELS
+                free[tensor.size, tensor.dtype].append((place + rest, numbers[tensor]))
     code = LaunchCode(
         tensors=tuple((tensor.size, tensor.dtype) for tensor in storage),
         arguments=len(arguments),

@@ -19,7 +19,7 @@ from ranvier.target import PARTITIONS
 
 def can_roll(var: Var, body: Body) -> bool:
     """Whether `var` only addresses HBM directly and starts iotas."""
-    if ir.has_turning_load(body):
+    if ir.must_unroll(body):
         return False
     for instruction, _ in ir.instructions(body):
         if isinstance(instruction, ir.Matmul) and var in instruction.step.terms:

@@ -433,5 +433,11 @@ def _map_fields(body: Body, change: Callable[[Access | Affine], Any]) -> Body:
     return map_instructions(body, rebuilt)
 
 
-def has_turning_load(body: Body) -> bool:
-    return any(isinstance(step, TurningDma) and step.src.buffer.memory is Memory.HBM for step, _ in instructions(body))
+def must_unroll(body: Body) -> bool:
+    """Whether it has an instruction that can take no offset from a device loop."""
+    for step, _ in instructions(body):
+        if isinstance(step, TurningDma) and step.src.buffer.memory is Memory.HBM:
+            return True
+        if isinstance(step, AffineSelect) and step.start.terms:
+            return True
+    return False

@@ -7,23 +7,29 @@ the `layouts`, the split between two `cores`, and the `memory`.
 import itertools
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache
 
 from ranvier.kernel.ir import Kernel
 from ranvier.kernel.steps import Block, Control, Run, Tensor
 from ranvier.place.cores import Splitter
 from ranvier.place.layouts import Layouts
-from ranvier.place.memory import Memory
+from ranvier.place.memory import HOME_BYTES_MAX, Memory
 from ranvier.place.slices import Slicer
 from ranvier.schedule.choose import sketch_ns
 from ranvier.schedule.plan import Budget
+from ranvier.target import PARTITIONS
 
 
 def place(block: Block, budget: Budget, planned_ns: Callable[[Run], float]) -> Block:
     """Kernels come back with their indices in the tensors' new order, and on two cores as one core's share."""
-    cost: Callable[[Kernel], float] = cache(
-        partial(sketch_ns, budget=replace(budget, fetches_ahead=False, turning_loads=False))
-    )
+
+    @cache
+    def cost(kernel: Kernel) -> float:
+        """A load that transposes looks free in a sketch, and would draw tensors out of SBUF that could stay there."""
+        sizes = (operand.size * operand.dtype.bytes for operand in kernel.operands if not operand.packable)
+        is_large = max(sizes, default=0) >= budget.cores * PARTITIONS * HOME_BYTES_MAX
+        return sketch_ns(kernel, replace(budget, fetches_ahead=False, unrolled=is_large))
+
     layouts, splitter, memory = Layouts(budget, cost), Splitter(budget), Memory(budget, cost, planned_ns)
     slicer = Slicer(budget)
 

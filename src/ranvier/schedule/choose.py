@@ -10,7 +10,7 @@ from ranvier.machine.code import KernelCode
 from ranvier.machine.cores import stored_by_first_core
 from ranvier.machine.cost import busiest_ns
 from ranvier.machine.footprint import fits_on_chip
-from ranvier.machine.ir import Piece, has_turning_load, unrolled_size
+from ranvier.machine.ir import Piece, must_unroll, unrolled_size
 from ranvier.machine.roll import fits_a_launch
 from ranvier.schedule import indirect, selection
 from ranvier.schedule.attention import AttentionPlan
@@ -89,8 +89,8 @@ def schedule(kernel: Kernel, names: list[str], budget: Budget) -> KernelCode | N
     """
     code = _best_code(kernel, names, budget)
     body = tuple(statement for piece in code.pieces for statement in piece.statements()) if code else ()
-    if has_turning_load(body) and unrolled_size(body) > budget.max_instructions:
-        return _best_code(kernel, names, replace(budget, turning_loads=False))
+    if must_unroll(body) and unrolled_size(body) > budget.max_instructions:
+        return _best_code(kernel, names, replace(budget, unrolled=False))
     return code
 
 

@@ -23,8 +23,8 @@ class Budget:
     """Whether float32 matmuls may round their operands to TensorFloat-32."""
     fetches_ahead: bool = True
     """Whether small weights may be loaded whole, before the kernel starts."""
-    turning_loads: bool = True
-    """Whether a load may transpose. No such transfer is documented to take an offset that a device loop computes."""
+    unrolled: bool = True
+    """Whether it may use instructions that can take no offset from a device loop, as a transposing load cannot."""
 
     @property
     def fetch_bytes(self) -> int:

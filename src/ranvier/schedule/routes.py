@@ -119,7 +119,7 @@ def _block_sizes(axes: Sizes, sizes: Sizes, lanes: Lanes) -> Sizes:
 
 def route(index: Affine, sizes: Sizes, lanes: Lanes, dtype: DType, budget: Budget, *, storing: bool = False) -> Route:
     """To or from HBM."""
-    may_turn = budget.turning_loads and budget.target.dma_transpose and dtype.bytes == 2 and not storing
+    may_turn = budget.unrolled and budget.target.dma_transpose and dtype.bytes == 2 and not storing
     steps = tuple((axis, stride, sizes[axis]) for axis, stride in index.terms.items())
     return _route(steps, tuple(lanes.items()), dtype, budget.target, budget.cores, storing, may_turn)
 

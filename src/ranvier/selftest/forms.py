@@ -63,8 +63,8 @@ def _transfers() -> Iterator[Check]:
     turned = blocks.reshape(128, 3, 128).T.reshape(blocks.shape)
     yield Check("dma_transpose of blocks within SBUF", "transposing_blocks", (blocks,), turned, generations=SINCE_V3)
     tall = uniform(2, (1040, 2 * 128)).astype(ml_dtypes.bfloat16)
-    turned = tall.reshape(1040, 2, 128).T.reshape(128, -1)
-    yield Check("dma_transpose of blocks from HBM", "transposing_load_of_blocks", (tall,), turned, generations=SINCE_V3)
+    wide = tall.reshape(1040, 2, 128).T.reshape(128, -1)
+    yield Check("dma_transpose of blocks from HBM", "transposing_load_of_blocks", (tall,), wide, generations=SINCE_V3)
     for queue in "sync", "scalar":
         yield Check(f"dma_copy issued by {queue}", "load_on_queue", (x, queue), x, generations=SINCE_V3)
     yield Check("dma_copy to an argument", "update_in_place", (x,), x + 1)

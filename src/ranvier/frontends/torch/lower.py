@@ -1,7 +1,8 @@
 """Lowers a functional FX graph of ATen ops to graph nodes."""
 
 import operator
-from collections.abc import Callable, Sequence
+from collections import ChainMap
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -84,7 +85,7 @@ class Lowering:
         self._draws_from = self._start_of(self._draw) if self._draw else None
         try:
             with located(source):
-                return self._lower(Call(node, self, values))
+                return self._lower(Call(node, self, _afresh(node, values) if node.meta.get("again") else values))
         except UnsupportedError as error:
             error.message = f"cannot compile {source}: {error.message}"
             raise error.with_traceback(None) from None
@@ -172,6 +173,16 @@ class Lowering:
             raise failure
         finally:
             self._expanding.pop()
+
+
+def _afresh(node: fx.Node, values: dict[fx.Node, Value]) -> Mapping[fx.Node, Value]:
+    """The values as an op sees them that a checkpoint runs again."""
+    operands = {}
+    for arg in node.all_input_nodes:
+        value = values[arg]
+        if isinstance(value, Node) and value.dtype.is_float and value.rank and not arg.meta.get("again"):
+            operands[arg] = build.afresh(value)
+    return ChainMap(operands, values)
 
 
 def _conform(value: Value, example: Any) -> Value:

@@ -6,7 +6,7 @@ the op's arguments in the order of its schema, with defaults filled in, and may 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -46,7 +46,7 @@ class Call:
 
     node: fx.Node
     lowering: Lowering
-    values: dict[fx.Node, Any]
+    values: Mapping[fx.Node, Any]
     """What the graph's earlier nodes were lowered to."""
 
     @property

@@ -13,6 +13,7 @@ from typing import Any
 import sympy  # type: ignore[import-untyped]
 import torch
 from torch import fx, nn
+from torch.utils import checkpoint
 
 import ranvier
 from ranvier.base.location import Source
@@ -22,6 +23,8 @@ _LIBRARIES = (*_PACKAGES, "<eval_with_key>", "<frozen", "<string>")
 _STANDARD = os.path.join(sysconfig.get_path("stdlib"), "")
 _FRAME = re.compile(r'^\s*File "(.+)", line (\d+)', re.MULTILINE)
 _LAYER_CALL = nn.Module._call_impl.__code__
+_RECOMPUTING = ("recompute_fn", "backward")
+"""The functions in which activation checkpointing runs a part of the model again."""
 _NODE_CALL = fx.Interpreter.run_node.__code__
 
 Place = tuple[str, int]
@@ -60,7 +63,7 @@ def user_place() -> Place:
 
 def credit(paths: Mapping[int, str]) -> dict[str, Any]:
     """A node's notes on what is running. `paths` has each layer's path, by its id."""
-    layers = []
+    layers, again = [], False
     frame: FrameType | None = sys._getframe()
     while frame:
         if frame.f_code is _NODE_CALL and "stack_trace" in (notes := frame.f_locals["n"].meta):
@@ -68,8 +71,9 @@ def credit(paths: Mapping[int, str]) -> dict[str, Any]:
             return {"place": (source.file, source.line), "nn_module_stack": {0: (source.module, "")}}
         if frame.f_code is _LAYER_CALL and id(layer := frame.f_locals["self"]) in paths:
             layers.append((paths[id(layer)], type(layer).__name__))
+        again = again or (frame.f_code.co_filename == checkpoint.__file__ and frame.f_code.co_name in _RECOMPUTING)
         frame = frame.f_back
-    return {"place": user_place(), "nn_module_stack": dict(enumerate(reversed(layers)))}
+    return {"place": user_place(), "nn_module_stack": dict(enumerate(reversed(layers))), "again": again}
 
 
 def source_from(name: str, notes: Mapping[str, Any]) -> Source:

@@ -124,6 +124,8 @@ class _Interpreter:
                 return movement.view(ops.Broadcast((axis,)), np.arange(node.shape[axis]), node.shape)
             case ops.Convert():
                 return arithmetic.convert(operands[0], node.args[0].dtype, node.dtype)
+            case ops.Afresh():
+                return operands[0]
             case ops.Bitcast():
                 return operands[0].view(node.dtype.numpy)
             case ops.Pad(low, interior):
@@ -146,6 +148,8 @@ class _Interpreter:
                 return reductions.conv(op, node, operands[0], operands[1], self.legalized)
             case ops.Softmax(zero_masked_rows):
                 return reductions.softmax(operands[0], node.args[0].dtype, zero_masked_rows)
+            case ops.Attend(log_sums=True):
+                return reductions.log_sums(operands[0], node.args[0].dtype)
             case ops.Attend(zero_masked_rows):
                 probabilities = reductions.softmax(operands[0], node.args[0].dtype, zero_masked_rows)
                 return reductions.dot(node, probabilities.astype(operands[1].dtype), operands[1], self.legalized)

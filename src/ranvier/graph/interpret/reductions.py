@@ -90,3 +90,9 @@ def softmax(x: Array, dtype: DType, zero_masked_rows: bool) -> Array:
     weights = np.exp(x - highest)
     weights /= weights.sum(-1, keepdims=True)
     return np.where(highest == -np.inf, 0, weights) if zero_masked_rows else np.asarray(weights)
+
+
+def log_sums(x: Array, dtype: DType) -> Array:
+    x = widened(x, dtype)
+    highest = np.maximum(x.max(-1, keepdims=True), np.finfo(np.float32).min)
+    return np.asarray(highest + np.log(np.maximum(np.exp(x - highest).sum(-1, keepdims=True), 0.5)))

@@ -1,6 +1,7 @@
 """Makes a graph cheaper without changing what it computes, beyond rounding."""
 
-from ranvier.graph.ir import Graph
+from ranvier.graph import ops
+from ranvier.graph.ir import Graph, rewrite
 from ranvier.graph.optimize import activations, algebra, attention, channels, constants, quantised, updates, views
 from ranvier.graph.optimize.cast import auto_cast, check_kept_layers, every_node, is_kept
 from ranvier.graph.optimize.control import has_control_flow, prune_control_flow
@@ -57,7 +58,10 @@ def optimize(graph: Graph, options: Options) -> Graph:
     """Afterwards only parameters and outputs are empty."""
     check_kept_layers(graph, options)
     graph = auto_cast(simplify(graph), options, lambda source: is_kept(source, options))
-    return spread_depthwise(_with_narrow_weights(graph))
+    graph = spread_depthwise(_with_narrow_weights(graph))
+    if any(isinstance(node.op, ops.Afresh) for node in every_node(graph)):  # No later pass merges equal work.
+        graph = rewrite(graph, lambda node: node.args[0] if isinstance(node.op, ops.Afresh) else None)
+    return graph
 
 
 def _with_narrow_weights(graph: Graph) -> Graph:

@@ -114,7 +114,7 @@ class _Caster:
 
     def _worth_narrowing(self) -> set[Node]:
         """The computed tensors that something other than a statistic needs, and that nothing delicate depends on."""
-        delicate: set[Node] = set()
+        delicate = {node for node in self.graph.nodes if isinstance(node.op, ops.Attend) and node.op.log_sums}
         needed: set[Node] = set()
         whole: set[Node] = set()
         outputs = set(self.graph.outputs)

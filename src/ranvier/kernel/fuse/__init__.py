@@ -12,7 +12,7 @@ from functools import cache
 from ranvier.base.affine import Affine, row_major
 from ranvier.errors import InternalError
 from ranvier.graph import build, ops
-from ranvier.graph.ir import Graph, Node, beneath_reshapes
+from ranvier.graph.ir import Graph, Node, beneath_reshapes, ordered
 from ranvier.kernel import ir
 from ranvier.kernel.canonical import merge_axes
 from ranvier.kernel.fuse.centres import can_centre, expect_rows, fuse_reduction
@@ -28,6 +28,8 @@ GATHERED_ROW_BYTES_MIN = 512
 INTERLEAVED_BYTES = 64
 """Parts that are joined more finely than this may be stored apart, and interleaved on chip by their reader."""
 INTERLEAVED_MIN = 4096
+SHARED_KERNEL_MIN = 256
+"""A smaller kernel is not worth another one that only lets it be shared."""
 
 _REDUCTIONS = (ops.Reduce, ops.ReduceWindow, ops.Dot, ops.Conv, ops.Attend)
 
@@ -58,7 +60,7 @@ class _Fusion:
         for number, node in enumerate(self.graph.outputs):
             tensor = self._copy(node) if _is_interleaved(node) else self._in_hbm(node)
             outputs.append(self._copy(node) if self._needs_own_tensor(number, node, tensor in outputs) else tensor)
-        for node in reversed(self.graph.nodes):
+        for node in reversed(_in_order(self.graph)):
             self.position -= 1
             if node.size:
                 self._visit(node)
@@ -129,7 +131,9 @@ class _Fusion:
     def _visit(self, node: Node) -> None:
         op = node.op
         uses = _distinct(self.demands.pop(node, []))
-        if isinstance(op, ops.View | ops.Iota) or node in self.traits.repeatable or _is_literal(node):
+        if node in self.traits.singled_out:
+            uses = [use for use in uses if use.draft.size >= SHARED_KERNEL_MIN or not self._compute(use, node)]
+        elif isinstance(op, ops.View | ops.Iota) or node in self.traits.repeatable or _is_literal(node):
             uses = [use for use in uses if not self._compute(use, node)]
         elif uses and isinstance(op, (ops.Native, *_REDUCTIONS)) and self._fuse_into_earliest(node, uses):
             uses = [use for use in uses if use.op is None]
@@ -171,6 +175,11 @@ class _Fusion:
         if node in self.tensors and draft.position[0] >= self.needed_at.get(self.tensors[node], math.inf):
             return False
         shared = len(uses) > 1 or node in self.tensors
+        if shared and node in self.traits.yielding and draft.size == node.size and draft.kind is Kind.ELEMENTWISE:
+            return False
+        is_summed = draft.kind is Kind.ROWS and draft.size < node.size
+        if shared and is_summed and self.traits.normalised.get(node, draft.size) != draft.size:
+            return False  # In a sum over other rows, it would be parted from the statistics that it needs.
         if shared and node in self.traits.row_length:
             expect_rows(use, node.size, self.traits.row_length[node])
         if shared and not _can_store(use, node):
@@ -355,6 +364,19 @@ class _Fusion:
                 stand_ins[draft.writes[0].tensor] = stand_ins.get(table, table)
                 self.drafts.remove(draft)
         return stand_ins
+
+
+def _in_order(graph: Graph) -> list[Node]:
+    """Outputs that a product leads to come as soon as they can, as each weight's gradient should.
+
+    Otherwise what they are made from would have to be kept until the deepest output is done.
+    """
+    after_product: set[Node] = set()
+    for node in graph.nodes:
+        if isinstance(node.op, ops.Dot | ops.Conv) or not after_product.isdisjoint(node.args):
+            after_product.add(node)
+    shallowest_first = iter(sorted(filter(after_product.__contains__, graph.outputs), key=lambda node: node.depth))
+    return ordered([next(shallowest_first) if node in after_product else node for node in graph.outputs])
 
 
 def _name(node: Node) -> str:

@@ -128,7 +128,7 @@ def _attend(use: Use, node: Node, op: ops.Attend, demand: Demand) -> bool:
     batch, query, width = digits
     key = space.fresh(values.shape[1])
     draft.kind, draft.scores = Kind.ATTENTION, flatten([batch, query, key], scores.shape)
-    use.op = ir.Attend(space.axes(key), space.axes(use.index), op.zero_masked_rows)
+    use.op = ir.Attend(space.axes(key), space.axes(use.index), op.zero_masked_rows, op.log_sums)
     use.args = (
         demand(use, scores, draft.scores, Role.SCORES),
         demand(use, values, flatten([batch, key, width], values.shape), Role.OPERAND),

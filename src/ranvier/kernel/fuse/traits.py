@@ -4,12 +4,13 @@ from collections import Counter
 
 from ranvier.base.dtypes import DType
 from ranvier.graph import ops
-from ranvier.graph.ir import Graph, Node
+from ranvier.graph.ir import Graph, Node, beneath_reshapes
 
 GENERATED_OPS_MAX = 6
 REPEATS_MIN = 64
 """A tensor that is broadcast this many times costs next to nothing to load, as the rows and columns of a mask do."""
 SCALE_REPEATS_MIN = 8
+SINGLED_OUT_MIN = 24
 
 _POINTWISE = (ops.Native, ops.Bitcast)
 _CONTRACTIONS = (ops.Dot, ops.Conv, ops.Attend)
@@ -27,6 +28,12 @@ class Traits:
         """The same, but of broadcast tensors too: fit to be part of a halo's load."""
         self.twins: set[Node] = set()
         """A narrow copy, for products alone, of a value that is needed wide too. One kernel stores both."""
+        self.singled_out: set[Node] = set()
+        """One of many elements of a vector. In a tensor of its own, it lets kernels that differ only in it be equal."""
+        self.yielding: set[Node] = set()
+        """The end of a contraction that is stored anyway, where another that need not be could take its kernel."""
+        self.normalised: dict[Node, int] = {}
+        """For what is computed element-wise from statistics of its rows, how many rows there are."""
         self.row_length: dict[Node, int] = {}
         """For a statistic of some rows, or a function of one, the length of those rows."""
 
@@ -76,6 +83,12 @@ class Traits:
             self._generated[node] = self._generated[source]
         elif node.size >= REPEATS_MIN * source.size:
             self._generated[node] = 0
+        if node.size == 1 < source.size and source.rank == 1 and self._users[source] >= SINGLED_OUT_MIN:
+            self.singled_out.add(node)
+        if source in self.row_length and node.size == source.size * self.row_length[source]:
+            self.normalised[node] = source.size
+        elif source in self.normalised and isinstance(node.op, ops.Reshape):
+            self.normalised[node] = self.normalised[source]
         whole = isinstance(node.op, ops.Reshape | ops.Transpose)
         if whole and source in self.epilogue and self._users[source] == 1:
             self.epilogue.add(node)
@@ -110,6 +123,12 @@ class Traits:
             self.repeatable.add(node)
         if any(arg in self.epilogue and self._users[arg] == 1 for arg in args):
             self.epilogue.add(node)
+        has_own_product = any(arg in self.epilogue and self._users[arg] == 1 for arg in args)
+        for arg in args:
+            if arg in self.epilogue and self._users[arg] > 1 and (has_own_product or arg.dtype.bytes == 1):
+                self.yielding.add(beneath_reshapes(arg))
+            if arg in self.normalised and arg not in self.epilogue:
+                self.normalised[node] = self.normalised[arg]
         full = [arg for arg in args if self._distinct[arg] == node.size]
         if copy and self._is_twin(node):
             self.twins.add(node)

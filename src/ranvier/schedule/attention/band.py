@@ -3,16 +3,13 @@
 import math
 from typing import NamedTuple
 
-from ranvier.base.affine import Affine
 from ranvier.graph.ops import Chip
-from ranvier.kernel.ir import Apply, Axis, Index, Kernel, Literal
+from ranvier.kernel.conditions import condition
+from ranvier.kernel.ir import Apply, Axis, Kernel, Literal
 from ranvier.target import PARTITIONS
 
-_EXACT_MAX = 1 << 24
 _SCALE_MIN = 2.0**-10
 _BOTH = (Apply(Chip.BITWISE_AND), Apply(Chip.MULTIPLY), Apply(Chip.MINIMUM))
-_MARGINS = {Chip.GREATER_EQUAL: (1, 0), Chip.GREATER: (1, -1), Chip.LESS_EQUAL: (-1, 0), Chip.LESS: (-1, -1)}
-"""A comparison holds where `sign * (left - right) + margin` is not negative."""
 
 
 class Band(NamedTuple):
@@ -65,7 +62,7 @@ def scale_of(kernel: Kernel, scores: int, product: int) -> float | None:
 
 
 def _band(kernel: Kernel, predicate: int, key: Axis, unmasked: int) -> Band | None:
-    conditions = [_condition(kernel, number) for number in _conjuncts(kernel, predicate)]
+    conditions = [condition(kernel, number) for number in _conjuncts(kernel, predicate)]
     diagonals = [each for each in conditions if each and abs(each.terms.get(key, 0)) == 1 and len(each.terms) == 2]
     diagonals = [each for each in diagonals if not sum(each.terms.values())]
     queries = {axis for each in diagonals for axis in each.terms} - {key}
@@ -82,33 +79,6 @@ def _conjuncts(kernel: Kernel, number: int) -> list[int]:
     if op in _BOTH and dtype.bytes == 1:
         return [conjunct for arg in args for conjunct in _conjuncts(kernel, arg)]
     return [number]
-
-
-def _condition(kernel: Kernel, number: int) -> Affine | None:
-    """An expression that is negative just where a comparison fails."""
-    op, args, _ = kernel.values[number]
-    if not isinstance(op, Apply) or op.fn not in _MARGINS:
-        return None
-    left, right = (_as_affine(kernel, arg) for arg in args)
-    sign, margin = _MARGINS[op.fn]
-    return None if left is None or right is None else (left - right) * sign + margin
-
-
-def _as_affine(kernel: Kernel, number: int) -> Affine | None:
-    op, args, dtype = kernel.values[number]
-    result = None
-    if isinstance(op, Index) and not op.core_step:
-        result = op.index
-    elif isinstance(op, Literal) and float(op.number).is_integer():
-        result = Affine(int(op.number))
-    elif op in (Apply(Chip.ADD), Apply(Chip.SUBTRACT)):
-        left, right = (_as_affine(kernel, arg) for arg in args)
-        if left is not None and right is not None:
-            result = left + right if op == Apply(Chip.ADD) else left - right
-    if result is None or dtype.bytes < 4:
-        return None
-    least, greatest = result.bounds()
-    return result if max(-least, greatest) < _EXACT_MAX and (least >= 0 or dtype.numpy.kind != "u") else None
 
 
 def _beneath_copies(kernel: Kernel, number: int) -> int:

@@ -120,6 +120,12 @@ class Arithmetic:
         mask = self.typed(predicate, DType.U8)
         self.builder.emit(ir.CopyWhere(Engine.VECTOR, *aligned(self.frame, dst, self.typed(x, dst.dtype), mask)))
 
+    def keep_where(self, dst: Panel, condition: Affine, fill: float) -> None:
+        """Fills `dst` where `condition` is negative. The frame has one lane axis and one free one."""
+        (lane,), (free,), tile = self.frame.lanes, self.frame.free, dst.access(self.frame)
+        start, steps = start_of(condition, self.frame.box), ((condition.terms[free], self.frame.box[free].size),)
+        self.builder.emit(ir.AffineSelect(Engine.GPSIMD, tile, start, steps, condition.terms[lane], tile, float(fill)))
+
     def reduce(self, dst: Panel, fn: Chip, x: Operand, trailing: int) -> None:
         """Reduces the last `trailing` free axes."""
         x = self.typed(x, dst.dtype) if fn in BITWISE else self._tensor(x)

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, NamedTuple
 
+from ranvier.base.affine import Affine
 from ranvier.base.dtypes import DType
 from ranvier.graph.ops import Chip
+from ranvier.kernel.conditions import condition
 from ranvier.kernel.ir import Apply, Contract, Index, Literal, Op, Reduction
+from ranvier.machine.ir import Memory
 from ranvier.schedule.builder.arithmetic import ARITHMETIC, BITWISE, COMMUTATIVE, COMPARISONS, Arithmetic, Operand, Step
 from ranvier.schedule.tiles import Frame, Panel
 
@@ -94,6 +97,11 @@ class Selection:
             if not isinstance(source, Panel):
                 source = self.emit.typed(source, self.kernel.values[args[0]].dtype)
             self.builder.copy(dst, source, self.frame.box, any_zero=op.any_zero)
+        elif op.fn is Chip.SELECT and (diagonal := self._diagonal(args, dst)):
+            self.evaluator.write(args[1], self.frame, dst)
+            fill = self._value(args[2])
+            assert not isinstance(fill, Panel)
+            self.emit.keep_where(dst, diagonal, fill)
         elif op.fn is Chip.SELECT:
             predicate, chosen = self._value(args[0]), self._value(args[1])
             if self.kernel.use_counts[args[2]] > 1:
@@ -118,6 +126,18 @@ class Selection:
         else:
             self._combine(op.fn, args, dst)
         return False
+
+    def _diagonal(self, args: list[int], dst: Panel) -> Affine | None:
+        """A condition on rows and columns, which GpSimd applies by itself if the other choice is a number."""
+        if not (self.builder.budget.unrolled and isinstance(self.kernel.values[args[2]].op, Literal)):
+            return None
+        if not dst.dtype.is_float or dst.dtype.bytes == 1 or dst.buffer.memory is not Memory.SBUF:
+            return None
+        if len(self.frame.lanes) != 1 or len(self.frame.free) != 1 or self.frame.lanes.keys() & self.frame.free:
+            return None
+        found = condition(self.kernel, args[0])
+        steps = [found.terms.get(axis, 0) for axis in (*self.frame.lanes, *self.frame.free)] if found else []
+        return found if steps and all(abs(step) == 1 for step in steps) else None
 
     def activate(self, op: Op, args: tuple[int, ...], dst: Panel, total: Panel | None = None) -> None:
         assert isinstance(op, Apply)

@@ -23,7 +23,8 @@ def transpose(
     free = (*(axis for axis in old if axis not in frame.free), *frame.free)
     result = into or builder.panel("turned", dtype, frame._replace(free=free))
     turn = Turn.TENSOR if finite and dtype.bytes > 1 else turn_for(dtype, old, new, builder.target)
-    if turn is Turn.WORDS and dtype.bytes == 4 and 2 * max(source.buffer.size, result.buffer.size) > PATTERN_STRIDE_MAX:
+    widest = max((*source.strides.values(), *result.strides.values()), default=0)
+    if turn is Turn.WORDS and dtype.bytes == 4 and 2 * widest > PATTERN_STRIDE_MAX:
         turn = Turn.SQUARES
     if turn is Turn.WORDS:
         words = _as_words(result)

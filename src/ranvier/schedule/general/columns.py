@@ -42,7 +42,7 @@ from ranvier.schedule.tiles import (
 from ranvier.target import MATMUL_MOVING_MAX, PARTITIONS, PATTERN_FREE_DIMS, PSUM_ELEMENTS_MAX, cycles
 
 _SUMMED_AS_THEY_ARE = (DType.F32, DType.BF16, DType.F16)
-STATISTICS_IN_PSUM_MAX = 2
+STATISTICS_IN_PSUM_MAX = 4
 
 
 @dataclass(frozen=True)
@@ -113,13 +113,11 @@ class _Columns:
 
     def _is_statistic(self, number: int) -> bool:
         op, args, dtype = self.kernel.values[number]
-        plain = isinstance(op, Apply) and len(args) <= 2 and dtype is DType.F32
-        return (
-            plain
-            and self.evaluator.pinned[number]
-            and self._varies(number, self.rows)
-            and not self._varies(number, self.columns)
-        )
+        if self.evaluator.pinned[number]:
+            plain = isinstance(op, Apply) and len(args) <= 2 and dtype is DType.F32
+        else:
+            plain = dtype.is_float
+        return plain and self._varies(number, self.rows) and not self._varies(number, self.columns)
 
     def _beneath_features(self, number: int) -> int:
         """The value to which only a scale and an offset for each feature are still to be applied."""

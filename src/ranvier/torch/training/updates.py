@@ -104,9 +104,10 @@ class Adam:
         square = _blend(slots["exp_avg_sq"], given["beta2"], (given["root_share2"] * gradient).square())
         if self.amsgrad:
             square = slots["max_exp_avg_sq"].copy_(torch.maximum(slots["max_exp_avg_sq"], square)).float()
-        # The Vector engine is busy, and divides slowly. This way the Scalar engine does it.
-        inverse = (square.clamp(*_SAFE).sqrt() + given["floor"].clamp(0, _SAFE[1] ** 0.5)).rsqrt().square()
-        return mean * given["rate"] * inverse + weight
+        # The Vector engine is busy, and divides slowly. This way the Scalar engine does it, with a single table.
+        inverse = square.clamp(*_SAFE).rsqrt()
+        damping = (inverse * given["floor"].clamp(0, _SAFE[1] ** 0.5) + 1).rsqrt().square()
+        return mean * given["rate"] * inverse * damping + weight
 
 
 Update = Sgd | Adam

@@ -14,7 +14,7 @@ from torch.fx._lazy_graph_module import _LazyGraphModule
 from ranvier.frontends.torch.recording.geometry import Geometry
 from ranvier.frontends.torch.sources import credit
 
-_KEPT = ("val", "place", "nn_module_stack", "draw", "dynamic", "digest", "asserts", "unused_if_empty")
+_KEPT = ("val", "place", "nn_module_stack", "draw", "dynamic", "digest", "asserts", "unused_if_empty", "again")
 
 
 class Tape:

@@ -10,7 +10,9 @@ from ranvier.base.dtypes import DType
 from ranvier.frontends.torch.registry import Call, along, aten, per_axis, rule, wide
 from ranvier.graph import build, library
 from ranvier.graph.ir import Node
-from ranvier.graph.ops import Fn, Window
+from ranvier.graph.ops import Window
+
+_WHOLLY_MASKED = -1e38
 
 
 def product(left: Node, right: Node, dtype: DType | None = None) -> Node:
@@ -154,10 +156,10 @@ def attention_and_log_sums(
     scale: float | None,
 ) -> tuple[Node, Node]:
     key, value = (share_heads(x, query.shape[-3]) for x in (key, value))
+    result = _attend(call, attention_scores(query, key, attn_mask, is_causal, scale), value, dropout)
     # Scores that anything but the softmax reads would have to be stored, so the sums get scores of their own.
-    scores, again = (attention_scores(query, key, attn_mask, is_causal, scale) for _ in range(2))
-    highest = build.reduce(Fn.MAXIMUM, again, [3], keep_axes=True)
-    masked = build.equal(highest, -math.inf)
-    highest = build.select(masked, 0, highest)
-    sums = build.reduce(Fn.ADD, build.apply(Fn.EXP, build.subtract(again, highest)), [3], keep_axes=True)
-    return _attend(call, scores, value, dropout), build.add(highest, build.apply(Fn.LOG, build.select(masked, 1, sums)))
+    scores = attention_scores(build.afresh(query), key, attn_mask, is_causal, scale)
+    if scores.size == 0:
+        return result, build.full((*scores.shape[:3], 1), 0, scores.dtype)
+    sums = build.log_sums(scores)
+    return result, build.select(build.less(sums, _WHOLLY_MASKED), 0, sums)

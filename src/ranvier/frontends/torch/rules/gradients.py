@@ -14,6 +14,9 @@ from ranvier.graph.ops import Fn, Window
 Sizes = Sequence[int]
 Gradients = list[Node | None]
 
+_STORED_KEYS_PER_FEATURE = 4
+"""Attention keeps its probabilities for the backward pass only if they take no more than its other tensors do."""
+
 
 def _filters_gradient(image: Node, features: Node, windows: Sequence[Window], groups: int) -> Node:
     """[features, channels / groups, *taps]: a convolution that sums over the batch, with `features` as its filter."""
@@ -94,8 +97,14 @@ def attention_backward(
     batch, heads, _, width = query.shape
     own_heads, scale = key.shape[1], 1 / math.sqrt(width) if scale is None else scale
     key, value = share_heads(key, heads), share_heads(value, heads)
-    scores = attention_scores(query, key, attn_mask, is_causal, scale)
-    probabilities = build.convert(build.softmax(scores, 3, zero_masked_rows=True), value.dtype)
+    if key.shape[2] > _STORED_KEYS_PER_FEATURE * width:
+        scores = attention_scores(query, build.afresh(key), attn_mask, is_causal, scale)
+        offsets = build.convert(build.reshape(log_sums, (*log_sums.shape, 1)), scores.dtype)
+        probabilities = build.apply(Fn.EXP, build.subtract(scores, offsets))
+    else:
+        scores = attention_scores(query, key, attn_mask, is_causal, scale)
+        probabilities = build.softmax(scores, 3, zero_masked_rows=True)
+    probabilities = build.convert(probabilities, value.dtype)
     # The softmax's row sums come from the output, so that the rest is done as the matmul's result leaves PSUM.
     excess = build.subtract(product(gradient, flipped(value)), _inner_product(gradient, output, 3))
     of_scores = build.convert(build.multiply(excess, widened(probabilities)), query.dtype)

@@ -1,0 +1,277 @@
+"""Turns scores into weights, and sums the values by them: in one pass, online, or row by row under a band."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from ranvier.base.affine import Affine
+from ranvier.base.dtypes import DType
+from ranvier.graph.ops import Chip
+from ranvier.kernel.ir import Attend, Axis
+from ranvier.machine.ir import (
+    Access,
+    Engine,
+    Memory,
+    Stage,
+    TensorScalar,
+)
+from ranvier.schedule.attention.band import Band
+from ranvier.schedule.attention.scores import Scorer, tile_number
+from ranvier.schedule.builder import Builder
+from ranvier.schedule.builder.arithmetic import Arithmetic, Step
+from ranvier.schedule.builder.evaluate import Evaluator
+from ranvier.schedule.builder.transfer import close_store, open_store
+from ranvier.schedule.builder.transpose import transpose, transpose_by_dma
+from ranvier.schedule.contraction import multiply
+from ranvier.schedule.tiles import (
+    Box,
+    Frame,
+    Panel,
+    Span,
+    box_of,
+    extents,
+    sizes_of,
+    tile_count,
+    volume,
+)
+from ranvier.target import PATTERN_FREE_DIMS
+
+if TYPE_CHECKING:
+    from ranvier.schedule.attention import AttentionPlan
+
+LARGEST = float(np.finfo(np.float32).max)
+TINY = float(np.finfo(np.float32).tiny)
+TOTALLED_TILES_MAX = 4
+_DONE = object()
+
+
+class _Weights(NamedTuple):
+    """For each query, over some keys."""
+
+    offset: Panel
+    """The largest score, negated."""
+    total: Panel | None
+    """None if the Tensor engine is to work it out."""
+    mixed: Panel
+    """The exponentials with keys across partitions, or, summed over all keys so far, the values that they weight."""
+
+
+def _make_finite(builder: Builder, weights: Panel) -> None:
+    """Clears the top bit of each exponent, which no value below 2 has. A NaN lives on in its own query's total."""
+    size = weights.buffer.size * weights.dtype.bytes
+    # The last tile of queries may be short, so no word may hold weights of two tiles.
+    pitches = [weights.strides.get(axis, 0) * weights.dtype.bytes for axis in weights.lanes]
+    if any(length % 4 for length in (size, *pitches)):
+        dtype, mask = DType.U16, 0xBFFF
+    else:
+        dtype, mask = DType.U32, 0xBFFFBFFF if weights.dtype.bytes == 2 else 0xBFFFFFFF
+    bits = Access(
+        weights.buffer, dtype, Affine(), ((1, size // dtype.bytes),), Frame(weights.box, weights.lanes, ()).partitions
+    )
+    builder.emit(TensorScalar(Engine.VECTOR, bits, bits, (Stage(Chip.BITWISE_AND, mask),)))
+
+
+class Attention:
+    def __init__(self, plan: AttentionPlan, builder: Builder) -> None:
+        self.plan, self.builder, self.kernel, self.evaluator = plan, builder, plan.kernel, Evaluator(builder)
+        self.number = self.kernel.reductions[-1]
+        op, (_, self.values), _ = self.kernel.values[self.number]
+        assert isinstance(op, Attend)
+        self.op = op
+        self.scorer = Scorer(plan, self.evaluator)
+        self.row_tile, self.key_tile, self._rows = self.scorer.row_tile, self.scorer.key_tile, self.scorer.rows
+        self.short = tile_count(extents(plan.key_block), plan.key_lanes) == 1
+        """Whether one matmul sums over all the keys, so that several heads can share a bank."""
+        few_keys = tile_count(extents(plan.key_block), plan.key_lanes) <= TOTALLED_TILES_MAX
+        is_plain = plan.single_pass and not plan.band and not op.log_sums
+        self.totals_by_tensor = is_plain and few_keys and builder.target.exact_tensor_transpose
+        """A product with ones is quicker than reading a sum out of Scalar, for each short row."""
+
+    def _wide(self, box: Box) -> Frame:
+        return Frame(box, self.plan.lanes, tuple(self.plan.width))
+
+    def block(self, block: Box) -> None:
+        builder, plan, keys = self.builder, self.plan, box_of(self.plan.key_block)
+        running = None if plan.single_pass else self._online(block, keys)
+        results = [open_store(builder, store, block, plan.lanes) for store in self.kernel.stores]
+        for group in builder.cover(block, plan.block if running else plan.group):
+            weights = running or self._weigh(block, group, keys, None)
+            self._finish(block, group, keys, weights, results)
+        for store, result in zip(self.kernel.stores, results, strict=True):
+            close_store(builder, store, result)
+
+    def _finish(self, block: Box, group: Box, keys: Box, weights: _Weights, results: list[Panel]) -> None:
+        plan = self.plan
+        if self.op.log_sums:
+            assert weights.total is not None
+            self._write_log_sums(block, group, weights.offset, weights.total, results)
+            return
+        scale = self._reciprocals(group, self._positive(group, weights.total or self._totals(group, weights.mixed)))
+        heads = self.scorer.heads_in_a_bank(group, volume(plan.width), len(plan.width)) if self.short else {}
+        for box in self.builder.cover(group, self.row_tile | heads):
+            frame = Frame(box, plan.lanes, (*heads, *plan.width))
+            mixed = self._mix(block, frame, keys, weights.mixed) if plan.single_pass else weights.mixed
+            self._write(block, frame, mixed, scale, results)
+
+    def _write(self, block: Box, frame: Frame, mixed: Panel, scale: Panel, results: list[Panel]) -> None:
+        self.evaluator.block = block
+        self.evaluator.bind(self.number, frame, mixed, Step(Chip.MULTIPLY, scale))
+        for store, result in zip(self.kernel.stores, results, strict=True):
+            self.evaluator.write_store(store, frame, result)
+
+    def _write_log_sums(self, block: Box, group: Box, offset: Panel, total: Panel, results: list[Panel]) -> None:
+        """A wholly masked row's total is 0, and any other is about 1 or more."""
+        sums = self.builder.panel("log_sums", DType.F32, self._rows(group))
+        self.evaluator.block = block
+        for frame in self.builder.frames(sums.box, self.plan.lanes, sums):
+            emit = Arithmetic(self.builder, frame)
+            emit.binary(sums, Chip.MAXIMUM, total, 0.5)
+            emit.activate(sums, Chip.LOG, sums)
+            self.evaluator.bind(self.number, frame, sums, Step(Chip.SUBTRACT, offset))
+            for store, result in zip(self.kernel.stores, results, strict=True):
+                self.evaluator.write_store(store, frame, result)
+
+    def banded(self, block: Box, band: Band) -> None:
+        """No two tiles of queries are alike, so there is no loop to pipeline. Each phase lags by a tile instead."""
+        builder = self.builder
+        results = [open_store(builder, store, block, self.plan.lanes) for store in self.kernel.stores]
+        groups = builder.cover(block, self.plan.lanes, unroll=band.query.extent)
+        begun: list[Iterator[None]] = []
+        # The shortest rows come last, since the next head waits for them to drain.
+        for group, seen in sorted(zip(groups, band.rows(), strict=True), key=lambda pair: -len(pair[1])):
+            begun.append(self._phases(block, group, {band.key: Span(Affine(seen.start), len(seen))}, results))
+            begun = [phases for phases in begun if next(phases, _DONE) is not _DONE]
+        while begun:
+            begun = [phases for phases in begun if next(phases, _DONE) is not _DONE]
+        for store, result in zip(self.kernel.stores, results, strict=True):
+            close_store(builder, store, result)
+
+    def _phases(self, block: Box, group: Box, keys: Box, results: list[Panel]) -> Iterator[None]:
+        frame = Frame(self._rows(group).box | keys, self.plan.lanes, tuple(self.key_tile))
+        scores, peak = self.scorer.score(block, frame, keys)
+        yield
+        offset = self._offset(frame, peak, None)
+        exponentials, total = self._exponentials(frame, scores, offset)
+        assert total is not None
+        if self.op.log_sums:
+            yield
+            self._write_log_sums(block, group, offset, total, results)
+            return
+        if not self.plan.turns_by_dma:
+            yield
+        turned = self._turned(exponentials)
+        yield
+        total = self._positive(group, total)
+        yield
+        scale = self._reciprocals(group, total)
+        mixed = self._mix(block, self._wide(group), keys, turned)
+        yield
+        self._write(block, self._wide(group), mixed, scale, results)
+
+    def _totals(self, group: Box, weights: Panel) -> Panel:
+        builder, keys = self.builder, box_of(self.plan.key_block)
+        ones = builder.constant(1.0, weights.dtype, self.plan.key_lanes)
+        rows, tile = self._rows(group), {axis: self.plan.key_lanes.get(axis, 1) for axis in keys}
+        each = Axis("tiles", tile_count(sizes_of(keys), tile))
+        parts = builder.panel("totals", DType.F32, Frame(rows.box | box_of([each]), rows.lanes, (each,)), Memory.PSUM)
+        by_row = parts._replace(strides={axis: stride for axis, stride in parts.strides.items() if axis != each})
+        for box in builder.cover(rows.box | keys, self.row_tile | tile):
+            some = {axis: box[axis] for axis in keys}
+            multiply(
+                builder, weights, ones, self._rows(box), some, by_row._replace(offset=tile_number(box, keys, tile))
+            )
+        if each.extent == 1:
+            return by_row
+        totals = builder.panel("total", DType.F32, rows)
+        for frame in builder.frames(rows.box, rows.lanes, totals, most=PATTERN_FREE_DIMS - 1):
+            wide = Frame(frame.box | box_of([each]), frame.lanes, (*frame.free, each))
+            Arithmetic(builder, wide).reduce(totals, Chip.ADD, parts, 1)
+        return totals
+
+    def _positive(self, group: Box, totals: Panel) -> Panel:
+        """A wholly masked row's total is 0, and any other is about 1 or more."""
+        if not self.op.zero_masked_rows:
+            return totals
+        result = self.builder.panel("positive", DType.F32, self._rows(group))
+        for frame in self.builder.frames(result.box, self.plan.lanes, result):
+            Arithmetic(self.builder, frame).binary(result, Chip.ADD, totals, TINY)
+        return result
+
+    def _reciprocals(self, group: Box, totals: Panel) -> Panel:
+        scale = self.builder.panel("scale", DType.F32, self._rows(group))
+        for frame in self.builder.frames(scale.box, self.plan.lanes, scale):
+            Arithmetic(self.builder, frame).reciprocal(scale, totals)
+        return scale
+
+    def _online(self, block: Box, keys: Box) -> _Weights:
+        builder = self.builder
+        offset, total = (builder.panel(name, DType.F32, self._rows(block)) for name in ("offset", "total"))
+        running = _Weights(offset, total, builder.panel("mixed", DType.F32, self._wide(block)))
+        for panel, start in (offset, LARGEST), (total, 0.0), (running.mixed, 0.0):
+            builder.copy(panel, start, panel.box)
+        for some in builder.cover(keys, self.plan.key_block):
+            for box in builder.cover(block, self.row_tile):
+                rows, new = self._rows(box), self._weigh(block, box, some, running.offset)
+                emit, decay = Arithmetic(builder, rows), builder.panel("decay", DType.F32, rows)
+                emit.activate(decay, Chip.EXP, running.offset, scale=-1.0, bias=new.offset)
+                builder.copy(running.offset, new.offset, rows.box)
+                decayed = Step(Chip.MULTIPLY, decay)
+                assert new.total is not None
+                emit.with_scalars(total, total, [decayed, Step(Chip.ADD, new.total)])
+                if self.op.log_sums:
+                    continue
+                mixed = self._mix(block, self._wide(box), some, new.mixed)
+                Arithmetic(builder, self._wide(box)).binary(running.mixed, Chip.ADD, running.mixed, mixed, decayed)
+        return running
+
+    def _mix(self, block: Box, frame: Frame, keys: Box, weights: Panel) -> Panel:
+        values = self._values(block, keys)
+        mixed = self.builder.panel("mixed", DType.F32, frame, Memory.PSUM)
+        for box in self.builder.cover(frame.box, self.row_tile):
+            multiply(self.builder, weights, values, self._wide(box), keys, mixed)
+        return mixed
+
+    def _values(self, block: Box, keys: Box) -> Panel:
+        frame = Frame(block | self.scorer.held(keys), self.plan.key_lanes, tuple(self.plan.width))
+        return self.evaluator.operand(self.values, frame, stationary=False)
+
+    def _weigh(self, block: Box, group: Box, keys: Box, earlier: Panel | None) -> _Weights:
+        """The exponentials of a group of queries' scores against one block of keys."""
+        frame = Frame(self._rows(group).box | keys, self.plan.lanes, tuple(self.key_tile))
+        scores, peak = self.scorer.score(block, frame, keys)
+        offset = self._offset(frame, peak, earlier)
+        exponentials, total = self._exponentials(frame, scores, offset)
+        return _Weights(offset, total, exponentials if self.op.log_sums else self._turned(exponentials))
+
+    def _offset(self, frame: Frame, peak: Panel, earlier: Panel | None) -> Panel:
+        """A block may be wholly masked, so the maximum is kept finite: -inf minus -inf would be NaN."""
+        builder, rows = self.builder, self._rows(frame.box)
+        offset = builder.panel("offset", DType.F32, rows)
+        steps = [Step(Chip.MULTIPLY, -1.0), Step(Chip.MINIMUM, earlier or LARGEST)]
+        if self.scorer.scale:  # Masked scores are finite here, and must stay far below the offset.
+            steps = [Step(Chip.MULTIPLY, -self.scorer.scale), Step(Chip.MINIMUM, self.scorer.scale * LARGEST / 2)]
+        for part in builder.frames(rows.box, rows.lanes, offset):
+            Arithmetic(builder, part).with_scalars(offset, peak, steps)
+        return offset
+
+    def _exponentials(self, frame: Frame, scores: Panel, offset: Panel) -> tuple[Panel, Panel | None]:
+        builder = self.builder
+        total = None if self.totals_by_tensor else builder.panel("total", DType.F32, self._rows(frame.box))
+        weights = builder.panel("exp", self.kernel.values[self.values].dtype, frame)
+        for box in builder.cover(frame.box, self.row_tile):
+            Arithmetic(builder, frame._replace(box=box)).activate(
+                weights, Chip.EXP, scores, self.scorer.scale, offset, total
+            )
+        return weights, total
+
+    def _turned(self, weights: Panel) -> Panel:
+        builder, plan = self.builder, self.plan
+        if not builder.target.exact_tensor_transpose and weights.dtype.bytes > 1:
+            _make_finite(builder, weights)
+        across = Frame(weights.box, plan.key_lanes, tuple(plan.lanes))
+        if plan.turns_by_dma:
+            return transpose_by_dma(builder, weights, across)
+        return transpose(builder, weights, across, finite=True, unroll=4)
