@@ -7,6 +7,9 @@ from torch.nn import functional as F
 
 import ranvier.torch
 from ranvier import timing
+from ranvier.graph import build
+from ranvier.graph.ops import Fn
+from tests.backend.cases import check
 
 CHANNELS = 96
 
@@ -56,3 +59,17 @@ def test_a_quantised_weight_is_widened_on_the_chip():
     traced = ranvier.torch.trace(model, x)
     torch.testing.assert_close(traced(x), model(x), rtol=1e-4, atol=1e-4)
     assert timing.profile(traced.package).hbm_bytes < 1.2 * model.weight.numel()
+
+
+@pytest.mark.parametrize("options", [{"target": "trn1"}, {"lnc": 2}])
+def test_a_large_rotary_embedding_goes_half_by_half(options):
+    def rotated(x, cos, sin):
+        exchanged = [build.apply(Fn.NEGATE, build.slice_axis(x, 2, 48, 96)), build.slice_axis(x, 2, 0, 48)]
+        cos, sin = (build.broadcast_to(each, x.shape) for each in (cos, sin))
+        return build.add(build.multiply(x, cos), build.multiply(build.concatenate(exchanged, 2), sin))
+
+    def reference(x, cos, sin):
+        return x * cos + torch.cat([-x[..., 48:], x[..., :48]], 2) * sin
+
+    package = check(rotated, reference, [11, 1025, 96], [1025, 96], [1025, 96], **options)
+    assert package.program.kernels == 2

@@ -2,7 +2,17 @@
 
 from ranvier.graph import ops
 from ranvier.graph.ir import Graph, rewrite
-from ranvier.graph.optimize import activations, algebra, attention, channels, constants, quantised, updates, views
+from ranvier.graph.optimize import (
+    activations,
+    algebra,
+    attention,
+    channels,
+    constants,
+    quantised,
+    rotations,
+    updates,
+    views,
+)
 from ranvier.graph.optimize.cast import auto_cast, check_kept_layers, every_node, is_kept
 from ranvier.graph.optimize.control import has_control_flow, prune_control_flow
 from ranvier.graph.optimize.depthwise import spread_depthwise
@@ -48,6 +58,7 @@ FUSIONS = (
     attention.recognise_attention,
     algebra.multiply_by_reciprocal,
     views.gather_once,
+    rotations.rotate_each_half,
     channels.merge_scales_and_shifts,
     channels.scale_the_weights,
     channels.merge_group_and_channel_scales,
