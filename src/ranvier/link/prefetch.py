@@ -80,14 +80,16 @@ def _stand_in(number: int, memory: Memory, dtype: DType, size: int) -> Buffer:
 def fetch_ahead(uses: Sequence[Use], target: Target) -> list[Use]:
     """A queue is served in order, so no fetch passes another, or a kernel that has loads of its own.
 
-    Where transfers bound the launch, it is better to delay such a kernel than ever to leave the queue empty.
+    Where transfers bound the launch, it is better to delay such a kernel than ever to leave the queue empty, once the
+    Tensor engine has begun.
     """
     taken, lives = _occupancy(uses)
     stream = Engine.SYNC if target.hardware_dge else Engine.GPSIMD
     fetching_ns = sum(_busy_ns(use.function, target) for use in uses if use.is_fetch)
-    is_streaming = fetching_ns > sum(_computing_ns(use.function, target) for use in uses if not use.is_fetch)
+    computing_ns = sum(_computing_ns(use.function, target) for use in uses if not use.is_fetch)
+    is_streaming = target.hardware_dge and fetching_ns > computing_ns  # GpSimd would also hold up its own work.
     spare_ns: dict[int, float] = {}
-    positions, earliest = [], 0
+    positions, earliest, has_begun = [], 0, False
     for place, use in enumerate(uses):
         position = place
         if use.is_fetch and not _queues(use.function):
@@ -98,8 +100,9 @@ def fetch_ahead(uses: Sequence[Use], target: Target) -> list[Use]:
                 position -= 1
                 taken[position] += size
             earliest = position
-        elif stream in _queues(use.function) and not is_streaming:
+        elif stream in _queues(use.function) and not (is_streaming and has_begun):
             earliest = place + 1
+        has_begun = has_begun or _computing_ns(use.function, target) > 0
         positions.append((position, not use.is_fetch))
     return [uses[place] for place in sorted(range(len(uses)), key=positions.__getitem__)]
 

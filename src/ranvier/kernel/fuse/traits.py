@@ -32,6 +32,7 @@ class Traits:
         """One of many elements of a vector. In a tensor of its own, it lets kernels that differ only in it be equal."""
         self.yielding: set[Node] = set()
         """The end of a contraction that is stored anyway, where another that need not be could take its kernel."""
+        self._twinned: set[Node] = set()
         self.normalised: dict[Node, int] = {}
         """For what is computed element-wise from statistics of its rows, how many rows there are."""
         self.row_length: dict[Node, int] = {}
@@ -126,12 +127,13 @@ class Traits:
         has_own_product = any(arg in self.epilogue and self._users[arg] == 1 for arg in args)
         for arg in args:
             if arg in self.epilogue and self._users[arg] > 1 and (has_own_product or arg.dtype.bytes == 1):
-                self.yielding.add(beneath_reshapes(arg))
+                self.yielding |= {beneath_reshapes(arg)} - self._twinned
             if arg in self.normalised and arg not in self.epilogue:
                 self.normalised[node] = self.normalised[arg]
         full = [arg for arg in args if self._distinct[arg] == node.size]
         if copy and self._is_twin(node):
             self.twins.add(node)
+            self._twinned.add(beneath_reshapes(node.args[0]))
             return
         if full and self._decoded.issuperset(full) and all(self._is_scale(arg) for arg in args.difference(full)):
             self._decoded.add(node)
