@@ -94,7 +94,7 @@ def test_predicates(run):
     logic = [Fn.AND, Fn.OR, Fn.XOR, Fn.MAXIMUM, Fn.MINIMUM, *sorted(ops.COMPARISONS)]
 
     def function(a, b):
-        converted = [build.convert(a, dtype) for dtype in DType]
+        converted = [build.convert(a, dtype) for dtype in DType if dtype is not DType.F8E8M0FNU]
         return [build.apply(Fn.NOT, a), build.select(a, b, a), *converted, *(build.apply(fn, a, b) for fn in logic)]
 
     assert_exact(run, function, *every_pair([False, True], [False, True]))

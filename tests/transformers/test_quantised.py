@@ -99,6 +99,15 @@ def test_a_compressed_tensors_checkpoint(scheme, most_bytes, tolerance, tmp_path
     assert bytes_per_weight(compiled, model) < most_bytes
 
 
+@pytest.mark.parametrize(("scheme", "uses_mx"), [("MXFP8", True), ("MXFP4A16", False)])
+def test_an_mx_checkpoint_on_trn3(scheme, uses_mx, tmp_path):
+    save_compressed(tiny("llama", **SIZES | {"hidden_size": 256}).bfloat16(), scheme, tmp_path)
+    given = AutoModelForCausalLM.from_pretrained(tmp_path)
+    compiled = ranvier.transformers.load(given, max_length=130, compiler_args="--target trn3 --lnc 1")
+    assert_alike(compiled, given, 0.06)
+    assert any("nc_matmul_mx" in package.source for package in compiled.packages.values()) == uses_mx
+
+
 def test_a_torchao_checkpoint(tmp_path):
     model = tiny("llama", **SIZES)
     model.save_pretrained(tmp_path / "plain")

@@ -25,6 +25,7 @@ class DType(Enum):
     F8E4M3 = "float8_e4m3"
     F8E4M3FN = "float8_e4m3fn"
     F8E5M2 = "float8_e5m2"
+    F8E8M0FNU = "float8_e8m0fnu"
     F16 = "float16"
     BF16 = "bfloat16"
     F32 = "float32"

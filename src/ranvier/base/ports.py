@@ -10,7 +10,7 @@ class Encoding(StrEnum):
     """How the host converts a value at the boundary."""
 
     PLAIN = auto()
-    """The same bytes; `bool` and `float8_e4m3fn` travel as `uint8`."""
+    """The same bytes; `bool`, `float8_e4m3fn` and `float8_e8m0fnu` travel as `uint8`."""
     NARROWED = auto()
     """`float64` as `float32`; a 64-bit integer as the 32-bit one of its signedness, checked on the way in."""
     PAIR = auto()

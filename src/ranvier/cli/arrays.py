@@ -22,6 +22,7 @@ _SAFETENSORS_TYPES = {
     **{str(dtype).upper().replace("S", "I"): dtype.numpy for dtype in DType},
     "BOOL": np.dtype(bool),
     "F8_E5M2": np.dtype(ml_dtypes.float8_e5m2),
+    "F8_E8M0": np.dtype(ml_dtypes.float8_e8m0fnu),
     "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
 }
 _TWO_RAW_BYTES = np.dtype("V2")

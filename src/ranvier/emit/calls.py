@@ -140,6 +140,8 @@ def _call(instruction: ir.Instruction, engine: dict[str, str]) -> Call:
             return "dma_copy", {"src": _access(src)} | ({"oob_mode": "nisa.oob_mode.skip"} if dst.pitch else {})
         case ir.LoadRegister(src=src):
             return "register_load", {"src": _access(src)}
+        case ir.ScaledMatmul():
+            return "nc_matmul_mx", _scaled_matmul(instruction)
         case ir.Matmul():
             return "nc_matmul", _matmul(instruction)
         case ir.Transpose(src=src):
@@ -215,6 +217,15 @@ def _matmul(matmul: ir.Matmul) -> dict[str, str]:
     if matmul.columns:
         arguments["tile_position"] = f"(0, {matmul.dst.first_partition})"
         arguments["tile_size"] = f"({PARTITIONS}, {matmul.columns})"
+    return arguments
+
+
+def _scaled_matmul(matmul: ir.ScaledMatmul) -> dict[str, str]:
+    arguments, scales = _matmul(matmul), (matmul.stationary_scale, matmul.moving_scale)
+    for side, dtype, scale in zip(("stationary", "moving"), matmul.formats, scales, strict=True):
+        assert scale is not None
+        arguments[side] += f".view(nl.{dtype.value}_x4)"
+        arguments[f"{side}_scale"] = _access(scale)
     return arguments
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from enum import StrEnum, auto
 from typing import TYPE_CHECKING
 
+from ranvier.base.dtypes import DType
 from ranvier.graph.handwritten import Handwritten
 
 if TYPE_CHECKING:
@@ -371,6 +372,18 @@ class Largest(Op):
 
     The keys of a row all differ, and each has the bits of a positive, normal float32, which is how they are compared.
     """
+
+
+@dataclass(frozen=True, slots=True)
+class ScaledDot(Op):
+    """(left[k, m], right[k, n], and the scales of each) gives [m, n], as the MX formats define a product.
+
+    An operand is uint32, with four 8-bit floats in each word. k is a multiple of 32, and m is even. Its scales are
+    uint8 exponents, with a row for each eight rows of words, and then 28 rows of padding.
+    """
+
+    left: DType
+    right: DType
 
 
 class Exchange(StrEnum):

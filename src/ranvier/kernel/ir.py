@@ -29,6 +29,7 @@ class Kind(StrEnum):
     GATHER = auto()
     SCATTER = auto()
     SELECTION = auto()
+    MICROSCALED = auto()
     COLLECTIVE = auto()
 
 
@@ -124,7 +125,16 @@ class Pick:
     kept: Axes
 
 
-Reduction = Fold | Contract | Attend | Largest | Pick
+@dataclass(frozen=True, slots=True)
+class ScaledContract:
+    """As `ops.ScaledDot`, whose rows are `over`: groups of 32, and the place in a group."""
+
+    over: Axes
+    kept: Axes
+    formats: tuple[DType, DType]
+
+
+Reduction = Fold | Contract | ScaledContract | Attend | Largest | Pick
 Op = Load | Index | Literal | Apply | Reinterpret | Halo | Reduction | Collective
 """A collective is a kernel by itself, from the whole of its first operand to the whole of its second."""
 

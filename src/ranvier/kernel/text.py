@@ -4,7 +4,22 @@ from collections.abc import Iterator, Sequence
 
 from ranvier.base.affine import Affine
 from ranvier.graph.ops import Collective
-from ranvier.kernel.ir import Apply, Attend, Axes, Contract, Fold, Halo, Index, Kernel, Largest, Literal, Load, Op, Pick
+from ranvier.kernel.ir import (
+    Apply,
+    Attend,
+    Axes,
+    Contract,
+    Fold,
+    Halo,
+    Index,
+    Kernel,
+    Largest,
+    Literal,
+    Load,
+    Op,
+    Pick,
+    ScaledContract,
+)
 from ranvier.kernel.steps import Block, Run, Tensor
 
 INDENT = "  "
@@ -73,7 +88,7 @@ def _op(op: Op, names: Sequence[str]) -> str:
             return f"halo({', '.join(positions)}, else {op.fill})"
         case Fold():
             return f"fold({op.fn} over {_axes(op.over)})"
-        case Contract() | Attend() | Largest() | Pick():
+        case Contract() | Attend() | Largest() | Pick() | ScaledContract():
             return f"{type(op).__name__.lower()}(over {_axes(op.over)})"
         case Collective():
             return f"{op.exchange}({op.fn}, {op.groups})"

@@ -26,6 +26,7 @@ from ranvier.kernel.ir import (
     Load,
     Pick,
     Reinterpret,
+    ScaledContract,
     Store,
 )
 
@@ -40,6 +41,7 @@ _ARGUMENTS = {
     Halo: (1,),
     Fold: (1,),
     Contract: (2,),
+    ScaledContract: (4,),
     Attend: (2,),
     Largest: (1,),
     Pick: (2,),
@@ -47,6 +49,7 @@ _ARGUMENTS = {
 }
 _CENTRES: dict[Kind, list[list[type]]] = {
     Kind.SELECTION: [[Largest], [Pick]],
+    Kind.MICROSCALED: [[ScaledContract]],
     Kind.POOL: [[Fold]],
     Kind.MATMUL: [[Contract]],
     Kind.CONVOLUTION: [[Contract]],

@@ -144,6 +144,15 @@ class Matmul(Instruction):
     """Whether each operand's first dimension, of two, is summed over too. That takes no longer."""
 
 
+@dataclass(frozen=True, slots=True)
+class ScaledMatmul(Matmul):
+    """Of words that each hold four 8-bit floats. The first four partitions of each quadrant hold its scales."""
+
+    stationary_scale: Access | None = None
+    moving_scale: Access | None = None
+    formats: tuple[DType, DType] = (DType.F8E4M3FN, DType.F8E4M3FN)
+
+
 def is_pair(operand: Access) -> bool:
     """Whether a matmul can sum it in pairs. The vendor's kernels keep the two rows gapless and aligned."""
     (stride, count), *others = operand.dims

@@ -96,10 +96,22 @@ def _matmul(matmul: ir.Matmul, target: Target) -> Faults:
     if matmul.step.bounds()[0] < 0:
         yield "matmul", f"the step {matmul.step} can be negative, so a sum may not start by overwriting"
     floats = stationary.dtype.is_float and moving.dtype.is_float
-    if not floats or dst.dtype is not DType.F32 or (stationary.dtype is DType.F32) != (moving.dtype is DType.F32):
+    if isinstance(matmul, ir.ScaledMatmul):
+        yield from _scaled_matmul(matmul, target)
+    elif not floats or dst.dtype is not DType.F32 or (stationary.dtype is DType.F32) != (moving.dtype is DType.F32):
         yield "type", f"{stationary.dtype} and {moving.dtype} do not multiply to {dst.dtype}"
     if target.matmul_moving_max * dst.dtype.bytes <= chip.PSUM_BANK_BYTES:
         yield from _in_one_bank(dst)
+
+
+def _scaled_matmul(matmul: ir.ScaledMatmul, target: Target) -> Faults:
+    if not target.microscaling or matmul.columns or matmul.in_pairs or matmul.dst.dtype is not DType.F32:
+        yield "matmul", f"{target.name} cannot multiply MX data so"
+    if matmul.stationary.partitions % chip.QUADRANT or matmul.stationary.count % 2:
+        yield "shape", f"MX data of {_shape(matmul.stationary)} is not whole quadrants by pairs of columns"
+    for data, scale in (matmul.stationary, matmul.stationary_scale), (matmul.moving, matmul.moving_scale):
+        if scale is None or (data.dtype, scale.dtype) != (DType.U32, DType.U8) or _shape(scale) != _shape(data):
+            yield "type", f"{data.buffer.name} is not MX data with its scales"
 
 
 def _transpose(transpose: ir.Transpose, target: Target) -> Faults:

@@ -29,7 +29,7 @@ UNHIDDEN = 0.3
 FILLED = 0.8
 """The share of their room that homes fill, as their rows seldom come in whole multiples of the partitions."""
 
-_WHOLE_ONLY = (Kind.GATHER, Kind.SCATTER, Kind.SELECTION, Kind.COLLECTIVE)
+_WHOLE_ONLY = (Kind.GATHER, Kind.SCATTER, Kind.SELECTION, Kind.MICROSCALED, Kind.COLLECTIVE)
 
 Marks = tuple[bool, ...]
 """One for each operand of a kernel."""

@@ -51,7 +51,7 @@ def device_dtype(port: Json) -> np.dtype[Any]:
         return np.dtype(np.uint32)
     if port["encoding"] == "narrowed":
         return np.dtype(_NARROW_TYPES[port["dtype"]])
-    return dtype_named("uint8" if port["dtype"] in ("bool", "float8_e4m3fn") else port["dtype"])
+    return dtype_named("uint8" if port["dtype"] in ("bool", "float8_e4m3fn", "float8_e8m0fnu") else port["dtype"])
 
 
 def spell(port: Json) -> str:

@@ -12,7 +12,7 @@ from ranvier.machine.cost import busiest_ns
 from ranvier.machine.footprint import fits_on_chip
 from ranvier.machine.ir import Piece, must_unroll, unrolled_size
 from ranvier.machine.roll import fits_a_launch
-from ranvier.schedule import indirect, selection
+from ranvier.schedule import indirect, microscaled, selection
 from ranvier.schedule.attention import AttentionPlan
 from ranvier.schedule.attention import plans as attention
 from ranvier.schedule.builder import Builder
@@ -49,6 +49,8 @@ def _proposals(kernel: Kernel, budget: Budget) -> Iterator[Plan]:
         yield from indirect.propose(kernel, budget)
     elif kernel.kind is Kind.SELECTION:
         yield from selection.propose(kernel, budget)
+    elif kernel.kind is Kind.MICROSCALED:
+        yield from microscaled.propose(kernel, budget)
     elif kernel.kind is Kind.ATTENTION:
         yield from attention.propose(kernel, budget)
     else:
@@ -64,7 +66,7 @@ def sketch_ns(kernel: Kernel, budget: Budget) -> float:
     references = (each for some in kernel.references for each in some if kernel.operands[each.operand].home)
     if not all(seat_of(kernel, reference) for reference in references):
         return math.inf
-    if kernel.kind in (Kind.GATHER, Kind.SCATTER, Kind.SELECTION, Kind.COLLECTIVE):
+    if kernel.kind in (Kind.GATHER, Kind.SCATTER, Kind.SELECTION, Kind.MICROSCALED, Kind.COLLECTIVE):
         return min(plan.estimated_ns for plan in _proposals(kernel, budget))
     if kernel.kind is Kind.ATTENTION:
         return _roughly(attention.sketch(kernel, budget))

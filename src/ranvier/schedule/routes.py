@@ -18,7 +18,15 @@ from ranvier.schedule.packing import Image
 from ranvier.schedule.plan import Budget
 from ranvier.schedule.seats import Seat
 from ranvier.schedule.tiles import Lanes, Sizes, by_stride, extents, fill, pick_lanes, same_lanes, tile_count, volume
-from ranvier.target import PARTITIONS, PATTERN_STRIDE_MAX, PSUM_BANK_BYTES, VECTOR_TRANSPOSE_MAX, Target, cycles
+from ranvier.target import (
+    PARTITIONS,
+    PATTERN_STRIDE_MAX,
+    PSUM_BANK_BYTES,
+    QUADRANT,
+    VECTOR_TRANSPOSE_MAX,
+    Target,
+    cycles,
+)
 
 DMA_DIMS = 4
 """No limit is documented for a DMA, and the vendor's own kernels use no more than this."""
@@ -26,8 +34,6 @@ SMALL_GAP_BYTES = 32
 SHORT_RUN_BYTES = 512
 ROW_INSTRUCTIONS = 5
 """To move rows by number, and to work out their addresses."""
-QUADRANT = 32
-"""An engine's operand starts on a multiple of this many partitions, or of its own height."""
 REPEATING = 3
 """The weight given to loading one vector into every partition, for which the stream of weights must wait."""
 TURNED_LANES_MIN = 64

@@ -83,11 +83,24 @@ def _matmuls() -> Iterator[Check]:
     rows = [each.astype(np.float32).reshape(256, 32) for each in narrow]
     codes = tuple(each.view(np.uint8) for each in narrow)
     yield Check("nc_matmul of float8 in pairs", "matmul_in_pairs", codes, rows[0].T @ rows[1], 0, SINCE_V3)
+    yield from _matmuls_of_trn3()
     wide, other = (integers(seed, 4, (128, 128), ml_dtypes.bfloat16) for seed in (3, 4))
     twice = 2 * wide.astype(np.float32).T @ other.astype(np.float32)
     for width, generations in (64, (2, *SINCE_V3)), (32, SINCE_V3):
         name = f"nc_matmul on {width} columns of the array"
         yield Check(name, "matmul_in_columns", (wide, other, width), twice, 0, generations)
+
+
+def _matmuls_of_trn3() -> Iterator[Check]:
+    left, right = (integers(seed, 4, (128, columns), ml_dtypes.bfloat16) for seed, columns in ((7, 128), (8, 1024)))
+    twice = 2 * left.astype(np.float32).T @ right.astype(np.float32)
+    yield Check("nc_matmul across two banks", "matmul_twice", (left, right), twice, 0, (4,))
+    codes = [integers(seed, 4, (128, 32, 4), ml_dtypes.float8_e4m3fn) for seed in (1, 2)]
+    powers = [integers(seed, 2, (128, 32), np.float32) for seed in (3, 4)]
+    rows = np.arange(128) // 32 * 32 + np.arange(128) % 32 // 8
+    values = [each.astype(np.float32) * 2 ** power[rows, :, None] for each, power in zip(codes, powers, strict=True)]
+    operands = *(each.view(np.uint32)[..., 0] for each in codes), *((each + 127).astype(np.uint8) for each in powers)
+    yield Check("nc_matmul_mx", "matmul_of_mx", operands, np.einsum("pmk,pnk->mn", *values), 0, (4,))
 
 
 def _movements() -> Iterator[Check]:

@@ -229,6 +229,20 @@ def matmul_in_pairs(stationary: Tensor, moving: Tensor) -> Tensor:
 
 
 @nki.jit
+def matmul_of_mx(stationary: Tensor, moving: Tensor, stationary_scale: Tensor, moving_scale: Tensor) -> Tensor:
+    total = nl.ndarray((stationary.shape[1], moving.shape[1]), dtype=nl.float32, buffer=nl.psum)
+    nisa.nc_matmul_mx(
+        dst=total,
+        stationary=load(stationary).view(nl.float8_e4m3fn_x4),
+        moving=load(moving).view(nl.float8_e4m3fn_x4),
+        stationary_scale=load(stationary_scale),
+        moving_scale=load(moving_scale),
+        accumulate=False,
+    )
+    return evict(total)
+
+
+@nki.jit
 def matmul_in_columns(stationary: Tensor, moving: Tensor, width: int) -> Tensor:
     """Each part of the array, `width` columns wide, sums into the partitions below it, in a tensor of its own."""
     left, right = load(stationary), load(moving)

@@ -36,9 +36,6 @@ NUMPY: dict[str, np.dtype[Any]] = {
 ITEM_BYTES = {name: dtype.itemsize for name, dtype in NUMPY.items()}
 INTEGERS = frozenset(name for name in NUMPY if "int" in name) | {"bool"}
 PACKED = frozenset(name for name in NUMPY if name.endswith("_x4"))
-MX_PACKING = 4
-MX_GROUP_PARTITIONS = 8
-"""One packed element in each of so many partitions shares a scale."""
 FLOATS = frozenset(NUMPY) - INTEGERS - PACKED
 WORDS = frozenset({"int32", "uint32"})
 BITS: dict[int, np.dtype[Any]] = {1: NUMPY["uint8"], 2: NUMPY["uint16"], 4: NUMPY["uint32"]}

@@ -12,9 +12,8 @@ from ranvier.sim.geometry import merge_axes
 from ranvier.sim.tensor import NkiTensor
 from ranvier.sim.trace import Engine
 from ranvier.sim.tracer import tracer
-from ranvier.target import PATTERN_COUNT_MAX, PATTERN_FREE_DIMS, PATTERN_STRIDE_MAX, PSUM_ELEMENTS_MAX
+from ranvier.target import PATTERN_COUNT_MAX, PATTERN_FREE_DIMS, PATTERN_STRIDE_MAX, PSUM_ELEMENTS_MAX, QUADRANT
 
-QUADRANT = 32
 GPSIMD_CORE_PARTITIONS = 16
 SBUF_ELEMENTS_MAX = 65536
 

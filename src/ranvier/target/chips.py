@@ -7,6 +7,12 @@ PARTITIONS = 128
 PSUM_BANKS = 8
 PSUM_BANK_BYTES = 2048
 MATMUL_MOVING_MAX = 512
+QUADRANT = 32
+"""An engine's operand starts on a multiple of this many partitions, or of its own height."""
+MX_PACKING = 4
+MX_GROUP_PARTITIONS = 8
+"""MX data has four elements in a word, and a word on each of this many partitions shares one scale."""
+MX_SCALES_PER_QUADRANT = QUADRANT // MX_GROUP_PARTITIONS
 """The float32 results that fill one PSUM bank. Every chip takes a matmul of this width."""
 VECTOR_TRANSPOSE_MAX = 32
 PATTERN_FREE_DIMS = 3
@@ -135,6 +141,8 @@ class Target:
     """The most columns of a matmul into float32. One that is wider than a PSUM bank runs on through the next."""
     fast_scalar_modes: bool = False
     """Scalar runs `tensor_copy` and `tensor_scalar` on 16-bit floats at twice the speed."""
+    microscaling: bool = False
+    """A matmul may sum over 512 rows of MX data at once."""
     calibrated: bool = True
     """Its costs have been held against times that were measured on such a chip."""
     dma_latency_ns: float = 1300
@@ -269,6 +277,7 @@ _TRN3 = replace(
     hbm_bytes_per_ns=1100,
     matmul_moving_max=PSUM_BANKS * MATMUL_MOVING_MAX,
     fast_scalar_modes=True,
+    microscaling=True,
     calibrated=False,
 )
 TARGETS = {

@@ -6,9 +6,8 @@ from itertools import product
 from math import ceil
 from typing import Any
 
-from ranvier.sim.dtypes import MX_PACKING
 from ranvier.sim.trace import Access, Call, Instruction, Storage
-from ranvier.target import DMA_ENGINES, PARTITIONS, PARTITIONS_PER_DMA_ENGINE, Target, cycles
+from ranvier.target import DMA_ENGINES, MX_PACKING, PARTITIONS, PARTITIONS_PER_DMA_ENGINE, Target, cycles
 from ranvier.target.ranges import Tables
 from ranvier.timing import describe
 from ranvier.timing.tasks import NO_ENGINE, Account, Flow, Tasks

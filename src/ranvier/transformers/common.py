@@ -30,6 +30,8 @@ class _Widening(TorchDispatchMode):
                 return value.float() if value.dtype in _HALVES else value
             return torch.float32 if isinstance(value, torch.dtype) and value in _HALVES else value
 
+        if func is torch.ops.aten.detach.default:  # A layer may read a weight's `data`, and later put that back.
+            return func(*args)
         args, kwargs = pytree.tree_map(widened, (args, kwargs or {}))
         return func(*args, **kwargs)
 

@@ -142,6 +142,8 @@ class _Interpreter:
                 return movement.largest(node, operands[0])
             case ops.Reduce() | ops.ReduceWindow():
                 return reductions.reduce(op, node, operands[0], self.legalized)
+            case ops.ScaledDot():
+                return reductions.scaled_dot(op, node, operands)
             case ops.Dot():
                 return reductions.dot(node, operands[0], operands[1], self.legalized)
             case ops.Conv():

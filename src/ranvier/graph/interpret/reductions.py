@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+import ml_dtypes
 import numpy as np
 
 from ranvier.base.dtypes import Array, DType
@@ -69,6 +70,16 @@ def dot(node: Node, left: Array, right: Array, legalized: bool) -> Array:
     working = _accumulator(node, legalized)
     total = np.matmul(left.astype(working.numpy, copy=False), right.astype(working.numpy, copy=False))
     return _product(total, working, node, legalized)
+
+
+def scaled_dot(op: ops.ScaledDot, node: Node, operands: Sequence[Array]) -> Array:
+    def values(words: Array, exponents: Array, dtype: DType) -> Array:
+        codes = np.ascontiguousarray(words).view(dtype.numpy).reshape(*words.shape, 4).astype(np.float64)
+        scales: Array = exponents.view(ml_dtypes.float8_e8m0fnu).astype(np.float64).repeat(8, 0)
+        return codes * scales[: len(words), :, None]
+
+    left, right = values(operands[0], operands[2], op.left), values(operands[1], operands[3], op.right)
+    return np.tensordot(left, right, ([0, 2], [0, 2])).astype(node.dtype.numpy)
 
 
 def conv(op: ops.Conv, node: Node, image: Array, filters: Array, legalized: bool) -> Array:

@@ -1,6 +1,7 @@
-"""`float8_e4m3fn`, the 8-bit float of public checkpoints, which reaches 448 where the chip's own type stops at 240.
+"""The 8-bit floats that the chip lacks: `float8_e4m3fn`, which reaches 448 where its own type stops at 240, and the
+scales of the MX formats, `float8_e8m0fnu`.
 
-Its values are stored and moved as their bits, so they take one byte each, and are decoded only for arithmetic.
+Their values are stored and moved as their bits, so they take one byte each, and are decoded only for arithmetic.
 """
 
 import math
@@ -14,6 +15,7 @@ from ranvier.graph.ops import Fn
 
 E4M3FN, U8, U32, F32 = DType.F8E4M3FN, DType.U8, DType.U32, DType.F32
 
+_AS_BITS = (E4M3FN, DType.F8E8M0FNU)
 _NAN_CODE = 0x7F
 _SMALLEST_NORMAL = 2.0**-6
 _LARGEST_ROUNDED = 464
@@ -24,18 +26,18 @@ _CARRYING = (ops.Repeat, ops.While, ops.If, ops.Result)
 
 
 def as_bits(graph: Graph) -> Graph:
-    """`graph` with uint8 in the place of that type, in its parameters and outputs too."""
-    parameters = {x: Node(x.op, (), x.shape, U8) if x.dtype is E4M3FN else x for x in graph.parameters}
+    """`graph` with uint8 in the place of those types, in its parameters and outputs too."""
+    parameters = {x: Node(x.op, (), x.shape, U8) if x.dtype in _AS_BITS else x for x in graph.parameters}
 
     def choose(node: Node, new: Mapping[Node, Node]) -> Node:
         if node in parameters:
             return parameters[node]
         op = map_nested(node.op, as_bits)
-        if all(x.dtype is not E4M3FN for x in (node, *node.args)):
+        if all(x.dtype not in _AS_BITS for x in (node, *node.args)):
             return rebuilt(node, op, new)
         if (
             isinstance(op, ops.Convert)
-            and node.dtype is not E4M3FN
+            and node.dtype not in _AS_BITS
             and _is_rounding(source := beneath_views(node.args[0]))
         ):
             return build.convert(_viewed(node.args[0], _rounded(new[source.args[0]])), node.dtype)
@@ -47,10 +49,10 @@ def as_bits(graph: Graph) -> Graph:
 
 
 def _on_bits(node: Node, op: ops.Op, args: list[Node]) -> Node:
-    is_narrow = node.dtype is E4M3FN
+    is_narrow = node.dtype in _AS_BITS
     stored = U8 if is_narrow else node.dtype
     if isinstance(op, ops.Custom) or (isinstance(op, ops.Result) and isinstance(node.args[0].op, ops.Custom)):
-        problem = "a hand-written kernel cannot take or return float8_e4m3fn"
+        problem = "a hand-written kernel cannot take or return float8_e4m3fn or float8_e8m0fnu"
         raise UnsupportedError("unsupported-type", f"{problem}. View the tensor as uint8, or convert it.")
     if isinstance(op, ops.Prepared):
         return Node(ops.Prepared(build.bitcast(op.recipe, U8)), (), node.shape, U8)
@@ -60,12 +62,16 @@ def _on_bits(node: Node, op: ops.Op, args: list[Node]) -> Node:
         return build.bitcast(args[0], stored)
     if isinstance(op, _MOVING + _CARRYING) or op == ops.Elementwise(Fn.SELECT):
         return Node(op, args, node.shape, stored)
+    if node.dtype is DType.F8E8M0FNU:
+        problem = "nothing may be rounded to float8_e8m0fnu, on whose edges the frameworks differ"
+        raise UnsupportedError("unsupported-type", f"{problem}. Compute its exponent as uint8, and view that.")
 
     wide = DType.BF16 if isinstance(op, ops.Dot | ops.Conv) else F32
     if isinstance(op, ops.Convert) and not is_narrow:
-        return build.convert(_decoded(args[0]), node.dtype)
+        return build.convert(_decoded(args[0], node.args[0].dtype), node.dtype)
     args = [
-        build.convert(_decoded(x), wide) if old.dtype is E4M3FN else x for old, x in zip(node.args, args, strict=True)
+        build.convert(_decoded(x, old.dtype), wide) if old.dtype in _AS_BITS else x
+        for old, x in zip(node.args, args, strict=True)
     ]
     if isinstance(op, ops.Convert):
         return _encoded(build.convert(args[0], F32))
@@ -94,7 +100,18 @@ def _rounded(x: Node) -> Node:
     return build.select(build.greater(size, _LARGEST_ROUNDED), math.nan, value)
 
 
-def _decoded(bits: Node) -> Node:
+def _decoded(bits: Node, dtype: DType) -> Node:
+    return _decoded_e4m3fn(bits) if dtype is E4M3FN else _decoded_e8m0(bits)
+
+
+def _decoded_e8m0(bits: Node) -> Node:
+    """A float32's exponent, but that the first code is a subnormal and the last is NaN. Both set the next bit."""
+    word = build.apply(Fn.SHIFT_LEFT, build.convert(bits, U32), 23)
+    is_edge = build.or_(build.equal(bits, 0), build.equal(bits, 255))
+    return build.bitcast(build.select(is_edge, build.or_(word, 1 << 22), word), F32)
+
+
+def _decoded_e4m3fn(bits: Node) -> Node:
     """The same exponent and fraction, in a float16, are 256 times too small. That holds for subnormals too."""
     signed = build.convert(build.bitcast(bits, DType.S8), DType.S16)
     # The shift leaves a copy of the sign in the exponent's top bit.

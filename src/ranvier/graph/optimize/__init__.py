@@ -8,6 +8,7 @@ from ranvier.graph.optimize import (
     attention,
     channels,
     constants,
+    microscaled,
     quantised,
     rotations,
     updates,
@@ -18,6 +19,7 @@ from ranvier.graph.optimize.control import has_control_flow, prune_control_flow
 from ranvier.graph.optimize.depthwise import spread_depthwise
 from ranvier.graph.optimize.rewriter import apply_rules
 from ranvier.options import Options
+from ranvier.target import TARGETS
 
 __all__ = ["optimize", "simplify"]
 
@@ -69,16 +71,18 @@ def optimize(graph: Graph, options: Options) -> Graph:
     """Afterwards only parameters and outputs are empty."""
     check_kept_layers(graph, options)
     graph = auto_cast(simplify(graph), options, lambda source: is_kept(source, options))
-    graph = spread_depthwise(_with_narrow_weights(graph))
+    graph = spread_depthwise(_with_narrow_weights(graph, options))
     if any(isinstance(node.op, ops.Afresh) for node in every_node(graph)):  # No later pass merges equal work.
         graph = rewrite(graph, lambda node: node.args[0] if isinstance(node.op, ops.Afresh) else None)
     return graph
 
 
-def _with_narrow_weights(graph: Graph) -> Graph:
+def _with_narrow_weights(graph: Graph, options: Options) -> Graph:
     if not any(map(quantised.may_be_codes, every_node(graph))):
         return graph
     graph = apply_rules(graph, [quantised.gather_the_codes], tidying=SIMPLIFICATIONS)
+    if TARGETS[options.target].microscaling:
+        graph = apply_rules(graph, [microscaled.multiply_as_mx], tidying=SIMPLIFICATIONS)
     return apply_rules(graph, [quantised.multiply_by_the_codes], tidying=SIMPLIFICATIONS, once=True)
 
 

@@ -40,7 +40,7 @@ class Quantised(NamedTuple):
 
 
 def is_float8(x: Node) -> bool:
-    return x.dtype.is_float and x.dtype.bytes == 1
+    return x.dtype in (DType.F8E4M3, DType.F8E4M3FN, DType.F8E5M2)
 
 
 def as_quantised(node: Node, facts: Facts, depth: int = _DEEPEST) -> Quantised | None:

@@ -21,6 +21,7 @@ from ranvier.kernel.fuse.traits import Traits
 from ranvier.kernel.ir import Kind
 from ranvier.kernel.space import covers, view_walk
 from ranvier.kernel.steps import Block, Control, Run, Tensor
+from ranvier.target import MX_SCALES_PER_QUADRANT, QUADRANT
 
 KERNEL_VALUES_MAX = 64
 KERNEL_STORES_MAX = 8
@@ -245,6 +246,8 @@ class _Fusion:
             self._indirect(node, op, tensor)
         elif isinstance(op, ops.Largest | ops.Pick):
             self._selection(node, tensor)
+        elif isinstance(op, ops.ScaledDot):
+            self._scaled_dot(node, op, tensor)
         elif isinstance(op, ops.Collective):
             self._collective(node, op, tensor)
         elif not isinstance(op, ops.Parameter | ops.Prepared | ops.Constant):
@@ -315,6 +318,26 @@ class _Fusion:
             draft.answered.append(table)
             use.op = ir.Pick(over, draft.axes)
             use.args = table, self._demand(draft, node.args[1], draft.root, Role.ADDRESS)
+
+    def _scaled_dot(self, node: Node, op: ops.ScaledDot, tensor: Tensor) -> None:
+        """The instruction fixes which rows lie on which partitions, so no layout may reorder an operand."""
+        self.row_major.add(tensor)
+        draft = self._draft(node.size, node)
+        parts = draft.space.divmod(draft.root, node.shape[1])
+        assert parts is not None
+        draft.kind, draft.along = Kind.MICROSCALED, parts[0]
+        group, place = draft.space.fresh(node.args[0].shape[0] // QUADRANT), draft.space.fresh(QUADRANT)
+        args = []
+        # A quadrant wants its four scales on its first partitions. What follows them is loaded too, and ignored.
+        pitches = QUADRANT, QUADRANT, MX_SCALES_PER_QUADRANT, MX_SCALES_PER_QUADRANT
+        for operand, column, pitch in zip(node.args, parts * 2, pitches, strict=True):
+            index = (group * pitch + place) * operand.shape[1] + column
+            args.append(Use(draft, index, Role.OPERAND, operand.dtype, tensor=self._in_hbm(operand)))
+        over = draft.space.axes(group) + draft.space.axes(place)
+        product = ir.ScaledContract(over, draft.axes, (op.left, op.right))
+        use = Use(draft, draft.root, Role.BODY, node.dtype, product, tuple(args))
+        draft.answered += [use, *args]
+        draft.writes.append(Write(tensor, draft.root, use))
 
     def _collective(self, node: Node, op: ops.Collective, tensor: Tensor) -> None:
         self.row_major.add(tensor)

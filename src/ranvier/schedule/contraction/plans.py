@@ -33,6 +33,8 @@ OPERAND_ROOM = 0.6
 """The most of SBUF that a block of one operand may take."""
 SMALL_LOAD_SHARE = 0.1
 """A small load of the epilogue is hoisted, so about one block in ten pays for it."""
+COLUMNS_MAX = 2 * MATMUL_MOVING_MAX
+"""Where a chip takes more than a bank of columns, wider tiles would leave too few banks to overlap with."""
 INTERLEAVED_EXTENT = 16
 SCATTERED_STRIDE = 4
 ACTIVATED_TILES_MAX = 6
@@ -144,7 +146,7 @@ class Search:
         self.own = _own_axes(kernel, stationary, moving), _own_axes(kernel, moving, stationary)
         shared = [axis for axis in kernel.axes if (axis in mine) == (axis in theirs)]
         self.batch = by_stride(shared, kernel.stores[-1].index)
-        self.free = fill(self.own[1], extents(self.own[1]), MATMUL_MOVING_MAX)
+        self.free = fill(self.own[1], extents(self.own[1]), min(budget.target.matmul_moving_max, COLUMNS_MAX))
         self.tile = self.lanes | self.free
         self.least = dict(self.tile)
         """The smallest block that stores whole tiles of each home."""

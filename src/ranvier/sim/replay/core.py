@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ranvier.sim.dtypes import FLOATS, MX_GROUP_PARTITIONS, Array
+from ranvier.sim.dtypes import FLOATS, Array
 from ranvier.sim.faults import KernelError
 from ranvier.sim.replay import arithmetic, engines, microscaling, selection
 from ranvier.sim.replay.alerts import THREAD, Fault, Taint
@@ -18,7 +18,7 @@ from ranvier.sim.replay.poison import Origin
 from ranvier.sim.replay.spread import spread
 from ranvier.sim.replay.transfers import Transfers
 from ranvier.sim.trace import Access, CoreTrace, Doubt, Instruction, Loop, Register, Storage
-from ranvier.target import PARTITIONS
+from ranvier.target import MX_GROUP_PARTITIONS, PARTITIONS
 
 Step = Callable[[], None]
 

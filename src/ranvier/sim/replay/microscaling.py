@@ -5,10 +5,10 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from ranvier.sim.dtypes import FLOAT32, MX_GROUP_PARTITIONS, MX_PACKING, Array
+from ranvier.sim.dtypes import FLOAT32, Array
 from ranvier.sim.replay.arithmetic import write_product
 from ranvier.sim.replay.convert import widen
-from ranvier.sim.rules import QUADRANT
+from ranvier.target import MX_GROUP_PARTITIONS, MX_PACKING, QUADRANT
 
 _SCALE_BIAS, _SCALE_OF_NAN = 127, 255
 

@@ -10,10 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from ranvier.sim.dtypes import MX_GROUP_PARTITIONS, MX_PACKING, Array
+from ranvier.sim.dtypes import Array
 from ranvier.sim.replay import selection
 from ranvier.sim.rules import GPSIMD_CORE_PARTITIONS as GROUP
 from ranvier.sim.trace import Instruction
+from ranvier.target import MX_GROUP_PARTITIONS, MX_PACKING
 
 Rule = Callable[[Instruction, list[Array], list[Any], Array], Array]
 

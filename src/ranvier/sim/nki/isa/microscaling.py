@@ -3,16 +3,14 @@
 from typing import Any
 
 from ranvier.sim import rules
-from ranvier.sim.dtypes import MX_GROUP_PARTITIONS, MX_PACKING, PACKED
+from ranvier.sim.dtypes import PACKED
 from ranvier.sim.faults import KernelError, here
 from ranvier.sim.nki.isa.matmul import array_tile, begin_product, check_sizes
-from ranvier.sim.rules import QUADRANT
 from ranvier.sim.tensor import NkiTensor
 from ranvier.sim.tracer import NkiInstruction, tracer
-from ranvier.target import PARTITIONS
+from ranvier.target import MX_PACKING, MX_SCALES_PER_QUADRANT, PARTITIONS, QUADRANT
 
 _SCALE_TYPES = ("float8_e8m0fnu", "uint8")
-_SCALE_ROWS = QUADRANT // MX_GROUP_PARTITIONS
 _SCALE_STARTS = (0, 4, 8, 12)
 
 
@@ -60,10 +58,10 @@ def _scales(role: str, scale: NkiTensor, data: NkiTensor) -> list[NkiTensor]:
     rules.has_dtype(role, scale, _SCALE_TYPES)
     rules.multiple_of("the number of partitions of MX data", data.shape[0], QUADRANT)
     rules.within(f"the free size of `{role}`", scale.free_size, data.free_size, data.free_size)
-    reached = data.shape[0] - QUADRANT + _SCALE_ROWS
+    reached = data.shape[0] - QUADRANT + MX_SCALES_PER_QUADRANT
     rules.within(f"the number of partitions of `{role}`", scale.shape[0], reached, PARTITIONS)
     first, data_first = scale.first_partition, data.first_partition
     if first - data_first not in _SCALE_STARTS:
         legal = ", ".join(str(data_first + start) for start in _SCALE_STARTS)
         raise KernelError("nki-partition", here(f"`{role}` starts at partition {first}, but must start at {legal}"))
-    return [scale[start : start + _SCALE_ROWS] for start in range(0, data.shape[0], QUADRANT)]
+    return [scale[start : start + MX_SCALES_PER_QUADRANT] for start in range(0, data.shape[0], QUADRANT)]

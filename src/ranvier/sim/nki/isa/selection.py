@@ -15,6 +15,7 @@ from ranvier.sim.nki.operators import equal, maximum
 from ranvier.sim.operators import COMPARISONS, operator_name
 from ranvier.sim.tensor import NkiTensor
 from ranvier.sim.tracer import NkiInstruction, tracer
+from ranvier.target import QUADRANT
 
 FLOAT32_LOWEST = float(np.finfo(np.float32).min)
 KEEP_ROW = 255
@@ -162,12 +163,12 @@ def nc_stream_shuffle(dst: NkiTensor, src: NkiTensor, shuffle_mask: Sequence[int
     rules.tile("src", src, partitions)
     rules.same_dtype("src", src, dst)
     rules.within("the number of elements in each partition of `src`", src.free_size, dst.free_size, dst.free_size)
-    rules.within("the length of `shuffle_mask`", len(shuffle_mask), rules.QUADRANT, rules.QUADRANT)
+    rules.within("the length of `shuffle_mask`", len(shuffle_mask), QUADRANT, QUADRANT)
     moves = {}
     for row in range(dst.shape[0]):
-        choice = shuffle_mask[row % rules.QUADRANT]
+        choice = shuffle_mask[row % QUADRANT]
         if choice != KEEP_ROW:
-            rules.within("an entry of `shuffle_mask` other than 255", choice, 0, rules.QUADRANT - 1)
-            moves[row] = row - row % rules.QUADRANT + choice
+            rules.within("an entry of `shuffle_mask` other than 255", choice, 0, QUADRANT - 1)
+            moves[row] = row - row % QUADRANT + choice
     options = {"rows": np.array(list(moves), np.intp), "sources": np.array(list(moves.values()), np.intp)}
     return tracer().record("nc_stream_shuffle", "vector", (dst,), (src,), options, partial=len(moves) < dst.shape[0])

@@ -13,7 +13,7 @@ from ranvier.sim.nki.isa.dma import HBM
 from ranvier.sim.nki.language.allocation import ndarray, psum, sbuf, shared_constant
 from ranvier.sim.tensor import NkiTensor
 from ranvier.sim.tracer import tracer
-from ranvier.target import MATMUL_MOVING_MAX
+from ranvier.target import MATMUL_MOVING_MAX, QUADRANT
 
 uint8 = "uint8"
 
@@ -129,8 +129,8 @@ def _spread_partition(x: NkiTensor, partitions: int) -> NkiTensor:
     shape = (partitions, *x.shape[1:])
     if x.dtype in INTEGERS:
         result = ndarray(shape, x.dtype)
-        for first in range(0, partitions, rules.QUADRANT):
-            isa.nc_stream_shuffle(result[first : min(first + rules.QUADRANT, partitions)], x, [0] * rules.QUADRANT)
+        for first in range(0, partitions, QUADRANT):
+            isa.nc_stream_shuffle(result[first : min(first + QUADRANT, partitions)], x, [0] * QUADRANT)
         return result
     row = (x if x.buffer is sbuf and x.is_contiguous() else converted(x)).reshape((1, x.size))
     spreader = ones((1, partitions), x.dtype)
