@@ -3,13 +3,14 @@
 import copy
 import itertools
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from torch import nn
 
 import ranvier.torch
-from ranvier import InputError
+from ranvier import Error, InputError
 from tests.pytorch.support import assert_same
 
 
@@ -188,3 +189,34 @@ def test_an_op_that_returns_its_operand_shares_a_later_change_of_shape(same):
 
     x = torch.arange(4.0)
     torch.testing.assert_close(ranvier.torch.trace(reshaped, x)(x), reshaped(x))
+
+
+class Doubled(torch.Tensor):
+    """Stands for twice its `half`, and says so only when an op reaches it."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    @staticmethod
+    def __new__(cls, half):
+        tensor = torch.Tensor._make_wrapper_subclass(cls, half.shape, dtype=half.dtype)
+        tensor.half_of_it = half
+        return tensor
+
+    @classmethod
+    def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+        return func(*(2 * x.half_of_it if isinstance(x, cls) else x for x in args), **kwargs or {})
+
+
+def test_an_input_that_meets_a_tensor_subclass_stays_an_input():
+    half, x = torch.randn(3), torch.randn(3)
+    traced = ranvier.torch.trace(lambda x: x * Doubled(half), torch.zeros(3))
+    assert_same(traced(x), 2 * x * half)
+
+
+def test_work_in_another_thread_is_refused():
+    def threaded(x):
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(torch.sin, x).result() + 1
+
+    with pytest.raises(Error, match="another thread"):
+        ranvier.torch.trace(threaded, torch.zeros(3))

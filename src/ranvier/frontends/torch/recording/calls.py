@@ -19,7 +19,7 @@ from ranvier.frontends.torch.recording.numbers import SYMBOLS
 from ranvier.frontends.torch.recording.recorder import Recorder
 from ranvier.frontends.torch.recording.refusals import Refusal, effect
 from ranvier.frontends.torch.recording.shapes import leaves
-from ranvier.frontends.torch.recording.tensor import Recorded
+from ranvier.frontends.torch.recording.tensor import Recorded, has_own_dispatch
 from ranvier.frontends.torch.recording.varying import is_mask
 
 Function = Callable[..., Any]
@@ -184,7 +184,7 @@ class Calls(TorchFunctionMode):
 
 
 def _is_subclass(tensor: Tensor) -> bool:
-    return not isinstance(tensor, Recorded) and type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    return has_own_dispatch(type(tensor))
 
 
 def _with_numbers(item: Any) -> Any:

@@ -25,7 +25,7 @@ from ranvier.frontends.torch.recording.refusals import NEEDS_VALUES, data_depend
 from ranvier.frontends.torch.recording.shapes import Shapes, geometry_of, is_placed, leaves, mapped
 from ranvier.frontends.torch.recording.special import SPECIAL
 from ranvier.frontends.torch.recording.tape import Tape, cone, digest_of
-from ranvier.frontends.torch.recording.tensor import Recorded
+from ranvier.frontends.torch.recording.tensor import Recorded, has_own_dispatch
 from ranvier.frontends.torch.recording.values import evaluate, for_real
 from ranvier.frontends.torch.recording.varying import Varying, depends_on_data
 from ranvier.frontends.torch.sources import Place, op_name, source_from, user_place
@@ -94,7 +94,7 @@ class Recorder(TorchDispatchMode):
         kwargs = kwargs or {}
         if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) or func.namespace == "profiler":
             return func(*args, **kwargs)  # DTensor works out its shapes with fake tensors of its own.
-        if any(kind is not Recorded and kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
+        if any(map(has_own_dispatch, types)):
             return NotImplemented  # The subclass takes itself apart, and its parts come back here.
         with torch._C.DisableTorchFunction():
             self.tape.locate()

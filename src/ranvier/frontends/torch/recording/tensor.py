@@ -55,7 +55,9 @@ class Recorded(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        args, kwargs = pytree.tree_map_only(cls, lambda x: x.recorder.example_value(x), (args, kwargs or {}))
+        if any(map(has_own_dispatch, types)):
+            return NotImplemented  # Or the subclass would be handed the example's values, as constants.
+        args, kwargs = pytree.tree_map_only(cls, _value_unrecorded, (args, kwargs or {}))
         return func(*args, **kwargs)
 
     def add_twin(self, other: "Recorded") -> None:
@@ -136,3 +138,16 @@ class Recorded(Tensor):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         raise effect("it saves a tensor, whose values are not known when tracing", "Return the tensor, and save that.")
+
+
+def has_own_dispatch(kind: type[Tensor]) -> bool:
+    return kind is not Recorded and kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def _value_unrecorded(tensor: Recorded) -> Any:
+    """For an op that the recorder does not see. During a recording, its result would become a constant."""
+    recorder = tensor.recorder
+    if recorder.is_recording and recorder.value(tensor) is None:
+        problem = "it computes where tracing cannot follow, as in another thread or with dispatch modes turned off"
+        raise effect(problem, "Do that work in the thread that calls the model.")
+    return recorder.example_value(tensor)
