@@ -22,7 +22,7 @@ from tests.fuzz.judge import Find, Unjudgeable, draw, judge, reference
 
 def options_for(seed):
     chooser = random.Random(-1 - seed)
-    target, lnc = chooser.choice((("trn1", 1), ("inf2", 1), ("trn2", 1), ("trn1", 1), ("trn2", 2), ("trn2", 2)))
+    target, lnc = chooser.choice((("trn1", 1), ("inf2", 1), ("trn2", 1), ("trn1", 1), ("trn2", 2), ("trn3", 2)))
     return Options(
         target=target,
         lnc=lnc,

@@ -12,7 +12,12 @@ from ranvier.graph.interpret import evaluate
 from tests.support.run import assert_close, compile_graph
 from tests.support.xla import numbers, shared_module
 
-CHIPS = {"trn2": {"target": "trn2"}, "trn1": {"target": "trn1"}, "trn2-lnc2": {"target": "trn2", "lnc": 2}}
+CHIPS = {
+    "trn2": {"target": "trn2"},
+    "trn1": {"target": "trn1"},
+    "trn2-lnc2": {"target": "trn2", "lnc": 2},
+    "trn3": {"target": "trn3", "lnc": 2},
+}
 on_every_chip = pytest.mark.parametrize("options", CHIPS.values(), ids=CHIPS)
 
 

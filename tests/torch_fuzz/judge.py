@@ -13,7 +13,7 @@ from ranvier import InputError, UnsupportedError
 from ranvier.sim.faults import KernelWarning
 from tests.torch_fuzz.program import CALLS, held_by, load
 
-FLAGS = ["--target trn2", "--target trn2 --lnc 1", "--target inf2"]
+FLAGS = ["--target trn2", "--target trn2 --lnc 1", "--target inf2", "--target trn3"]
 
 
 class Outcome(NamedTuple):

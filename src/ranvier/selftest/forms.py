@@ -99,7 +99,8 @@ def _matmuls_of_trn3() -> Iterator[Check]:
     powers = [integers(seed, 2, (128, 32), np.float32) for seed in (3, 4)]
     rows = np.arange(128) // 32 * 32 + np.arange(128) % 32 // 8
     values = [each.astype(np.float32) * 2 ** power[rows, :, None] for each, power in zip(codes, powers, strict=True)]
-    operands = *(each.view(np.uint32)[..., 0] for each in codes), *((each + 127).astype(np.uint8) for each in powers)
+    words = [each.view(np.uint32)[..., 0] for each in codes]
+    operands = tuple(words + [(each + 127).astype(np.uint8) for each in powers])
     yield Check("nc_matmul_mx", "matmul_of_mx", operands, np.einsum("pmk,pnk->mn", *values), 0, (4,))
 
 
