@@ -65,3 +65,13 @@ def test_links_lead_somewhere(page):
 
 def test_the_readme_lists_every_page():
     assert [page.name for page in PAGES[1:] if f"({page.relative_to(ROOT)})" not in PAGES[0].read_text()] == []
+
+
+@pytest.mark.slow
+def test_the_tutorial_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    steps = [text for _, _, kind, text in BLOCK.findall((ROOT / "docs/tutorial.md").read_text()) if kind == "python"]
+    namespace = {}
+    exec("\n".join(steps), namespace)
+    assert list(namespace["model"].packages) == ["prefill_64", "decode_64"]
+    assert namespace["profile"]["limiting_engine"] == "dma"
