@@ -27,6 +27,8 @@ from ranvier.target import PARTITIONS
 ALTERNATIVES = 3
 CLOSE = 0.5
 """A layout is worth carrying along if it adds less than this share to the time of the kernels that use it."""
+NOISE = 0.015
+"""An image in HBM keeps its order unless another saves this share of the time, since a sketch ignores its blocks."""
 VALUES_MAX = 36
 OPERANDS_MAX = 5
 AXES_TRIED = 3
@@ -104,7 +106,8 @@ class Layouts:
         Sliding windows leave little choice, and intricate kernels are slow to price, so there only the best counts.
         """
         fronts = dict.fromkeys([(), *(front for use in uses for front in self._wishes(*use))])
-        only_best = any(kernel.kind in (Kind.CONVOLUTION, Kind.POOL) or _is_intricate(kernel) for kernel, _, _ in uses)
+        has_windows = any(kernel.kind in (Kind.CONVOLUTION, Kind.POOL) for kernel, _, _ in uses)
+        only_best = has_windows or any(_is_intricate(kernel) for kernel, _, _ in uses)
         if any(_is_intricate(kernel) for kernel, _, _ in uses):
             fronts = dict.fromkeys([(), *list(fronts)[-FRONTS_TRIED:]])
         tensor = uses[0][0].operands[uses[0][2]]
@@ -113,6 +116,8 @@ class Layouts:
         for front in reversed(fronts):
             for layout in self._homes(tensor, front, may_be_on_chip):
                 ns: float = 0 if layout.on_chip else round(round_trip_ns(0, self._budget.target))
+                if has_windows and front and not layout.on_chip:
+                    ns += round(NOISE * before)
                 lost_at = min(offers, default=math.inf) + (0 if only_best else CLOSE * before)
                 for kernel, choices, operand in uses:
                     if ns <= lost_at:
