@@ -208,6 +208,23 @@ def test_a_band_of_keys_skips_the_tiles_outside_it(queries, keys, low, high, opt
     assert ("range_select" if "lnc" in options else "affine_select") in package.source or "max_instructions" in options
 
 
+@pytest.mark.parametrize("options", [{"target": "trn1"}, {"lnc": 1}])
+@pytest.mark.parametrize(
+    ("queries", "keys", "low", "high"),
+    [(4900, 4900, -4900, 0), (8500, 8500, -200, 0), (300, 9000, -9000, 8700), (4300, 9100, 100, 4900)],
+)
+def test_a_long_band_goes_in_blocks(queries, keys, low, high, options):
+    def band(shape):
+        ahead = build.subtract(build.iota(shape, 2), build.iota(shape, 1))
+        return build.apply(Fn.AND, build.greater_equal(ahead, low), build.less(ahead, high + 1))
+
+    ahead = torch.arange(keys) - torch.arange(queries)[:, None]
+    reference = partial(F.scaled_dot_product_attention, attn_mask=(ahead >= low) & (ahead <= high))
+    shapes = [1, queries, 16], [1, keys, 16], [1, keys, 8]
+    package = check(partial(cases.attention, mask=band), reference, *shapes, **options)
+    assert "range_select" in package.source or "affine_select" in package.source
+
+
 @pytest.mark.parametrize("shape", [(256, 128), (48, 320), (3, 32, 64), (2, 3, 16, 192)], ids=str)
 def test_a_load_transposes_on_the_way(shape):
     def product(x, weight):

@@ -127,3 +127,16 @@ def test_a_write_to_a_cache_moves_only_its_rows(name, flags):
         assert traced(slot, new) == model(slot, new)
         assert torch.equal(traced.keys, model.keys)
     assert timing.profile(traced.package).hbm_bytes < model.keys.nbytes / 5
+
+
+@pytest.mark.parametrize("flags", CHIPS)
+@pytest.mark.parametrize(("shape", "low", "high"), [((1, 9001), -3, 70), ((2, 16384), 0, 127), ((1, 12000), 5, 5)])
+@pytest.mark.parametrize("descending", [False, True])
+def test_a_long_row_of_few_numbers_is_sorted_by_counting(shape, low, high, descending, flags):
+    def ordered(x):
+        return tuple(x.clamp(low, high).sort(descending=descending, stable=True))
+
+    x = torch.randint(-20, 150, shape)
+    traced = ranvier.torch.trace(ordered, x, compiler_args=flags)
+    assert all(map(torch.equal, traced(x), ordered(x)))
+    assert timing.profile(traced.package).to_json()["launch_count"] == 1

@@ -26,9 +26,9 @@ _ROW_MAX = 1 << _POSITION_BITS
 _NORMAL = 1 << (23 - _POSITION_BITS)
 """Added to a digit, so that its key has an exponent as a float32."""
 _BLOCK_LENGTHS = (256, 512, 1024, 2048, 4096)
-_KERNELS_NS = 10_000
+KERNELS_NS = 10_000
 """What each stage loses by waiting for the one before."""
-_SCATTERED_NS = 13
+SCATTERED_NS = 13
 
 
 class _Way(NamedTuple):
@@ -112,7 +112,7 @@ def _way(count: int, extent: int, k: int) -> _Way:
     ways = [_Way(math.inf)]
     if extent <= _ROW_MAX:
         ways.append(_Way(_searching_ns(count, extent, k)))
-        pairing_ns = 2 * _KERNELS_NS + count * extent * (extent / PARTITIONS + _SCATTERED_NS)
+        pairing_ns = 2 * KERNELS_NS + count * extent * (extent / PARTITIONS + SCATTERED_NS)
         ways.append(_Way(pairing_ns, by_pairs=True))
     for fewest in (PARTITIONS // count, *(ceil_div(extent, length) for length in _BLOCK_LENGTHS)):
         blocks = next((n for n in range(max(fewest, 1), fewest + fewest // 4 + 1) if extent % n == 0), fewest)
@@ -123,7 +123,7 @@ def _way(count: int, extent: int, k: int) -> _Way:
 
 def _searching_ns(count: int, extent: int, k: int) -> float:
     """Each round reads a row twice, and making its keys reads it a few times more."""
-    return _KERNELS_NS + ceil_div(count, PARTITIONS) * (2 * ceil_div(k, 8) + 4) * (extent + 150)
+    return KERNELS_NS + ceil_div(count, PARTITIONS) * (2 * ceil_div(k, 8) + 4) * (extent + 150)
 
 
 def _first(digit: Node, k: int) -> tuple[Node, Node]:

@@ -1,6 +1,7 @@
 """Stable sorting and top-k.
 
-Plain numbers go to `ranking`. In any other order, short rows compare all pairs and long ones pass a bitonic network.
+Plain numbers go to `ranking` or `counting`. In any other order, short rows compare all pairs and long ones pass a
+bitonic network.
 """
 
 from collections.abc import Callable, Sequence
@@ -9,6 +10,7 @@ from ranvier.base.dtypes import DType
 from ranvier.graph import build as b
 from ranvier.graph.ir import Node
 from ranvier.graph.library.common import as_rows, from_rows, is_nan, not_, pad_axis, ramp, stack, with_extent
+from ranvier.graph.library.counting import counted_order, counting_ns
 from ranvier.graph.library.gathers import take_along
 from ranvier.graph.library.ranking import digits_of, leading_positions, ranking_ns
 from ranvier.graph.library.reductions import arg_extreme
@@ -61,7 +63,11 @@ def top_k(
         return b.reshape(best, shape), b.reshape(position, shape)
     rows = as_rows(x, axis)
     digits = digits_of(rows, largest=largest, within=within)
-    if ranking_ns(digits, k) < _network_ns(rows):
+    kinds = within[1] - within[0] + 1 if within and len(digits) == 1 and max(map(abs, within)) < 2**30 else 2**16
+    if counting_ns(*rows.shape, kinds) < min(ranking_ns(digits, k), _network_ns(rows)):
+        positions = b.slice_axis(counted_order(digits[0], kinds), 1, 0, k)
+        values = take_along(rows, positions, 1)
+    elif ranking_ns(digits, k) < _network_ns(rows):
         positions = leading_positions(digits, k)
         values = take_along(rows, positions, 1)
     else:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from ranvier.kernel.ir import Axes, Kernel
 from ranvier.machine.ir import Piece
 from ranvier.schedule.attention.band import Band
+from ranvier.schedule.attention.banded import BandedAttention
 from ranvier.schedule.attention.softmax import Attention
 from ranvier.schedule.builder import Builder
 from ranvier.schedule.operands import Operands
@@ -45,7 +46,7 @@ class AttentionPlan:
     """The tiles of queries that go through each phase together, sharing the instructions on their statistics."""
     turns_by_dma: bool
     band: Band | None
-    """If there is one, a block is all the queries of a head, and each tile of them meets only its own keys."""
+    """If there is one, it cuts a head's queries into blocks, and each tile of them meets only its own keys."""
     estimated_ns: float
 
     @property
@@ -60,16 +61,16 @@ class AttentionPlan:
 
     def build(self, operands: Operands, budget: Budget) -> list[Piece]:
         labels = dict.fromkeys(self.kernel.axes, "head") | dict.fromkeys(self.lanes, "query")
-        if self.band and self.turns_by_dma and max(map(len, self.band.rows())) < LONG_ROW:
+        if self.band and self.turns_by_dma and self.band.longest < LONG_ROW:
             # Loading the next head would hold up the queue that transposes weights, for longer than a row takes.
             budget = replace(budget, unrolled=False)
         builder = Builder(self.kernel, operands, budget, labels | dict.fromkeys(self.key_block, "key"))
+        if self.band:
+            BandedAttention(self, builder, self.band).everything()
+            return builder.pieces
         attention = Attention(self, builder)
         for item in builder.grid(box_of(self.kernel.axes), self.item):
             attention.evaluator.item = item | box_of(self.key_block) if self.single_pass else item
             for block in builder.cover(item, self.block):
-                if self.band:
-                    attention.banded(block, self.band)
-                else:
-                    attention.block(block)
+                attention.block(block)
         return builder.pieces

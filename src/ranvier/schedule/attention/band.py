@@ -8,6 +8,10 @@ from ranvier.kernel.conditions import condition
 from ranvier.kernel.ir import Apply, Axis, Kernel, Literal
 from ranvier.target import PARTITIONS
 
+ROW_MAX = 4608
+"""The most scores of one query that are on chip at once."""
+BLOCK = 4096
+
 _SCALE_MIN = 2.0**-10
 _BOTH = (Apply(Chip.BITWISE_AND), Apply(Chip.MULTIPLY), Apply(Chip.MINIMUM))
 
@@ -32,10 +36,28 @@ class Band(NamedTuple):
             start, stop = start - start % PARTITIONS, stop + -stop % PARTITIONS
         return range(max(0, start), min(self.key.extent, stop))
 
-    def rows(self) -> list[range]:
+    def rows(self, queries: range | None = None) -> list[range]:
         """The keys of each tile of queries."""
-        starts = range(0, self.query.extent, PARTITIONS)
-        return [self.keys(first, min(self.query.extent, first + PARTITIONS) - 1) for first in starts]
+        queries = queries or range(self.query.extent)
+        return [self.keys(first, min(queries.stop, first + PARTITIONS) - 1) for first in queries[::PARTITIONS]]
+
+    @property
+    def longest(self) -> int:
+        return max(map(len, self.rows()))
+
+    def query_blocks(self) -> list[range]:
+        """The queries that are on chip together."""
+        count = self.query.extent
+        return _cut(range(count), count if count <= 2 * BLOCK and self.longest <= ROW_MAX else BLOCK)
+
+    def key_blocks(self, queries: range) -> list[range]:
+        """The keys that are on chip together while those queries are. If there are several, the softmax runs online."""
+        seen = self.keys(queries[0], queries[-1])
+        return [seen] if max(map(len, self.rows(queries))) <= ROW_MAX else _cut(seen, BLOCK)
+
+
+def _cut(whole: range, size: int) -> list[range]:
+    return [whole[start : start + size] for start in range(0, len(whole), size)]
 
 
 def band_of(kernel: Kernel, scores: int, key: Axis) -> Band | None:

@@ -6,7 +6,7 @@ from ranvier.base.affine import Affine, ceil_div
 from ranvier.base.dtypes import DType
 from ranvier.kernel.ir import Attend, Axis, Contract, Kernel
 from ranvier.schedule.attention import AttentionPlan, Scoring
-from ranvier.schedule.attention.band import Band, band_of
+from ranvier.schedule.attention.band import ROW_MAX, Band, band_of
 from ranvier.schedule.builder.transpose import can_turn_by_dma
 from ranvier.schedule.contraction.plans import main_index, matmuls_ns
 from ranvier.schedule.cost import Cost, pass_ns, product_ns
@@ -16,8 +16,8 @@ from ranvier.schedule.seats import seated_lanes
 from ranvier.schedule.tiles import Sizes, by_stride, extents, fill, ladder, pick_lanes, tile_count, volume
 from ranvier.target import MATMUL_MOVING_MAX, PARTITIONS, PATTERN_FREE_DIMS
 
-KEY_BLOCK_MAX = 4608
-BANDED_QUERIES_MAX = 8192
+BANDED_TILES_MAX = 40_000
+"""Each tile of scores under a band has instructions of its own. This many make a causal head of 32,768 tokens."""
 KEY_BYTES = 26
 """The SBUF that one key's score takes in all its forms, with room for the next queries' too."""
 GROUP_SCORES = 2048
@@ -52,7 +52,7 @@ def working_bytes(kernel: Kernel) -> int:
     """The SBUF that it needs to take its rows whole, and to overlap one with the next."""
     op = kernel.values[kernel.reductions[-1]].op
     assert isinstance(op, Attend)
-    return KEY_BYTES * min(KEY_BLOCK_MAX, volume(extents(op.over)))
+    return KEY_BYTES * min(ROW_MAX, volume(extents(op.over)))
 
 
 def _scoring(kernel: Kernel, over: tuple[Axis, ...]) -> Scoring | None:
@@ -65,12 +65,12 @@ def _scoring(kernel: Kernel, over: tuple[Axis, ...]) -> Scoring | None:
 
 
 def _useful_band(kernel: Kernel, scores: int, keys: tuple[Axis, ...], queries: list[Axis]) -> Band | None:
-    """One that leaves out some tiles but no whole row of them, and whose rows are few and short enough to unroll."""
+    """One that leaves out some tiles but no whole row of them, and whose tiles are few enough to unroll."""
     band = band_of(kernel, scores, keys[0]) if len(keys) == 1 else None
-    if band is None or band.query not in queries or not PARTITIONS < band.query.extent <= BANDED_QUERIES_MAX:
+    if band is None or band.query not in queries or not 1 < band.query.extent / PARTITIONS <= BANDED_TILES_MAX:
         return None
     lengths = [len(row) for row in band.rows()]
-    return band if 0 < min(lengths) < band.key.extent and max(lengths) <= KEY_BLOCK_MAX else None
+    return band if 0 < min(lengths) < band.key.extent and sum(lengths) <= PARTITIONS * BANDED_TILES_MAX else None
 
 
 class _Search:
@@ -104,7 +104,7 @@ class _Search:
         band, keys = self.band, extents(self.keys)
         if band is None or self.matched != self.keys:
             return None
-        one_head = dict.fromkeys((*self.queries, *self.heads), 1) | {band.query: band.query.extent}
+        one_head = dict.fromkeys((*self.queries, *self.heads), 1) | {band.query: len(band.query_blocks()[0])}
         block = dict(reversed((self.width | one_head).items()))
         per_keys, per_block, per_both = self.costs(block, keys)
         blocks = tile_count(extents(block), block)
@@ -117,10 +117,10 @@ class _Search:
             key_tile=fill(self.keys, keys, MATMUL_MOVING_MAX, balanced=False),
             key_lanes=self.key_lanes,
             key_block=keys,
-            item=block | extents(self.queries),
+            item=block | extents(self.queries) | {band.query: block[band.query]},
             block=block,
             group=block,
-            turns_by_dma=self._turns_by_dma({band.key: max(map(len, band.rows()))}),
+            turns_by_dma=self._turns_by_dma({band.key: band.longest}),
             band=band,
             estimated_ns=duration(total.plus(per_both, blocks * self.density)),
         )
@@ -129,7 +129,7 @@ class _Search:
         blocks = [
             block
             for block in ladder(self.keys, self.key_lanes)
-            if volume(block) <= KEY_BLOCK_MAX and sum(size > 1 for size in block.values()) <= PATTERN_FREE_DIMS
+            if volume(block) <= ROW_MAX and sum(size > 1 for size in block.values()) <= PATTERN_FREE_DIMS
         ]
         roomy = [block for block in blocks if KEY_BYTES * volume(block) <= self.budget.sbuf_bytes] or blocks[:1]
         return roomy[::-1][: 1 + self.budget.optlevel]

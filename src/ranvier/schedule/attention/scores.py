@@ -68,6 +68,8 @@ class Scorer:
         if volume(plan.key_tile) == MATMUL_MOVING_MAX and self.one_step:
             first = next(iter(plan.key_tile))
             self.score_tile = self.key_tile | {first: 2 * plan.key_tile[first]}
+        self.resident: Box | None = None
+        """Under a band, the keys that are on chip, of which each tile of queries meets some."""
         self.scale = None
         """If scores leave PSUM unscaled, and masked by the same instruction, what the exponential scales them by."""
         if (
@@ -84,7 +86,7 @@ class Scorer:
 
     def held(self, keys: Box) -> Box:
         """The keys that are on chip while these are worked on."""
-        return box_of(keys) if self.plan.band else keys
+        return self.resident or keys
 
     def score(self, block: Box, frame: Frame, keys: Box) -> tuple[Panel, Panel]:
         return (self._raw if self.scale else self._scaled)(block, frame, keys)
@@ -96,7 +98,8 @@ class Scorer:
             return [(keys, False)]
         (start, size), (first, count) = keys[band.key], rows[band.query]
         clear = band.keys(first.constant, first.constant + count - 1, by_all=True) or range(start.constant, 0)
-        cuts = start.constant, clear.start, clear.start + len(clear), start.constant + size
+        begin, stop = start.constant, start.constant + size
+        cuts = [min(stop, max(begin, cut)) for cut in (begin, clear.start, clear.start + len(clear), stop)]
         spans = [Span(Affine(begin), end - begin) for begin, end in pairwise(cuts)]
         return [({band.key: span}, place != 1) for place, span in enumerate(spans) if span.size]
 

@@ -1,8 +1,7 @@
-"""Turns scores into weights, and sums the values by them: in one pass, online, or row by row under a band."""
+"""Turns scores into weights, and sums the values by them: in one pass, or online."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -18,7 +17,6 @@ from ranvier.machine.ir import (
     Stage,
     TensorScalar,
 )
-from ranvier.schedule.attention.band import Band
 from ranvier.schedule.attention.scores import Scorer, tile_number
 from ranvier.schedule.builder import Builder
 from ranvier.schedule.builder.arithmetic import Arithmetic, Step
@@ -30,7 +28,6 @@ from ranvier.schedule.tiles import (
     Box,
     Frame,
     Panel,
-    Span,
     box_of,
     extents,
     sizes_of,
@@ -45,10 +42,9 @@ if TYPE_CHECKING:
 LARGEST = float(np.finfo(np.float32).max)
 TINY = float(np.finfo(np.float32).tiny)
 TOTALLED_TILES_MAX = 4
-_DONE = object()
 
 
-class _Weights(NamedTuple):
+class Weights(NamedTuple):
     """For each query, over some keys."""
 
     offset: Panel
@@ -103,7 +99,7 @@ class Attention:
         for store, result in zip(self.kernel.stores, results, strict=True):
             close_store(builder, store, result)
 
-    def _finish(self, block: Box, group: Box, keys: Box, weights: _Weights, results: list[Panel]) -> None:
+    def _finish(self, block: Box, group: Box, keys: Box, weights: Weights, results: list[Panel]) -> None:
         plan = self.plan
         if self.op.log_sums:
             assert weights.total is not None
@@ -133,43 +129,6 @@ class Attention:
             self.evaluator.bind(self.number, frame, sums, Step(Chip.SUBTRACT, offset))
             for store, result in zip(self.kernel.stores, results, strict=True):
                 self.evaluator.write_store(store, frame, result)
-
-    def banded(self, block: Box, band: Band) -> None:
-        """No two tiles of queries are alike, so there is no loop to pipeline. Each phase lags by a tile instead."""
-        builder = self.builder
-        results = [open_store(builder, store, block, self.plan.lanes) for store in self.kernel.stores]
-        groups = builder.cover(block, self.plan.lanes, unroll=band.query.extent)
-        begun: list[Iterator[None]] = []
-        # The shortest rows come last, since the next head waits for them to drain.
-        for group, seen in sorted(zip(groups, band.rows(), strict=True), key=lambda pair: -len(pair[1])):
-            begun.append(self._phases(block, group, {band.key: Span(Affine(seen.start), len(seen))}, results))
-            begun = [phases for phases in begun if next(phases, _DONE) is not _DONE]
-        while begun:
-            begun = [phases for phases in begun if next(phases, _DONE) is not _DONE]
-        for store, result in zip(self.kernel.stores, results, strict=True):
-            close_store(builder, store, result)
-
-    def _phases(self, block: Box, group: Box, keys: Box, results: list[Panel]) -> Iterator[None]:
-        frame = Frame(self._rows(group).box | keys, self.plan.lanes, tuple(self.key_tile))
-        scores, peak = self.scorer.score(block, frame, keys)
-        yield
-        offset = self._offset(frame, peak, None)
-        exponentials, total = self._exponentials(frame, scores, offset)
-        assert total is not None
-        if self.op.log_sums:
-            yield
-            self._write_log_sums(block, group, offset, total, results)
-            return
-        if not self.plan.turns_by_dma:
-            yield
-        turned = self._turned(exponentials)
-        yield
-        total = self._positive(group, total)
-        yield
-        scale = self._reciprocals(group, total)
-        mixed = self._mix(block, self._wide(group), keys, turned)
-        yield
-        self._write(block, self._wide(group), mixed, scale, results)
 
     def _totals(self, group: Box, weights: Panel) -> Panel:
         builder, keys = self.builder, box_of(self.plan.key_block)
@@ -206,26 +165,37 @@ class Attention:
             Arithmetic(self.builder, frame).reciprocal(scale, totals)
         return scale
 
-    def _online(self, block: Box, keys: Box) -> _Weights:
+    def _online(self, block: Box, keys: Box) -> Weights:
+        running = self._running(block)
+        for some in self.builder.cover(keys, self.plan.key_block):
+            for box in self.builder.cover(block, self.row_tile):
+                new = self._weigh(block, box, some, running.offset)
+                assert new.total is not None
+                decay = self._add_total(running, box, new.offset, new.total)
+                if not self.op.log_sums:
+                    self._add_mixed(running, box, self._mix(block, self._wide(box), some, new.mixed), decay)
+        return running
+
+    def _running(self, block: Box) -> Weights:
         builder = self.builder
         offset, total = (builder.panel(name, DType.F32, self._rows(block)) for name in ("offset", "total"))
-        running = _Weights(offset, total, builder.panel("mixed", DType.F32, self._wide(block)))
-        for panel, start in (offset, LARGEST), (total, 0.0), (running.mixed, 0.0):
+        running = Weights(offset, total, builder.panel("mixed", DType.F32, self._wide(block)))
+        for panel, start in (offset, self._highest_offset), (total, 0.0), (running.mixed, 0.0):
             builder.copy(panel, start, panel.box)
-        for some in builder.cover(keys, self.plan.key_block):
-            for box in builder.cover(block, self.row_tile):
-                rows, new = self._rows(box), self._weigh(block, box, some, running.offset)
-                emit, decay = Arithmetic(builder, rows), builder.panel("decay", DType.F32, rows)
-                emit.activate(decay, Chip.EXP, running.offset, scale=-1.0, bias=new.offset)
-                builder.copy(running.offset, new.offset, rows.box)
-                decayed = Step(Chip.MULTIPLY, decay)
-                assert new.total is not None
-                emit.with_scalars(total, total, [decayed, Step(Chip.ADD, new.total)])
-                if self.op.log_sums:
-                    continue
-                mixed = self._mix(block, self._wide(box), some, new.mixed)
-                Arithmetic(builder, self._wide(box)).binary(running.mixed, Chip.ADD, running.mixed, mixed, decayed)
         return running
+
+    def _add_total(self, running: Weights, box: Box, offset: Panel, total: Panel) -> Step:
+        """Gives the step that brings earlier sums to the new offset."""
+        assert running.total is not None
+        rows = self._rows(box)
+        emit, decay = Arithmetic(self.builder, rows), self.builder.panel("decay", DType.F32, rows)
+        emit.activate(decay, Chip.EXP, running.offset, scale=-1.0, bias=offset)
+        self.builder.copy(running.offset, offset, rows.box)
+        emit.with_scalars(running.total, running.total, [Step(Chip.MULTIPLY, decay), Step(Chip.ADD, total)])
+        return Step(Chip.MULTIPLY, decay)
+
+    def _add_mixed(self, running: Weights, box: Box, mixed: Panel, decay: Step) -> None:
+        Arithmetic(self.builder, self._wide(box)).binary(running.mixed, Chip.ADD, running.mixed, mixed, decay)
 
     def _mix(self, block: Box, frame: Frame, keys: Box, weights: Panel) -> Panel:
         values = self._values(block, keys)
@@ -238,21 +208,24 @@ class Attention:
         frame = Frame(block | self.scorer.held(keys), self.plan.key_lanes, tuple(self.plan.width))
         return self.evaluator.operand(self.values, frame, stationary=False)
 
-    def _weigh(self, block: Box, group: Box, keys: Box, earlier: Panel | None) -> _Weights:
+    def _weigh(self, block: Box, group: Box, keys: Box, earlier: Panel | None) -> Weights:
         """The exponentials of a group of queries' scores against one block of keys."""
         frame = Frame(self._rows(group).box | keys, self.plan.lanes, tuple(self.key_tile))
         scores, peak = self.scorer.score(block, frame, keys)
         offset = self._offset(frame, peak, earlier)
         exponentials, total = self._exponentials(frame, scores, offset)
-        return _Weights(offset, total, exponentials if self.op.log_sums else self._turned(exponentials))
+        return Weights(offset, total, exponentials if self.op.log_sums else self._turned(exponentials))
+
+    @property
+    def _highest_offset(self) -> float:
+        """Scores that are masked before they are scaled are finite, and must stay far below the offset."""
+        return self.scorer.scale * LARGEST / 2 if self.scorer.scale else LARGEST
 
     def _offset(self, frame: Frame, peak: Panel, earlier: Panel | None) -> Panel:
         """A block may be wholly masked, so the maximum is kept finite: -inf minus -inf would be NaN."""
         builder, rows = self.builder, self._rows(frame.box)
         offset = builder.panel("offset", DType.F32, rows)
-        steps = [Step(Chip.MULTIPLY, -1.0), Step(Chip.MINIMUM, earlier or LARGEST)]
-        if self.scorer.scale:  # Masked scores are finite here, and must stay far below the offset.
-            steps = [Step(Chip.MULTIPLY, -self.scorer.scale), Step(Chip.MINIMUM, self.scorer.scale * LARGEST / 2)]
+        steps = [Step(Chip.MULTIPLY, -(self.scorer.scale or 1.0)), Step(Chip.MINIMUM, earlier or self._highest_offset)]
         for part in builder.frames(rows.box, rows.lanes, offset):
             Arithmetic(builder, part).with_scalars(offset, peak, steps)
         return offset
