@@ -191,20 +191,25 @@ def test_attention(heads, queries, keys, depth, width, masked, options, dtype):
     )
 
 
+def banded(queries, keys, low, high):
+    def band(shape):
+        ahead = build.subtract(build.iota(shape, 2), build.iota(shape, 1))
+        return build.apply(Fn.AND, build.greater_equal(ahead, low), build.less(ahead, high + 1))
+
+    ahead = torch.arange(keys) - torch.arange(queries)[:, None]
+    return partial(cases.attention, mask=band), partial(
+        F.scaled_dot_product_attention, attn_mask=(ahead >= low) & (ahead <= high)
+    )
+
+
 @pytest.mark.parametrize("options", [{"target": "trn1"}, {"lnc": 2}, {"max_instructions": 1000}], ids=str)
 @pytest.mark.parametrize(
     ("queries", "keys", "low", "high"),
     [(700, 700, -700, 0), (515, 900, -130, 77), (640, 640, -5, 0), (400, 800, 1, 900)],
 )
 def test_a_band_of_keys_skips_the_tiles_outside_it(queries, keys, low, high, options):
-    def band(shape):
-        ahead = build.subtract(build.iota(shape, 2), build.iota(shape, 1))
-        return build.apply(Fn.AND, build.greater_equal(ahead, low), build.less(ahead, high + 1))
-
-    ahead = torch.arange(keys) - torch.arange(queries)[:, None]
-    reference = partial(F.scaled_dot_product_attention, attn_mask=(ahead >= low) & (ahead <= high))
     shapes = [2, queries, 32], [2, keys, 32], [2, keys, 48]
-    package = check(partial(cases.attention, mask=band), reference, *shapes, dtype=DType.BF16, **options)
+    package = check(*banded(queries, keys, low, high), *shapes, dtype=DType.BF16, **options)
     assert ("range_select" if "lnc" in options else "affine_select") in package.source or "max_instructions" in options
 
 
@@ -214,14 +219,8 @@ def test_a_band_of_keys_skips_the_tiles_outside_it(queries, keys, low, high, opt
     [(4900, 4900, -4900, 0), (8500, 8500, -200, 0), (300, 9000, -9000, 8700), (4300, 9100, 100, 4900)],
 )
 def test_a_long_band_goes_in_blocks(queries, keys, low, high, options):
-    def band(shape):
-        ahead = build.subtract(build.iota(shape, 2), build.iota(shape, 1))
-        return build.apply(Fn.AND, build.greater_equal(ahead, low), build.less(ahead, high + 1))
-
-    ahead = torch.arange(keys) - torch.arange(queries)[:, None]
-    reference = partial(F.scaled_dot_product_attention, attn_mask=(ahead >= low) & (ahead <= high))
     shapes = [1, queries, 16], [1, keys, 16], [1, keys, 8]
-    package = check(partial(cases.attention, mask=band), reference, *shapes, **options)
+    package = check(*banded(queries, keys, low, high), *shapes, **options)
     assert "range_select" in package.source or "affine_select" in package.source
 
 

@@ -374,3 +374,8 @@ def test_out_takes_a_selection_only_of_its_own_size():
     assert ranvier.torch.trace(doubled, x)(x).tolist() == [2, 4]
     with pytest.raises(ranvier.InputError, match="would resize its `out`"):
         ranvier.torch.trace(resized, x[:1])
+
+
+def test_a_selection_that_could_fit_only_with_one_element_is_refused():
+    with pytest.raises(ranvier.UnsupportedError, match="aten::copy"):
+        ranvier.torch.trace(lambda x, y: x.clone().copy_(y[y > 0]), (torch.zeros(2, 1), torch.tensor([0.0, 1.0])))

@@ -17,7 +17,7 @@ _CORRECTLY_ROUNDED = frozenset(
 )
 _EXACT_IN_EAGER = frozenset({Fn.DIVIDE, Fn.SQRT, Fn.POWER})
 _WIDE_RANGE = (DType.BF16, DType.F32, DType.F64)
-_CARRIERS = (ops.View, ops.Convert, ops.Pad, ops.Concatenate, ops.Gather, ops.Scatter, ops.Pick)
+_CARRIERS = (*ops.MOVES, ops.Convert)
 
 
 def _is_sum(node: Node) -> bool:

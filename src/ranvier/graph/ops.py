@@ -386,6 +386,10 @@ class ScaledDot(Op):
     right: DType
 
 
+MOVES = (View, Pad, Concatenate, Gather, Scatter, Pick)
+"""Each element of the result is one of an operand's."""
+
+
 class Exchange(StrEnum):
     """How ranks share a tensor. Parts are equal slices of the first axis, in the order of a group's ranks."""
 

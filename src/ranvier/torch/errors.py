@@ -7,10 +7,6 @@ class InputValueError(InputError, ValueError):
     pass
 
 
-class InputIndexError(InputError, IndexError):
-    pass
-
-
 class UnsupportedAttributeError(UnsupportedError, AttributeError):
     pass
 

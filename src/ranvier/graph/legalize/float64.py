@@ -22,7 +22,6 @@ from ranvier.graph.ir import (
 from ranvier.graph.legalize.integers import Lowered
 from ranvier.graph.ops import Fn
 
-_MOVES = (ops.View, ops.Pad, ops.Concatenate, ops.Gather, ops.Scatter, ops.Pick)
 _CHOICES = frozenset({Fn.SELECT, Fn.MAXIMUM, Fn.MINIMUM, Fn.NEGATE, Fn.ABS})
 """These give the same whether their operands are rounded or their result is."""
 _EXACT = frozenset({Fn.FLOOR, Fn.CEIL, Fn.ROUND_HALF_EVEN, Fn.ROUND_HALF_AWAY, Fn.SIGN, Fn.REMAINDER})
@@ -92,7 +91,7 @@ def _commutes_with_rounding(node: Node) -> bool:
         return op.fn in _CHOICES
     if isinstance(op, ops.Collective):
         return op.fn in _CHOICES or op.exchange not in (ops.Exchange.ALL_REDUCE, ops.Exchange.REDUCE_SCATTER)
-    return isinstance(op, _MOVES)
+    return isinstance(op, ops.MOVES)
 
 
 def _halves(node: Node, fn: Fn) -> bool:

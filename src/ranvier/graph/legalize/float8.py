@@ -21,8 +21,7 @@ _SMALLEST_NORMAL = 2.0**-6
 _LARGEST_ROUNDED = 464
 _DROPPED_BITS = 20
 _BIAS_GAP = 127 - 7
-_MOVING = (ops.Constant, ops.View, ops.Pad, ops.Concatenate, ops.Gather, ops.Scatter, ops.Pick)
-_CARRYING = (ops.Repeat, ops.While, ops.If, ops.Result)
+_CARRYING = (*ops.MOVES, ops.Constant, ops.Repeat, ops.While, ops.If, ops.Result)
 
 
 def as_bits(graph: Graph) -> Graph:
@@ -60,7 +59,7 @@ def _on_bits(node: Node, op: ops.Op, args: list[Node]) -> Node:
         return Node(ops.Prepared(build.bitcast(node, U8)), (), node.shape, U8)
     if isinstance(op, ops.Bitcast):
         return build.bitcast(args[0], stored)
-    if isinstance(op, _MOVING + _CARRYING) or op == ops.Elementwise(Fn.SELECT):
+    if isinstance(op, _CARRYING) or op == ops.Elementwise(Fn.SELECT):
         return Node(op, args, node.shape, stored)
     if node.dtype is DType.F8E8M0FNU:
         problem = "nothing may be rounded to float8_e8m0fnu, on whose edges the frameworks differ"

@@ -21,10 +21,10 @@ _EXACT_MAX = 1 << 23
 _STAGES = 8
 
 
-def counting_ns(count: int, extent: int, kinds: int) -> float:
-    if kinds > _KINDS_MAX or count * extent > _EXACT_MAX:
+def counting_ns(rows: Node, kinds: int) -> float:
+    if kinds > _KINDS_MAX or rows.size > _EXACT_MAX:
         return math.inf
-    return _STAGES * KERNELS_NS + count * extent * (3 * (kinds + _BLOCK) / PARTITIONS + SCATTERED_NS)
+    return _STAGES * KERNELS_NS + rows.size * (3 * (kinds + _BLOCK) / PARTITIONS + SCATTERED_NS)
 
 
 def counted_order(digit: Node, kinds: int) -> Node:

@@ -45,6 +45,8 @@ _NOT_DEFINED_EVERYWHERE = (
 @handles(aten.native_dropout, aten.native_dropout_backward, aten.bernoulli.p, aten.hardswish, aten.leaky_relu)
 def elementwise(use: Use, *args: Any, **kwargs: Any) -> Any:
     sizes = common([x for x in args if isinstance(x, Padded)])
+    if use.op is aten.copy.default and list(bounds(sizes)) != list(bounds(use.sizes)):
+        return NotImplemented  # It fits only if the size that varies is 1.
 
     def prepared(x: Padded) -> Padded:
         is_risky = x.varies() and use.op.overloadpacket in _NOT_DEFINED_EVERYWHERE
