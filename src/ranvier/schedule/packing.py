@@ -29,11 +29,11 @@ class Image(NamedTuple):
     def in_pairs(self) -> "Image":
         """With two elements in each byte, by halving each run of the innermost axis."""
         *outer, features = self.order
+        pairs = Axis("pairs", features.extent // 2)
         return self._replace(
             packing=self.packing._replace(paired=features.extent),
-            order=(*outer, Axis("pairs", features.extent // 2)),
-            strides={axis: stride // 2 for axis, stride in self.strides.items() if axis != features}
-            | {Axis("pairs", features.extent // 2): 1},
+            order=(*outer, pairs),
+            strides={axis: stride // 2 for axis, stride in self.strides.items() if axis != features} | {pairs: 1},
             core_step=self.core_step // 2,
             partition_strides={axis: stride // 2 for axis, stride in self.partition_strides.items()},
             size=self.size // 2,

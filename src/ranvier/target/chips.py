@@ -7,13 +7,13 @@ PARTITIONS = 128
 PSUM_BANKS = 8
 PSUM_BANK_BYTES = 2048
 MATMUL_MOVING_MAX = 512
+"""The float32 results that fill one PSUM bank. Every chip takes a matmul of this width."""
 QUADRANT = 32
 """An engine's operand starts on a multiple of this many partitions, or of its own height."""
 MX_PACKING = 4
 MX_GROUP_PARTITIONS = 8
 """MX data has four elements in a word, and a word on each of this many partitions shares one scale."""
 MX_SCALES_PER_QUADRANT = QUADRANT // MX_GROUP_PARTITIONS
-"""The float32 results that fill one PSUM bank. Every chip takes a matmul of this width."""
 VECTOR_TRANSPOSE_MAX = 32
 PATTERN_FREE_DIMS = 3
 PATTERN_STRIDE_MAX = 32767

@@ -23,6 +23,7 @@ from ranvier.transformers.common import Flags, skeleton_of
 from ranvier.transformers.decoder import Decoder, Sizes
 from ranvier.transformers.decoding import DECODERS
 from ranvier.transformers.encoder import Encoder
+from ranvier.transformers.quantised.twins import is_torchaos
 
 MANIFEST = "ranvier.json"
 _FORMAT = 1
@@ -146,7 +147,7 @@ def _tensors_in(model: nn.Module) -> dict[str, Tensor]:
 
 
 def _is_quantised(tensors: dict[str, Tensor]) -> bool:
-    is_narrow = any(type(tensor).__module__.startswith("torchao") for tensor in tensors.values())
+    is_narrow = any(map(is_torchaos, tensors.values()))
     return is_narrow or any(name.endswith(("_codes", ".weight_scale")) for name in tensors)
 
 

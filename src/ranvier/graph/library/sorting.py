@@ -64,10 +64,11 @@ def top_k(
     rows = as_rows(x, axis)
     digits = digits_of(rows, largest=largest, within=within)
     kinds = within[1] - within[0] + 1 if within and len(digits) == 1 and max(map(abs, within)) < 2**30 else 2**16
-    if counting_ns(rows, kinds) < min(ranking_ns(digits, k), _network_ns(rows)):
+    ranked_ns, network_ns = ranking_ns(digits, k), _network_ns(rows)
+    if counting_ns(rows, kinds) < min(ranked_ns, network_ns):
         positions = b.slice_axis(counted_order(digits[0], kinds), 1, 0, k)
         values = take_along(rows, positions, 1)
-    elif ranking_ns(digits, k) < _network_ns(rows):
+    elif ranked_ns < network_ns:
         positions = leading_positions(digits, k)
         values = take_along(rows, positions, 1)
     else:

@@ -122,9 +122,9 @@ class Traits:
         copy = node.op == ops.Native(ops.Chip.COPY)
         if isinstance(node.op, ops.Bitcast) or (copy and node.dtype.bytes > node.args[0].dtype.bytes):
             self.repeatable.add(node)
-        if any(arg in self.epilogue and self._users[arg] == 1 for arg in args):
-            self.epilogue.add(node)
         has_own_product = any(arg in self.epilogue and self._users[arg] == 1 for arg in args)
+        if has_own_product:
+            self.epilogue.add(node)
         for arg in args:
             if arg in self.epilogue and self._users[arg] > 1 and (has_own_product or arg.dtype.bytes == 1):
                 self.yielding |= {beneath_reshapes(arg)} - self._twinned

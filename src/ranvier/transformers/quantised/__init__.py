@@ -7,7 +7,7 @@ from transformers import PreTrainedModel
 from ranvier.errors import UnsupportedError, require_extra
 from ranvier.torch.errors import InputValueError
 from ranvier.transformers.quantised import float8
-from ranvier.transformers.quantised.twins import twin_of
+from ranvier.transformers.quantised.twins import is_torchaos, twin_of
 
 _METHODS = (*float8.METHODS, "compressed-tensors", "torchao")
 
@@ -54,7 +54,7 @@ def narrow_form(model: PreTrainedModel, quantize: Any) -> Any:
         from ranvier.transformers.quantised import compressed
 
         return compressed.narrowed(twin_of(model))
-    if quantize is not None or any(type(x).__module__.startswith("torchao") for x in model.parameters()):
+    if quantize is not None or any(map(is_torchaos, model.parameters())):
         from ranvier.transformers.quantised import ao
 
         twin = twin_of(model)

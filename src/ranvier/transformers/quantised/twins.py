@@ -23,9 +23,14 @@ def compute(module: nn.Module, name: str, function: Callable[[Any], Tensor]) -> 
     module.__class__ = type(type(module).__name__, (type(module),), {name: property(function)})
 
 
+def is_torchaos(tensor: Tensor) -> bool:
+    """Told without importing torchao, which may not be installed."""
+    return type(tensor).__module__.startswith("torchao")
+
+
 class _WeightsOnly(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is functional.linear and len(args) > 1 and type(args[1]).__module__.startswith("torchao"):
+        if func is functional.linear and len(args) > 1 and is_torchaos(args[1]):
             args = (args[0], args[1].dequantize(), *args[2:])
         return func(*args, **(kwargs or {}))
 

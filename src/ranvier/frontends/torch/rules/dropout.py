@@ -34,6 +34,5 @@ def dropout(call: Call, x: Node, p: float, train: bool | None) -> tuple[Node, No
     if train is False or x.size == 0:
         return x, build.full(x.shape, 1, DType.PRED)
     kept = build.reshape(build.greater_equal(_random_levels(call, x.size), round(p * _LEVELS)), x.shape)
-    return build.multiply(
-        build.multiply(widened(x), 1 / (1 - p) if p < 1 else 0), build.convert(kept, widened(x).dtype)
-    ), kept
+    scaled = build.multiply(widened(x), 1 / (1 - p) if p < 1 else 0)
+    return build.multiply(scaled, build.convert(kept, scaled.dtype)), kept
