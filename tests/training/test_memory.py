@@ -64,6 +64,10 @@ def with_rows_that_see_nothing():
     return seen
 
 
+def as_numbers(seen):
+    return torch.zeros(seen.shape).masked_fill(~seen, torch.finfo(torch.float32).min)
+
+
 @pytest.mark.parametrize("flags", ["--target trn1", "--target trn2 --lnc 2"])
 @pytest.mark.parametrize(
     ("queries", "keys", "options"),
@@ -71,10 +75,11 @@ def with_rows_that_see_nothing():
         (130, 300, {}),
         (640, 640, {"is_causal": True}),
         (130, 300, {"attn_mask": with_rows_that_see_nothing()}),
+        (130, 300, {"attn_mask": as_numbers(with_rows_that_see_nothing())}),
         pytest.param(4700, 4700, {"is_causal": True}, marks=pytest.mark.slow),
         (3, 9001, {"scale": 0.7}),
     ],
-    ids=["plain", "causal", "masked", "long and causal", "long"],
+    ids=["plain", "causal", "masked", "masked by the lowest float", "long and causal", "long"],
 )
 def test_attention_is_differentiated_from_its_log_sums(queries, keys, options, flags):
     trained(Attention(queries, keys, 16, **options), torch.randn(1, 2, queries, 16), flags)

@@ -335,7 +335,7 @@ class Attend(Op):
     zero_masked_rows: bool = False
     precise: bool = False
     log_sums: bool = False
-    """Instead, the logarithm of each row's sum of exponentials, which is below -1e38 for a wholly masked one.
+    """Instead, the logarithm of each row's sum of exponentials, or 0 for a row of nothing but -inf.
 
     The values are then a single column, and are not read.
     """

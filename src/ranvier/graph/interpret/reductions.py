@@ -106,4 +106,5 @@ def softmax(x: Array, dtype: DType, zero_masked_rows: bool) -> Array:
 def log_sums(x: Array, dtype: DType) -> Array:
     x = widened(x, dtype)
     highest = np.maximum(x.max(-1, keepdims=True), np.finfo(np.float32).min)
-    return np.asarray(highest + np.log(np.maximum(np.exp(x - highest).sum(-1, keepdims=True), 0.5)))
+    totals = np.exp(x - highest).sum(-1, keepdims=True)
+    return np.asarray((highest + np.log(np.maximum(totals, 0.5))) * (totals > 0))

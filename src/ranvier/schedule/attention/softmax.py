@@ -120,13 +120,15 @@ class Attention:
 
     def _write_log_sums(self, block: Box, group: Box, offset: Panel, total: Panel, results: list[Panel]) -> None:
         """A wholly masked row's total is 0, and any other is about 1 or more."""
-        sums = self.builder.panel("log_sums", DType.F32, self._rows(group))
+        sums, seen = (self.builder.panel(name, DType.F32, self._rows(group)) for name in ("log_sums", "seen"))
         self.evaluator.block = block
         for frame in self.builder.frames(sums.box, self.plan.lanes, sums):
             emit = Arithmetic(self.builder, frame)
             emit.binary(sums, Chip.MAXIMUM, total, 0.5)
             emit.activate(sums, Chip.LOG, sums)
-            self.evaluator.bind(self.number, frame, sums, Step(Chip.SUBTRACT, offset))
+            emit.binary(sums, Chip.SUBTRACT, sums, offset)
+            emit.binary(seen, Chip.GREATER, total, 0.0)
+            self.evaluator.bind(self.number, frame, sums, Step(Chip.MULTIPLY, seen))
             for store, result in zip(self.kernel.stores, results, strict=True):
                 self.evaluator.write_store(store, frame, result)
 

@@ -12,8 +12,6 @@ from ranvier.graph import build, library
 from ranvier.graph.ir import Node
 from ranvier.graph.ops import Window
 
-_WHOLLY_MASKED = -1e38
-
 
 def product(left: Node, right: Node, dtype: DType | None = None) -> Node:
     """The matmul of two tensors of rank 2 or more, whose leading axes broadcast."""
@@ -161,5 +159,4 @@ def attention_and_log_sums(
     scores = attention_scores(build.afresh(query), key, attn_mask, is_causal, scale)
     if scores.size == 0:
         return result, build.full((*scores.shape[:3], 1), 0, scores.dtype)
-    sums = build.log_sums(scores)
-    return result, build.select(build.less(sums, _WHOLLY_MASKED), 0, sums)
+    return result, build.log_sums(scores)
