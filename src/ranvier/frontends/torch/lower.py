@@ -5,7 +5,6 @@ from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import fx
 from torch.utils import _pytree as pytree
@@ -17,11 +16,11 @@ from ranvier.frontends.torch import rules  # noqa: F401  (registers them)
 from ranvier.frontends.torch.bounded import lowering as bounded
 from ranvier.frontends.torch.captured import is_static, needed
 from ranvier.frontends.torch.decompose import Expander, by_schema
-from ranvier.frontends.torch.recording.draws import Draw
+from ranvier.frontends.torch.generator import Generator
 from ranvier.frontends.torch.registry import COMPLEX_RULES, RULES, TAKES_COMPUTED_NUMBERS, Call, Complex, converted
 from ranvier.frontends.torch.rules.complex_numbers import from_pairs
 from ranvier.frontends.torch.sources import source_of
-from ranvier.graph import build, library
+from ranvier.graph import build
 from ranvier.graph.checks import Checks
 from ranvier.graph.ir import Node, Shape, located
 
@@ -53,13 +52,8 @@ class Lowering:
         checks: Checks | None = None,
     ) -> None:
         self.checks = checks or Checks()
-        self._seed, self._root = seed, root
+        self.random, self._root = Generator(seed), root
         self._expander = expander or Expander()
-        self._generator: Node | None = None
-        self._draw: Draw | None = None
-        self._starts: dict[Draw, Node] = {}
-        self._draws_from: Node | None = None
-        """Stands in for the generator, for an op that repeats an earlier draw or has a seed of its own."""
         self._expanding: list[fx.GraphModule | None] = []
         self._symbols: dict[fx.Graph, bounded.Symbols] = {}
 
@@ -81,8 +75,7 @@ class Lowering:
         if self._expanding:
             return self._lower(Call(node, self, values))
         source = source_of(node, self._root)
-        self._draw = node.meta.get("draw")
-        self._draws_from = self._start_of(self._draw) if self._draw else None
+        self.random.begin(node.meta.get("draw"))
         try:
             with located(source):
                 return self._lower(Call(node, self, _afresh(node, values) if node.meta.get("again") else values))
@@ -99,25 +92,6 @@ class Lowering:
     def nested(self) -> "Lowering":
         """A lowering for the body of a branch or loop, which cannot reach the seed."""
         return Lowering(None, self._root, self._expander, self.checks)
-
-    def random_bits(self, shape: Sequence[int]) -> Node:
-        """Fresh uint32 bits."""
-        if self._draws_from is not None:
-            self._draws_from, bits = library.threefry_bits(self._draws_from, shape, DType.U32)
-            return bits
-        if self._seed is None:
-            raise UnsupportedError("unsupported-op", "a random op has no seed here. Draw outside the branch or loop.")
-        state = self._generator or library.bitcast(self._seed(), DType.U64)
-        if self._draw:
-            self._starts.setdefault(self._draw, state)
-        self._generator, bits = library.threefry_bits(state, shape, DType.U32)
-        return bits
-
-    def _start_of(self, draw: Draw) -> Node | None:
-        if not draw.is_seeded:
-            return self._starts.get(draw)
-        words = np.array([[draw.number & 0xFFFFFFFF, draw.number >> 32], [0, 0]], np.uint32)
-        return library.bitcast(build.constant(words), DType.U64)
 
     def _lower(self, call: Call) -> Value:
         node, example = call.node, call.node.meta.get("val")

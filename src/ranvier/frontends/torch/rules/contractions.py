@@ -118,7 +118,7 @@ def attention_scores(query: Node, key: Node, mask: Node | None, is_causal: bool,
 def _attend(call: Call, scores: Node, value: Node, dropout: float) -> Node:
     weights = build.softmax(scores, scores.rank - 1, zero_masked_rows=True)
     if dropout:
-        kept = build.greater_equal(library.uniform(call.lowering.random_bits(weights.shape), DType.F32), dropout)
+        kept = build.greater_equal(library.uniform(call.lowering.random.bits(weights.shape), DType.F32), dropout)
         weights = build.select(kept, build.multiply(weights, 1 / (1 - dropout) if dropout < 1 else 0), 0)
     return product(build.convert(weights, value.dtype), value)
 

@@ -71,12 +71,12 @@ def arange(call: Call, *bounds: float, **_: Any) -> Node:
 @rule(aten.rand, aten.rand_like)
 def uniform(call: Call, *_: Any, **__: Any) -> Node:
     dtype = DType.F32 if call.dtype is DType.F64 else call.dtype
-    return library.uniform(call.lowering.random_bits(call.shape), dtype)
+    return library.uniform(call.lowering.random.bits(call.shape), dtype)
 
 
 @rule(aten.randn, aten.randn_like)
 def normal(call: Call, *_: Any, **__: Any) -> Node:
-    return library.normal(call.lowering.random_bits(call.shape), call.lowering.random_bits(call.shape), DType.F32)
+    return library.normal(call.lowering.random.bits(call.shape), call.lowering.random.bits(call.shape), DType.F32)
 
 
 @rule(aten.randint, aten.randint_like)
@@ -85,6 +85,6 @@ def random_integers(call: Call, *arguments: Any, **_: Any) -> Node:
     if not 0 < high - low <= 1 << 31:
         raise UnsupportedError("unsupported-op", "the range must be constant and hold at most 2**31 values. Narrow it.")
     # The remainder of 64 random bits, so that no value is measurably likelier than another.
-    bits = library.bitcast(call.lowering.random_bits((*call.shape, 2)), DType.U64)
+    bits = library.bitcast(call.lowering.random.bits((*call.shape, 2)), DType.U64)
     drawn = build.convert(build.apply(Fn.REMAINDER, bits, high - low), DType.U32)
     return build.add(build.convert(drawn, DType.S64), low)
