@@ -189,6 +189,24 @@ def multiply_instead_of_summing_one_term(node: Node, facts: Facts) -> Node | Non
 
 
 @rule(ops.Dot)
+def multiply_before_widening(node: Node, facts: Facts) -> Node | None:
+    """The product of two 16-bit floats is exact in float32, and the Tensor engine is four times as quick at it."""
+    left, right = map(_before_widening, node.args)
+    if left is None or right is None or left.dtype is not right.dtype or node.dtype is not DType.F32:
+        return None
+    return Node(node.op, (left, right), node.shape, node.dtype)
+
+
+def _before_widening(x: Node) -> Node | None:
+    """The same view of the 16-bit floats from which a float32 tensor was converted."""
+    if isinstance(x.op, ops.View):
+        source = _before_widening(x.args[0])
+        return source and Node(x.op, (source,), x.shape, source.dtype)
+    widens = isinstance(x.op, ops.Convert) and x.dtype is DType.F32 and x.args[0].dtype in (DType.BF16, DType.F16)
+    return x.args[0] if widens else None
+
+
+@rule(ops.Dot)
 def stack_batches_that_share_an_operand(node: Node, facts: Facts) -> Node | None:
     left, right = node.args
     if node.shape[0] == 1 or not isinstance(right.op, ops.Broadcast) or 0 in right.op.axes:

@@ -15,6 +15,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from ranvier.frontends.torch.recording import control, packed
+from ranvier.frontends.torch.recording.attention import attention_with_dropout
 from ranvier.frontends.torch.recording.numbers import SYMBOLS
 from ranvier.frontends.torch.recording.recorder import Recorder
 from ranvier.frontends.torch.recording.refusals import Refusal, effect
@@ -51,6 +52,7 @@ class Calls(TorchFunctionMode):
             **dict.fromkeys(packed.RECURRENT, self._recurrent),
             torch._pack_padded_sequence: lambda _, *args: self._in_python(self._packing.pack, *args),
             torch._pad_packed_sequence: lambda _, *args: self._in_python(self._packing.pad, *args),
+            functional.scaled_dot_product_attention: self._attention,
             Tensor.__bool__: self._truth,
             Tensor.__getitem__: self._get_item,
             Tensor.__setitem__: self._set_item,
@@ -97,6 +99,15 @@ class Calls(TorchFunctionMode):
         given = dict(zip(("input", "p", "training"), args, strict=False)) | kwargs
         if given.get("p") == 0 or not given.get("training", given.get("train", True)):
             return given["input"]
+        return self._plainly(func, *args, **kwargs)
+
+    def _attention(self, func: Function, /, *args: Any, **kwargs: Any) -> Any:
+        has_subclass = any(isinstance(x, Tensor) and _is_subclass(x) for x in (*args, *kwargs.values()))
+        is_transformed = torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+        if torch.is_grad_enabled() and not (has_subclass or is_transformed):
+            result = self._with_autograd(attention_with_dropout, *args, **kwargs)
+            if result is not NotImplemented:
+                return result
         return self._plainly(func, *args, **kwargs)
 
     def _recorded(self, tensor: Tensor) -> Recorded:

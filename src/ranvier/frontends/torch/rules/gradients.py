@@ -4,10 +4,11 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from ranvier.base.dtypes import DType
 from ranvier.frontends.torch.registry import Call, along, aten, per_axis, rule, wide, widened, with_axis
 from ranvier.frontends.torch.rules.contractions import attention_scores, flipped, product, share_heads
 from ranvier.frontends.torch.rules.reductions import mean_over
-from ranvier.graph import build, library
+from ranvier.graph import build, library, ops
 from ranvier.graph.ir import Node
 from ranvier.graph.ops import Fn, Window
 
@@ -121,8 +122,15 @@ def attention_backward(
 
 def _through_normalisation(gradient: Node, normalised: Node, axes: Sequence[int]) -> Node:
     """Without the parts of `gradient` that would only move the mean or the deviation."""
-    explained = build.multiply(normalised, mean_over(build.multiply(gradient, normalised), axes))
+    slope = mean_over(widened(build.multiply(gradient, normalised)), axes)
+    gradient, explained = widened(gradient), build.multiply(widened(normalised), slope)
     return build.subtract(build.subtract(gradient, mean_over(gradient, axes)), explained)
+
+
+def _unrounded(statistic: Node) -> Node:
+    """As the forward pass computed it, so that what that pass made of it serves again."""
+    is_rounded = isinstance(statistic.op, ops.Convert) and statistic.args[0].dtype is wide(statistic.dtype)
+    return statistic.args[0] if is_rounded else widened(statistic)
 
 
 @rule(aten.native_layer_norm_backward.default)
@@ -130,13 +138,16 @@ def layer_norm_backward(
     call: Call, gradient: Node, x: Node, shape: Sizes, mean: Node, scale: Node, weight: Node | None, *_: Any
 ) -> Gradients:
     rows, row = range(x.rank - len(shape)), range(x.rank - len(shape), x.rank)
-    gradient, mean, scale = map(widened, (gradient, mean, scale))
-    normalised = build.multiply(build.subtract(widened(x), mean), scale)
-    weighted = gradient if weight is None else build.multiply(gradient, build.convert(weight, gradient.dtype))
+    mean, scale = _unrounded(mean), _unrounded(scale)
+    # The terms of the sums may be bfloat16, whose roundings cancel. float16 would lose small gradients.
+    dtype = x.dtype if x.dtype is DType.BF16 else wide(x.dtype)
+    normalised = build.convert(build.multiply(build.subtract(widened(x), mean), scale), dtype)
+    gradient = build.convert(gradient, dtype)
+    weighted = gradient if weight is None else build.multiply(gradient, build.convert(weight, dtype))
     return [
         build.multiply(_through_normalisation(weighted, normalised, row), scale),
-        build.reduce(Fn.ADD, build.multiply(gradient, normalised), rows),
-        build.reduce(Fn.ADD, gradient, rows),
+        build.reduce(Fn.ADD, widened(build.multiply(gradient, normalised)), rows),
+        build.reduce(Fn.ADD, widened(gradient), rows),
     ]
 
 
