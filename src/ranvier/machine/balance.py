@@ -40,6 +40,9 @@ def _on_scalar(instruction: ir.Instruction, target: Target) -> ir.Instruction | 
     if not isinstance(instruction, ir.Copy | ir.TensorScalar):
         return None
     dst, src = instruction.dst, instruction.src
+    is_rounded_sum = dst.dtype is DType.S32 and src.dtype is DType.F32 and src.buffer.memory is Memory.PSUM
+    if is_rounded_sum and isinstance(instruction, ir.Copy) and dst.first_partition == src.first_partition:
+        return ir.Activation(Engine.SCALAR, dst, "copy", src)
     is_small_integer = src.dtype.is_integer and src.dtype.bits <= 16
     if not (dst.dtype.is_float and (src.dtype.is_float or is_small_integer)) or dst.dtype.bytes == 1:
         return None
@@ -64,11 +67,13 @@ def _on_scalar(instruction: ir.Instruction, target: Target) -> ir.Instruction | 
         return replace(instruction, engine=Engine.SCALAR)
     terms = {stage.fn: stage.operand for stage in stages}
     bias = terms.get("add")
-    if not (summed or relu) or (isinstance(bias, float) and not target.constant_activation_bias):
+    scale = terms.get("multiply")
+    is_positive = src.dtype is DType.U8 and isinstance(scale, float) and scale > 0 and bias is None
+    if not (summed or relu or is_positive) or (isinstance(bias, float) and not target.constant_activation_bias):
         return None
     if isinstance(bias, Access) and not relu and not target.copy_takes_tile_bias:
         return None
-    return ir.Activation(Engine.SCALAR, dst, "relu" if relu else "copy", src, terms.get("multiply"), bias)
+    return ir.Activation(Engine.SCALAR, dst, "relu" if relu else "copy", src, scale, bias)
 
 
 def _elements(instruction: ir.Instruction) -> int:

@@ -13,11 +13,22 @@ from typing import NamedTuple
 from ranvier.base.affine import Affine, Dim, ceil_div, coalesce
 from ranvier.base.dtypes import DType
 from ranvier.kernel.ir import Axes, Axis
-from ranvier.schedule.cost import IMPOSSIBLE, VECTOR_SHARE, Cost, pass_ns, product_ns, transfers_ns
+from ranvier.schedule.cost import IMPOSSIBLE, Cost, pass_ns, product_ns, transfers_ns
 from ranvier.schedule.packing import Image
 from ranvier.schedule.plan import Budget
 from ranvier.schedule.seats import Seat
-from ranvier.schedule.tiles import Lanes, Sizes, by_stride, extents, fill, pick_lanes, same_lanes, tile_count, volume
+from ranvier.schedule.tiles import (
+    Lanes,
+    Sizes,
+    by_stride,
+    even,
+    extents,
+    fill,
+    pick_lanes,
+    same_lanes,
+    tile_count,
+    volume,
+)
 from ranvier.target import (
     PARTITIONS,
     PATTERN_STRIDE_MAX,
@@ -36,6 +47,7 @@ ROW_INSTRUCTIONS = 5
 """To move rows by number, and to work out their addresses."""
 REPEATING = 3
 """The weight given to loading one vector into every partition, for which the stream of weights must wait."""
+ARRIVING_BYTES = 8 << 10
 TURNED_LANES_MIN = 64
 TURNING_OVERLAP = 0.5
 """The share of a transposition's time that delays its kernel, whose other engines run meanwhile."""
@@ -103,7 +115,7 @@ def turning(sizes: Sizes, old: Lanes, new: Lanes, dtype: DType, target: Target) 
     together = max(1, min(tiles, PSUM_BANK_BYTES // (rows * landing.bytes)))
     vector_ns = tiles / together * pass_ns(together * rows, target)
     if turn is Turn.WORDS:
-        vector_ns = (vector_ns + tiles / together * pass_ns(together * columns, target)) / VECTOR_SHARE
+        vector_ns += tiles / together * pass_ns(together * columns, target)
     tensor_ns = tiles * product_ns(rows, columns, rows, target, fp32=landing is DType.F32, transpose=True)
     return Cost(0, tensor_ns, vector_ns, room, 0, 2 * tiles)
 
@@ -116,6 +128,8 @@ class Route(NamedTuple):
     cost: Cost
     turns_on_the_way: bool = False
     """Whether the DMA itself transposes."""
+    part: Sizes = {}  # noqa: RUF012
+    """For a large load that is transposed on chip, how much of it arrives at a time."""
 
 
 def _block_sizes(axes: Sizes, sizes: Sizes, lanes: Lanes) -> Sizes:
@@ -153,12 +167,28 @@ def _route(
     outer = [{axis: PARTITIONS} for axis in spreadable[1:] if sizes[axis] % PARTITIONS == 0]
     best, best_ns = direct, math.inf if backwards else direct.cost.dma_ns
     for other in pick_lanes(spreadable, sizes), *outer[:1]:
-        moving = _direct(index, sizes, other, dtype, budget, storing)
+        moving, part = _direct(index, sizes, other, dtype, budget, storing), Sizes()
+        if not storing and moving.sbuf_bytes > 2 * ARRIVING_BYTES:
+            moving, part = _in_parts(index, sizes, other, dtype, budget, moving)
         turn = turning(sizes, *((lanes, other) if storing else (other, lanes)), dtype, budget.target)
         if (ns := moving.dma_ns + TURNING_OVERLAP * turn.serial_ns) < best_ns:
-            best, best_ns = Route(other, True, moving.plus(turn)), ns
+            best, best_ns = Route(other, True, moving.plus(turn), part=part), ns
     cost = _turning_load(index, sizes, lanes, dtype, budget) if may_turn else None
     return Route(lanes, False, cost, turns_on_the_way=True) if cost and cost.dma_ns < best_ns else best
+
+
+def _in_parts(
+    index: Affine, sizes: Sizes, lanes: Lanes, dtype: DType, budget: Budget, whole: Cost
+) -> tuple[Cost, Sizes]:
+    """A few tiles of lanes at a time, so that the block is not on chip twice."""
+    axis, tile = next(iter(lanes.items()), (None, 1))
+    tiles = ceil_div(sizes[axis], tile) if axis else 1
+    count = even(tiles, max(1, tiles * ARRIVING_BYTES // whole.sbuf_bytes))
+    if axis is None or tiles <= 2 * count:
+        return whole, {}
+    each, parts = _direct(index, sizes | {axis: count * tile}, lanes, dtype, budget, False), ceil_div(tiles, count)
+    cost = Cost(tiles / count * each.dma_ns, sbuf_bytes=2 * each.sbuf_bytes, instructions=parts * each.instructions)
+    return cost, {axis: count * tile}
 
 
 def _turning_load(index: Affine, sizes: Sizes, lanes: Lanes, dtype: DType, budget: Budget) -> Cost | None:

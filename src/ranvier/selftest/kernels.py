@@ -424,8 +424,8 @@ def activation(x: Tensor, op: str) -> Tensor:
 
 
 @nki.jit
-def widen_by_activation(x: Tensor) -> Tensor:
-    result = tile(x.shape, nl.float32)
+def convert_by_activation(x: Tensor, dtype: str) -> Tensor:
+    result = tile(x.shape, TYPES[dtype])
     nisa.activation(dst=result, op=nl.copy, data=load(x))
     return store(result)
 

@@ -1,6 +1,8 @@
 """Element-wise and reducing instructions over panels, with each operand in a form that the chip accepts."""
 
-from collections.abc import Sequence
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -64,6 +66,18 @@ class Arithmetic:
     def _scalar(self, x: Operand) -> ir.Scalar:
         return self.column(self.typed(x, DType.F32)) if isinstance(x, Panel) else float(x)
 
+    def _rows(self, *scalars: Operand | None) -> Iterator[Arithmetic]:
+        """An instruction takes one number for each partition. Where those differ along the frame, it takes several."""
+        frame, panels = self.frame, [each for each in scalars if isinstance(each, Panel)]
+        walks = [dict(zip(frame.free, panel.dims(frame), strict=True)) for panel in panels]
+        apart = [axis for axis in frame.free if any(walk[axis][0] and walk[axis][1] > 1 for walk in walks)]
+        free = tuple(axis for axis in frame.free if axis not in apart)
+        for box in self.builder.cover(frame.box, {axis: frame.lanes.get(axis, 1) for axis in apart}):
+            yield Arithmetic(self.builder, Frame(box, frame.lanes, free)) if apart else self
+
+    def _widened(self, step: Step) -> Step:
+        return step._replace(operand=self.typed(step.operand, DType.F32)) if isinstance(step.operand, Panel) else step
+
     def _stage(self, step: Step) -> Stage:
         if step.fn in BITWISE:
             assert not isinstance(step.operand, Panel)
@@ -72,31 +86,37 @@ class Arithmetic:
 
     def with_scalars(self, dst: Panel, x: Operand, steps: Sequence[Step], maximum: Panel | None = None) -> None:
         x = self.typed(x, dst.dtype) if steps[0].fn in BITWISE else self._multiplicand(x, steps)
-        stages = tuple(map(self._stage, steps))
-        out, src = aligned(self.frame, dst, x)
-        self.builder.emit(ir.TensorScalar(Engine.VECTOR, out, src, stages, maximum and self.column(maximum)))
+        steps = [self._widened(step) for step in steps]
+        for row in self._rows(*(step.operand for step in steps)):
+            stages, (out, src) = tuple(map(row._stage, steps)), aligned(row.frame, dst, x)
+            self.builder.emit(ir.TensorScalar(Engine.VECTOR, out, src, stages, maximum and row.column(maximum)))
 
     def binary(self, dst: Panel, fn: Chip, left: Operand, right: Operand, before: Step | None = None) -> None:
         """`dst = fn(before(left), right)`."""
-        if fn in ARITHMETIC and before is None:
-            if self.is_column(right) and isinstance(left, Panel):
-                return self.with_scalars(dst, left, [Step(fn, right)])
-            if self.is_column(left):
-                return self.with_scalars(dst, right, [Step(fn, left, reversed=True)])
+        if before:
+            return self.combine(dst, left, before, Step(fn, right))
         if fn not in ARITHMETIC:
             left, right = self.typed(left, dst.dtype), self.typed(right, dst.dtype)
-        left, right = self._multiplicand(left, [before] if before else []), self._tensor(right)
-        if left.buffer.memory is right.buffer.memory is Memory.PSUM:
-            right = self.typed(right, right.dtype)
-        out, first, second = aligned(self.frame, dst, left, right)
-        if before:
-            self.builder.emit(
-                ir.ScalarTensorTensor(Engine.VECTOR, out, first, (self._stage(before), Stage(fn, second)))
-            )
-        else:
-            engine = Engine.GPSIMD if fn in EXACT else Engine.VECTOR
-            self.builder.emit(ir.TensorTensor(engine, out, EXACT.get(fn, fn), first, second))
-        return None
+        elif self.is_column(right) and isinstance(left, Panel):
+            return self.with_scalars(dst, left, [Step(fn, right)])
+        elif self.is_column(left):
+            return self.with_scalars(dst, right, [Step(fn, left, reversed=True)])
+        out, first, second = aligned(self.frame, dst, *self._pair(left, right))
+        engine = Engine.GPSIMD if fn in EXACT else Engine.VECTOR
+        return self.builder.emit(ir.TensorTensor(engine, out, EXACT.get(fn, fn), first, second))
+
+    def combine(self, dst: Panel, x: Operand, scalar: Step, whole: Step) -> None:
+        """Two steps on `x`, of which the second has a whole tile as its operand."""
+        tiles, scalar = self._pair(self._multiplicand(x, [scalar]), whole.operand), self._widened(scalar)
+        for row in self._rows(scalar.operand):
+            out, first, second = aligned(row.frame, dst, *tiles)
+            stages = row._stage(scalar), Stage(whole.fn, second, whole.reversed and whole.fn not in COMMUTATIVE)
+            self.builder.emit(ir.ScalarTensorTensor(Engine.VECTOR, out, first, stages))
+
+    def _pair(self, left: Operand, right: Operand) -> tuple[Panel, Panel]:
+        """At most one input of an instruction is in PSUM."""
+        left, right = self._tensor(left), self._tensor(right)
+        return left, self.typed(right, right.dtype) if left.buffer.memory is Memory.PSUM else right
 
     def activate(
         self,
@@ -109,9 +129,12 @@ class Arithmetic:
     ) -> None:
         if bias is not None and not self.builder.target.constant_activation_bias:
             bias = self._tensor(bias)
-        scaling, offset = (None if term is None else self._scalar(term) for term in (scale, bias))
-        out, src = aligned(self.frame, dst, self._tensor(x))
-        self.builder.emit(ir.Activation(Engine.SCALAR, out, fn, src, scaling, offset, total and self.column(total)))
+        terms = [self.typed(term, DType.F32) if isinstance(term, Panel) else term for term in (scale, bias)]
+        x = self._tensor(x)
+        for row in self._rows(*terms, total):
+            scaling, offset = (None if term is None else row._scalar(term) for term in terms)
+            out, src = aligned(row.frame, dst, x)
+            self.builder.emit(ir.Activation(Engine.SCALAR, out, fn, src, scaling, offset, total and row.column(total)))
 
     def reciprocal(self, dst: Panel, x: Operand) -> None:
         self.builder.emit(ir.Reciprocal(Engine.VECTOR, *aligned(self.frame, dst, self._tensor(x))))
@@ -134,6 +157,11 @@ class Arithmetic:
         along = coalesce(x.dims(self.frame)[len(rows.free) :]) or [(1, 1)]
         src = x.access(self.frame, [*inner, *along])
         self.builder.emit(ir.Reduce(Engine.VECTOR, dst.access(rows, outer), fn, src, len(along)))
+
+    def sum_each_row(self, dst: Panel, x: Operand, trailing: int) -> None:
+        """As `reduce`, in a form that Scalar can take over."""
+        for row in self._rows(dst):
+            row.reduce(dst, Chip.ADD, x, trailing)
 
     def count(self, dst: Panel, index: Affine, core_step: int) -> None:
         """`dst = index`. An iota is linear in the partition, so each further lane axis needs its own quotient."""

@@ -41,6 +41,8 @@ from ranvier.target import PATTERN_FREE_DIMS
 
 STAGING_TILE = 2048
 SMALL_LOAD = 1024
+LONG_ROW = 96
+"""A row this long is worth an instruction to itself, where a statistic is applied to it."""
 
 _COPY = Apply(Chip.COPY)
 
@@ -73,6 +75,8 @@ class Evaluator:
         """Loads fetch all of this, not just the tile that asks."""
         self.item: Box = {}
         """Loads that are small fetch all of this, since each DMA takes a while to issue."""
+        self.long_rows: Axes = ()
+        """The free axes that number rows which are each worth an instruction, if that lets it take a statistic."""
         self._floor = 0
         self._gathers = any(isinstance(op, Load) and op.pitch for op, _, _ in self.kernel.values)
         self.deferred: dict[int, tuple[Panel, Step]] = {}
@@ -155,8 +159,10 @@ class Evaluator:
 
     def _is_narrow_column(self, number: int, frame: Frame) -> bool:
         op, _, dtype = self.kernel.values[number]
-        is_weight = isinstance(op, Load) and self.kernel.operands[op.operand].packable
         axes = self.kernel.axes_of[number]
+        if not isinstance(op, Load) or op.pitch or op.operand in self.kernel.written:
+            return False
+        is_weight = self.kernel.operands[op.operand].packable or (len(axes) == 1 and axes[0] in frame.lanes)
         small = is_small(axes, extents(axes), frame.lanes)
         return is_weight and small and dtype in (DType.BF16, DType.F16) and not frame.free
 

@@ -49,12 +49,14 @@ class Selection:
             if isinstance(self.kernel.values[operand].op, Literal):
                 return _Peeled(data, op.fn, operand, flipped)
         for data, operand, flipped in (left, right, False), (right, left, True):
-            column = all(
-                axis not in self.frame.free or self.frame.box[axis].size == 1 for axis in self.kernel.axes_of[operand]
-            )
-            if column and op.fn in ARITHMETIC:
+            if op.fn in ARITHMETIC and self._is_column(operand):
                 return _Peeled(data, op.fn, operand, flipped)
         return None
+
+    def _is_column(self, number: int) -> bool:
+        """Whether a value is one number for each partition, in the frame or in each of its long rows."""
+        along = [axis for axis in self.frame.free if axis not in self.evaluator.long_rows] or self.frame.free
+        return all(axis not in along or self.frame.box[axis].size == 1 for axis in self.kernel.axes_of[number])
 
     def _absorb(self, number: int, *, bitwise: bool = False) -> _Peeled | None:
         """A step that the instruction which uses its result can do on the way, at no cost and with no rounding."""
@@ -159,18 +161,22 @@ class Selection:
         if not isinstance(column, Panel):
             return -column
         box, lanes = self.frame.box, self.frame.lanes
-        tile = {axis: box[axis]._replace(size=min(box[axis].size, lanes.get(axis, 1))) for axis in self.frame.free}
-        single = Frame(box | tile, lanes, ())
+        rows = tuple(axis for axis in self.frame.free if axis in self.evaluator.long_rows and axis in column.strides)
+        along = (axis for axis in self.frame.free if axis not in rows)
+        tile = {axis: box[axis]._replace(size=min(box[axis].size, lanes.get(axis, 1))) for axis in along}
+        single = Frame(box | tile, lanes, rows)
         result = self.builder.panel("negated", DType.F32, single)
         Arithmetic(self.builder, single).binary(result, Chip.MULTIPLY, column, -1.0)
         return result
 
     def _combine(self, fn: Chip, args: list[int], dst: Panel) -> None:
         """Two whole tiles. Vector can do a scalar step on the way, but then forgoes its 16-bit speed-up."""
-        for left, right in ((args, args[::-1]) if fn in COMMUTATIVE else (args,)) if fn in ARITHMETIC else ():
+        for left, right in (args, args[::-1]) if fn in ARITHMETIC else ():
             peeled = self._absorb(left)
             if peeled and self.kernel.use_counts[left] == 1:
-                from_psum = isinstance(self.kernel.values[peeled.data].op, Contract)
-                if dst.dtype.bytes == 4 or (from_psum and dst.dtype.is_float):
-                    return self.emit.binary(dst, fn, self._value(peeled.data), self._value(right), self._step(peeled))
+                from_psum = any(isinstance(self.kernel.values[each].op, Contract) for each in (peeled.data, right))
+                is_narrow = all(self.kernel.values[each].dtype in (DType.BF16, DType.F16) for each in args)
+                if dst.dtype.bytes == 4 or (dst.dtype.is_float and (from_psum or not is_narrow)):
+                    data, other, is_reversed = self._value(peeled.data), self._value(right), left != args[0]
+                    return self.emit.combine(dst, data, self._step(peeled), Step(fn, other, is_reversed))
         return self.emit.binary(dst, fn, self._value(args[0]), self._value(args[1]))

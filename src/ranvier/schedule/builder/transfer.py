@@ -10,7 +10,7 @@ from ranvier.machine.ir import CORE, Access, Dma, Engine, Iota, Memory, Pick, St
 from ranvier.schedule.builder import Builder
 from ranvier.schedule.builder.homes import load_from_home, store_to_home
 from ranvier.schedule.builder.nibbles import unpair
-from ranvier.schedule.builder.transpose import transpose
+from ranvier.schedule.builder.transpose import room_for_turned, transpose
 from ranvier.schedule.packing import Image, image_of, is_paired
 from ranvier.schedule.routes import DMA_DIMS, free_sizes, hull, is_fetched_ahead, route
 from ranvier.schedule.seats import seat_of
@@ -49,6 +49,11 @@ def load(builder: Builder, op: Load, dtype: DType, frame: Frame) -> Panel:
     way = route(op.index, sizes_of(frame.box), frame.lanes, operand.dtype, builder.budget)
     if way.turns_on_the_way and dtype is operand.dtype:
         return _load_turned(builder, op, frame)
+    if way.part:
+        result = room_for_turned(builder, dtype, way.lanes, frame)
+        for box in builder.cover(frame.box, way.part):
+            transpose(builder, _load_hull(builder, op, dtype, box, way.lanes), frame._replace(box=box), into=result)
+        return result
     panel = _load_hull(builder, op, dtype, frame.box, way.lanes)
     return transpose(builder, panel, frame) if way.turns else panel
 

@@ -20,8 +20,7 @@ def transpose(
     Some chips transpose by a product with the identity, which spreads Inf and NaN. `finite` promises there are none.
     """
     old, new, dtype = source.lanes, frame.lanes, source.dtype
-    free = (*(axis for axis in old if axis not in frame.free), *frame.free)
-    result = into or builder.panel("turned", dtype, frame._replace(free=free))
+    result = into or room_for_turned(builder, dtype, old, frame)
     turn = Turn.TENSOR if finite and dtype.bytes > 1 else turn_for(dtype, old, new, builder.target)
     widest = max((*source.strides.values(), *result.strides.values()), default=0)
     if turn is Turn.WORDS and dtype.bytes == 4 and 2 * widest > PATTERN_STRIDE_MAX:
@@ -32,6 +31,11 @@ def transpose(
     else:
         _by_tiles(builder, result, source, frame.box, turn, unroll)
     return result
+
+
+def room_for_turned(builder: Builder, dtype: DType, old: Lanes, frame: Frame) -> Panel:
+    free = (*(axis for axis in old if axis not in frame.free), *frame.free)
+    return builder.panel("turned", dtype, frame._replace(free=free))
 
 
 def can_turn_by_dma(old: Lanes, new: Lanes, dtype: DType, target: Target) -> bool:

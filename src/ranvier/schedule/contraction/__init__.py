@@ -17,12 +17,12 @@ from ranvier.kernel.ir import Apply, Axes, Axis, Kernel
 from ranvier.machine.ir import PAIR_ALIGNMENT, Access, Engine, Matmul, Memory, Piece, is_pair
 from ranvier.schedule.builder import Builder
 from ranvier.schedule.builder.arithmetic import Arithmetic
-from ranvier.schedule.builder.evaluate import Evaluator
+from ranvier.schedule.builder.evaluate import LONG_ROW, Evaluator
 from ranvier.schedule.builder.selection import is_activation
 from ranvier.schedule.builder.transfer import close_store, open_store
 from ranvier.schedule.operands import Operands
 from ranvier.schedule.plan import Budget
-from ranvier.schedule.tiles import Box, Frame, Lanes, Panel, Sizes, box_of, fill, sizes_text
+from ranvier.schedule.tiles import Box, Frame, Lanes, Panel, Sizes, box_of, fill, sizes_text, volume
 from ranvier.target import PARTITIONS
 
 
@@ -165,6 +165,8 @@ class ContractionPlan:
         labels |= {axis: "m" if axis in mine else "n" for axis in kernel.axes if (axis in mine) != (axis in theirs)}
         builder = Builder(kernel, operands, budget, labels)
         evaluator = Evaluator(builder)
+        if volume(self.free) >= LONG_ROW:
+            evaluator.long_rows = tuple(self.sharing.in_a_bank)
         for item in builder.grid(box_of(kernel.axes), self.item):
             evaluator.item = item
             for block in builder.cover(item, self.block, blocks=True):

@@ -10,7 +10,7 @@ from ranvier.base.dtypes import DType
 from ranvier.kernel.ir import Axis, Contract, Kernel, Load
 from ranvier.schedule.builder.evaluate import is_small
 from ranvier.schedule.contraction import ContractionPlan, Sharing, activation_argument
-from ranvier.schedule.cost import Cost, pass_ns, product_ns
+from ranvier.schedule.cost import VECTOR_SHARE, Cost, pass_ns, product_ns
 from ranvier.schedule.estimate import (
     STEPS_IN_A_PASS,
     applied,
@@ -341,12 +341,19 @@ class Search:
             waiting += (inner_loops - 1) * (first_ns and first_ns + budget.target.dma_latency_ns)
         for cost, times in streams:
             total = total.plus(cost, times)
-            waiting += cost.serial_ns
+            waiting += _lead_ns(cost)
             if times > 1 and cost.sbuf_bytes:
                 waiting += (times - 1) * _stall_ns(cost, spare, budget)
                 spare = max(0, spare - cost.sbuf_bytes)
         sweep = {axis: min(axis.extent, size * together.get(axis, 1)) for axis, size in sweeping.sizes.items()}
         return duration(total) + waiting, sweep
+
+
+def _lead_ns(block: Cost) -> float:
+    """How long the Tensor engine idles for the first block. It works on a transposition meanwhile."""
+    if not block.tensor_ns:
+        return block.serial_ns
+    return block.dma_ns + max(0.0, VECTOR_SHARE * block.vector_ns - block.tensor_ns)
 
 
 def _stall_ns(block: Cost, spare: int, budget: Budget) -> float:

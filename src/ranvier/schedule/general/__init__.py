@@ -16,7 +16,7 @@ from ranvier.kernel.ir import Axes, Contract, Fold, Kernel
 from ranvier.machine.ir import Piece
 from ranvier.schedule.builder import Builder
 from ranvier.schedule.builder.arithmetic import Arithmetic, Operand, Step
-from ranvier.schedule.builder.evaluate import Evaluator, as_load
+from ranvier.schedule.builder.evaluate import LONG_ROW, Evaluator, as_load
 from ranvier.schedule.builder.transfer import close_store, open_store, store_order
 from ranvier.schedule.operands import Operands
 from ranvier.schedule.plan import Budget
@@ -32,9 +32,12 @@ from ranvier.schedule.tiles import (
     sizes_of,
     sizes_text,
     tile_count,
+    volume,
 )
 
 UNROLLED_CHUNKS = 4
+SUMMED_ALONE = 512
+"""A row this long is worth one for its sum too."""
 
 _COMBINERS = {
     Fn.ADD: Chip.ADD,
@@ -91,6 +94,8 @@ class _Rows:
         labels = dict.fromkeys(self.columns, "col") | dict.fromkeys(self.rows, "row")
         self.builder = Builder(self.kernel, operands, budget, labels)
         self.evaluator = Evaluator(self.builder)
+        if volume(tiling.along) >= LONG_ROW:
+            self.evaluator.long_rows = tuple(tiling.across)
         self.row_tile = {axis: (tiling.lanes | tiling.across).get(axis, 1) for axis in tiling.block}
         self.column_tile = {axis: 1 for axis in self.columns if axis not in tiling.along} | tiling.along
 
@@ -171,6 +176,7 @@ class _Rows:
         builder, evaluator, emit = self.builder, self.evaluator, Arithmetic(self.builder, chunk)
         args = self.kernel.values[number].args
         single = math.prod(chunk.box[axis].size for axis in self.columns) == 1
+        alone = fn is Chip.ADD and not single and (not rows.free or volume(self.tiling.along) >= SUMMED_ALONE)
         if len(args) == 2:
             left, right = sorted((evaluator.value(arg, chunk) for arg in args), key=emit.is_column)
             if single and emit.is_column(right):
@@ -178,7 +184,7 @@ class _Rows:
             terms: Operand = builder.panel("product", DType.F32, chunk)
             assert isinstance(terms, Panel)
             emit.binary(terms, Chip.MULTIPLY, left, right)
-        elif fn is Chip.ADD and not rows.free and not single and evaluator.can_total(args[0], chunk):
+        elif alone and evaluator.can_total(args[0], chunk):
             into = into or builder.panel("partial", dtype, rows)
             evaluator.total(args[0], chunk, into)
             return into, None
@@ -187,7 +193,10 @@ class _Rows:
         if single:
             return _frozen(terms, chunk, self.columns), None
         into = into or builder.panel("partial", dtype, rows)
-        emit.reduce(into, fn, terms, len(self.tiling.along))
+        if alone:
+            emit.sum_each_row(into, terms, len(self.tiling.along))
+        else:
+            emit.reduce(into, fn, terms, len(self.tiling.along))
         return into, None
 
 

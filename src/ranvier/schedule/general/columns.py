@@ -12,14 +12,15 @@ from dataclasses import dataclass
 from ranvier.base.affine import Affine, ceil_div
 from ranvier.base.dtypes import DType
 from ranvier.graph.ops import Chip, Fn
-from ranvier.kernel.ir import Apply, Axes, Fold, Index, Kernel, Kind
+from ranvier.kernel.ir import Apply, Axes, Fold, Index, Kernel, Kind, Store
 from ranvier.machine.ir import Engine, Matmul, Memory, Memset, Piece, whole
 from ranvier.schedule.builder import Builder
 from ranvier.schedule.builder.arithmetic import Arithmetic, Operand
 from ranvier.schedule.builder.evaluate import Evaluator
 from ranvier.schedule.builder.transfer import close_store, open_store
+from ranvier.schedule.contraction.plans import main_index
 from ranvier.schedule.cost import Cost, combining_ns, pass_ns
-from ranvier.schedule.estimate import block_cost, combines_tiles, duration
+from ranvier.schedule.estimate import combines_tiles, duration, fetch_cost, store_cost
 from ranvier.schedule.general import row_axes
 from ranvier.schedule.general.plans import PIPELINE_DEPTH, STEPS_IN_AN_INSTRUCTION, all_loads
 from ranvier.schedule.operands import Operands
@@ -74,10 +75,13 @@ class _Columns:
         self.whole = Frame(block | box_of(self.columns), plan.lanes, (*slabs, *plan.across))
         self.statistics = self.whole.narrow(self.rows)
         evaluator.block = self.whole.box
+        if tile_count(extents(self.columns), self.slab) <= volume(plan.across):
+            evaluator.long_rows = slabs
 
     def build(self) -> None:
         builder, evaluator, kernel = self.builder, self.evaluator, self.kernel
-        results = [open_store(builder, store, self.whole.box, self.plan.lanes) for store in kernel.stores]
+        wide = [store for store in kernel.stores if _is_wide(kernel, store)]
+        results = [open_store(builder, store, self.whole.box, self.plan.lanes) for store in wide]
         spread = self._spread()[:STATISTICS_IN_PSUM_MAX]
         for number in sorted({*kernel.reductions, *spread}):
             if number in kernel.reductions:
@@ -86,19 +90,19 @@ class _Columns:
                 panel = builder.panel("statistic", DType.F32, self.statistics, Memory.PSUM)
                 evaluator.write(number, self.statistics, panel)
                 evaluator.supply(number, self.statistics, panel)
-        for store, result in zip(kernel.stores, results, strict=True):
-            body = self._beneath_features(store.value)
-            if body == store.value or tile_count(extents(self.columns), self.slab) > volume(self.plan.across):
-                evaluator.write_store(store, self.whole, result)
-            else:
-                normalised = evaluator.value(body, self.whole)
-                assert isinstance(normalised, Panel)
-                for box in builder.cover(self.whole.box, self.slab):
-                    frame = Frame(box, self.plan.lanes, tuple(self.plan.across))
-                    evaluator.supply(body, frame, normalised)
-                    evaluator.write(store.value, frame, result)
-                evaluator.supply(store.value, self.whole, result)
+        for store in kernel.stores:
+            if store not in wide:
+                self._store_statistic(store)
+        for store, result in zip(wide, results, strict=True):
+            evaluator.write_store(store, self.whole, result)
             close_store(builder, store, result)
+
+    def _store_statistic(self, store: Store) -> None:
+        """Every partition has it, so the first one's is stored."""
+        box = {axis: self.whole.box[axis] for axis in self.rows}
+        value, result = self.evaluator.value(store.value, self.statistics), open_store(self.builder, store, box, {})
+        self.builder.copy(result, value._replace(lanes={}) if isinstance(value, Panel) else value, box)
+        close_store(self.builder, store, result)
 
     def _varies(self, number: int, axes: Axes) -> bool:
         return any(axis in axes for axis in self.kernel.axes_of[number])
@@ -118,14 +122,6 @@ class _Columns:
         else:
             plain = dtype.is_float
         return plain and self._varies(number, self.rows) and not self._varies(number, self.columns)
-
-    def _beneath_features(self, number: int) -> int:
-        """The value to which only a scale and an offset for each feature are still to be applied."""
-        op, args, _ = self.kernel.values[number]
-        by_row = [self.evaluator.skip_copies(arg) for arg in args if self._varies(arg, self.rows)]
-        if isinstance(op, Apply) and len(args) == 2 and len(by_row) == 1 and self._varies(by_row[0], self.columns):
-            return self._beneath_features(by_row[0])
-        return number
 
     def _sum(self, number: int) -> Panel:
         builder, lanes = self.builder, self.plan.lanes
@@ -155,25 +151,30 @@ class _Columns:
         return total
 
 
+def _is_wide(kernel: Kernel, store: Store) -> bool:
+    return any(axis in store.index.terms for axis in row_axes(kernel)[1])
+
+
 def _may_round(kernel: Kernel, number: int) -> bool:
     """Squares cannot cancel, so rounding each to bfloat16 costs less than rounding a result to it does."""
     op, args, dtype = kernel.values[number]
     is_square = op == Apply(Chip.MULTIPLY) and args[0] == args[1] and dtype is DType.F32
-    narrow = all(kernel.operands[store.operand].dtype is DType.BF16 for store in kernel.stores)
+    results = [store for store in kernel.stores if _is_wide(kernel, store)] or kernel.stores
+    narrow = all(kernel.operands[store.operand].dtype is DType.BF16 for store in results)
     return is_square and narrow and kernel.use_counts[number] == 1
 
 
 def _arrangements(kernel: Kernel, budget: Budget) -> Iterator[tuple[Lanes, Sizes, Cost]]:
     """Lanes, the rows side by side, and the cost of one block of those."""
-    if kernel.kind is not Kind.ROWS or not kernel.reductions:
+    if kernel.kind is not Kind.ROWS:
         return
     rows, columns = row_axes(kernel)
     sums = all(op.fn is Fn.ADD and dtype.is_float for op, _, dtype in kernel.values if isinstance(op, Fold))
-    wide = all(axis in store.index.terms for store in kernel.stores for axis in columns)
-    if not (columns and sums and wide) or any(isinstance(value.op, Index) for value in kernel.values):
+    wide = [store for store in kernel.stores if _is_wide(kernel, store)]
+    if not (columns and sums) or any(isinstance(value.op, Index) for value in kernel.values):
         return
-    order, target = by_stride(rows, kernel.stores[-1].index), budget.target
-    along = by_stride(columns, kernel.stores[-1].index)
+    index = wide[-1].index if wide else main_index(kernel, kernel.stores[-1].value) or Affine()
+    order, along, target = by_stride(rows, index), by_stride(columns, index), budget.target
     natural = fill(along, extents(along), PARTITIONS, balanced=False)
     for items in dict.fromkeys(tuple(lanes.items()) for lanes in (*seated_lanes(kernel), natural)):
         lanes = dict(items)
@@ -192,11 +193,15 @@ def _arrangements(kernel: Kernel, budget: Budget) -> Iterator[tuple[Lanes, Sizes
         )
         width, height = volume(across), volume(lanes)
         sizes = dict.fromkeys(rows, 1) | across | extents(columns)
-        cost = block_cost(kernel, all_loads(kernel), sizes, lanes, budget)
+        cost = Cost()
+        for number in all_loads(kernel):
+            cost = cost.plus(fetch_cost(kernel, number, sizes, lanes, budget))
+        for store in kernel.stores:
+            cost = cost.plus(store_cost(kernel, store, sizes, lanes if store in wide else {}, budget))
         for number, (op, args, _) in enumerate(kernel.values):
             if isinstance(op, Fold):
-                wide = kernel.values[args[0]].dtype.bytes != 2 and not _may_round(kernel, args[0])
-                each = cycles.product_ns(cycles.Product(height, height, width, wide, onezero=True), target)
+                fp32 = kernel.values[args[0]].dtype.bytes != 2 and not _may_round(kernel, args[0])
+                each = cycles.product_ns(cycles.Product(height, height, width, fp32, onezero=True), target)
                 cost = cost.plus(Cost(tensor_ns=slabs * each, instructions=slabs))
             elif isinstance(op, Apply):
                 elements = width * (slabs if any(axis in columns for axis in kernel.axes_of[number]) else 1)

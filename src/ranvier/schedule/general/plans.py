@@ -7,6 +7,7 @@ from itertools import accumulate
 from ranvier.base.affine import Affine, ceil_div
 from ranvier.base.dtypes import DType
 from ranvier.kernel.ir import Apply, Axes, Axis, Kernel, Load
+from ranvier.schedule.builder.evaluate import LONG_ROW
 from ranvier.schedule.cost import Cost, combining_ns, pass_ns
 from ranvier.schedule.estimate import block_cost, combines_tiles, duration, fetch_cost, fetched, store_cost
 from ranvier.schedule.general import GeneralPlan, Tiling, row_axes
@@ -14,12 +15,15 @@ from ranvier.schedule.plan import Budget
 from ranvier.schedule.seats import seat_of, seated_lanes
 from ranvier.schedule.tiles import Lanes, Sizes, by_stride, doubled, extents, fill, pick_lanes, tile_count, volume
 from ranvier.target import PARTITIONS, PATTERN_FREE_DIMS
+from ranvier.target.cycles import WIDE_STRIDE_BYTES
 
 TILE_MAX = 2048
 TILE_MIN = 512
 ROW_MAX = 8192
 LONG_ENOUGH = 192
-"""A row this long is worth an instruction to itself. Half as long will do if statistics are applied to it."""
+"""A row this long fills an instruction by itself."""
+GROUP_MAX = 4096
+GROUP_ROWS_MAX = 8
 LITTLE = 64
 PIPELINE_DEPTH = 4
 STEPS_IN_AN_INSTRUCTION = 1.5
@@ -85,12 +89,25 @@ def _in_slabs(kernel: Kernel, order: list[Axis], walk: list[Axis], budget: Budge
     """Where each tile of lanes has little in its partitions, one instruction takes several such tiles."""
     axis, tile = next(iter(lanes.items()), (None, 1))
     little = volume(extents(each for each in (*order, *walk) if each not in lanes)) < LITTLE
+    if volume(extents(walk)) >= LONG_ROW and lanes.keys() >= set(order):
+        little = _rows_together(kernel, extents(walk), GROUP_MAX) > 1
     if axis is None or not little or axis.extent == tile or axis.extent % tile or kernel.halos:
         return _tilings(kernel, order, walk, budget, lanes)
     slabs, within = Axis(axis.name + "b", axis.extent // tile), Axis(axis.name + "a", tile)
     split = kernel.substitute({axis: Affine.of(slabs, tile) + Affine.of(within)})
     lanes = {within if each is axis else each: size for each, size in lanes.items() if size > 1}
     return _tilings(split, [*(each for each in order if each != axis), slabs, within], walk, budget, lanes)
+
+
+def _rows_together(kernel: Kernel, along: Sizes, room: int) -> int:
+    """Several long rows in each partition share the instructions that work on their statistics."""
+    rows, columns = row_axes(kernel)
+    steps = (number for number, value in enumerate(kernel.values) if isinstance(value.op, Apply))
+    if along != extents(columns) or sum(set(columns).isdisjoint(kernel.axes_of[step]) for step in steps) < 2:
+        return 1
+    tiles = volume(extents(rows)) // PARTITIONS
+    most = min(min(room, GROUP_MAX) // volume(along), tiles // PIPELINE_DEPTH, GROUP_ROWS_MAX)
+    return 1 << max(1, most).bit_length() - 1
 
 
 def _live_tiles(kernel: Kernel) -> int:
@@ -112,14 +129,13 @@ def _tilings(
     along = fill(walk, extents(walk), min(ROW_MAX, room))
     sliding = [axis for axis in order if axis in kernel.window_axes]
     order = sliding + [axis for axis in order if axis not in sliding]
-    long_enough = LONG_ENOUGH // 2 if len(kernel.axes) > len(order) else LONG_ENOUGH
-    if volume(along) >= long_enough:
-        size = volume(along)
+    if volume(along) >= (LONG_ROW if len(kernel.axes) > len(order) else LONG_ENOUGH):
+        size = volume(along) * _rows_together(kernel, along, room)
     elif lanes is not None:
         size = min(room, TILE_MAX)
     else:
         per_partition = ceil_div(volume(extents(order)) * volume(along), PARTITIONS)
-        size = min(room, TILE_MAX, max(per_partition // PIPELINE_DEPTH, min(per_partition, TILE_MIN), LONG_ENOUGH // 2))
+        size = min(room, TILE_MAX, max(per_partition // PIPELINE_DEPTH, min(per_partition, TILE_MIN), LONG_ROW))
     if sliding:
         size = max(size, min(room, TILE_MIN))
     unspread = [axis for axis in order if axis not in (lanes or ())]
@@ -171,12 +187,40 @@ def _work(tiling: Tiling, budget: Budget) -> Cost:
             count, elements = shapes[axes][0] * max(1, len(value.args) - 1), shapes[axes][1]
             if reduces and not tiling.along:
                 each = combining_ns(elements, DType.F32, budget.target)
+            elif not reduces and _takes_a_statistic(kernel, number, tiling):
+                rows_in_a_tile = volume(tiling.across)
+                each = rows_in_a_tile * pass_ns(elements // rows_in_a_tile, budget.target) / STEPS_IN_AN_INSTRUCTION
             elif not reduces and combines_tiles(kernel, number, tiling.across | tiling.along):
                 each = combining_ns(elements, value.dtype, budget.target)
             else:
                 each = pass_ns(elements, budget.target) / STEPS_IN_AN_INSTRUCTION
             work = work.plus(Cost(vector_ns=count * each, instructions=count))
-    return work
+    return work.plus(_striding(tiling, budget))
+
+
+def _striding(tiling: Tiling, budget: Budget) -> Cost:
+    """An instruction takes twice as long if it walks across the order in which an operand's block lies."""
+    kernel, free = tiling.kernel, tiling.across | tiling.along
+    innermost, cost = next(reversed(free), None), Cost()
+    for operand, references in zip(kernel.operands, kernel.references, strict=True):
+        for index in (each.index for each in references if innermost in each.index.terms and not operand.packable):
+            assert innermost is not None
+            nearest = by_stride(index.terms, index)[0]
+            if (
+                nearest != innermost
+                and nearest not in tiling.lanes
+                and nearest.extent * operand.dtype.bytes >= WIDE_STRIDE_BYTES
+            ):
+                tiles = tile_count(extents(index.terms), tiling.lanes | free)
+                cost = cost.plus(Cost(vector_ns=tiles * combining_ns(volume(free), DType.F32, budget.target)))
+    return cost
+
+
+def _takes_a_statistic(kernel: Kernel, number: int, tiling: Tiling) -> bool:
+    """Whether a step is done for one long row at a time."""
+    spans = [set(kernel.axes_of[arg]) for arg in kernel.values[number].args]
+    by_row = any(span & tiling.across.keys() and not span & tiling.along.keys() for span in spans)
+    return volume(tiling.along) >= LONG_ROW and by_row and any(span & tiling.along.keys() for span in spans)
 
 
 def _with_blocks(tiling: Tiling, budget: Budget) -> tuple[Tiling, float]:
