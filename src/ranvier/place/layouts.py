@@ -33,6 +33,8 @@ VALUES_MAX = 36
 OPERANDS_MAX = 5
 AXES_TRIED = 3
 FRONTS_TRIED = 2
+SHARED = 3
+WORTH_CHANGING = 0.97
 WIDELY_USED = 6
 """A tensor with more users, such as a mask, is settled first and for good."""
 
@@ -44,6 +46,8 @@ class Layout(NamedTuple):
 
 Choices = tuple[Layout | None, ...]
 """For each operand of a kernel, its layout, or None while that is open."""
+Uses = tuple[tuple[Kernel, Choices, int], ...]
+"""Each kernel that uses a tensor, and which of its operands that is."""
 
 
 class _Offer(NamedTuple):
@@ -64,7 +68,7 @@ class Layouts:
         self._budget, self._cost = budget, cost
         self._reordered, self._laid = cache(self._reorder), cache(self._lay)
         self._time, self._wishes = cache(self._time_of), cache(self._wishes_of)
-        self._offers = cache(self._offers_for)
+        self._offers, self._reconsidered = cache(self._offers_for), cache(self._reconsider)
 
     def choose(self, runs: Sequence[Run], row_major: Collection[Tensor], in_hbm: Collection[Tensor]) -> list[Run]:
         users: dict[Tensor, list[tuple[Run, int]]] = defaultdict(list)
@@ -94,13 +98,29 @@ class Layouts:
                     }
                     longer.append(_Walk(walk.ns + ns, recent, layout, walk))
             walks = _most_promising(longer)[: 1 if len(users[tensor]) > WIDELY_USED else ALTERNATIVES]
-        chosen, walk = {}, walks[0]
+        chosen: dict[Tensor, Layout] = {}
+        walk = walks[0]
         for tensor in reversed(order):
             assert walk.before
             chosen[tensor], walk = walk.choice, walk.before
+        for tensor in order:
+            if SHARED <= len(users[tensor]) <= WIDELY_USED:
+                others = {each: chosen[each] for run, _ in users[tensor] for each in run.tensors if each in chosen}
+                del others[tensor]
+                uses = tuple((run.kernel, choices(run, others), operand) for run, operand in users[tensor])
+                chosen[tensor] = self._reconsidered(uses, chosen[tensor], tensor not in in_hbm)
         return [replace(run, kernel=self._laid(run.kernel, choices(run, chosen))) for run in runs]
 
-    def _offers_for(self, uses: tuple[tuple[Kernel, Choices, int], ...], may_be_on_chip: bool) -> list[_Offer]:
+    def _reconsider(self, uses: Uses, first: Layout, may_be_on_chip: bool) -> Layout:
+        """A tensor's layout was chosen as if its writer could give any. Now the writer's own operands are settled."""
+
+        def total_ns(layout: Layout) -> float:
+            return sum(self._time(kernel, (*some[:at], layout, *some[at + 1 :])) for kernel, some, at in uses)
+
+        second = self._offers(uses, may_be_on_chip)[0].layout
+        return second if total_ns(second) < WORTH_CHANGING * total_ns(first) else first
+
+    def _offers_for(self, uses: Uses, may_be_on_chip: bool) -> list[_Offer]:
         """The layouts worth trying for one tensor, and the time that each adds.
 
         Sliding windows leave little choice, and intricate kernels are slow to price, so there only the best counts.

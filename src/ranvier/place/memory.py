@@ -23,6 +23,8 @@ HOME_BYTES_MAX = 64 << 10
 WORKING_BYTES_MIN = 72 << 10
 WORKING_BYTES_STEP = 8 << 10
 """A kernel's room is rounded down to this, so that equal layers stay equal."""
+BLOCKS_AT_ONCE = 4
+BLOCKS_SHARE = 0.765
 HINDERED = 2
 """A kernel that its homes slow by more than this does without them."""
 HINDERED_NS_MIN = 100_000
@@ -113,7 +115,7 @@ class Memory:
 
     def _admit(self, wanted: dict[Tensor, _Home], runs: Sequence[Run]) -> tuple[dict[Tensor, _Home], list[int]]:
         """Those that fit, and the bytes that they take at each kernel. The shortest lives come first."""
-        limits = [self._budget.sbuf_bytes - _working_bytes(run.kernel) for run in runs]
+        limits = [self._budget.sbuf_bytes - _working_bytes(run.kernel, self._budget) for run in runs]
         homes, taken = {}, [0] * len(runs)
         for tensor, home in sorted(wanted.items(), key=lambda pair: len(pair[1].life)):
             if all(taken[place] + home.bytes <= limits[place] for place in home.life):
@@ -123,9 +125,22 @@ class Memory:
         return homes, taken
 
 
-def _working_bytes(kernel: Kernel) -> int:
-    needed = attention.working_bytes(kernel) + WORKING_BYTES_STEP if kernel.kind is Kind.ATTENTION else 0
+def _working_bytes(kernel: Kernel, budget: Budget) -> int:
+    """A product of two large tensors, neither of them packed, needs room for large blocks."""
+    needed = 0
+    if kernel.kind is Kind.ATTENTION:
+        needed = attention.working_bytes(kernel) + WORKING_BYTES_STEP
+    elif kernel.kind is Kind.MATMUL:
+        sides = [_streamed_bytes(kernel, number) for number in kernel.values[kernel.reductions[0]].args]
+        needed = min(BLOCKS_AT_ONCE * min(sides) // PARTITIONS, int(BLOCKS_SHARE * budget.sbuf_bytes))
     return max(WORKING_BYTES_MIN, needed)
+
+
+def _streamed_bytes(kernel: Kernel, number: int) -> int:
+    """Of the tensors beneath a value that are not laid out at compile time."""
+    ops = (kernel.values[source].op for source in kernel.reach(number))
+    operands = (kernel.operands[op.operand] for op in ops if isinstance(op, Load) and not op.pitch)
+    return sum(operand.size * operand.dtype.bytes for operand in operands if not operand.packable)
 
 
 def _held(kernel: Kernel, operand: int, half: Half | None) -> Operand | None:

@@ -181,6 +181,8 @@ class _Fusion:
         is_summed = draft.kind is Kind.ROWS and draft.size < node.size
         if shared and is_summed and self.traits.normalised.get(node, draft.size) != draft.size:
             return False  # In a sum over other rows, it would be parted from the statistics that it needs.
+        if shared and node in self.traits.normalised and draft.kind in (Kind.MATMUL, Kind.CONVOLUTION):
+            return False  # Likewise, and its operand would have to be stored as well.
         if shared and node in self.traits.row_length:
             expect_rows(use, node.size, self.traits.row_length[node])
         if shared and not _can_store(use, node):
