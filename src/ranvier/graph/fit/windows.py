@@ -9,8 +9,15 @@ from ranvier.graph.ir import Node
 HALO_SPAN_MAX = 512
 HALO_TAPS_MAX = 128
 HALO_EDGE_CASES_MAX = 150
+STACKED_TAPS_MIN = 25
+STACKED_PLACES_MIN = 512
 THIN_CHANNELS = 32
 """With fewer channels than this, taps join the channels on the partitions, which a halo would forbid."""
+
+
+def is_worth_stacking(conv: Node) -> bool:
+    """Whether a convolution has so many taps, over so large an image, that loading each row of them apart pays."""
+    return math.prod(conv.args[1].shape[2:]) >= STACKED_TAPS_MIN and math.prod(conv.shape[2:]) >= STACKED_PLACES_MIN
 
 
 def slides_over_halo(node: Node) -> bool:
@@ -21,6 +28,8 @@ def slides_over_halo(node: Node) -> bool:
     if isinstance(op, ops.Conv):
         channels = node.args[1].shape[1]
         lanes = op.groups if channels == 1 else channels
+        if channels == THIN_CHANNELS and is_worth_stacking(node):
+            return False
     else:
         lanes = math.prod(extent for extent, window in zip(node.shape, windows, strict=True) if window == ops.Window())
     return (

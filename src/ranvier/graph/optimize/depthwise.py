@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from ranvier.graph import build, ops
+from ranvier.graph.fit.windows import THIN_CHANNELS, is_worth_stacking
 from ranvier.graph.ir import Graph, Node, located, replaced
 from ranvier.graph.ops import Fn
 from ranvier.graph.optimize.rewriter import fn_of, remade
@@ -57,7 +58,8 @@ def _group_size(channels: int) -> int:
 def _on_diagonals(node: Node, image: Node, filters: Node) -> Node:
     assert isinstance(node.op, ops.Conv)
     channels, _, *taps = filters.shape
-    size = _group_size(channels)
+    # Small groups waste less of the array, which they can fill with their taps and by running side by side.
+    size = THIN_CHANNELS if channels % THIN_CHANNELS == 0 and is_worth_stacking(node) else _group_size(channels)
     shape = [channels // size, size, size, *taps]
     with located(node.source):
         is_own = build.equal(build.iota(shape, 1), build.iota(shape, 2))

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from ranvier.base.dtypes import DType
 from ranvier.graph import build
 from ranvier.graph.ops import Chip, Fn
-from ranvier.kernel.ir import Axes, Contract, Fold, Kernel
+from ranvier.kernel.ir import Axes, Contract, Fold, Kernel, Store
 from ranvier.machine.ir import Piece
 from ranvier.schedule.builder import Builder
 from ranvier.schedule.builder.arithmetic import Arithmetic, Operand, Step
@@ -125,12 +125,15 @@ class _Rows:
         streamed = [] if tiling.resident else wide
         whole = block | box_of(self.columns)
         panels = {store: open_store(builder, store, whole, tiling.lanes) for store in stores if store not in streamed}
+        direct = {store.value: store for store in stores if self._can_reduce_into(store)}
         for rows in builder.cover(block, self.row_tile):
             frame = Frame(rows, tiling.lanes, tuple(tiling.across))
             for number in self.kernel.reductions:
-                self.evaluator.bind(number, frame, self._reduce(number, frame))
+                self.evaluator.bind(
+                    number, frame, self._reduce(number, frame, panels[direct[number]] if number in direct else None)
+                )
             for store in stores:
-                if store not in wide:
+                if store not in wide and store not in direct.values():
                     self.evaluator.write_store(store, frame, panels[store])
             for chunk in self._chunks(frame) if wide else ():
                 for store in wide:
@@ -141,15 +144,22 @@ class _Rows:
         for store, panel in panels.items():
             close_store(builder, store, panel)
 
+    def _can_reduce_into(self, store: Store) -> bool:
+        """Whether it stores a maximum or a minimum as it is. Those need no wider type on the way."""
+        op, _, dtype = self.kernel.values[store.value]
+        is_extreme = isinstance(op, Fold) and op.fn in (Fn.MAXIMUM, Fn.MINIMUM)
+        is_whole = self.tiling.along == extents(self.columns) and set(store.index.terms) == set(self.rows)
+        return is_extreme and is_whole and dtype is self.kernel.operands[store.operand].dtype
+
     def _chunks(self, rows: Frame, unroll: int = 1) -> Iterator[Frame]:
         for box in self.builder.cover(rows.box | box_of(self.columns), self.column_tile, unroll=unroll):
             yield Frame(box, rows.lanes, (*rows.free, *self.tiling.along))
 
-    def _reduce(self, number: int, rows: Frame) -> Panel:
+    def _reduce(self, number: int, rows: Frame, into: Panel | None) -> Panel:
         op, _, dtype = self.kernel.values[number]
         fn = op.fn if isinstance(op, Fold) else Fn.ADD
         dtype = DType.F32 if fn in (Fn.ADD, Fn.MULTIPLY) else dtype
-        result = self.builder.panel(fn, dtype, rows)
+        result = into or self.builder.panel(fn, dtype, rows)
         chunks = tile_count(extents(self.columns), self.column_tile)
         started = chunks > (UNROLLED_CHUNKS if self.tiling.resident else 1)
         if started:
