@@ -128,13 +128,16 @@ class _Rows:
         direct = {store.value: store for store in stores if self._can_reduce_into(store)}
         for rows in builder.cover(block, self.row_tile):
             frame = Frame(rows, tiling.lanes, tuple(tiling.across))
+            statistics = [store for store in stores if store not in wide and store not in direct.values()]
             for number in self.kernel.reductions:
-                self.evaluator.bind(
-                    number, frame, self._reduce(number, frame, panels[direct[number]] if number in direct else None)
-                )
-            for store in stores:
-                if store not in wide and store not in direct.values():
+                # A statistic is computed where it is stored, and so is not copied there.
+                for store in [store for store in statistics if store.value < number]:
                     self.evaluator.write_store(store, frame, panels[store])
+                    statistics.remove(store)
+                into = panels[direct[number]] if number in direct else None
+                self.evaluator.bind(number, frame, self._reduce(number, frame, into))
+            for store in statistics:
+                self.evaluator.write_store(store, frame, panels[store])
             for chunk in self._chunks(frame) if wide else ():
                 for store in wide:
                     panel = panels.get(store) or open_store(builder, store, chunk.box, tiling.lanes)
@@ -145,11 +148,11 @@ class _Rows:
             close_store(builder, store, panel)
 
     def _can_reduce_into(self, store: Store) -> bool:
-        """Whether it stores a maximum or a minimum as it is. Those need no wider type on the way."""
+        """Whether it stores a reduction as it is, in a type that is wide enough on the way."""
         op, _, dtype = self.kernel.values[store.value]
-        is_extreme = isinstance(op, Fold) and op.fn in (Fn.MAXIMUM, Fn.MINIMUM)
+        is_exact = isinstance(op, Fold) and (op.fn in (Fn.MAXIMUM, Fn.MINIMUM) or dtype is DType.F32)
         is_whole = self.tiling.along == extents(self.columns) and set(store.index.terms) == set(self.rows)
-        return is_extreme and is_whole and dtype is self.kernel.operands[store.operand].dtype
+        return is_exact and is_whole and dtype is self.kernel.operands[store.operand].dtype
 
     def _chunks(self, rows: Frame, unroll: int = 1) -> Iterator[Frame]:
         for box in self.builder.cover(rows.box | box_of(self.columns), self.column_tile, unroll=unroll):

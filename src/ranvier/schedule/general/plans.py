@@ -22,7 +22,7 @@ TILE_MIN = 512
 ROW_MAX = 8192
 LONG_ENOUGH = 192
 """A row this long fills an instruction by itself."""
-GROUP_MAX = 4096
+GROUP_MAX = 12288
 GROUP_ROWS_MAX = 8
 LITTLE = 64
 PIPELINE_DEPTH = 4
