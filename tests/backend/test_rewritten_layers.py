@@ -73,3 +73,43 @@ def test_a_large_rotary_embedding_goes_half_by_half(options):
 
     package = check(rotated, reference, [11, 1025, 96], [1025, 96], [1025, 96], **options)
     assert package.program.kernels == 2
+
+
+@pytest.mark.parametrize("target", ["trn1", "trn2"])
+def test_a_wide_depthwise_window_with_its_taps_stacked(target):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv2d(64, 64, 7, padding=3, groups=64), ChannelNorm(64)).bfloat16().eval()
+    x = torch.randn(2, 64, 23, 27).bfloat16()
+    traced = ranvier.torch.trace(model, x, compiler_args=f"--target {target} --lnc 1")
+    with torch.no_grad():
+        torch.testing.assert_close(traced(x).float(), model.float()(x.float()), rtol=0.03, atol=0.03)
+
+
+@pytest.mark.parametrize("classes", [10, 3001])
+def test_a_class_loss_and_its_gradient_ignore_what_eager_ignores(classes):
+    def loss_and_gradient(logits, labels):
+        return torch.func.grad_and_value(lambda x: F.cross_entropy(x.float(), labels, ignore_index=-100))(logits)
+
+    torch.manual_seed(0)
+    logits, labels = torch.randn(37, classes).bfloat16(), torch.randint(classes, (37,))
+    labels[:3] = torch.tensor([-100, 0, classes - 1])
+    traced = ranvier.torch.trace(loss_and_gradient, (logits, labels))
+    torch.testing.assert_close(traced(logits, labels), loss_and_gradient(logits, labels), rtol=0.01, atol=1e-7)
+
+
+def test_a_product_of_widened_halves_is_exact_and_as_quick_as_a_narrow_one():
+    torch.manual_seed(0)
+    a, b = torch.randn(512, 1024).bfloat16(), torch.randn(1024, 1024).bfloat16()
+    widened = ranvier.torch.trace(lambda a, b: a.float() @ b.float().T, (a, b))
+    wide = ranvier.torch.trace(lambda a, b: a @ b.T, (a.float(), b.float()))
+    torch.testing.assert_close(widened(a, b), (a.double() @ b.double().T).float(), rtol=1e-5, atol=1e-4)
+    assert timing.profile(widened.package).latency_ns < 0.6 * timing.profile(wide.package).latency_ns
+
+
+@pytest.mark.parametrize("tokens", [7, 49, 81])
+def test_many_short_heads_of_an_odd_length(tokens):
+    torch.manual_seed(0)
+    operands = (*tuple(torch.randn(3, 11, 6, tokens, 32).bfloat16()), torch.randn(6, tokens, tokens).bfloat16())
+    traced = ranvier.torch.trace(lambda *x: F.scaled_dot_product_attention(*x), operands, compiler_args="--lnc 1")
+    expected = F.scaled_dot_product_attention(*(x.float() for x in operands))
+    torch.testing.assert_close(traced(*operands).float(), expected, rtol=0.03, atol=0.03)

@@ -181,7 +181,8 @@ def _call(instruction: ir.Instruction, engine: dict[str, str]) -> Call:
     assert isinstance(instruction, ir.Reduce)
     rank = 1 + len(instruction.src.dims)
     axis = tuple(range(rank - instruction.trailing, rank))
-    return "tensor_reduce", {"op": f"nl.{instruction.fn}", "data": _access(instruction.src), "axis": str(axis)}
+    arguments = {"op": f"nl.{instruction.fn}", "data": _access(instruction.src), "axis": str(axis)}
+    return "tensor_reduce", arguments | ({"negate": "True"} if instruction.negated else {})
 
 
 def _selected_range(select: ir.RangeSelect) -> dict[str, str]:

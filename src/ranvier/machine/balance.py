@@ -26,7 +26,13 @@ def _as_activation(reduce: ir.Reduce) -> ir.Activation | None:
     """An activation sums what it writes, so it needs somewhere to write."""
     src = reduce.src
     dtype = DType.BF16 if src.dtype is DType.U8 else src.dtype
-    if reduce.fn != "add" or reduce.dst.count > 1 or reduce.dst.dtype is not DType.F32 or not dtype.is_float:
+    if (
+        reduce.fn != "add"
+        or reduce.negated
+        or reduce.dst.count > 1
+        or reduce.dst.dtype is not DType.F32
+        or not dtype.is_float
+    ):
         return None
     if len(src.dims) > 1 or src.count * dtype.bytes > SCRATCH_BYTES_MAX:
         return None

@@ -277,6 +277,7 @@ class Reduce(Instruction):
     src: Access
     trailing: int
     """How many of the source's last dimensions are reduced."""
+    negated: bool = False
 
 
 @dataclass(frozen=True, slots=True)

@@ -179,6 +179,7 @@ def _reductions() -> Iterator[Check]:
     for op in "add", "multiply", "maximum", "minimum":
         expected = getattr(np, op).reduce(x.astype(np.float64), 1, keepdims=True)
         yield Check(f"tensor_reduce {op}", "reduce", (x, op), expected, _ROUNDING)
+    yield Check("tensor_reduce maximum, negated", "reduce", (x, "maximum", True), -x.max(1, keepdims=True))
     bits = integers(3, 2**32, (SHAPE[0], 3), np.uint32)
     for op in _BITWISE:
         yield Check(f"tensor_reduce {op}", "reduce", (bits, op), getattr(np, op).reduce(bits, 1, keepdims=True))

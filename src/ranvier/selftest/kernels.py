@@ -468,9 +468,9 @@ def reciprocal(x: Tensor) -> Tensor:
 
 
 @nki.jit
-def reduce(x: Tensor, op: str) -> Tensor:
+def reduce(x: Tensor, op: str, negate: bool = False) -> Tensor:
     result = tile((x.shape[0], 1), x.dtype)
-    nisa.tensor_reduce(dst=result, op=OPERATORS[op], data=load(x), axis=(1,))
+    nisa.tensor_reduce(dst=result, op=OPERATORS[op], data=load(x), axis=(1,), negate=negate)
     return store(result)
 
 

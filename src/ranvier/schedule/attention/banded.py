@@ -72,10 +72,10 @@ class BandedAttention(Attention):
         """With no `results`, these queries have more keys to come."""
         keys, wide = {self.band.key: _span(seen)}, self._wide(group)
         frame = Frame(self._rows(group).box | keys, self.plan.lanes, tuple(self.key_tile))
-        scores, peak = self.scorer.score(block, frame, keys)
+        scores = self.scorer.score(block, frame, keys)
         yield
-        offset = self._offset(frame, peak, running.offset if running else None)
-        exponentials, total = self._exponentials(frame, scores, offset)
+        offset = self._offset(frame, scores, running.offset if running else None)
+        exponentials, total = self._exponentials(frame, scores.values, offset)
         assert total is not None
         if not self.op.log_sums:
             if not self.plan.turns_by_dma:

@@ -157,7 +157,7 @@ class _Search:
                 scoring=self.scoring,
                 lanes=self.lanes,
                 width=self.width,
-                key_tile=fill(self.matched, keys, MATMUL_MOVING_MAX),
+                key_tile=self._key_tile(keys),
                 key_lanes=self.key_lanes,
                 key_block=dict(reversed(keys.items())),
                 item=priced[1],
@@ -167,6 +167,10 @@ class _Search:
                 band=None,
                 estimated_ns=priced[0],
             )
+
+    def _key_tile(self, keys: Sizes) -> Sizes:
+        """Whole banks can leave PSUM together."""
+        return fill(self.matched, keys, MATMUL_MOVING_MAX, balanced=len(keys) > 1)
 
     def _turns_by_dma(self, keys: Sizes) -> bool:
         dtype = self.kernel.values[self.values].dtype
@@ -184,7 +188,7 @@ class _Search:
     def costs(self, block: Sizes, keys: Sizes) -> tuple[Cost, Cost, Cost]:
         """What is spent once on a block of keys, once on a block of queries, and on each pair of those."""
         kernel, budget, scoring, target = self.kernel, self.budget, self.scoring, self.budget.target
-        dtype, key_tile = kernel.values[self.values].dtype, fill(self.matched, keys, MATMUL_MOVING_MAX)
+        dtype, key_tile = kernel.values[self.values].dtype, self._key_tile(keys)
         sizes = block | keys | extents(scoring.summed if scoring else ())
         online = keys != extents(keys)
         rows, turns = tile_count(block, self.lanes | self.width), tile_count(keys, self.key_lanes)
@@ -207,8 +211,8 @@ class _Search:
             depth = tile_count(extents(scoring.summed), scoring.depth)
 
         tiles, small = tile_count(keys, key_tile), ROW_INSTRUCTIONS * (2 if online else 1)
-        score_ns = tiles * pass_ns(volume(key_tile), target) * (SCORE_PASSES + self.steps)
-        grouped = tile_count(self._group(block, keys), self.lanes | self.width)
+        score_ns = tiles * pass_ns(ceil_div(volume(keys), tiles), target) * (SCORE_PASSES + self.steps)
+        grouped = 1 if online else tile_count(self._group(block, keys), self.lanes | self.width)
         scratch = grouped * volume(keys) * (DType.F32.bytes + 2 * dtype.bytes)
         per_both = Cost(
             tensor_ns=tensor_ns,

@@ -5,17 +5,20 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from itertools import accumulate, pairwise
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from ranvier.base.affine import Affine, ceil_div
 from ranvier.base.dtypes import DType
 from ranvier.graph.ops import Chip
+from ranvier.graph.ranges import LARGEST
 from ranvier.kernel.ir import Axis
 from ranvier.machine.ir import (
     AffineSelect,
     Engine,
     Memory,
+    Memset,
     RangeSelect,
+    whole,
 )
 from ranvier.schedule.attention.band import Band, scale_of
 from ranvier.schedule.builder.arithmetic import Arithmetic
@@ -40,8 +43,9 @@ from ranvier.target import MATMUL_MOVING_MAX, PARTITIONS, PATTERN_FREE_DIMS
 if TYPE_CHECKING:
     from ranvier.schedule.attention import AttentionPlan
 
-_MASKED_KEYS = 3 * MATMUL_MOVING_MAX
-"""Two such tiles leave two banks of PSUM for the results."""
+_BANKS = 3
+"""For one tile of scores. Two such tiles leave two banks of PSUM for the results."""
+_MASKED_KEYS = _BANKS * MATMUL_MOVING_MAX
 
 
 def tile_number(box: Box, within: Box, tile: Sizes) -> Affine:
@@ -52,6 +56,14 @@ def tile_number(box: Box, within: Box, tile: Sizes) -> Affine:
     return place
 
 
+class Scores(NamedTuple):
+    values: Panel
+    peak: Panel
+    """The largest of each row."""
+    is_offset: bool = False
+    """Whether that is already negated, and no more than `LARGEST`."""
+
+
 class Scorer:
     def __init__(self, plan: AttentionPlan, evaluator: Evaluator) -> None:
         self.plan, self.builder, self.kernel, self.evaluator = plan, evaluator.builder, plan.kernel, evaluator
@@ -59,7 +71,7 @@ class Scorer:
         self.row_tile = {axis: plan.lanes.get(axis, 1) for axis in plan.block if axis not in plan.width}
         self.key_tile = {axis: 1 for axis in plan.key_block if axis not in plan.key_tile} | plan.key_tile
         self.score_tile = self.key_tile
-        """Scores leave PSUM two banks at a time where those are gapless, which halves the cost of issuing.
+        """Scores leave PSUM several banks at a time where those are gapless, which saves on the cost of issuing.
 
         One tile of PSUM may hold only one sum of several steps.
         """
@@ -67,7 +79,7 @@ class Scorer:
         self.one_step = scoring is None or tile_count(extents(scoring.summed), scoring.depth) == 1
         if volume(plan.key_tile) == MATMUL_MOVING_MAX and self.one_step:
             first = next(iter(plan.key_tile))
-            self.score_tile = self.key_tile | {first: 2 * plan.key_tile[first]}
+            self.score_tile = self.key_tile | {first: _BANKS * plan.key_tile[first]}
         self.resident: Box | None = None
         """Under a band, the keys that are on chip, of which each tile of queries meets some."""
         self.scale = None
@@ -88,7 +100,7 @@ class Scorer:
         """The keys that are on chip while these are worked on."""
         return self.resident or keys
 
-    def score(self, block: Box, frame: Frame, keys: Box) -> tuple[Panel, Panel]:
+    def score(self, block: Box, frame: Frame, keys: Box) -> Scores:
         return (self._raw if self.scale else self._scaled)(block, frame, keys)
 
     def _stretches(self, rows: Box, keys: Box) -> list[tuple[Box, bool]]:
@@ -112,16 +124,17 @@ class Scorer:
             start = ahead * -1 + band.high
             self.builder.emit(AffineSelect(Engine.GPSIMD, tile, start, ((-1, length),), 1, tile, -math.inf))
 
-    def _scaled(self, block: Box, frame: Frame, keys: Box) -> tuple[Panel, Panel]:
-        """The scores, and the largest for each query."""
+    def _scaled(self, block: Box, frame: Frame, keys: Box) -> Scores:
         builder, plan, rows = self.builder, self.plan, self.rows(frame.box)
         dtype = self.kernel.values[self.scores].dtype
         scores = builder.panel("scores", dtype if dtype.bytes > 1 else DType.F32, frame)
         stretches = self._stretches(rows.box, keys)
         counts = [tile_count(sizes_of(some), self.score_tile) for some, _ in stretches]
-        each = Axis("tiles", sum(counts))
+        each = Axis("tiles", sum(counts) + (sum(counts) > 1))
         peaks = builder.panel("peaks", DType.F32, Frame(rows.box | box_of([each]), plan.lanes, (each,)))
         by_row = peaks._replace(strides={axis: stride for axis, stride in peaks.strides.items() if axis != each})
+        if each.extent > 1:  # One more place bounds the maximum. GpSimd has the time to fill it.
+            builder.emit(Memset(Engine.GPSIMD, whole(peaks.buffer, rows.partitions), -LARGEST))
         value = self.scores if plan.band is None or plan.band.unmasked is None else plan.band.unmasked
         for (some, is_edge), before in zip(stretches, accumulate(counts, initial=0), strict=False):
             for part in self._scored_tiles(block, frame.box | some, some):
@@ -133,9 +146,11 @@ class Scorer:
                     self._mask(scores, part, plan.band)
                 if not has_peak:
                     Arithmetic(builder, part).reduce(peak, Chip.MAXIMUM, scores, len(plan.key_tile))
-        return scores, self._largest(rows, peaks, each) if each.extent > 1 else by_row
+        if each.extent == 1:
+            return Scores(scores, by_row)
+        return Scores(scores, self._largest(rows, peaks, each, negated=True), is_offset=True)
 
-    def _raw(self, block: Box, frame: Frame, keys: Box) -> tuple[Panel, Panel]:
+    def _raw(self, block: Box, frame: Frame, keys: Box) -> Scores:
         """As `_scaled`, for a band that one instruction can mask, and without their scale."""
         builder, band, lanes, rows = self.builder, self.plan.band, self.plan.lanes, self.rows(frame.box)
         assert band is not None
@@ -160,12 +175,14 @@ class Scorer:
             peak = by_row._replace(offset=Affine(number)).access(rows)
             masked, unmasked = aligned(part, scores, product)
             builder.emit(RangeSelect(Engine.VECTOR, masked, unmasked, start, low, high, peak))
-        return scores, self._largest(rows, peaks, each) if each.extent > 1 else by_row
+        return Scores(scores, self._largest(rows, peaks, each) if each.extent > 1 else by_row)
 
-    def _largest(self, rows: Frame, peaks: Panel, each: Axis) -> Panel:
+    def _largest(self, rows: Frame, peaks: Panel, each: Axis, *, negated: bool = False) -> Panel:
         peak = self.builder.panel("peak", DType.F32, rows)
         for box in self.builder.cover(peaks.box, self.row_tile):
-            Arithmetic(self.builder, Frame(box, rows.lanes, (each,))).reduce(peak, Chip.MAXIMUM, peaks, 1)
+            Arithmetic(self.builder, Frame(box, rows.lanes, (each,))).reduce(
+                peak, Chip.MAXIMUM, peaks, 1, negated=negated
+            )
         return peak
 
     def _heads_at_once(self, box: Box, keys: Box) -> Sizes:
@@ -180,7 +197,7 @@ class Scorer:
     def heads_in_a_bank(self, box: Box, length: int, dims: int) -> Sizes:
         """As many heads as fill a bank, if each has `length` elements in `dims` dimensions."""
         heads = [axis for axis in reversed(self.row_tile) if axis not in self.plan.lanes]
-        return fill(heads, sizes_of(box), MATMUL_MOVING_MAX // length, most=min(1, PATTERN_FREE_DIMS - dims))
+        return fill(heads, sizes_of(box), MATMUL_MOVING_MAX // length, most=min(2, PATTERN_FREE_DIMS - dims))
 
     def _scored_tiles(self, block: Box, box: Box, keys: Box) -> Iterator[Frame]:
         """Each tile of scores, with its dot of queries and keys computed if it has one."""

@@ -9,6 +9,7 @@ import numpy as np
 from ranvier.base.affine import Affine
 from ranvier.base.dtypes import DType
 from ranvier.graph.ops import Chip
+from ranvier.graph.ranges import LARGEST
 from ranvier.kernel.ir import Attend, Axis
 from ranvier.machine.ir import (
     Access,
@@ -17,7 +18,7 @@ from ranvier.machine.ir import (
     Stage,
     TensorScalar,
 )
-from ranvier.schedule.attention.scores import Scorer, tile_number
+from ranvier.schedule.attention.scores import Scorer, Scores, tile_number
 from ranvier.schedule.builder import Builder
 from ranvier.schedule.builder.arithmetic import Arithmetic, Step
 from ranvier.schedule.builder.evaluate import Evaluator
@@ -28,6 +29,7 @@ from ranvier.schedule.tiles import (
     Box,
     Frame,
     Panel,
+    aligned,
     box_of,
     extents,
     sizes_of,
@@ -39,9 +41,10 @@ from ranvier.target import PATTERN_FREE_DIMS
 if TYPE_CHECKING:
     from ranvier.schedule.attention import AttentionPlan
 
-LARGEST = float(np.finfo(np.float32).max)
 TINY = float(np.finfo(np.float32).tiny)
 TOTALLED_TILES_MAX = 4
+_SCALAR_HAS_TIME = 2048
+"""Over a row this long, Scalar is well ahead of Vector."""
 
 
 class Weights(NamedTuple):
@@ -85,6 +88,10 @@ class Attention:
         is_plain = plan.single_pass and not plan.band and not op.log_sums
         self.totals_by_tensor = is_plain and few_keys and builder.target.exact_tensor_transpose
         """A product with ones is quicker than reading a sum out of Scalar, for each short row."""
+        length = volume(plan.key_block)
+        self.centres_by_vector = self.totals_by_tensor and 2 * length < builder.target.costs.scalar_start_cycles
+        """Starting Scalar for each very short row would take longer than a pass of Vector over them all."""
+        self.scalar_has_time = builder.target.scalar_copies and length >= _SCALAR_HAS_TIME
 
     def _wide(self, box: Box) -> Frame:
         return Frame(box, self.plan.lanes, tuple(self.plan.width))
@@ -105,7 +112,7 @@ class Attention:
             assert weights.total is not None
             self._write_log_sums(block, group, weights.offset, weights.total, results)
             return
-        scale = self._reciprocals(group, self._positive(group, weights.total or self._totals(group, weights.mixed)))
+        scale = self._reciprocals(group, weights.total or self._positive(group, self._totals(group, weights.mixed)))
         heads = self.scorer.heads_in_a_bank(group, volume(plan.width), len(plan.width)) if self.short else {}
         for box in self.builder.cover(group, self.row_tile | heads):
             frame = Frame(box, plan.lanes, (*heads, *plan.width))
@@ -158,7 +165,11 @@ class Attention:
             return totals
         result = self.builder.panel("positive", DType.F32, self._rows(group))
         for frame in self.builder.frames(result.box, self.plan.lanes, result):
-            Arithmetic(self.builder, frame).binary(result, Chip.ADD, totals, TINY)
+            if self.scalar_has_time:
+                dst, src = aligned(frame, result, totals)
+                self.builder.emit(TensorScalar(Engine.SCALAR, dst, src, (Stage(Chip.ADD, TINY),)))
+            else:
+                Arithmetic(self.builder, frame).binary(result, Chip.ADD, totals, TINY)
         return result
 
     def _reciprocals(self, group: Box, totals: Panel) -> Panel:
@@ -176,6 +187,8 @@ class Attention:
                 decay = self._add_total(running, box, new.offset, new.total)
                 if not self.op.log_sums:
                     self._add_mixed(running, box, self._mix(block, self._wide(box), some, new.mixed), decay)
+        if running.total and not self.op.log_sums:
+            return running._replace(total=self._positive(block, running.total))
         return running
 
     def _running(self, block: Box) -> Weights:
@@ -213,29 +226,42 @@ class Attention:
     def _weigh(self, block: Box, group: Box, keys: Box, earlier: Panel | None) -> Weights:
         """The exponentials of a group of queries' scores against one block of keys."""
         frame = Frame(self._rows(group).box | keys, self.plan.lanes, tuple(self.key_tile))
-        scores, peak = self.scorer.score(block, frame, keys)
-        offset = self._offset(frame, peak, earlier)
-        exponentials, total = self._exponentials(frame, scores, offset)
-        return Weights(offset, total, exponentials if self.op.log_sums else self._turned(exponentials))
+        scores = self.scorer.score(block, frame, keys)
+        offset = self._offset(frame, scores, earlier)
+        exponentials, total = self._exponentials(frame, scores.values, offset)
+        if self.op.log_sums:
+            return Weights(offset, total, exponentials)
+        if total and not earlier:
+            total = self._positive(group, total)
+        return Weights(offset, total, self._turned(exponentials))
 
     @property
     def _highest_offset(self) -> float:
         """Scores that are masked before they are scaled are finite, and must stay far below the offset."""
         return self.scorer.scale * LARGEST / 2 if self.scorer.scale else LARGEST
 
-    def _offset(self, frame: Frame, peak: Panel, earlier: Panel | None) -> Panel:
+    def _offset(self, frame: Frame, scores: Scores, earlier: Panel | None) -> Panel:
         """A block may be wholly masked, so the maximum is kept finite: -inf minus -inf would be NaN."""
+        if scores.is_offset and not earlier:
+            return scores.peak
         builder, rows = self.builder, self._rows(frame.box)
-        offset = builder.panel("offset", DType.F32, rows)
+        # Vector takes two operands in one cycle if one of them is in PSUM.
+        offset = builder.panel("offset", DType.F32, rows, Memory.PSUM if self.centres_by_vector else Memory.SBUF)
         steps = [Step(Chip.MULTIPLY, -(self.scorer.scale or 1.0)), Step(Chip.MINIMUM, earlier or self._highest_offset)]
         for part in builder.frames(rows.box, rows.lanes, offset):
-            Arithmetic(builder, part).with_scalars(offset, peak, steps)
+            Arithmetic(builder, part).with_scalars(offset, scores.peak, steps[scores.is_offset :])
         return offset
 
     def _exponentials(self, frame: Frame, scores: Panel, offset: Panel) -> tuple[Panel, Panel | None]:
         builder = self.builder
         total = None if self.totals_by_tensor else builder.panel("total", DType.F32, self._rows(frame.box))
         weights = builder.panel("exp", self.kernel.values[self.values].dtype, frame)
+        if self.centres_by_vector:
+            centred = builder.panel("centred", DType.F32, frame)
+            for part in builder.frames(frame.box, frame.lanes, weights):
+                Arithmetic(builder, part).binary(centred, Chip.ADD, scores, offset)
+                Arithmetic(builder, part).activate(weights, Chip.EXP, centred)
+            return weights, total
         for box in builder.cover(frame.box, self.row_tile):
             Arithmetic(builder, frame._replace(box=box)).activate(
                 weights, Chip.EXP, scores, self.scorer.scale, offset, total

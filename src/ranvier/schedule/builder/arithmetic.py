@@ -149,14 +149,14 @@ class Arithmetic:
         start, steps = start_of(condition, self.frame.box), ((condition.terms[free], self.frame.box[free].size),)
         self.builder.emit(ir.AffineSelect(Engine.GPSIMD, tile, start, steps, condition.terms[lane], tile, float(fill)))
 
-    def reduce(self, dst: Panel, fn: Chip, x: Operand, trailing: int) -> None:
+    def reduce(self, dst: Panel, fn: Chip, x: Operand, trailing: int, *, negated: bool = False) -> None:
         """Reduces the last `trailing` free axes."""
         x = self.typed(x, dst.dtype) if fn in BITWISE else self._tensor(x)
         rows = self.frame._replace(free=self.frame.free[: len(self.frame.free) - trailing])
         outer, inner = coalesce_together([dst.dims(rows), x.dims(rows)])
         along = coalesce(x.dims(self.frame)[len(rows.free) :]) or [(1, 1)]
         src = x.access(self.frame, [*inner, *along])
-        self.builder.emit(ir.Reduce(Engine.VECTOR, dst.access(rows, outer), fn, src, len(along)))
+        self.builder.emit(ir.Reduce(Engine.VECTOR, dst.access(rows, outer), fn, src, len(along), negated))
 
     def sum_each_row(self, dst: Panel, x: Operand, trailing: int) -> None:
         """As `reduce`, in a form that Scalar can take over."""

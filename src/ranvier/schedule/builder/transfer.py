@@ -12,7 +12,7 @@ from ranvier.schedule.builder.homes import load_from_home, store_to_home
 from ranvier.schedule.builder.nibbles import unpair
 from ranvier.schedule.builder.transpose import room_for_turned, transpose
 from ranvier.schedule.packing import Image, image_of, is_paired
-from ranvier.schedule.routes import DMA_DIMS, free_sizes, hull, is_fetched_ahead, route
+from ranvier.schedule.routes import DMA_DIMS, free_sizes, hull, is_fetched_ahead, route, shifts
 from ranvier.schedule.seats import seat_of
 from ranvier.schedule.tiles import (
     Box,
@@ -181,7 +181,10 @@ def open_store(builder: Builder, store: Store, block: Box, lanes: Lanes) -> Pane
     box, seat = narrow(block, store.index.terms, lanes), seat_of(builder.kernel, store)
     if seat and seat.is_direct(lanes):
         return seat.panel(builder.operands.own[store.operand], box)
-    return builder.panel("result", builder.kernel.operands[store.operand].dtype, Frame(box, lanes, store_order(store)))
+    order = store_order(store)
+    if seat and not shifts(seat, lanes):  # A transposition reads along the home's lanes.
+        order = (*(axis for axis in order if axis not in seat.lanes), *seat.lanes)
+    return builder.panel("result", builder.kernel.operands[store.operand].dtype, Frame(box, lanes, order))
 
 
 def close_store(builder: Builder, store: Store, panel: Panel) -> None:

@@ -1,12 +1,14 @@
 """Moves a panel's values from one set of lanes to another."""
 
+import math
+
 from ranvier.base.affine import ZERO, coalesce
 from ranvier.base.dtypes import DType
 from ranvier.kernel.ir import Axis
 from ranvier.machine.ir import Access, Engine, Memory, Transpose, TurningDma
 from ranvier.schedule.builder import Builder
 from ranvier.schedule.routes import Turn, turn_for
-from ranvier.schedule.tiles import Box, Frame, Lanes, Panel, Span, box_of, volume
+from ranvier.schedule.tiles import Box, Frame, Lanes, Panel, Span, box_of, dense_strides, sizes_of, volume
 from ranvier.target import PARTITIONS, PATTERN_STRIDE_MAX, PSUM_BANK_BYTES, VECTOR_TRANSPOSE_MAX, Target, cycles
 
 _WORD = Axis("word", 2)
@@ -78,12 +80,13 @@ def _by_tiles(builder: Builder, result: Panel, source: Panel, box: Box, turn: Tu
 
     # Several tiles land side by side, since leaving PSUM has a cost for each instruction.
     tile = {axis: (old | new).get(axis, 1) for axis in sorted(box, key=lambda axis: -result.strides.get(axis, 0))}
-    tile_bytes = landing_type.bytes * volume(old)
-    room = PSUM_BANK_BYTES // tile_bytes if tile_bytes % 4 == 0 else 1
+    pitch = _in_whole_words(volume(old), landing_type)
+    room = PSUM_BANK_BYTES // (landing_type.bytes * pitch)
     if turn is Turn.WORDS:
         room = min(room, PSUM_BANK_BYTES // (landing_type.bytes * volume(new)))
     group = dict(tile)
-    for axis in [axis for axis in reversed(tile) if box[axis].size >= 2 * tile[axis]][:2]:
+    several = [axis for axis in reversed(tile) if box[axis].size >= 2 * tile[axis]]
+    for axis in [axis for axis in several if pitch == volume(old) or axis not in old][:2]:
         count = min(room, box[axis].size // tile[axis])
         group[axis] *= count
         room //= count
@@ -92,7 +95,7 @@ def _by_tiles(builder: Builder, result: Panel, source: Panel, box: Box, turn: Tu
         if turn is Turn.WORDS:
             departing = builder.panel("words", DType.F32, Frame(part, old, tuple(new)))
             builder.copy(departing, source, part)
-        landing = builder.panel("landing", landing_type, Frame(part, new, tuple(old)), memory)
+        landing = _landing(builder, landing_type, Frame(part, new, tuple(old)), memory)
         for one in builder.cover(part, tile):
             src = _in_one_line(builder, departing, Frame(one, old, tuple(new)))
             dst = landing.access(Frame(one, new, tuple(old)))
@@ -101,6 +104,19 @@ def _by_tiles(builder: Builder, result: Panel, source: Panel, box: Box, turn: Tu
             else:
                 builder.emit(Transpose(Engine.TENSOR, dst, src))
         builder.copy(result, landing, part)
+
+
+def _in_whole_words(count: int, dtype: DType) -> int:
+    return count + -count % (4 // dtype.bytes)
+
+
+def _landing(builder: Builder, dtype: DType, frame: Frame, memory: Memory) -> Panel:
+    """Room for several transposed tiles, of which each starts on a word."""
+    length = math.prod(frame.box[axis].size for axis in frame.free)
+    pitch, (strides, size) = _in_whole_words(length, dtype), dense_strides(sizes_of(frame.box), frame.lanes, frame.free)
+    strides = {axis: stride if axis in frame.free else stride // length * pitch for axis, stride in strides.items()}
+    buffer = builder.buffer("landing", dtype, size // length * pitch, memory)
+    return Panel(buffer, dtype, frame.box, frame.lanes, strides)
 
 
 def _in_one_line(builder: Builder, source: Panel, frame: Frame) -> Access:
