@@ -61,7 +61,7 @@ def llama():
 def test_it_stands_in_for_the_model(llama):
     compiled, model = llama
     assert isinstance(compiled, CompiledModel) and isinstance(compiled, type(model))
-    assert set(compiled.packages) == {"prefill_8", "extend", "decode_12", "decode_28", "reorder"}
+    assert set(compiled.packages) == {"prefill_8", "extend", "forget", "decode_12", "decode_28", "reorder"}
     assert compiled.to("cpu").eval() is compiled
 
 
@@ -86,6 +86,18 @@ def test_a_cache_still_holds_after_another_prompt(llama):
     cache = compiled(tokens[:, :4], logits_to_keep=1).cache
     compiled(tokens.flip(1), logits_to_keep=1)
     assert_close(compiled(tokens[:, 4:], cache=copy.deepcopy(cache)).logits, model(tokens).logits[:, 4:].detach())
+
+
+@pytest.mark.filterwarnings("ignore:.*makes a NaN")
+def test_a_prompt_that_overflows_leaves_nothing_for_the_next(monkeypatch):
+    monkeypatch.delenv("RANVIER_STRICT", raising=False)
+    monkeypatch.setattr(decoding, "CHUNK", 8)
+    model = tiny("llama", **GROUPED, num_hidden_layers=1, tie_word_embeddings=False)
+    model.get_input_embeddings().weight.data[96] = torch.nan
+    compiled = load(model, max_length=28)
+    for length in 27, 9:
+        assert compiled(torch.full((1, length), 96), logits_to_keep=1).logits.isnan().all()
+        assert_generates_alike(compiled, model, {"input_ids": torch.tensor([[5, 6, 7]])}, suppress_tokens=[96])
 
 
 def test_decoding_moves_neither_weights_nor_cache(llama):

@@ -45,6 +45,8 @@ SMALL_GAP_BYTES = 32
 SHORT_RUN_BYTES = 512
 ROW_INSTRUCTIONS = 5
 """To move rows by number, and to work out their addresses."""
+APART_MAX = 8
+"""So many transfers of rows may each have a tile of their own, so that none waits for another."""
 REPEATING = 3
 """The weight given to loading one vector into every partition, for which the stream of weights must wait."""
 ARRIVING_BYTES = 8 << 10
@@ -191,6 +193,11 @@ def _in_parts(
     return cost, {axis: count * tile}
 
 
+def turned_pitch(rows: int) -> int:
+    """Each tile that a DMA transposes starts on a boundary, as in the vendor's attention."""
+    return rows + -rows % cycles.DMA_TRANSPOSE_COLUMNS
+
+
 def _turning_load(index: Affine, sizes: Sizes, lanes: Lanes, dtype: DType, budget: Budget) -> Cost | None:
     """Whole tiles of one contiguous axis go to the partitions, for many rows at once."""
     (axis, tile), *others = lanes.items()
@@ -198,10 +205,11 @@ def _turning_load(index: Affine, sizes: Sizes, lanes: Lanes, dtype: DType, budge
         return None
     *outer, _ = hull(index, free_sizes(index, sizes, lanes), dtype.bytes, with_gaps=False).dims
     pitch, rows = outer[-1] if outer else (0, 1)
-    if pitch < sizes[axis] or rows % cycles.DMA_TRANSPOSE_COLUMNS or tile < TURNED_LANES_MIN:
+    is_ragged = rows % cycles.DMA_TRANSPOSE_COLUMNS and rows < PARTITIONS
+    if pitch < sizes[axis] or is_ragged or tile < TURNED_LANES_MIN:
         return None
     transfers = math.prod(count for _, count in outer[:-2])
-    elements = math.prod(count for _, count in outer) * sizes[axis] // tile
+    elements = math.prod(count for _, count in outer[:-1]) * turned_pitch(rows) * sizes[axis] // tile
     run = sizes[axis] * (rows if pitch == sizes[axis] else 1)
     moving = cycles.turn_occupancy(cycles.Turn(tile, elements, dtype.bytes, run * dtype.bytes), budget.target)
     time = max(moving.ns(budget.cores), transfers * budget.target.dma_issue_ns)
@@ -238,14 +246,18 @@ def route_by_rows(
     order = [axis for axis in (*by_stride(rows, index), *reversed(columns)) if axis not in lanes]
     order = [axis for axis in reversed(streamed) if axis in order] or order
     for other in fill(order, sizes, PARTITIONS, balanced=False), pick_lanes(order, sizes):
-        cost = moving_rows(index, rows, sizes, other, dtype, budget)
+        part = {axis: other.get(axis, 1) for axis in rows}
+        apart = 1 < tile_count({axis: sizes[axis] for axis in rows}, other) <= APART_MAX
+        cost = moving_rows(index, rows, sizes, other, dtype, budget, apart=apart)
         cost = cost.plus(turning(sizes, other, lanes, dtype, budget.target))
         if cost.serial_ns < best.cost.serial_ns:
-            best = Route(other, True, cost)
+            best = Route(other, True, cost, part=part if apart else {})
     return best
 
 
-def moving_rows(index: Affine, rows: Axes, sizes: Sizes, lanes: Lanes, dtype: DType, budget: Budget) -> Cost:
+def moving_rows(
+    index: Affine, rows: Axes, sizes: Sizes, lanes: Lanes, dtype: DType, budget: Budget, *, apart: bool = False
+) -> Cost:
     """One transfer takes at most one row to each partition."""
     free = free_sizes(index, sizes, lanes)
     dims = coalesce((index.terms[axis], free[axis]) for axis in reversed(by_stride(free, index)))
@@ -258,7 +270,9 @@ def moving_rows(index: Affine, rows: Axes, sizes: Sizes, lanes: Lanes, dtype: DT
     # Transfers into one tile wait for each other.
     waiting = (transfers - 1) * (issuing / transfers + budget.target.dma_latency_ns - budget.target.dma_issue_ns)
     return Cost(
-        max(issuing, moving + waiting), sbuf_bytes=elements * dtype.bytes, instructions=ROW_INSTRUCTIONS * transfers
+        max(issuing, moving if apart else moving + waiting),
+        sbuf_bytes=elements * dtype.bytes,
+        instructions=ROW_INSTRUCTIONS * transfers,
     )
 
 

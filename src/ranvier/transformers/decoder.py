@@ -97,6 +97,8 @@ class Decoder:
         """`steps` has a method for each of `calls`."""
         self.steps, self.sizes = steps, sizes
         self._cached: Rows | None = None
+        self._written = 0
+        """From this slot on, the cache holds zeros."""
         self._lock = threading.Lock()
 
     @staticmethod
@@ -108,6 +110,7 @@ class Decoder:
         calls |= {f"decode_{span}": ("extend", rows.extend_inputs(1, 2, 1, span)) for span in sizes.spans}
         if sizes.can_extend:
             calls["extend"] = "extend", rows.extend_inputs(0, 2, sizes.buckets[0], sizes.max_length)
+            calls["forget"] = "forget", (torch.tensor(0), sizes.buckets[0])
         return calls
 
     def logits(self, rows: Rows, seen: int, keep: int) -> Tensor:
@@ -159,13 +162,21 @@ class Decoder:
             width = max([chunk, *(width for width in usable if 3 * width <= 4 * end)])
             end = min(end, width)
             inputs = rows.prefill_inputs(end, width, sizes.masks_prefill(width))
+            self._forget_from(width)
             return end, getattr(self.steps, f"prefill_{width}")(*inputs)
         if end - done == 1:
-            span = sizes.span_for(end)
+            span, self._written = sizes.span_for(end), max(self._written, end)
             return end, getattr(self.steps, f"decode_{span}")(*rows.extend_inputs(done, end, 1, span))
         start = min(done, sizes.max_length - chunk)  # The last chunk steps back, to stay inside the cache.
-        end = min(end, start + chunk)
+        end, self._written = min(end, start + chunk), max(self._written, start + chunk)
         return end, self.steps.extend(*rows.extend_inputs(start, end, chunk, sizes.max_length))
+
+    def _forget_from(self, slot: int) -> None:
+        """A mask would not hide a NaN that an earlier prompt left there. A prefill writes the slots before it."""
+        chunk = self.sizes.buckets[0]
+        for start in range(slot, self._written, chunk):
+            self.steps.forget(torch.tensor(min(start, self.sizes.max_length - chunk)), chunk)
+        self._written = slot
 
     def save(self, path: Path) -> None:
         """Empties the cache first, since a prompt could be recovered from it."""

@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 from transformers import Cache, EncoderDecoderCache, PreTrainedModel
 from transformers.cache_utils import CacheLayerMixin
 from transformers.modeling_outputs import BaseModelOutput
@@ -51,10 +50,7 @@ class Layer(CacheLayerMixin):
         assert self.keys is not None and self.values is not None
         count = key_states.shape[2]
         if self.offset is None:
-            # A mask would not hide a NaN that an earlier prompt left in the other slots.
-            rest = (0, 0, 0, self.store.length - count)
-            self.keys.copy_(functional.pad(key_states, rest))
-            self.values.copy_(functional.pad(value_states, rest))
+            self.keys[:, :, :count], self.values[:, :, :count] = key_states, value_states
             return key_states, value_states
         slots = torch.arange(count, device=key_states.device) + self.offset
         self.keys.index_copy_(2, slots, key_states)
@@ -117,6 +113,12 @@ class Steps(nn.Module):
         if self.source_shape:  # Cross-attention reads the cache, but tells that it is cross-attention by its source.
             unread = torch.zeros(len(tokens), *self.source_shape, dtype=self.model.dtype, device=tokens.device)
         return self._logits(tokens, positions, mask, offset, last, unread, source_mask)
+
+    def forget(self, offset: Tensor, count: int) -> None:
+        """Zeroes that many slots from `offset` on."""
+        for tensor in self.cache.own.buffers():
+            slots = torch.arange(count, device=tensor.device) + offset
+            tensor.index_copy_(2, slots, tensor.new_zeros(*tensor.shape[:2], count, tensor.shape[3]))
 
     def reorder(self, rows: Tensor) -> None:
         for tensor in self.cache.buffers():

@@ -16,6 +16,8 @@ from ranvier.graph.optimize.placement import LONGEST_CHAIN, Placement, as_plain_
 from ranvier.graph.optimize.rewriter import Facts, rule
 
 _INDEX_WORK = 1 << 27
+_TABLE_MAX = 1 << 16
+"""So small a table is joined once. As a view that repeats, it would cut the rows of every kernel that reads it."""
 _MOST_DIMS = 6
 _LONG_ROW = 256
 
@@ -142,6 +144,9 @@ def view_regular_concatenation(node: Node, facts: Facts) -> Node | None:
         offsets.append(pattern.offset)
     axes, steps = first.by_axis(node.args[0].shape), progression(np.array(offsets))
     if axes is None or steps is None or len(steps) > _MOST_DIMS:
+        return None
+    repeats_rows = axis == node.rank - 1 > 0 and len(set(offsets)) == 1 and node.args[0].shape[axis] > 1
+    if repeats_rows and node.size <= _TABLE_MAX:
         return None
     axes[axis] = steps + axes[axis]
     return as_view(replace(first, dims=tuple(coalesce(dim for dims in axes for dim in dims))), node.shape)

@@ -8,15 +8,13 @@ from typing import NamedTuple
 
 from ranvier.kernel.ir import Axes, Kernel
 from ranvier.machine.ir import Piece
-from ranvier.schedule.attention.band import Band
+from ranvier.schedule.attention.band import LONG_ROW, Band
 from ranvier.schedule.attention.banded import BandedAttention
 from ranvier.schedule.attention.softmax import Attention
 from ranvier.schedule.builder import Builder
 from ranvier.schedule.operands import Operands
 from ranvier.schedule.plan import Budget
 from ranvier.schedule.tiles import Lanes, Sizes, box_of, sizes_text
-
-LONG_ROW = 2048
 
 
 class Scoring(NamedTuple):

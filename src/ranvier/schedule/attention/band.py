@@ -8,6 +8,7 @@ from ranvier.kernel.conditions import condition
 from ranvier.kernel.ir import Apply, Axis, Kernel, Literal
 from ranvier.target import PARTITIONS
 
+LONG_ROW = 2048
 ROW_MAX = 4608
 """The most scores of one query that are on chip at once."""
 BLOCK = 4096

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from ranvier.base.affine import Affine
-from ranvier.schedule.attention.band import Band
+from ranvier.schedule.attention.band import LONG_ROW, Band
 from ranvier.schedule.attention.softmax import Attention, Weights
 from ranvier.schedule.builder import Builder
 from ranvier.schedule.builder.transfer import close_store, open_store
@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from ranvier.schedule.attention import AttentionPlan
 
 _DONE = object()
+_TURNS_IN_FLIGHT = 3
+"""How many more short rows pass while the weights of one are transposed."""
 
 
 def _span(some: range) -> Span:
@@ -91,6 +93,8 @@ class BandedAttention(Attention):
             return
         total = self._positive(group, total) if results else total
         yield
+        if self.plan.turns_by_dma and self.band.longest <= LONG_ROW:
+            yield from [None] * _TURNS_IN_FLIGHT
         scale = self._reciprocals(group, total) if results else None
         mixed = self._mix(block, wide, keys, turned)
         yield

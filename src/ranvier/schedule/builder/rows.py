@@ -11,8 +11,8 @@ from ranvier.graph.ops import Chip
 from ranvier.kernel.ir import Load, Reference
 from ranvier.schedule.builder.arithmetic import Arithmetic
 from ranvier.schedule.builder.transfer import RowNumbers, in_hbm, transfer
-from ranvier.schedule.builder.transpose import transpose
-from ranvier.schedule.routes import route_by_rows
+from ranvier.schedule.builder.transpose import room_for_turned, transpose
+from ranvier.schedule.routes import APART_MAX, route_by_rows
 from ranvier.schedule.tiles import Box, Frame, Lanes, Panel, Span, by_stride, narrow, sizes_of, start_of
 
 if TYPE_CHECKING:
@@ -26,8 +26,16 @@ def load_rows(evaluator: Evaluator, number: int, frame: Frame) -> Panel:
     sizes = sizes_of(frame.box)
     way = route_by_rows(op.index, kernel.axes_of[row], sizes, frame.lanes, frame.free, dtype, builder.budget)
     columns = tuple(reversed(by_stride(op.index.terms, op.index)))
+    each = {axis: way.lanes.get(axis, 1) for axis in kernel.axes_of[row]}
+    if way.part:
+        result = room_for_turned(builder, dtype, way.lanes, frame)
+        for part in builder.cover(frame.box, each, unroll=APART_MAX):
+            arriving = builder.panel("rows", dtype, Frame(part, way.lanes, columns))
+            move_rows(evaluator, op, row, arriving)
+            transpose(builder, arriving, frame._replace(box=part), into=result)
+        return result
     panel = builder.panel("rows", dtype, Frame(frame.box, way.lanes, columns))
-    for part in builder.cover(frame.box, {axis: way.lanes.get(axis, 1) for axis in kernel.axes_of[row]}):
+    for part in builder.cover(frame.box, each):
         move_rows(evaluator, op, row, panel.over(part))
     return transpose(builder, panel, frame) if way.turns else panel
 
@@ -54,17 +62,20 @@ def _row_numbers(evaluator: Evaluator, reference: Reference, row: int, box: Box,
         Arithmetic(builder, first).count(parts, Affine(0, spread).exactly_over(pitch), 0)
         return parts
 
+    def loaded() -> Panel | None:
+        given = evaluator.value(row, frame) if isinstance(evaluator.kernel.values[row].op, Load) else None
+        return given if isinstance(given, Panel) and given.dtype is DType.S32 and not given.first_partition else None
+
     def make() -> Panel:
         numbers, emit = builder.panel("numbers", DType.S32, frame), Arithmetic(builder, frame)
-        evaluator.write(row, frame, numbers)
-        if spread:
-            emit.binary(numbers, Chip.EXACT_MULTIPLY, numbers, reference.pitch // pitch)
+        if (source := loaded()) is None:
+            evaluator.write(row, frame, numbers)
+        if spread:  # On GpSimd alone, so that the transfer can be issued ahead of the other engines' work.
+            emit.binary(numbers, Chip.EXACT_MULTIPLY, source or numbers, reference.pitch // pitch)
             emit.binary(numbers, Chip.EXACT_ADD, numbers, builder.once((reference, *lanes.items()), {}, within_the_row))
         return numbers
 
-    if not spread and isinstance(evaluator.kernel.values[row].op, Load):
-        given = evaluator.value(row, frame)
-        if isinstance(given, Panel) and given.dtype is DType.S32 and not given.first_partition:
-            return RowNumbers(Arithmetic(builder, frame).column(given), pitch)
+    if not spread and (given := loaded()):
+        return RowNumbers(Arithmetic(builder, frame).column(given), pitch)
     numbers = builder.once((reference, *lanes.items(), *frame.box.values()), frame.box, make)
     return RowNumbers(Arithmetic(builder, frame).column(numbers), pitch)

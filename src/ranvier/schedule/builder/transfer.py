@@ -12,7 +12,7 @@ from ranvier.schedule.builder.homes import load_from_home, store_to_home
 from ranvier.schedule.builder.nibbles import unpair
 from ranvier.schedule.builder.transpose import room_for_turned, transpose
 from ranvier.schedule.packing import Image, image_of, is_paired
-from ranvier.schedule.routes import DMA_DIMS, free_sizes, hull, is_fetched_ahead, route, shifts
+from ranvier.schedule.routes import DMA_DIMS, free_sizes, hull, is_fetched_ahead, route, shifts, turned_pitch
 from ranvier.schedule.seats import seat_of
 from ranvier.schedule.tiles import (
     Box,
@@ -139,16 +139,19 @@ def _load_turned(builder: Builder, op: Load, frame: Frame) -> Panel:
     index, box, buffer = op.index, frame.box, builder.operands.own[op.operand]
     ((axis, tile),) = frame.lanes.items()
     dims, strides = hull(index, free_sizes(index, sizes_of(box), frame.lanes), buffer.dtype.bytes, with_gaps=False)
-    walk = {Axis(f"run{number}", count): stride for number, (stride, count) in enumerate(dims[:-1])}
+    *layered, (row_step, length), _ = dims
+    pitch = turned_pitch(length)
+    strides = {each: stride if stride < length else stride // length * pitch for each, stride in strides.items()}
+    walk = {Axis(f"run{number}", count): stride for number, (stride, count) in enumerate([*layered, (row_step, pitch)])}
     raw = builder.panel("tile", buffer.dtype, Frame({axis: box[axis]} | box_of(walk), frame.lanes, tuple(walk)))
     far = in_hbm(builder, op, walk | {axis: 1}, start_of(index, box), raw)
-    *outer, rows = walk
+    *outer, _ = walk
     tiles = box[axis].size // tile
     layers = outer[-1].extent if outer else 1
     far_step, near_step = (panel.strides.get(outer[-1], 1) if outer else 1 for panel in (far, raw))
     for part in builder.cover(raw.box, dict.fromkeys(outer[:-1], 1)):
-        source = (walk[rows], rows.extent), (far_step, layers), (tile, tiles), (1, tile)
-        near = (near_step, layers), (raw.strides.get(axis, 1), tiles), (1, rows.extent)
+        source = (row_step, length), (far_step, layers), (tile, tiles), (1, tile)
+        near = (near_step, layers), (raw.strides.get(axis, 1), tiles), (1, length)
         dst = raw.access(Frame(part, frame.lanes, ()), near)
         builder.emit(
             TurningDma(Engine.DMA, dst, Access(buffer, buffer.dtype, far.start(part), source), None, Engine.SYNC)

@@ -92,8 +92,12 @@ def _by_tiles(builder: Builder, result: Panel, source: Panel, box: Box, turn: Tu
         room //= count
     for part in builder.cover(box, group, units=tile, unroll=unroll):
         departing = source
-        if turn is Turn.WORDS:
-            departing = builder.panel("words", DType.F32, Frame(part, old, tuple(new)))
+        first = {axis: Span(span.start, min(span.size, tile[axis])) for axis, span in part.items()}
+        is_scattered = not _is_one_line(source, Frame(first, old, tuple(new)))
+        # A copy of several tiles is in one line for each of them, unless they lie along the inner of the new lanes.
+        if turn is Turn.WORDS or (is_scattered and all(part[axis].size <= tile[axis] for axis in list(new)[1:])):
+            dtype = DType.F32 if turn is Turn.WORDS else source.dtype
+            departing = builder.panel("lines", dtype, Frame(part, old, tuple(new)))
             builder.copy(departing, source, part)
         landing = _landing(builder, landing_type, Frame(part, new, tuple(old)), memory)
         for one in builder.cover(part, tile):
@@ -119,10 +123,14 @@ def _landing(builder: Builder, dtype: DType, frame: Frame, memory: Memory) -> Pa
     return Panel(buffer, dtype, frame.box, frame.lanes, strides)
 
 
-def _in_one_line(builder: Builder, source: Panel, frame: Frame) -> Access:
+def _is_one_line(source: Panel, frame: Frame) -> bool:
     """The Tensor engine's stationary operand has a single free dimension."""
     dims = coalesce(source.dims(frame))
-    if len(dims) > 1 or (dims and dims[0][0] == 0):
+    return len(dims) <= 1 and all(stride for stride, _ in dims)
+
+
+def _in_one_line(builder: Builder, source: Panel, frame: Frame) -> Access:
+    if not _is_one_line(source, frame):
         line = builder.panel("line", source.dtype, frame)
         builder.copy(line, source, frame.box)
         source = line

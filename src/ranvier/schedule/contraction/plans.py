@@ -58,6 +58,10 @@ def matmuls_ns(sizes: Sizes, depth: Lanes, lanes: Lanes, free: Sizes, dtype: DTy
     return each * tile_count(sizes, depth | lanes | free)
 
 
+def gathers(kernel: Kernel) -> bool:
+    return any(reference.pitch for some in kernel.references for reference in some)
+
+
 def searches(kernel: Kernel, budget: Budget) -> list["Search"]:
     """One for each choice of what lies on the partitions."""
     (number,) = kernel.reductions
@@ -69,6 +73,8 @@ def searches(kernel: Kernel, budget: Budget) -> list["Search"]:
     depths = [fill(order[first:], extents(order), PARTITIONS, balanced=False) for first in range(max(1, len(order)))]
     fewest = min(tile_count(extents(order), depth) for depth in depths)
     depths = [depth for depth in depths if tile_count(extents(order), depth) <= 4 * fewest][: 1 + budget.optlevel]
+    if gathers(kernel):  # One transfer takes a row to each partition, and several partitions may share a row.
+        depths.append(fill(order[::-1], extents(order), PARTITIONS, balanced=False))
     return [
         Search(kernel, budget, (stationary, moving), depth, order, lanes)
         for stationary, moving in (args, args[::-1])
@@ -173,9 +179,8 @@ class Search:
         if in_pairs and tile_count(self.summed, depth) > 1:
             tensor_ns /= 2
         self.work = Cost(tensor_ns=tensor_ns / self.sharing.abreast).plus(self.eviction, self.passes)
-        gathers = any(reference.pitch for some in kernel.references for reference in some)
         stores = not all(kernel.operands[operand].home for operand in kernel.written)
-        self.loads_wait = stores and (gathers or not budget.target.hardware_dge)
+        self.loads_wait = stores and (gathers(kernel) or not budget.target.hardware_dge)
         """Whether loads queue behind stores, so that an inner loop's first cannot start until the last has ended."""
         self._outputs: dict[tuple[int, ...], Cost] = {}
 

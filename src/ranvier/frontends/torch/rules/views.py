@@ -119,7 +119,7 @@ def concatenate(call: Call, tensors: Sequence[Node], dim: int) -> Node:
     if not parts:
         return tensors[0]
     axis = dim % len(call.shape)
-    if all(part is parts[0] for part in parts):
+    if len(parts) > 2 and all(part is parts[0] for part in parts):
         return repeat(call, parts[0], [len(parts) if other == axis else 1 for other in range(parts[0].rank)])
     return build.concatenate(parts, axis)
 
