@@ -224,7 +224,9 @@ def test_a_long_band_goes_in_blocks(queries, keys, low, high, options):
     assert "range_select" in package.source or "affine_select" in package.source
 
 
-@pytest.mark.parametrize("shape", [(256, 128), (48, 320), (3, 32, 64), (2, 3, 16, 192)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(256, 128), (48, 320), (3, 32, 64), (2, 3, 16, 192), (251, 256), (3, 137, 128)], ids=str
+)
 def test_a_load_transposes_on_the_way(shape):
     def product(x, weight):
         return build.dot_general(x, weight, ([x.rank - 1], [0]))

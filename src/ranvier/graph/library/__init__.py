@@ -17,7 +17,7 @@ from ranvier.graph.library.resize import (
     resize_nearest,
     resize_nearest_gradient,
 )
-from ranvier.graph.library.scatters import ScatterAxes, dynamic_update_slice, put_along, put_points, scatter
+from ranvier.graph.library.scatters import ScatterAxes, dynamic_update_slice, put_along, put_points, put_window, scatter
 from ranvier.graph.library.sorting import sort, sort_with_indices, top_k
 
 __all__ = [
@@ -41,6 +41,7 @@ __all__ = [
     "pool",
     "put_along",
     "put_points",
+    "put_window",
     "reduce",
     "reduce_precision",
     "reduce_window",

@@ -101,6 +101,11 @@ def put_along(
     return _write([x], [updates], _checked(x, index.shape, sizes, {axis: index}, followed), combine, unique)[0]
 
 
+def put_window(x: Node, update: Node, axis: int, start: Node) -> Node:
+    """Writes `update` from the scalar `start` on, or nothing if it would not fit there."""
+    return _write([x], [update], _checked(x, (), update.shape, {axis: start}, {}), None, unique=True)[0]
+
+
 def dynamic_update_slice(x: Node, update: Node, starts: Sequence[Node | int]) -> Node:
     """As HLO's `dynamic-update-slice`: the starts are clamped, so nothing is dropped."""
     b.require(update.rank == x.rank == len(starts) and update.dtype is x.dtype, "the update does not fit", x, update)

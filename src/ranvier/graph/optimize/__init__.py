@@ -58,6 +58,7 @@ SIMPLIFICATIONS = (
     activations.recognise_silu,
     attention.recognise_softmax,
     attention.recognise_masked_rows,
+    attention.add_the_known_mask_last,
 )
 
 # These ask who uses a value, which is known only once equal nodes are merged and dead ones are gone.

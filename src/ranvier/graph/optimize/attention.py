@@ -1,6 +1,7 @@
 """Rules that recognise a spelled-out softmax, and a softmax that only weighs values."""
 
 import math
+from functools import reduce
 
 from ranvier.base.dtypes import DType
 from ranvier.graph import build, ops
@@ -16,6 +17,8 @@ _SEVERAL_HEADS = 4
 """Fused, each head of a decoding step would take a pass by itself on a few partitions. Apart, they share one."""
 _MANY_KEYS = 1024
 _LONGEST_PATH = 16
+_SHORT_ROW = 512
+"""Too few tiles for a mask to skip many."""
 
 
 def _beneath_casts(node: Node) -> Node:
@@ -72,6 +75,34 @@ def recognise_masked_rows(node: Node, facts: Facts) -> Node | None:
         if scores is softmax.args[0] and build.splat_value(bound) == -math.inf:
             return build.softmax(scores, node.rank - 1, zero_masked_rows=True)
     return None
+
+
+@rule(Fn.ADD)
+def add_the_known_mask_last(node: Node, facts: Facts) -> Node | None:
+    """Causal and padded, say. By itself, the known part takes no pass over the scores, and the rest takes one."""
+    scores, mask = node.args
+    views = []
+    while isinstance(mask.op, ops.View) and len(views) < _LONGEST_PATH:
+        views.append(mask)
+        mask = mask.args[0]
+    if fn_of(mask) is not Fn.SELECT or [build.splat_value(each) for each in mask.args[1:]] != [0, -math.inf]:
+        return None
+    conditions = _conjuncts(mask.args[0], facts)
+    known = [each for each in conditions if each in facts.static]
+    if not 0 < len(known) < len(conditions) or not node.rank or node.shape[-1] <= _SHORT_ROW:
+        return None
+    for some in [each for each in conditions if each not in known], known:
+        part = build.select(reduce(build.and_, some), *mask.args[1:])
+        for view in reversed(views):
+            part = Node(view.op, (part,), view.shape, view.dtype)
+        scores = build.add(scores, part)
+    return scores
+
+
+def _conjuncts(predicate: Node, facts: Facts, depth: int = 4) -> list[Node]:
+    if fn_of(predicate) is not Fn.AND or predicate in facts.static or not depth:
+        return [predicate]
+    return [each for arg in predicate.args for each in _conjuncts(arg, facts, depth - 1)]
 
 
 def _scores(probabilities: Node, facts: Facts) -> tuple[Node, bool] | None:

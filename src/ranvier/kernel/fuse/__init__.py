@@ -132,6 +132,9 @@ class _Fusion:
     def _visit(self, node: Node) -> None:
         op = node.op
         uses = _distinct(self.demands.pop(node, []))
+        if node in self.traits.masks:
+            self._load(node, uses)
+            uses = []
         if node in self.traits.singled_out:
             uses = [use for use in uses if use.draft.size >= SHARED_KERNEL_MIN or not self._compute(use, node)]
         elif isinstance(op, ops.View | ops.Iota) or node in self.traits.repeatable or _is_literal(node):

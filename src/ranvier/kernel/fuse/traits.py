@@ -11,6 +11,8 @@ REPEATS_MIN = 64
 """A tensor that is broadcast this many times costs next to nothing to load, as the rows and columns of a mask do."""
 SCALE_REPEATS_MIN = 8
 SINGLED_OUT_MIN = 24
+MASK_REPEATS_MIN = 4
+MASK_MAX = 1 << 26
 
 _POINTWISE = (ops.Native, ops.Bitcast)
 _CONTRACTIONS = (ops.Dot, ops.Conv, ops.Attend)
@@ -32,6 +34,9 @@ class Traits:
         """One of many elements of a vector. In a tensor of its own, it lets kernels that differ only in it be equal."""
         self.yielding: set[Node] = set()
         """The end of a contraction that is stored anyway, where another that need not be could take its kernel."""
+        self.masks: set[Node] = set()
+        """What an input hides from several heads. Loading it costs less than choosing it anew for each."""
+        self._from_inputs = set(graph.parameters)
         self._twinned: set[Node] = set()
         self.normalised: dict[Node, int] = {}
         """For what is computed element-wise from statistics of its rows, how many rows there are."""
@@ -57,6 +62,10 @@ class Traits:
         self._decoded: set[Node] = set()
         """Tensors of bytes in HBM, and what is made of them and of repeated scales. Storing it would take more."""
         for node in graph.nodes:
+            if not self._from_inputs.isdisjoint(node.args):
+                self._from_inputs.add(node)
+            if isinstance(node.op, ops.Attend):
+                self._find_masks(node.args[0])
             if isinstance(node.op, ops.Reduce):
                 self.row_length[node] = node.args[0].size // node.size
             elif isinstance(node.op, (ops.Reshape, *_POINTWISE)):
@@ -76,6 +85,17 @@ class Traits:
                     self._stored.add(node)
                     if node.dtype.bytes == 1 and node.size > 1 and not isinstance(node.op, ops.Iota):
                         self._decoded.add(node)
+
+    def _find_masks(self, scores: Node, depth: int = 3) -> None:
+        scores = beneath_reshapes(scores)
+        if scores.op == ops.Native(ops.Chip.ADD) and depth:
+            for term in scores.args:
+                self._find_masks(term, depth - 1)
+        elif isinstance(scores.op, ops.Broadcast):
+            mask = beneath_reshapes(scores.args[0])
+            is_chosen = mask.op == ops.Native(ops.Chip.SELECT) and mask in self._from_inputs
+            if is_chosen and mask.size <= min(MASK_MAX, scores.size // MASK_REPEATS_MIN):
+                self.masks.add(mask)
 
     def _view(self, node: Node) -> None:
         source = node.args[0]

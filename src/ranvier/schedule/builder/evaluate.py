@@ -41,6 +41,7 @@ from ranvier.target import PATTERN_FREE_DIMS
 
 STAGING_TILE = 2048
 SMALL_LOAD = 1024
+KEY_BIAS_MAX = 4096
 LONG_ROW = 96
 """A row this long is worth an instruction to itself, where a statistic is applied to it."""
 
@@ -58,8 +59,8 @@ def as_load(kernel: Kernel, number: int) -> Load | None:
     return None
 
 
-def is_small(axes: Axes, sizes: Sizes, lanes: Lanes) -> bool:
-    return tile_count({axis: sizes[axis] for axis in axes}, lanes) <= SMALL_LOAD
+def is_small(axes: Axes, sizes: Sizes, lanes: Lanes, most: int = SMALL_LOAD) -> bool:
+    return tile_count({axis: sizes[axis] for axis in axes}, lanes) <= most
 
 
 def _widens(source: DType, result: DType) -> bool:
@@ -142,7 +143,11 @@ class Evaluator:
         return builder.once(self._key(number, frame), frame.box, make, self._floor if self.pinned[number] else 0)
 
     def _is_small(self, axes: Axes, frame: Frame) -> bool:
-        return all(axis in self.item for axis in axes) and is_small(axes, sizes_of(self.item), frame.lanes)
+        if not all(axis in self.item for axis in axes):
+            return False
+        # Each tile of queries would load a bias of the keys again, into every partition.
+        is_for_keys = self.kernel.kind is Kind.ATTENTION and frame.lanes.keys().isdisjoint(axes)
+        return is_small(axes, sizes_of(self.item), frame.lanes, KEY_BIAS_MAX if is_for_keys else SMALL_LOAD)
 
     def _count(self, number: int, frame: Frame) -> Panel:
         """All of an item's at once, since GpSimd would otherwise do it only after issuing the next rows."""

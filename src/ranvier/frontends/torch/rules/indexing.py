@@ -7,7 +7,7 @@ import numpy as np
 
 from ranvier.base.dtypes import DType
 from ranvier.frontends.torch.registry import Call, as_node, aten, rule, widened, with_axis
-from ranvier.graph import build, library
+from ranvier.graph import build, library, ops
 from ranvier.graph.ir import Node
 from ranvier.graph.ops import Fn
 
@@ -101,10 +101,22 @@ def index_put(call: Call, x: Node, indices: Indices, values: Node, accumulate: b
     return library.put_points(x, points, axes, updates, _combiner(Fn.ADD if accumulate else None, x), unique=unique)
 
 
+def _start_of_run(index: Node) -> Node | None:
+    """`start`, if `index` is `arange(count) + start`, as the slots of a cache are."""
+    if index.op != ops.Elementwise(Fn.ADD) or index.dtype is not DType.S64 or index.rank != 1:
+        return None
+    for steps, start in index.args, index.args[::-1]:
+        if isinstance(steps.op, ops.Iota) and isinstance(start.op, ops.Broadcast) and start.args[0].size == 1:
+            return build.reshape(start.args[0], ())
+    return None
+
+
 def _put_slices(call: Call, x: Node, dim: int, index: Node, source: Node, fn: Fn | None) -> Node:
     _check(call, index, x, dim)
     x, axis = with_axis(x, dim)
     rows = build.reshape(source, (*x.shape[:axis], index.size, *x.shape[axis + 1 :]))
+    if fn is None and 1 < index.size < x.shape[axis] and (start := _start_of_run(index)):
+        return library.put_window(x, rows, axis, start)
     points, unique = [with_axis(index, None)[0]], call.checks.bounds.is_distinct(index)
     return library.put_points(x, points, [axis], build.move_axis(rows, axis, 0), _combiner(fn, x), unique=unique)
 

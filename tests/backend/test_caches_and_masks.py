@@ -1,0 +1,83 @@
+"""The masks, pages and cache writes of language models, at sizes that fill no tile."""
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import ranvier.torch
+from ranvier import timing
+
+CHIPS = ["--target trn1", "--lnc 1", "--lnc 2"]
+
+
+def halves(*shape):
+    return torch.randn(shape).bfloat16()
+
+
+def padded_causal(query, keys, values, is_token, offset=0):
+    behind = torch.arange(query.shape[2])[:, None] + offset >= torch.arange(keys.shape[2])
+    return F.scaled_dot_product_attention(query, keys, values, behind & is_token[:, None, None])
+
+
+def assert_near(traced, function, *inputs):
+    expected = function(*(x.float() if x.is_floating_point() else x for x in inputs))
+    torch.testing.assert_close(traced(*inputs).float(), expected, rtol=0.03, atol=0.03)
+
+
+@pytest.mark.parametrize("chip", CHIPS)
+@pytest.mark.parametrize("length", [200, 1700])
+def test_padding_under_a_causal_mask(chip, length):
+    torch.manual_seed(0)
+    inputs = *halves(3, 2, 4, length, 32), torch.arange(length) >= torch.tensor([[0], [150]])
+    traced = ranvier.torch.trace(padded_causal, inputs, compiler_args=chip)
+    assert_near(traced, padded_causal, *inputs)
+    assert length < 512 or "affine_select" in traced.package.source
+
+
+@pytest.mark.parametrize("chip", CHIPS)
+def test_a_chunk_at_a_given_offset(chip):
+    torch.manual_seed(0)
+    inputs = halves(1, 4, 130, 32), *halves(2, 1, 4, 900, 32), torch.arange(900)[None] > 20
+    traced = ranvier.torch.trace(padded_causal, (*inputs, torch.tensor(0)), compiler_args=chip)
+    for offset in 0, 333, 770:
+        assert_near(traced, padded_causal, *inputs, torch.tensor(offset))
+
+
+@pytest.mark.parametrize("chip", CHIPS)
+@pytest.mark.parametrize(("batch", "pages", "page"), [(3, 50, 64), (5, 7, 48), (2, 260, 8)])
+def test_pages_are_read_once_and_in_place(chip, batch, pages, page):
+    def step(query, keys, values, table, position):
+        keys, values = (pool[table].flatten(1, 2).transpose(1, 2) for pool in (keys, values))
+        visible = torch.arange(pages * page) <= position[:, None]
+        return F.scaled_dot_product_attention(query, keys, values, visible[:, None, None], enable_gqa=True)
+
+    torch.manual_seed(0)
+    table, position = torch.randperm(2 * batch * pages).view(-1, pages)[:batch], torch.randint(pages * page, (batch,))
+    inputs = 3 * halves(batch, 8, 1, 128), *halves(2, 2 * batch * pages, page, 2, 128), table, position
+    traced = ranvier.torch.trace(step, inputs, compiler_args=chip)
+    assert_near(traced, step, *inputs)
+    assert timing.profile(traced.package).hbm_bytes < 1.5 * inputs[1].nbytes
+
+
+class Cache(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("keys", torch.randn(2, 3, 301, 40))
+
+    def forward(self, new, offset):
+        self.keys.index_copy_(2, torch.arange(new.shape[2]) + offset, new)
+        return offset + 1
+
+
+@pytest.mark.parametrize("chip", CHIPS)
+def test_a_run_of_slots_is_written_whole_or_not_at_all(chip):
+    torch.manual_seed(0)
+    cache, new = Cache(), torch.randn(2, 3, 37, 40)
+    traced = ranvier.torch.trace(cache, (new, torch.tensor(0)), compiler_args=chip)
+    for offset in map(torch.tensor, (0, 264, 101)):
+        traced(new + offset, offset), cache(new + offset, offset)
+    for offset in map(torch.tensor, (265, -1, 2**32)):
+        with pytest.raises(IndexError):
+            traced(new, offset)
+    assert torch.equal(traced.state_dict()["keys"], cache.keys)
