@@ -13,6 +13,7 @@ import _reference
 import torch
 
 from ranvier import timing
+from ranvier.api.weights import bind
 from ranvier.compiler import compile_model
 from ranvier.frontends import hlo
 from ranvier.frontends.torch import to_model
@@ -22,7 +23,11 @@ from ranvier.torch.capture import capture
 
 workloads = _reference.module("workloads.py")
 
-HLO_TWINS = {"sam_vit_huge": "sam_vit_huge_encoder.pb", "sdxl_vae_decoder": "sdxl_vae_decoder_104x152.pb"}
+HLO_TWINS = {
+    "sam_vit_huge": ("sam_vit_huge_encoder.pb", 327),
+    "sdxl_vae_decoder": ("sdxl_vae_decoder_104x152.pb", 95),
+}
+"""The same model as HLO, and its one parameter that is no weight."""
 ON_TWO_CORES = ("matmul_4096", *HLO_TWINS)
 
 OTHER_SHAPES = {
@@ -54,6 +59,11 @@ def traced(name: str) -> Model:
         model, inputs = workloads.WORKLOADS[name]()
     inputs = tuple(tensor.to(torch.bfloat16) if tensor.is_floating_point() else tensor for tensor in inputs)
     return to_model(capture(model.to(torch.bfloat16), inputs).graph)
+
+
+def with_weights_bound(file: str, image: int) -> Model:
+    model = hlo.read(_reference.folder() / "hlo" / file)
+    return bind(model, {index: None for index in range(len(model.graph.parameters)) if index != image})
 
 
 def modelled(model: Model, **options: Any) -> timing.Profile:
@@ -88,8 +98,8 @@ def main() -> None:
         if name in ON_TWO_CORES:
             comparisons.append(f"{name} on two cores: {latency / modelled(model, lnc=2).latency_ns:.2f} times as fast")
         if name in HLO_TWINS:
-            twin = modelled(hlo.read(_reference.folder() / "hlo" / HLO_TWINS[name]), auto_cast="all")
-            comparisons.append(f"{HLO_TWINS[name]} with --auto-cast all: {twin.latency_ns / latency:.2f} times as long")
+            twin = modelled(with_weights_bound(*HLO_TWINS[name]), auto_cast="all")
+            comparisons.append(f"{name} from HLO with --auto-cast all: {twin.latency_ns / latency:.2f} times as long")
     print("", *comparisons, "All times are modelled, not measured on a device.", sep="\n")
 
 

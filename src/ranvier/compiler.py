@@ -11,7 +11,7 @@ from ranvier.base.gc import collector_paused
 from ranvier.base.location import Source
 from ranvier.emit.body import body_lines
 from ranvier.emit.module import function_lines, module_text
-from ranvier.errors import Error, InputError, InternalError
+from ranvier.errors import Error, InputError, InternalError, collecting_notices
 from ranvier.graph.fit import fit_to_chip
 from ranvier.graph.handwritten import Handwritten
 from ranvier.graph.ir import Graph, Model
@@ -63,8 +63,22 @@ class Compiled:
     """Computes the tensors of `program.weights`, up to their shape, from `Weight` and `Constant` nodes."""
 
 
-@collector_paused()
 def compile_model(model: Model, options: Options, observer: Observer | None = None) -> Compiled:
+    if options.optlevel < 3:
+        return _compile(model, options, observer)
+    from ranvier.timing import profile  # Only this level needs the simulator to compile.
+
+    # Plans are compared kernel by kernel, without their overlap, so only the whole program can tell which level won.
+    searched = _compile(model, options, observer)
+    with collecting_notices():
+        plain = _compile(model, replace(options, optlevel=2), None)
+    if plain.source == searched.source or profile(searched).latency_ns < profile(plain).latency_ns:
+        return searched
+    return replace(plain, options=options)
+
+
+@collector_paused()
+def _compile(model: Model, options: Options, observer: Observer | None) -> Compiled:
     def stage(name: str, run: Callable[[], T], show: Callable[[T], str]) -> T:
         start = time.perf_counter()
         result = blaming(f"in pass `{name}`", run)

@@ -31,6 +31,7 @@ SIMPLIFICATIONS = (
     views.compute_before_broadcast,
     views.reduce_before_broadcast,
     constants.fold_small_constant,
+    constants.compare_with_positions,
     views.merge_views,
     views.view_regular_gather,
     views.join_adjacent_slices,

@@ -2,14 +2,16 @@
 
 import numpy as np
 
-from ranvier.base.dtypes import Array
+from ranvier.base.dtypes import Array, DType
 from ranvier.graph import build, ops
 from ranvier.graph.interpret import ContractViolation, evaluate
-from ranvier.graph.ir import Graph, Node
+from ranvier.graph.ir import Graph, Node, beneath_views
+from ranvier.graph.ops import Fn
 from ranvier.graph.optimize.rewriter import CONTROL, Facts, rule
 
 _LARGEST_FOLDED = 4096
 _FOLDING_WORK = 1 << 16
+_POSITIONS_MAX = 1 << 20
 _MOST_NODES = 200
 
 
@@ -62,3 +64,28 @@ def fold_small_constant(node: Node, facts: Facts) -> Node | None:
         return None
     value = known_value(node, _FOLDING_WORK)
     return None if value is None else build.constant(value)
+
+
+@rule(Fn.LESS, Fn.LESS_EQUAL, Fn.GREATER, Fn.GREATER_EQUAL)
+def compare_with_positions(node: Node, facts: Facts) -> Node | None:
+    """A mask's positions, once shifted by a window or an offset, would be folded to a table that hides its band."""
+    if node not in facts.static or node.size <= _LARGEST_FOLDED or node.args[0].dtype not in (DType.S32, DType.S64):
+        return None
+    if all(isinstance(beneath_views(x).op, ops.Iota) for x in node.args):
+        return None
+    left, right = map(_first_position, node.args)
+    if left is None or right is None or node.args[0].op == node.args[1].op:
+        return None
+    places = [build.iota(node.shape, x.op.axes[0], x.dtype) for x in node.args if isinstance(x.op, ops.Broadcast)]
+    distance = build.subtract(*places)
+    return Node(node.op, (distance, build.full(node.shape, right - left, distance.dtype)), node.shape, node.dtype)
+
+
+def _first_position(x: Node) -> int | None:
+    """Where `x` starts, if it counts up by one along a single axis."""
+    if not isinstance(x.op, ops.Broadcast) or len(x.op.axes) != 1:
+        return None
+    values = known_value(x.args[0], _POSITIONS_MAX)
+    if values is None or values.size < 2 or abs(int(values[0])) > _POSITIONS_MAX:
+        return None
+    return int(values[0]) if np.array_equal(values, values[0] + np.arange(values.size)) else None
