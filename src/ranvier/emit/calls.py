@@ -152,6 +152,13 @@ def _call(instruction: ir.Instruction, engine: dict[str, str]) -> Call:
             return "tensor_copy_predicated", {"src": _access(chosen), "predicate": _access(predicate)}
         case ir.Pick(src=src, indices=indices):
             return "nc_n_gather", {"data": _access(src), "indices": _access(indices)}
+        case ir.Scan(fn=fn, src=src, ones=ones, first=first):
+            tiles = {"data0": _access(ones), "data1": _access(src), "initial": _number(first)}
+            return "tensor_tensor_scan", tiles | {"op0": "nl.multiply", "op1": f"nl.{fn}"}
+        case ir.PartialMoments(src=src):
+            return "bn_stats", {"data": _access(src)}
+        case ir.MeanAndVariance(src=src):
+            return "bn_aggr", {"data": _access(src)}
         case ir.LargestEight(src=src):
             return "max8", {"src": _access(src)}
         case ir.StrikeOut(src=src, found=found):

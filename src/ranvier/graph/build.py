@@ -368,6 +368,11 @@ def largest(keys: Node, k: int) -> Node:
     return Node(ops.Largest(), (keys,), (keys.shape[0], k), DType.S32)
 
 
+def scan_rows(fn: Fn, x: Node) -> Node:
+    require(x.rank == 2 and x.dtype is DType.F32 and fn in ops.REDUCERS, f"cannot scan by {fn}", x)
+    return Node(ops.Scan(fn), (x,), x.shape, x.dtype)
+
+
 def collective(exchange: ops.Exchange, x: Node, groups: Sequence[Sequence[int]], fn: Fn = Fn.ADD) -> Node:
     ranks, shape = len(groups[0]), list(x.shape)
     require(fn in (Fn.ADD, Fn.MAXIMUM, Fn.MINIMUM), f"ranks cannot be reduced by {fn}", x)

@@ -375,6 +375,13 @@ class Largest(Op):
 
 
 @dataclass(frozen=True, slots=True)
+class Scan(Op):
+    """The running results of `fn` along each of float32[rows, n], one element after another. A row fits a partition."""
+
+    fn: Fn
+
+
+@dataclass(frozen=True, slots=True)
 class ScaledDot(Op):
     """(left[k, m], right[k, n], and the scales of each) gives [m, n], as the MX formats define a product.
 

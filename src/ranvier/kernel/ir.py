@@ -126,6 +126,15 @@ class Pick:
 
 
 @dataclass(frozen=True, slots=True)
+class Scan:
+    """The running results of `fn` over its argument along `over`, which lie along the kernel's `along`."""
+
+    fn: Fn
+    over: Axes
+    kept: Axes
+
+
+@dataclass(frozen=True, slots=True)
 class ScaledContract:
     """As `ops.ScaledDot`, whose rows are `over`: groups of 32, and the place in a group."""
 
@@ -134,7 +143,7 @@ class ScaledContract:
     formats: tuple[DType, DType]
 
 
-Reduction = Fold | Contract | ScaledContract | Attend | Largest | Pick
+Reduction = Fold | Contract | ScaledContract | Attend | Largest | Pick | Scan
 Op = Load | Index | Literal | Apply | Reinterpret | Halo | Reduction | Collective
 """A collective is a kernel by itself, from the whole of its first operand to the whole of its second."""
 

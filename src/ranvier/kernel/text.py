@@ -19,6 +19,7 @@ from ranvier.kernel.ir import (
     Op,
     Pick,
     ScaledContract,
+    Scan,
 )
 from ranvier.kernel.steps import Block, Run, Tensor
 
@@ -86,8 +87,8 @@ def _op(op: Op, names: Sequence[str]) -> str:
             pairs = zip(op.positions, op.core_steps, strict=True)
             positions = [f"{_axes((inner,))} = {_index(position, step)}" for (inner, position), step in pairs]
             return f"halo({', '.join(positions)}, else {op.fill})"
-        case Fold():
-            return f"fold({op.fn} over {_axes(op.over)})"
+        case Fold() | Scan():
+            return f"{type(op).__name__.lower()}({op.fn} over {_axes(op.over)})"
         case Contract() | Attend() | Largest() | Pick() | ScaledContract():
             return f"{type(op).__name__.lower()}(over {_axes(op.over)})"
         case Collective():

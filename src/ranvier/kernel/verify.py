@@ -27,6 +27,7 @@ from ranvier.kernel.ir import (
     Pick,
     Reinterpret,
     ScaledContract,
+    Scan,
     Store,
 )
 
@@ -45,10 +46,11 @@ _ARGUMENTS = {
     Attend: (2,),
     Largest: (1,),
     Pick: (2,),
+    Scan: (1,),
     Collective: (1,),
 }
 _CENTRES: dict[Kind, list[list[type]]] = {
-    Kind.SELECTION: [[Largest], [Pick]],
+    Kind.SELECTION: [[Largest], [Pick], [Scan]],
     Kind.MICROSCALED: [[ScaledContract]],
     Kind.POOL: [[Fold]],
     Kind.MATMUL: [[Contract]],

@@ -14,6 +14,9 @@ _OPS = {
     ir.Transpose: "nc_transpose",
     ir.CopyWhere: "tensor_copy_predicated",
     ir.Pick: "nc_n_gather",
+    ir.Scan: "tensor_tensor_scan",
+    ir.PartialMoments: "bn_stats",
+    ir.MeanAndVariance: "bn_aggr",
     ir.LargestEight: "max8",
     ir.StrikeOut: "nc_match_replace8",
     ir.Memset: "memset",
@@ -125,6 +128,10 @@ def _stream(instruction: ir.Instruction) -> cycles.Stream:
             inputs = [src]
         case ir.LargestEight(src=src) | ir.StrikeOut(src=src):
             inputs = [src]
+        case ir.PartialMoments(src=src) | ir.MeanAndVariance(src=src):
+            inputs = [src]
+        case ir.Scan(src=src, ones=ones):
+            inputs = [ones, src]
         case ir.RangeSelect(src=src):
             inputs, reads_out = [src], True
         case ir.CopyWhere(src=src, predicate=predicate):

@@ -189,6 +189,28 @@ class Pick(Instruction):
 
 
 @dataclass(frozen=True, slots=True)
+class Scan(Instruction):
+    """The running results of `fn`, from `first` on. The instruction has another step, which multiplies by `ones`."""
+
+    fn: str
+    src: Access
+    ones: Access
+    first: float
+
+
+@dataclass(frozen=True, slots=True)
+class PartialMoments(Instruction):
+    """Six numbers that `MeanAndVariance` can join with others."""
+
+    src: Access
+
+
+@dataclass(frozen=True, slots=True)
+class MeanAndVariance(Instruction):
+    src: Access
+
+
+@dataclass(frozen=True, slots=True)
 class LargestEight(Instruction):
     """Within each partition, in falling order."""
 

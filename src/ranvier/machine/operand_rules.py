@@ -59,6 +59,8 @@ def operand_faults(instruction: ir.Instruction, target: Target) -> Faults:
         yield from _transpose(instruction, target)
     elif isinstance(instruction, ir.LargestEight | ir.StrikeOut):
         yield from _search(instruction)
+    elif isinstance(instruction, ir.PartialMoments | ir.MeanAndVariance):
+        yield from _moments(instruction)
     elif instruction.engine is not Engine.DMA:
         yield from _along_partitions(instruction, target)
 
@@ -134,6 +136,17 @@ def _search(search: ir.LargestEight | ir.StrikeOut) -> Faults:
         yield "shape", f"{src.buffer.name} gives {_shape(src)} for a result of {_shape(search.dst)}"
 
 
+def _moments(moments: ir.PartialMoments | ir.MeanAndVariance) -> Faults:
+    dst, src = moments.dst, moments.src
+    count, fits = (
+        (6, src.count <= chip.BN_STATS_MAX) if isinstance(moments, ir.PartialMoments) else (2, src.count % 6 == 0)
+    )
+    if not fits or _shape(dst) != (src.partitions, count):
+        yield "shape", f"the moments of {_shape(src)} cannot be {_shape(dst)}"
+    if dst.dtype is not DType.F32 or not src.dtype.is_float:
+        yield "type", f"the moments of {src.dtype} cannot be {dst.dtype}"
+
+
 def _along_partitions(instruction: ir.Instruction, target: Target) -> Faults:
     dst = instruction.dst
     tiles: list[ir.Scalar | None] = []
@@ -142,6 +155,8 @@ def _along_partitions(instruction: ir.Instruction, target: Target) -> Faults:
     match instruction:
         case ir.Copy(src=src) | ir.Reciprocal(src=src) | ir.LoadRegister(src=src) | ir.AffineSelect(src=src):
             tiles = [src]
+        case ir.Scan(fn=fn, src=src, ones=ones):
+            tiles, functions = [ones, src], ["multiply", fn]
         case ir.RangeSelect(src=src, low=low, high=high, maximum=maximum):
             tiles, columns = [src], [low, high, maximum]
             if not (target.range_select and src.dtype.is_float and dst.dtype is DType.F32):

@@ -104,7 +104,9 @@ class Layouts:
             assert walk.before
             chosen[tensor], walk = walk.choice, walk.before
         for tensor in order:
-            if SHARED <= len(users[tensor]) <= WIDELY_USED:
+            if SHARED <= len(users[tensor]) <= WIDELY_USED and not any(
+                _is_intricate(run.kernel) for run, _ in users[tensor]
+            ):
                 others = {each: chosen[each] for run, _ in users[tensor] for each in run.tensors if each in chosen}
                 del others[tensor]
                 uses = tuple((run.kernel, choices(run, others), operand) for run, operand in users[tensor])
@@ -125,6 +127,8 @@ class Layouts:
 
         Sliding windows leave little choice, and intricate kernels are slow to price, so there only the best counts.
         """
+        if may_be_on_chip and (layout := self._as_its_siblings(uses)):
+            return [_Offer(layout, 0)]
         fronts = dict.fromkeys([(), *(front for use in uses for front in self._wishes(*use))])
         has_windows = any(kernel.kind in (Kind.CONVOLUTION, Kind.POOL) for kernel, _, _ in uses)
         only_best = has_windows or any(_is_intricate(kernel) for kernel, _, _ in uses)
@@ -148,6 +152,20 @@ class Layouts:
         best, *others = (_Offer(offers[ns], ns - before) for ns in sorted(offers))
         close = [offer for offer in others[:1] if offer.layout.on_chip and offer.ns - best.ns < CLOSE * before]
         return [best] if only_best else [best, *close]
+
+    def _as_its_siblings(self, uses: Uses) -> Layout | None:
+        """A long chain of element-wise steps is cut into kernels, between which many tensors pass alike."""
+        if not all(kernel.kind is Kind.ELEMENTWISE and _is_intricate(kernel) for kernel, _, _ in uses):
+            return None
+        for kernel, choices, operand in uses:
+            alike = [
+                (tensor.size, some[0].index) for tensor, some in zip(kernel.operands, kernel.references, strict=True)
+            ]
+            for layout, place in zip(choices, alike, strict=True):
+                if layout and layout.on_chip and place == alike[operand]:
+                    laid = (self._moved(user, (*some[:at], layout, *some[at + 1 :])) for user, some, at in uses)
+                    return next(self._homes(kernel.operands[operand], layout.front, True)) if all(laid) else None
+        return None
 
     def _homes(self, tensor: Operand, front: Front, may_be_on_chip: bool) -> Iterator[Layout]:
         length = row_length(front, tensor.size)

@@ -1,13 +1,15 @@
-"""Selections within rows that each fit one partition: a row's largest keys, or its elements at given places."""
+"""Work on rows that each fit one partition: a row's largest keys, its elements at given places, or its scan."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from ranvier.base.affine import Affine
 from ranvier.base.dtypes import DType
-from ranvier.kernel.ir import Axes, Kernel, Largest, Pick
+from ranvier.graph import build
+from ranvier.graph.ops import Fn
+from ranvier.kernel.ir import Axes, Kernel, Largest, Pick, Scan
 from ranvier.machine import ir
 from ranvier.machine.ir import Engine, Piece
 from ranvier.schedule.builder import Builder
@@ -39,7 +41,7 @@ PICKED_AT_ONCE = 2048
 
 def _searched_axes(kernel: Kernel) -> Axes:
     op = kernel.values[kernel.reductions[0]].op
-    assert isinstance(op, Largest | Pick)
+    assert isinstance(op, Largest | Pick | Scan)
     return op.over
 
 
@@ -57,7 +59,12 @@ class SelectionPlan:
         rows = {axis: self.lanes.get(axis, 1) for axis in kernel.axes if axis not in kernel.along}
         builder = Builder(kernel, operands, budget, dict.fromkeys(rows, "row") | dict.fromkeys(kernel.along, "place"))
         evaluator = Evaluator(builder)
-        select = self._largest if isinstance(kernel.values[store.value].op, Largest) else self._pick
+        ways: dict[type, Callable[[Evaluator, Box], None]] = {
+            Largest: self._largest,
+            Pick: self._pick,
+            Scan: self._scan,
+        }
+        select = ways[type(kernel.values[store.value].op)]
         for block in builder.grid(box_of(kernel.axes), rows):
             select(evaluator, block)
         return builder.pieces
@@ -87,6 +94,18 @@ class SelectionPlan:
         found(block | {place: Span(Affine(earlier), FOUND_AT_ONCE)})
         close_store(builder, store, result)
 
+    def _scan(self, evaluator: Evaluator, block: Box) -> None:
+        builder, (store,) = evaluator.builder, self.kernel.stores
+        op, (source,), dtype = self.kernel.values[store.value]
+        row = self._row(block)
+        terms, result = evaluator.value(source, row), open_store(builder, store, block, self.lanes)
+        assert isinstance(op, Scan) and isinstance(terms, Panel)
+        src, dst = terms.access(row), result.access(Frame(block, self.lanes, self.kernel.along))
+        ones = builder.constant(1.0, dtype, self.lanes).access(row)
+        first = -0.0 if op.fn is Fn.ADD else float(build.identity(op.fn, dtype))
+        builder.emit(ir.Scan(Engine.VECTOR, dst, op.fn.value, src, ones, first))
+        close_store(builder, store, result)
+
     def _pick(self, evaluator: Evaluator, block: Box) -> None:
         builder, kernel, (store,) = evaluator.builder, self.kernel, self.kernel.stores
         source, index = kernel.values[store.value].args
@@ -111,7 +130,7 @@ def propose(kernel: Kernel, budget: Budget) -> Iterator[SelectionPlan]:
     for lanes in pick_lanes(rows, extents(rows)), *seated:
         sizes = dict.fromkeys(rows, 1) | lanes | extents(kernel.along) | over
         wanted = volume(extents(kernel.along))
-        passes = 2 * wanted // FOUND_AT_ONCE if isinstance(op, Largest) else 1
+        passes = 2 * wanted // FOUND_AT_ONCE if isinstance(op, Largest) else 1 + isinstance(op, Scan)
         cost = Cost(vector_ns=passes * pass_ns(volume(over), budget.target))
         cost = cost.plus(store_cost(kernel, store, sizes, lanes, budget))
         for arg in args:

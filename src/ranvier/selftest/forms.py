@@ -179,6 +179,10 @@ def _reductions() -> Iterator[Check]:
     for op in "add", "multiply", "maximum", "minimum":
         expected = getattr(np, op).reduce(x.astype(np.float64), 1, keepdims=True)
         yield Check(f"tensor_reduce {op}", "reduce", (x, op), expected, _ROUNDING)
+    for op, first in ("add", -0.0), ("multiply", 1.0), ("maximum", -np.inf), ("minimum", np.inf):
+        yield Check(f"tensor_tensor_scan {op}", "scan", (x, op, first), getattr(np, op).accumulate(x, 1), _ROUNDING)
+    far = (x + 100).astype(np.float64)
+    yield Check("bn_stats and bn_aggr", "mean_and_variance", (x + 100,), np.stack([far.mean(1), far.var(1)], 1), 1e-4)
     yield Check("tensor_reduce maximum, negated", "reduce", (x, "maximum", True), -x.max(1, keepdims=True))
     bits = integers(3, 2**32, (SHAPE[0], 3), np.uint32)
     for op in _BITWISE:

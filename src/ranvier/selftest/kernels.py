@@ -316,6 +316,25 @@ def pick(x: Tensor, indices: Tensor) -> Tensor:
 
 
 @nki.jit
+def scan(x: Tensor, op: str, first: float) -> Tensor:
+    one, result = tile((x.shape[0], 1), x.dtype), like(x)
+    nisa.memset(dst=one, value=1.0)
+    ones = one.ap([[1, x.shape[0]], [0, x.shape[1]]])
+    nisa.tensor_tensor_scan(dst=result, data0=ones, data1=load(x), initial=first, op0=nl.multiply, op1=OPERATORS[op])
+    return store(result)
+
+
+@nki.jit
+def mean_and_variance(x: Tensor) -> Tensor:
+    (rows, columns), loaded = x.shape, load(x)
+    partials, result = tile((rows, 12), nl.float32), tile((rows, 2), nl.float32)
+    nisa.bn_stats(dst=partials[:, 0:6], data=loaded[:, 0 : columns // 2])
+    nisa.bn_stats(dst=partials[:, 6:12], data=loaded[:, columns // 2 : columns])
+    nisa.bn_aggr(dst=result, data=partials)
+    return store(result)
+
+
+@nki.jit
 def largest_sixteen(x: Tensor) -> Tensor:
     left, result = load(x), tile((x.shape[0], 16), x.dtype)
     nisa.max8(dst=result[:, 0:8], src=left)

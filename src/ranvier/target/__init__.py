@@ -4,6 +4,7 @@
 """
 
 from ranvier.target.chips import (
+    BN_STATS_MAX,
     DMA_ENGINES,
     GPSIMD_CORE_PARTITIONS,
     MATMUL_MOVING_MAX,
@@ -25,6 +26,7 @@ from ranvier.target.chips import (
 )
 
 __all__ = [
+    "BN_STATS_MAX",
     "DMA_ENGINES",
     "GPSIMD_CORE_PARTITIONS",
     "MATMUL_MOVING_MAX",

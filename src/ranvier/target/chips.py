@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 PARTITIONS = 128
 PSUM_BANKS = 8
 PSUM_BANK_BYTES = 2048
+BN_STATS_MAX = 512
 MATMUL_MOVING_MAX = 512
 """The float32 results that fill one PSUM bank. Every chip takes a matmul of this width."""
 QUADRANT = 32

@@ -140,6 +140,8 @@ class _Interpreter:
                 return movement.pick(node, operands[0], operands[1])
             case ops.Largest():
                 return movement.largest(node, operands[0])
+            case ops.Scan():
+                return reductions.scan(op, node, operands[0], self.legalized)
             case ops.Reduce() | ops.ReduceWindow():
                 return reductions.reduce(op, node, operands[0], self.legalized)
             case ops.ScaledDot():

@@ -40,6 +40,11 @@ def reduce(op: ops.Reduce | ops.ReduceWindow, node: Node, x: Array, legalized: b
     return chip.stored(result.astype(np.float32), node) if on_chip else result
 
 
+def scan(op: ops.Scan, node: Node, x: Array, legalized: bool) -> Array:
+    result = _COMBINE[op.fn].accumulate(x, 1)
+    return chip.stored(result, node) if legalized else result
+
+
 def _taps(x: Array, windows: Sequence[Window], positions: Shape, fill: Array) -> Iterator[tuple[Shape, Array]]:
     """Each place in a window over the trailing axes, with the element that it sees at every position."""
     lead = x.shape[: x.ndim - len(windows)]

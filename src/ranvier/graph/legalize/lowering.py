@@ -121,7 +121,7 @@ class _Lowering:
             return storage.moved(node, args, index_position=1)
         if isinstance(op, ops.Collective):
             return self._expanded(collectives.collective(node, args[0]))
-        assert isinstance(op, ops.Attend | ops.ScaledDot | ops.Native), op
+        assert isinstance(op, ops.Attend | ops.ScaledDot | ops.Scan | ops.Native), op
         operands = [storage.parts(x, old.dtype, x.range, old.shape)[0] for x, old in zip(args, node.args, strict=True)]
         return Value(Node(op, operands, node.shape, STORAGE[node.dtype]), LIMITS[node.dtype])
 

@@ -16,6 +16,8 @@ from ranvier.graph.ops import Fn, Window
 _IN_ORDER = 9
 """So few elements are combined strictly from left to right. It covers a 3x3 window."""
 _SCAN_BLOCK = 16
+_SCANNED_MAX = 1024
+"""Rounding errors grow with the number of terms that are added one after another."""
 _LARGEST_DOUBLED = 1 << 22
 """Up to this many elements, fewer steps matter more than less work."""
 
@@ -132,6 +134,8 @@ def cumulative(fn: Fn, x: Node, axis: int, *, reverse: bool = False) -> Node:
 def _running(fn: Fn, x: Node, axis: int, lag: int) -> Node:
     """Scans short blocks, then their totals. With a `lag` of 1, each result leaves out its own element."""
     extent = x.shape[axis]
+    if x.dtype is DType.F32 and extent > _SCAN_BLOCK and not lag:
+        return b.move_axis(_running_in_rows(fn, b.move_axis(x, axis, x.rank - 1)), x.rank - 1, axis)
     if extent <= _SCAN_BLOCK:
         windows = [Window()] * x.rank
         windows[axis] = Window(extent, low=extent - 1 + lag)
@@ -144,3 +148,17 @@ def _running(fn: Fn, x: Node, axis: int, lag: int) -> Node:
     before = _running(fn, b.reduce(fn, blocks, [axis + 1], keep_axes=True), axis, lag=1)
     whole = b.apply(fn, before, _running(fn, blocks, axis + 1, lag))
     return b.slice_axis(b.reshape(whole, padded.shape), axis, 0, extent)
+
+
+def _running_in_rows(fn: Fn, x: Node) -> Node:
+    """Along the last axis, with the chip's own scan for each block."""
+    extent = x.shape[-1]
+    if extent <= _SCANNED_MAX:
+        return b.reshape(b.scan_rows(fn, b.reshape(x, [x.size // extent, extent])), x.shape)
+    sizes = range(_SCANNED_MAX, _SCANNED_MAX // 4, -1)
+    size = next((size for size in sizes if extent % size == 0), _SCANNED_MAX)
+    count, axis = ceil_div(extent, size), x.rank - 1
+    padded = pad_axis(x, axis, count * size, b.identity(fn, x.dtype))
+    blocks = _running_in_rows(fn, b.reshape(padded, with_extent(x.shape, axis, count, size)))
+    before = _running(fn, b.slice_axis(blocks, axis + 1, size - 1, size), axis, lag=1)
+    return b.slice_axis(b.reshape(b.apply(fn, before, blocks), padded.shape), axis, 0, extent)

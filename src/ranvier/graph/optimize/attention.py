@@ -81,7 +81,7 @@ def recognise_masked_rows(node: Node, facts: Facts) -> Node | None:
 def add_the_known_mask_last(node: Node, facts: Facts) -> Node | None:
     """Causal and padded, say. By itself, the known part takes no pass over the scores, and the rest takes one."""
     scores, mask = node.args
-    views = []
+    views: list[Node] = []
     while isinstance(mask.op, ops.View) and len(views) < _LONGEST_PATH:
         views.append(mask)
         mask = mask.args[0]

@@ -249,7 +249,7 @@ class _Fusion:
             self._pad(node, op, tensor)
         elif isinstance(op, ops.Gather | ops.Scatter):
             self._indirect(node, op, tensor)
-        elif isinstance(op, ops.Largest | ops.Pick):
+        elif isinstance(op, ops.Largest | ops.Pick | ops.Scan):
             self._selection(node, tensor)
         elif isinstance(op, ops.ScaledDot):
             self._scaled_dot(node, op, tensor)
@@ -306,7 +306,7 @@ class _Fusion:
             draft.writes.append(Write(tensor, draft.root, load))
 
     def _selection(self, node: Node, tensor: Tensor) -> None:
-        """No layout may reorder the result, or a pick's table: there the order along a row is the meaning."""
+        """No layout may reorder the result, or the source of a pick or a scan: their order is their meaning."""
         self.row_major.add(tensor)
         draft, source = self._draft(node.size, node), node.args[0]
         parts = draft.space.divmod(draft.root, node.shape[1])
@@ -318,9 +318,12 @@ class _Fusion:
         draft.writes.append(Write(tensor, draft.root, use))
         if isinstance(node.op, ops.Largest):
             use.op, use.args = ir.Largest(over, draft.axes), (self._demand(draft, source, element, Role.ADDRESS),)
+            return
+        table = Use(draft, element, Role.ADDRESS, node.dtype, tensor=self._in_hbm(source))
+        draft.answered.append(table)
+        if isinstance(node.op, ops.Scan):
+            use.op, use.args = ir.Scan(node.op.fn, over, draft.axes), (table,)
         else:
-            table = Use(draft, element, Role.ADDRESS, node.dtype, tensor=self._in_hbm(source))
-            draft.answered.append(table)
             use.op = ir.Pick(over, draft.axes)
             use.args = table, self._demand(draft, node.args[1], draft.root, Role.ADDRESS)
 

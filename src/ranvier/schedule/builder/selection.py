@@ -8,13 +8,16 @@ from ranvier.base.affine import Affine
 from ranvier.base.dtypes import DType
 from ranvier.graph.ops import Chip
 from ranvier.kernel.conditions import condition
-from ranvier.kernel.ir import Apply, Contract, Index, Literal, Op, Reduction
+from ranvier.kernel.ir import Apply, Contract, Index, Kind, Literal, Op, Reduction
 from ranvier.machine.ir import Memory
 from ranvier.schedule.builder.arithmetic import ARITHMETIC, BITWISE, COMMUTATIVE, COMPARISONS, Arithmetic, Operand, Step
-from ranvier.schedule.tiles import Frame, Panel
+from ranvier.schedule.tiles import Frame, Panel, extents, volume
 
 if TYPE_CHECKING:
     from ranvier.schedule.builder.evaluate import Evaluator
+
+_REUSED = 8
+"""A sum that more heads than this share is better made once."""
 
 
 class _Peeled(NamedTuple):
@@ -125,7 +128,7 @@ class Selection:
             fused = maximum if inner is None and (op.fn in COMMUTATIVE or not peeled.reversed) else None
             self.emit.with_scalars(dst, data, steps, fused)
             return fused is not None
-        else:
+        elif op.fn is not Chip.ADD or not self._add_biases(args, dst):
             self._combine(op.fn, args, dst)
         return False
 
@@ -168,6 +171,24 @@ class Selection:
         result = self.builder.panel("negated", DType.F32, single)
         Arithmetic(self.builder, single).binary(result, Chip.MULTIPLY, column, -1.0)
         return result
+
+    def _add_biases(self, args: list[int], dst: Panel) -> bool:
+        """Attention's product takes each of two biases in PSUM, since Vector reads two tiles of SBUF at half speed."""
+        kernel, (scores, bias) = self.kernel, args
+        is_wide_sum = kernel.values[bias].op == Apply(Chip.ADD) and kernel.values[bias].dtype is DType.F32
+        if kernel.kind is not Kind.ATTENTION or not is_wide_sum or self._peel(bias):
+            return False
+        scaled = self._absorb(scores)
+        product = scaled.data if scaled else scores
+        spans = [volume(extents(kernel.axes_of[each])) for each in (bias, product)]
+        is_private = all(kernel.use_counts[each] == 1 for each in (scores, bias, product))
+        if not isinstance(kernel.values[product].op, Contract) or not is_private or spans[1] > _REUSED * spans[0]:
+            return False
+        sums, (first, second) = self._value(product), map(self._value, kernel.values[bias].args)
+        assert isinstance(sums, Panel)
+        self.emit.binary(sums, Chip.ADD, sums, first, self._step(scaled) if scaled else None)
+        self.emit.binary(dst, Chip.ADD, sums, second)
+        return True
 
     def _combine(self, fn: Chip, args: list[int], dst: Panel) -> None:
         """Two whole tiles. Vector can do a scalar step on the way, but then forgoes its 16-bit speed-up."""

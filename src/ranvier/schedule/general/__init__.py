@@ -18,6 +18,7 @@ from ranvier.schedule.builder import Builder
 from ranvier.schedule.builder.arithmetic import Arithmetic, Operand, Step
 from ranvier.schedule.builder.evaluate import LONG_ROW, Evaluator, as_load
 from ranvier.schedule.builder.transfer import close_store, open_store, store_order
+from ranvier.schedule.general.moments import bind_moments, centre_of
 from ranvier.schedule.operands import Operands
 from ranvier.schedule.plan import Budget
 from ranvier.schedule.tiles import (
@@ -98,6 +99,7 @@ class _Rows:
             self.evaluator.long_rows = tuple(tiling.across)
         self.row_tile = {axis: (tiling.lanes | tiling.across).get(axis, 1) for axis in tiling.block}
         self.column_tile = {axis: 1 for axis in self.columns if axis not in tiling.along} | tiling.along
+        self.centre = centre_of(self.evaluator) if tiling.resident and not tiling.across else None
 
     def build(self) -> list[Piece]:
         for block in self.builder.grid(box_of(self.rows), self.tiling.block):
@@ -125,11 +127,13 @@ class _Rows:
         streamed = [] if tiling.resident else wide
         whole = block | box_of(self.columns)
         panels = {store: open_store(builder, store, whole, tiling.lanes) for store in stores if store not in streamed}
-        direct = {store.value: store for store in stores if self._can_reduce_into(store)}
+        direct = {store.value: store for store in stores if self._can_reduce_into(store) and self.centre is None}
         for rows in builder.cover(block, self.row_tile):
             frame = Frame(rows, tiling.lanes, tuple(tiling.across))
             statistics = [store for store in stores if store not in wide and store not in direct.values()]
-            for number in self.kernel.reductions:
+            if self.centre is not None:
+                bind_moments(self.evaluator, frame, self.columns[0], self.centre)
+            for number in self.kernel.reductions if self.centre is None else ():
                 # A statistic is computed where it is stored, and so is not copied there.
                 for store in [store for store in statistics if store.value < number]:
                     self.evaluator.write_store(store, frame, panels[store])

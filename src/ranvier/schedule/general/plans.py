@@ -218,9 +218,11 @@ def _striding(tiling: Tiling, budget: Budget) -> Cost:
 
 def _takes_a_statistic(kernel: Kernel, number: int, tiling: Tiling) -> bool:
     """Whether a step is done for one long row at a time."""
+    if volume(tiling.along) < LONG_ROW:
+        return False
     spans = [set(kernel.axes_of[arg]) for arg in kernel.values[number].args]
     by_row = any(span & tiling.across.keys() and not span & tiling.along.keys() for span in spans)
-    return volume(tiling.along) >= LONG_ROW and by_row and any(span & tiling.along.keys() for span in spans)
+    return by_row and any(span & tiling.along.keys() for span in spans)
 
 
 def _with_blocks(tiling: Tiling, budget: Budget) -> tuple[Tiling, float]:

@@ -12,8 +12,8 @@ from ranvier.sim.nki.isa.elementwise import FLOAT32_ONLY, check_bitwise, scalar_
 from ranvier.sim.operators import ARITHMETIC, BITWISE, REDUCTIONS, UNARY, operator_name
 from ranvier.sim.tensor import NkiTensor
 from ranvier.sim.tracer import NkiInstruction, tracer
+from ranvier.target import BN_STATS_MAX
 
-BN_STATS_MAX = 512
 _RUNNING = frozenset({"add", "multiply", "maximum", "minimum"})
 _ACROSS_PARTITIONS = frozenset({"add", "average", "maximum", "bitwise_or", "bitwise_and"})
 _BEFORE_REDUCING = ARITHMETIC | (UNARY - {"rsqrt"})

@@ -13,13 +13,12 @@ from ranvier.sim.dtypes import ITEM_BYTES
 from ranvier.sim.faults import KernelError, caller, here, is_ours
 from ranvier.sim.geometry import Shape
 from ranvier.sim.indexing import dtype_name, whole_number
-from ranvier.sim.nki.isa.reductions import BN_STATS_MAX
 from ranvier.sim.objects import NKIObject
 from ranvier.sim.settings import current_settings
 from ranvier.sim.tensor import RANK_MAX, MemoryRegion, NkiTensor, whole
 from ranvier.sim.trace import Site, Storage
 from ranvier.sim.tracer import Tracer, tracer
-from ranvier.target import MATMUL_MOVING_MAX, PARTITIONS, PSUM_BANK_BYTES, PSUM_BANKS
+from ranvier.target import BN_STATS_MAX, MATMUL_MOVING_MAX, PARTITIONS, PSUM_BANK_BYTES, PSUM_BANKS
 
 sbuf = MemoryRegion.sbuf
 psum = MemoryRegion.psum
