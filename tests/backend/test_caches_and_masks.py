@@ -81,3 +81,29 @@ def test_a_run_of_slots_is_written_whole_or_not_at_all(chip):
         with pytest.raises(IndexError):
             traced(new, offset)
     assert torch.equal(traced.state_dict()["keys"], cache.keys)
+
+
+def test_a_window_that_shifts_its_positions_still_skips_tiles():
+    def sliding(query, keys, values):
+        places = torch.arange(1500) + 7
+        seen = (places <= places[:, None]) & (places > places[:, None] - 200)
+        return F.scaled_dot_product_attention(query, keys, values, seen)
+
+    torch.manual_seed(0)
+    inputs = tuple(halves(3, 1, 2, 1500, 32))
+    traced = ranvier.torch.trace(sliding, inputs, compiler_args="--lnc 1")
+    assert_near(traced, sliding, *inputs)
+    assert "range_select" in traced.package.source
+
+
+@pytest.mark.parametrize("chip", CHIPS)
+def test_two_biases_of_the_scores(chip):
+    def biased(query, keys, values, by_row, by_column):
+        return F.scaled_dot_product_attention(
+            query, keys, values, (by_row[..., None] + by_column[..., None, :]).flatten(-2)
+        )
+
+    torch.manual_seed(0)
+    inputs = *torch.randn(3, 1, 3, 23 * 31, 16), torch.randn(1, 3, 23 * 31, 23), torch.randn(1, 3, 23 * 31, 31)
+    traced = ranvier.torch.trace(biased, inputs, compiler_args=chip)
+    torch.testing.assert_close(traced(*inputs), biased(*inputs), rtol=1e-4, atol=1e-4)

@@ -126,3 +126,13 @@ def test_names_from_the_model_stay_in_comments():
 def test_the_same_graph_gives_the_same_text():
     texts = {compiled(cases.attention, *[[3, 200, 40]] * 3, lnc=2).source for _ in range(3)}
     assert len(texts) == 1
+
+
+@pytest.mark.parametrize("shape", [(300, 700), (4100, 96), (129, 2050)])
+def test_the_highest_level_is_never_slower_than_the_default(shape):
+    def layer(x, scale, offset, weight):
+        return cases.softmax(cases.matmul(cases.layer_norm(x, scale, offset), weight))
+
+    shapes = shape, shape[-1:], shape[-1:], cases.Known([shape[-1], 900])
+    default, highest = (cases.profiled(layer, *shapes, optlevel=level).latency_ns for level in (2, 3))
+    assert highest <= default

@@ -132,11 +132,13 @@ class _Ordering:
         loads = self._hoist_loads()
         self._pipeline(loads, trips)
         self._try_interleaving(loads, trips)
+        if trips > 1:
+            self._try_staging_first(loads, trips)
         if trips >= LONG_LOOP and len(self.tasks) > 1:
             self._loosen(trips)
 
-    def _pipeline(self, loads: int, trips: int) -> None:
-        self.cuts = []
+    def _pipeline(self, loads: int, trips: int, given: Sequence[int] = ()) -> None:
+        self.cuts = list(given)
         if trips > 1:
             self._try_cut(loads)
             self._try_cut(self._first_trailing_store())
@@ -160,6 +162,38 @@ class _Ordering:
                 if self.play(self.cuts, trips).done_ns > WORTH_A_STAGE * before_ns:
                     self.tasks, self.cuts = tasks, cuts
                 return
+
+    def _try_staging_first(self, loads: int, trips: int) -> None:
+        """Copies that prepare the matmuls' operands would otherwise wait behind those that take results away."""
+        tasks, cuts, before_ns = self.tasks, self.cuts, self.play(self.cuts, trips).done_ns
+        busy = self.busy_ns()
+        if Engine.TENSOR not in busy or WORTH_INTERLEAVING * before_ns < trips * max(busy.values()) + SLACK_NS:
+            return
+        early, late = self._parted(
+            lambda place, task: place < loads or (Engine.TENSOR not in task.holds and task.writes <= self.local)
+        )
+        moved = [*early, *late]
+        if any(new is not old for new, old in zip(moved, tasks, strict=True)) and self._fits(moved, ()):
+            self.tasks, self.cuts = moved, []
+            self._try_cut(len(early))
+            self._pipeline(loads, trips, self.cuts)
+            if self.play(self.cuts, trips).done_ns > WORTH_A_STAGE * before_ns:
+                self.tasks, self.cuts = tasks, cuts
+
+    def _parted(self, is_wanted: Callable[[int, Task], bool]) -> tuple[list[Task], list[Task]]:
+        """The wanted tasks that can go before all the others, and those others."""
+        early: list[Task] = []
+        late: list[Task] = []
+        used_late: set[Buffer] = set()
+        written_late: set[Buffer] = set()
+        for place, task in enumerate(self.tasks):
+            if is_wanted(place, task) and task.writes.isdisjoint(used_late) and task.uses.isdisjoint(written_late):
+                early.append(task)
+            else:
+                late.append(task)
+                used_late |= task.uses
+                written_late |= task.writes
+        return early, late
 
     def _tasks(self, work: Body, trips: int) -> list[Task]:
         if not any(isinstance(statement, ir.Loop) for statement in work):
@@ -255,17 +289,7 @@ class _Ordering:
             if task.writes <= self.local and (addresses or self._all(task, _is_load)):
                 wanted.add(place)
                 needed |= task.uses - task.writes
-        early: list[Task] = []
-        late: list[Task] = []
-        used_late: set[Buffer] = set()
-        written_late: set[Buffer] = set()
-        for place, task in enumerate(self.tasks):
-            if place in wanted and task.writes.isdisjoint(used_late) and task.uses.isdisjoint(written_late):
-                early.append(task)
-            else:
-                late.append(task)
-                used_late |= task.uses
-                written_late |= task.writes
+        early, late = self._parted(lambda place, _: place in wanted)
         if early and self._fits([*early, *late], ()):
             self.tasks = [*early, *late]
             return len(early)
