@@ -29,6 +29,8 @@ CLOSE = 0.5
 """A layout is worth carrying along if it adds less than this share to the time of the kernels that use it."""
 NOISE = 0.015
 """An image in HBM keeps its order unless another saves this share of the time, since a sketch ignores its blocks."""
+SPILL_RISK = 0.05
+"""How likely a large tensor is to lose its home, and to lie in HBM in an order that was chosen for SBUF."""
 VALUES_MAX = 36
 OPERANDS_MAX = 5
 AXES_TRIED = 3
@@ -66,6 +68,7 @@ class _Walk(NamedTuple):
 class Layouts:
     def __init__(self, budget: Budget, cost: Callable[[Kernel], float]) -> None:
         self._budget, self._cost = budget, cost
+        self._room_bytes = budget.cores * PARTITIONS * HOME_BYTES_MAX
         self._reordered, self._laid = cache(self._reorder), cache(self._lay)
         self._time, self._wishes = cache(self._time_of), cache(self._wishes_of)
         self._offers, self._reconsidered = cache(self._offers_for), cache(self._reconsider)
@@ -115,12 +118,11 @@ class Layouts:
 
     def _reconsider(self, uses: Uses, first: Layout, may_be_on_chip: bool) -> Layout:
         """A tensor's layout was chosen as if its writer could give any. Now the writer's own operands are settled."""
-
-        def total_ns(layout: Layout) -> float:
-            return sum(self._time(kernel, (*some[:at], layout, *some[at + 1 :])) for kernel, some, at in uses)
-
         second = self._offers(uses, may_be_on_chip)[0].layout
-        return second if total_ns(second) < WORTH_CHANGING * total_ns(first) else first
+        return second if self._total_ns(uses, second) < WORTH_CHANGING * self._total_ns(uses, first) else first
+
+    def _total_ns(self, uses: Uses, layout: Layout) -> float:
+        return sum(self._time(kernel, (*some[:at], layout, *some[at + 1 :])) for kernel, some, at in uses)
 
     def _offers_for(self, uses: Uses, may_be_on_chip: bool) -> list[_Offer]:
         """The layouts worth trying for one tensor, and the time that each adds.
@@ -146,6 +148,8 @@ class Layouts:
                 for kernel, choices, operand in uses:
                     if ns <= lost_at:
                         ns += self._time(kernel, (*choices[:operand], layout, *choices[operand + 1 :]))
+                if layout.on_chip and ns <= lost_at and 2 * tensor.size * tensor.dtype.bytes >= self._room_bytes:
+                    ns += round(SPILL_RISK * min(sys.maxsize, max(0, self._total_ns(uses, Layout(front)) - ns)))
                 offers[ns] = layout
                 if ns < math.inf and front:
                     break

@@ -12,7 +12,7 @@ from ranvier.graph.ops import Chip, Fn
 from ranvier.graph.ranges import LIMITS, Range
 
 _MOVES = (ops.View, ops.Pad, ops.Concatenate, ops.Gather, ops.Pick)
-_FOLLOWED = (*_MOVES, ops.Elementwise, ops.Convert, ops.Bitcast, ops.Reduce, ops.ReduceWindow)
+_FOLLOWED = (*_MOVES, ops.Scatter, ops.Elementwise, ops.Convert, ops.Bitcast, ops.Reduce, ops.ReduceWindow)
 _ROUNDINGS = (Fn.FLOOR, Fn.CEIL, Fn.ROUND_HALF_EVEN)
 _DEEPEST_CLAMP = 6
 
@@ -72,6 +72,8 @@ class Bounds:
             return _wrapped(args[0], node.dtype)
         if isinstance(op, ops.Bitcast):
             return LIMITS[node.dtype]
+        if isinstance(op, ops.Scatter):
+            return args[0].join(args[2])
         return reduce(Range.join, args) if isinstance(op, ops.Pad | ops.Concatenate) else args[0]
 
 

@@ -5,7 +5,7 @@ import math
 import ml_dtypes
 
 from ranvier.base.dtypes import DType
-from ranvier.graph import build
+from ranvier.graph import build, ops
 from ranvier.graph.ir import Node
 from ranvier.graph.ops import Fn
 from ranvier.graph.optimize.rewriter import Facts, fn_of, rule
@@ -17,10 +17,20 @@ Polynomial = dict[int, float]
 """The coefficient of each power."""
 
 
-def _affine(node: Node) -> tuple[Node, float, float]:
+def _unrounded(node: Node, dtype: DType) -> Node:
+    """PyTorch computes some steps on 16-bit floats in float32, and rounds after each."""
+    while (
+        isinstance(node.op, ops.Convert) and dtype.bits == 16 and {node.dtype, node.args[0].dtype} == {dtype, DType.F32}
+    ):
+        node = node.args[0]
+    return node
+
+
+def _affine(node: Node, dtype: DType = DType.F32) -> tuple[Node, float, float]:
     """`node` as `scale * x + shift` with constant `scale` and `shift`: (x, scale, shift)."""
     scale, shift = 1.0, 0.0
     for _ in range(_DEEPEST):
+        node = _unrounded(node, dtype)
         fn = fn_of(node)
         value = build.splat_value(node.args[1]) if fn in (Fn.ADD, Fn.MULTIPLY, Fn.DIVIDE) else None
         if fn is Fn.NEGATE:
@@ -35,15 +45,16 @@ def _affine(node: Node) -> tuple[Node, float, float]:
     return node, scale, shift
 
 
-def _polynomial(node: Node, x: Node, depth: int = _DEEPEST) -> Polynomial | None:
-    if node is x:
+def _polynomial(node: Node, x: Node, dtype: DType, depth: int = _DEEPEST) -> Polynomial | None:
+    node = _unrounded(node, dtype)
+    if node is _unrounded(x, dtype):
         return {1: 1.0}
     if (value := build.splat_value(node)) is not None:
         return {0: value}
     fn = fn_of(node)
     if depth == 0 or fn not in (Fn.ADD, Fn.MULTIPLY, Fn.DIVIDE):
         return None
-    left, right = (_polynomial(arg, x, depth - 1) for arg in node.args)
+    left, right = (_polynomial(arg, x, dtype, depth - 1) for arg in node.args)
     if left is None or right is None:
         return None
     if fn is Fn.ADD:
@@ -64,11 +75,11 @@ def _close(value: float, wanted: float, dtype: DType) -> bool:
 
 def _gelu_of(gate: Node, x: Node) -> tuple[Fn, float] | None:
     """The form of GELU, and the scale `s`, for which `gate` is the erf or tanh in GELU(s * x)."""
-    inner = _polynomial(gate.args[0], x) or {}
+    inner = _polynomial(gate.args[0], x, gate.dtype) or {}
     if fn_of(gate) is Fn.ERF:
         return (Fn.GELU, inner[1] * math.sqrt(2)) if inner.keys() == {1} else None
     scale = inner.get(1, 0) / math.sqrt(2 / math.pi)
-    fits = inner.keys() == {1, 3} and _close(inner[3], inner[1] * scale * scale * _CUBIC_SHARE, x.dtype)
+    fits = inner.keys() == {1, 3} and _close(inner[3], inner[1] * scale * scale * _CUBIC_SHARE, gate.dtype)
     return (Fn.GELU_TANH, scale) if fits else None
 
 
@@ -78,21 +89,22 @@ def recognise_gelu(node: Node, facts: Facts) -> Node | None:
     if not node.dtype.is_float or node.dtype.bits < 16 or node.args[1] in facts.static:
         return None
     for gated, other in node.args, node.args[::-1]:
-        gate, gate_scale, gate_shift = _affine(gated)
+        gate, gate_scale, gate_shift = _affine(gated, node.dtype)
         if fn_of(gate) not in (Fn.ERF, Fn.TANH) or gate_scale != gate_shift:
             continue
         for x, x_scale, x_shift in _readings(other):
             form = _gelu_of(gate, x)
             if form and not x_shift and 2**-8 < abs(form[1]) < 2**8:
                 scale = 1.0 if _close(form[1], 1, node.dtype) else form[1]
-                return build.multiply(build.apply(form[0], build.multiply(x, scale)), 2 * gate_scale * x_scale / scale)
+                gelu = build.apply(form[0], build.multiply(x, scale))
+                return build.convert(build.multiply(gelu, 2 * gate_scale * x_scale / scale), node.dtype)
     return None
 
 
 def _readings(node: Node) -> list[tuple[Node, float, float]]:
     """Ways to see `node` as a multiple of something."""
     factor = build.splat_value(node.args[1]) if fn_of(node) is Fn.MULTIPLY else None
-    return [(node, 1.0, 0.0), *([(node.args[0], factor, 0.0)] if factor else []), _affine(node)]
+    return [(node, 1.0, 0.0), *([(node.args[0], factor, 0.0)] if factor else []), _affine(node, node.dtype)]
 
 
 @rule(Fn.DIVIDE)

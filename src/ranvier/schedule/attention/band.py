@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+from ranvier.base.dtypes import DType
 from ranvier.graph.ops import Chip
 from ranvier.kernel.conditions import condition
 from ranvier.kernel.ir import Apply, Axis, Kernel, Literal
@@ -13,6 +14,7 @@ ROW_MAX = 4608
 """The most scores of one query that are on chip at once."""
 BLOCK = 4096
 
+_LOWEST = -3.38e38
 _SCALE_MIN = 2.0**-10
 _BOTH = (Apply(Chip.BITWISE_AND), Apply(Chip.MULTIPLY), Apply(Chip.MINIMUM))
 
@@ -62,14 +64,30 @@ def _cut(whole: range, size: int) -> list[range]:
 
 
 def band_of(kernel: Kernel, scores: int, key: Axis) -> Band | None:
-    op, args, _ = kernel.values[scores]
-    if op == Apply(Chip.SELECT) and _number(kernel, args[2]) == -math.inf:
-        return _band(kernel, args[0], key, args[1])
+    op, args, _ = kernel.values[_beneath_widening(kernel, scores)]
+    if op == Apply(Chip.SELECT):
+        return _hiding(_band(kernel, args[0], key, args[1]), _number(kernel, args[2]))
     for unmasked, mask in (args, args[::-1]) if op == Apply(Chip.ADD) else ():
         op, choices, _ = kernel.values[_beneath_copies(kernel, mask)]
-        if op == Apply(Chip.SELECT) and [_number(kernel, each) for each in choices[1:]] == [0, -math.inf]:
-            return _band(kernel, choices[0], key, unmasked)
+        if op == Apply(Chip.SELECT) and _number(kernel, choices[1]) == 0:
+            return _hiding(_band(kernel, choices[0], key, unmasked), _number(kernel, choices[2]))
     return None
+
+
+def _hiding(band: Band | None, fill: float | None) -> Band | None:
+    """The lowest float hides a key as -inf does, but only from a query that sees some other."""
+    if band is None or fill is None or fill > _LOWEST:
+        return None
+    first, last = max(0, band.low), band.query.extent - 1 + band.low
+    sees_a_key = band.unmasked is not None and first <= band.high and last < band.key.extent
+    return band if fill == -math.inf or sees_a_key else None
+
+
+def _beneath_widening(kernel: Kernel, number: int) -> int:
+    op, args, dtype = kernel.values[number]
+    return (
+        args[0] if op == Apply(Chip.COPY) and dtype is DType.F32 and kernel.values[args[0]].dtype.is_float else number
+    )
 
 
 def scale_of(kernel: Kernel, scores: int, product: int) -> float | None:

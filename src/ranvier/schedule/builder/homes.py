@@ -52,7 +52,8 @@ def _lowered(builder: Builder, home: Panel, frame: Frame, dtype: DType) -> Panel
 def store_to_home(builder: Builder, seat: Seat, home: Buffer, panel: Panel) -> None:
     dst = seat.panel(home, panel.box)
     if not shifts(seat, panel.lanes):
-        frame = Frame(panel.box, seat.lanes, ())
+        inner = sorted((axis for axis in dst.strides if axis not in seat.lanes), key=lambda axis: -dst.strides[axis])
+        frame = Frame(panel.box, seat.lanes, tuple(inner))  # A DMA may have to shift it, and wants long runs.
         panel = transpose(builder, panel, frame, into=None if seat.first_partition else dst)
     if panel is not dst:
         for there, here, box in _layers(dst, panel):
