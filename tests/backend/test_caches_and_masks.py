@@ -107,3 +107,34 @@ def test_two_biases_of_the_scores(chip):
     inputs = *torch.randn(3, 1, 3, 23 * 31, 16), torch.randn(1, 3, 23 * 31, 23), torch.randn(1, 3, 23 * 31, 31)
     traced = ranvier.torch.trace(biased, inputs, compiler_args=chip)
     torch.testing.assert_close(traced(*inputs), biased(*inputs), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(("low", "high", "skips"), [(-900, 0, True), (-70, 70, True), (5, 300, False)])
+def test_the_lowest_float_skips_tiles_only_if_every_query_sees_a_key(low, high, skips):
+    def by_hand(query, keys, values):
+        ahead = torch.arange(900) - torch.arange(900)[:, None]
+        seen = ahead.abs() <= high if low == -high else (ahead >= low) & (ahead <= high)
+        mask = torch.where(seen, 0.0, torch.finfo(torch.float32).min)
+        return (query @ keys.mT / 4 + mask).softmax(-1) @ values
+
+    torch.manual_seed(0)
+    inputs = tuple(torch.randn(3, 1, 2, 900, 16))
+    traced = ranvier.torch.trace(by_hand, inputs, compiler_args="--lnc 1")
+    torch.testing.assert_close(traced(*inputs), by_hand(*inputs), rtol=1e-4, atol=1e-5)
+    assert ("range_select" in traced.package.source) == skips
+
+
+def test_an_inverted_permutation_needs_no_check_that_would_copy_the_cache():
+    class Routed(Cache):
+        def forward(self, new, offset):
+            super().forward(new, torch.tensor(3))
+            order = self.keys[0, 0, 3].argsort()
+            inverse = torch.empty_like(order)
+            inverse[order] = torch.arange(40)
+            return new[0, 0, 0][inverse]
+
+    torch.manual_seed(0)
+    model, inputs = Routed(), (torch.randn(2, 3, 2, 40), torch.tensor(0))
+    traced = ranvier.torch.trace(model, inputs, compiler_args="--lnc 1")
+    assert torch.equal(traced(*inputs), model(*inputs))
+    assert timing.profile(traced.package).hbm_bytes < model.keys.nbytes / 2

@@ -113,3 +113,36 @@ def test_many_short_heads_of_an_odd_length(tokens):
     traced = ranvier.torch.trace(lambda *x: F.scaled_dot_product_attention(*x), operands, compiler_args="--lnc 1")
     expected = F.scaled_dot_product_attention(*(x.float() for x in operands))
     torch.testing.assert_close(traced(*operands).float(), expected, rtol=0.03, atol=0.03)
+
+
+@pytest.mark.parametrize("target", ["trn1", "trn2"])
+def test_a_depthwise_convolution_on_vector_sums_its_taps_in_psum(target):
+    torch.manual_seed(0)
+    model, x = nn.Conv2d(150, 150, 5, padding=2, groups=150), torch.randn(2, 150, 27, 29)
+    traced = ranvier.torch.trace(model, x, compiler_args=f"--target {target} --lnc 1")
+    torch.testing.assert_close(traced(x), model(x).detach(), rtol=1e-5, atol=1e-5)
+    assert "nl.psum" in traced.package.source and "nc_matmul" not in traced.package.source
+
+
+def test_a_spelled_out_gelu_in_16_bits_is_one_activation():
+    def gelu(x):
+        return 0.5 * x * (1.0 + torch.tanh(0.7978845608 * (x + 0.044715 * torch.pow(x, 3.0))))
+
+    x = torch.linspace(-9, 9, 1001).bfloat16()
+    traced = ranvier.torch.trace(gelu, x)
+    torch.testing.assert_close(traced(x).float(), gelu(x.float()), rtol=2**-7, atol=1e-4)
+    assert "nl.tanh" not in traced.package.source
+
+
+def test_a_norm_of_patches_that_lie_in_many_pieces_across_the_partitions():
+    from transformers import MobileViTConfig
+    from transformers.models.mobilevit.modeling_mobilevit import MobileViTLayer
+
+    torch.manual_seed(0)
+    model, x = (
+        MobileViTLayer(MobileViTConfig(), 128, 160, 2, 240, 1).bfloat16().eval(),
+        torch.randn(4, 128, 16, 16).bfloat16(),
+    )
+    traced = ranvier.torch.trace(model, x, compiler_args="--lnc 1")
+    with torch.no_grad():
+        torch.testing.assert_close(traced(x).float(), model.float()(x.float()), rtol=0.05, atol=0.01)

@@ -19,6 +19,16 @@ def condition(kernel: Kernel, number: int) -> Affine | None:
     return None if left is None or right is None else (left - right) * sign + margin
 
 
+def conditions(kernel: Kernel, number: int) -> list[Affine | None]:
+    """As `condition`, but a bound on a distance gives one for each side."""
+    op, args, _ = kernel.values[number]
+    if op in (Apply(Chip.LESS), Apply(Chip.LESS_EQUAL)) and kernel.values[args[0]].op == Apply(Chip.ABS):
+        distance, bound = _as_affine(kernel, kernel.values[args[0]].args[0]), _as_affine(kernel, args[1])
+        if distance is not None and bound is not None:
+            return [bound + distance * sign + -(op == Apply(Chip.LESS)) for sign in (1, -1)]
+    return [condition(kernel, number)]
+
+
 def _as_affine(kernel: Kernel, number: int) -> Affine | None:
     op, args, dtype = kernel.values[number]
     result = None

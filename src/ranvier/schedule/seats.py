@@ -7,7 +7,7 @@ from ranvier.base.affine import Affine, ceil_div
 from ranvier.kernel.ir import Axis, Kernel, Operand, Reference, Store
 from ranvier.machine.ir import CORE, Buffer
 from ranvier.schedule.tiles import Box, Lanes, Panel, Sizes, box_of, volume
-from ranvier.target import PARTITIONS
+from ranvier.target import PARTITIONS, PATTERN_FREE_DIMS
 
 
 class Seat(NamedTuple):
@@ -92,7 +92,8 @@ def sent_part(kernel: Kernel, store: Store) -> Store | None:
 
 
 def seated_lanes(kernel: Kernel) -> list[Lanes]:
-    """The lanes over which some operand in SBUF needs no moving, those of the stores first."""
+    """The lanes over which some operand in SBUF needs no moving, those of the stores first. A DMA can walk each."""
     references = (*kernel.stores[::-1], *(each for some in kernel.references for each in some))
     seats = (seat_of(kernel, reference) for reference in references)
-    return [dict(items) for items in dict.fromkeys(tuple(seat.lanes.items()) for seat in seats if seat)]
+    distinct = dict.fromkeys(tuple(seat.lanes.items()) for seat in seats if seat)
+    return [dict(items) for items in distinct if len(items) <= PATTERN_FREE_DIMS]

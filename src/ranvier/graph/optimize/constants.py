@@ -7,7 +7,7 @@ from ranvier.graph import build, ops
 from ranvier.graph.interpret import ContractViolation, evaluate
 from ranvier.graph.ir import Graph, Node, beneath_views
 from ranvier.graph.ops import Fn
-from ranvier.graph.optimize.rewriter import CONTROL, Facts, rule
+from ranvier.graph.optimize.rewriter import CONTROL, Facts, fn_of, rule
 
 _LARGEST_FOLDED = 4096
 _FOLDING_WORK = 1 << 16
@@ -66,7 +66,7 @@ def fold_small_constant(node: Node, facts: Facts) -> Node | None:
     return None if value is None else build.constant(value)
 
 
-@rule(Fn.LESS, Fn.LESS_EQUAL, Fn.GREATER, Fn.GREATER_EQUAL)
+@rule(Fn.SUBTRACT, Fn.LESS, Fn.LESS_EQUAL, Fn.GREATER, Fn.GREATER_EQUAL)
 def compare_with_positions(node: Node, facts: Facts) -> Node | None:
     """A mask's positions, once shifted by a window or an offset, would be folded to a table that hides its band."""
     if node not in facts.static or node.size <= _LARGEST_FOLDED or node.args[0].dtype not in (DType.S32, DType.S64):
@@ -78,6 +78,8 @@ def compare_with_positions(node: Node, facts: Facts) -> Node | None:
         return None
     places = [build.iota(node.shape, x.op.axes[0], x.dtype) for x in node.args if isinstance(x.op, ops.Broadcast)]
     distance = build.subtract(*places)
+    if fn_of(node) is Fn.SUBTRACT:
+        return build.add(distance, left - right)
     return Node(node.op, (distance, build.full(node.shape, right - left, distance.dtype)), node.shape, node.dtype)
 
 

@@ -15,6 +15,7 @@ MASK_REPEATS_MIN = 4
 MASK_MAX = 1 << 26
 
 _POINTWISE = (ops.Native, ops.Bitcast)
+_ADDING = (ops.Native(ops.Chip.ADD), ops.Native(ops.Chip.COPY))
 _CONTRACTIONS = (ops.Dot, ops.Conv, ops.Attend)
 
 
@@ -35,8 +36,9 @@ class Traits:
         self.yielding: set[Node] = set()
         """The end of a contraction that is stored anyway, where another that need not be could take its kernel."""
         self.masks: set[Node] = set()
-        """What an input hides from several heads. Loading it costs less than choosing it anew for each."""
-        self._from_inputs = set(graph.parameters)
+        """What is hidden from several heads. Loading it costs less than choosing it anew for each."""
+        self._from_data: set[Node] = set()
+        """Not made of positions and single numbers alone, as a band is."""
         self._twinned: set[Node] = set()
         self.normalised: dict[Node, int] = {}
         """For what is computed element-wise from statistics of its rows, how many rows there are."""
@@ -62,10 +64,13 @@ class Traits:
         self._decoded: set[Node] = set()
         """Tensors of bytes in HBM, and what is made of them and of repeated scales. Storing it would take more."""
         for node in graph.nodes:
-            if not self._from_inputs.isdisjoint(node.args):
-                self._from_inputs.add(node)
+            is_data = isinstance(node.op, ops.Parameter) or (
+                node.size > 1 and isinstance(node.op, ops.Prepared | ops.Constant)
+            )
+            if is_data or not self._from_data.isdisjoint(node.args):
+                self._from_data.add(node)
             if isinstance(node.op, ops.Attend):
-                self._find_masks(node.args[0])
+                self._find_masks(node.args[0], node.args[0].size)
             if isinstance(node.op, ops.Reduce):
                 self.row_length[node] = node.args[0].size // node.size
             elif isinstance(node.op, (ops.Reshape, *_POINTWISE)):
@@ -86,16 +91,14 @@ class Traits:
                     if node.dtype.bytes == 1 and node.size > 1 and not isinstance(node.op, ops.Iota):
                         self._decoded.add(node)
 
-    def _find_masks(self, scores: Node, depth: int = 3) -> None:
-        scores = beneath_reshapes(scores)
-        if scores.op == ops.Native(ops.Chip.ADD) and depth:
-            for term in scores.args:
-                self._find_masks(term, depth - 1)
-        elif isinstance(scores.op, ops.Broadcast):
-            mask = beneath_reshapes(scores.args[0])
-            is_chosen = mask.op == ops.Native(ops.Chip.SELECT) and mask in self._from_inputs
-            if is_chosen and mask.size <= min(MASK_MAX, scores.size // MASK_REPEATS_MIN):
-                self.masks.add(mask)
+    def _find_masks(self, term: Node, scores: int, depth: int = 6) -> None:
+        term = beneath_reshapes(term)
+        if term.op == ops.Native(ops.Chip.SELECT):
+            if term in self._from_data and term.size <= min(MASK_MAX, scores // MASK_REPEATS_MIN):
+                self.masks.add(term)
+        elif depth and (term.op in _ADDING or isinstance(term.op, ops.Broadcast)):
+            for arg in term.args:
+                self._find_masks(arg, scores, depth - 1)
 
     def _view(self, node: Node) -> None:
         source = node.args[0]

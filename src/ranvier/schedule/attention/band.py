@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ranvier.base.dtypes import DType
 from ranvier.graph.ops import Chip
-from ranvier.kernel.conditions import condition
+from ranvier.kernel.conditions import conditions
 from ranvier.kernel.ir import Apply, Axis, Kernel, Literal
 from ranvier.target import PARTITIONS
 
@@ -103,8 +103,8 @@ def scale_of(kernel: Kernel, scores: int, product: int) -> float | None:
 
 
 def _band(kernel: Kernel, predicate: int, key: Axis, unmasked: int) -> Band | None:
-    conditions = [condition(kernel, number) for number in _conjuncts(kernel, predicate)]
-    diagonals = [each for each in conditions if each and abs(each.terms.get(key, 0)) == 1 and len(each.terms) == 2]
+    found = [each for number in _conjuncts(kernel, predicate) for each in conditions(kernel, number)]
+    diagonals = [each for each in found if each and abs(each.terms.get(key, 0)) == 1 and len(each.terms) == 2]
     diagonals = [each for each in diagonals if not sum(each.terms.values())]
     queries = {axis for each in diagonals for axis in each.terms} - {key}
     if len(queries) != 1:
@@ -112,7 +112,7 @@ def _band(kernel: Kernel, predicate: int, key: Axis, unmasked: int) -> Band | No
     (query,) = queries
     low = max([-each.constant for each in diagonals if each.terms[key] > 0], default=-query.extent)
     high = min([each.constant for each in diagonals if each.terms[key] < 0], default=key.extent)
-    return Band(query, key, low, high, unmasked if len(diagonals) == len(conditions) else None)
+    return Band(query, key, low, high, unmasked if len(diagonals) == len(found) else None)
 
 
 def _conjuncts(kernel: Kernel, number: int) -> list[int]:

@@ -13,7 +13,7 @@ from ranvier.base.dtypes import DType
 from ranvier.graph import build
 from ranvier.graph.ops import Chip, Fn
 from ranvier.kernel.ir import Axes, Contract, Fold, Kernel, Store
-from ranvier.machine.ir import Piece
+from ranvier.machine.ir import Memory, Piece
 from ranvier.schedule.builder import Builder
 from ranvier.schedule.builder.arithmetic import Arithmetic, Operand, Step
 from ranvier.schedule.builder.evaluate import LONG_ROW, Evaluator, as_load
@@ -39,6 +39,8 @@ from ranvier.schedule.tiles import (
 UNROLLED_CHUNKS = 4
 SUMMED_ALONE = 512
 """A row this long is worth one for its sum too."""
+
+_SUMS_IN_PSUM_MAX = 2048
 
 _COMBINERS = {
     Fn.ADD: Chip.ADD,
@@ -72,6 +74,12 @@ class Tiling:
     """The rows that move at once, outermost first."""
     resident: bool
     """Whether whole rows move at once."""
+
+
+def sums_in_psum(tiling: Tiling, number: int) -> bool:
+    """Vector adds a product to a sum in one cycle if the sum is in PSUM, and otherwise in two."""
+    is_product = isinstance(tiling.kernel.values[number].op, Contract)
+    return is_product and not tiling.along and LONG_ROW <= volume(tiling.across) <= _SUMS_IN_PSUM_MAX
 
 
 @dataclass(frozen=True)
@@ -166,7 +174,9 @@ class _Rows:
         op, _, dtype = self.kernel.values[number]
         fn = op.fn if isinstance(op, Fold) else Fn.ADD
         dtype = DType.F32 if fn in (Fn.ADD, Fn.MULTIPLY) else dtype
-        result = into or self.builder.panel(fn, dtype, rows)
+        result = into or self.builder.panel(
+            fn, dtype, rows, Memory.PSUM if sums_in_psum(self.tiling, number) else Memory.SBUF
+        )
         chunks = tile_count(extents(self.columns), self.column_tile)
         started = chunks > (UNROLLED_CHUNKS if self.tiling.resident else 1)
         if started:

@@ -10,7 +10,7 @@ from ranvier.kernel.ir import Apply, Axes, Axis, Kernel, Load
 from ranvier.schedule.builder.evaluate import LONG_ROW
 from ranvier.schedule.cost import Cost, combining_ns, pass_ns
 from ranvier.schedule.estimate import block_cost, combines_tiles, duration, fetch_cost, fetched, store_cost
-from ranvier.schedule.general import GeneralPlan, Tiling, row_axes
+from ranvier.schedule.general import GeneralPlan, Tiling, row_axes, sums_in_psum
 from ranvier.schedule.plan import Budget
 from ranvier.schedule.seats import seat_of, seated_lanes
 from ranvier.schedule.tiles import Lanes, Sizes, by_stride, doubled, extents, fill, pick_lanes, tile_count, volume
@@ -186,7 +186,9 @@ def _work(tiling: Tiling, budget: Budget) -> Cost:
                 shapes[axes] = tile_count(extents((*rows, *axes)), tile), volume(along)
             count, elements = shapes[axes][0] * max(1, len(value.args) - 1), shapes[axes][1]
             if reduces and not tiling.along:
-                each = combining_ns(elements, DType.F32, budget.target)
+                each = combining_ns(elements, DType.F32, budget.target, in_psum=sums_in_psum(tiling, number))
+            elif reduces and len(value.args) == 2:
+                each = combining_ns(elements, DType.F32, budget.target) + pass_ns(elements, budget.target)
             elif not reduces and _takes_a_statistic(kernel, number, tiling):
                 rows_in_a_tile = volume(tiling.across)
                 each = rows_in_a_tile * pass_ns(elements // rows_in_a_tile, budget.target) / STEPS_IN_AN_INSTRUCTION

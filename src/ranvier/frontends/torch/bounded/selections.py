@@ -31,7 +31,7 @@ def nonzero(use: Use, x: Padded) -> Padded:
 
 def _runs(use: Use, rows: Tensor, size: Size) -> tuple[Padded, Tensor, Padded]:
     """Where each run of equal rows starts, the run of each row, and each run's length."""
-    flat = rows.reshape(len(rows), -1)
+    flat = rows.reshape(len(rows), math.prod(rows.shape[1:]))
     starts = torch.cat([torch.ones(1, dtype=torch.bool), (flat[1:] != flat[:-1]).any(1)]) & valid([size])
     first, count = _chosen(use, starts)
     is_last = torch.arange(1, count.bound + 1) >= count.value
@@ -43,7 +43,7 @@ def _distinct(use: Use, x: Padded, dim: int | None, *, sorts: bool) -> tuple[Pad
     source, axis = (flattened(x), 0) if dim is None or not x.rank else (x, dim % x.rank)
     size, rows = source.sizes[axis], source.values.movedim(axis, 0)
     order = torch.arange(size.bound)
-    for column in reversed(rows.reshape(size.bound, -1).unbind(1) if sorts else ()):
+    for column in reversed(rows.reshape(size.bound, math.prod(rows.shape[1:])).unbind(1) if sorts else ()):
         order = taken(order, 0, ordered(Padded(taken(column, 0, order), [size]), 0)[1])
     rows = taken(rows, 0, order) if sorts else rows
     first, runs, lengths = _runs(use, rows, size)
