@@ -146,3 +146,30 @@ def test_a_norm_of_patches_that_lie_in_many_pieces_across_the_partitions():
     traced = ranvier.torch.trace(model, x, compiler_args="--lnc 1")
     with torch.no_grad():
         torch.testing.assert_close(traced(x).float(), model.float()(x.float()), rtol=0.05, atol=0.01)
+
+
+def test_a_sum_down_the_partitions_with_a_factor_that_only_some_of_its_axes_change():
+    from transformers import MobileViTV2Config
+    from transformers.models.mobilevitv2.modeling_mobilevitv2 import MobileViTV2LinearSelfAttention
+
+    torch.manual_seed(0)
+    model, x = (
+        MobileViTV2LinearSelfAttention(MobileViTV2Config(), 128).bfloat16().eval(),
+        torch.randn(4, 128, 4, 256).bfloat16(),
+    )
+    traced = ranvier.torch.trace(model, x, compiler_args="--target inf2")
+    with torch.no_grad():
+        torch.testing.assert_close(traced(x).float(), model.float()(x.float()), rtol=0.05, atol=0.01)
+
+
+@pytest.mark.parametrize("options", ["--target trn1", "--lnc 1", "--lnc 2"])
+def test_interleaved_projections_that_start_on_no_quadrant(options):
+    def scores(x, weight):
+        query, keys, _ = F.linear(x, weight).view(4, 200, 8, 3, 8).permute(3, 0, 2, 1, 4)
+        return (query @ keys.mT).relu().sum(1)
+
+    torch.manual_seed(0)
+    inputs = torch.randn(4, 200, 64), torch.randn(192, 64) / 8
+    torch.testing.assert_close(
+        ranvier.torch.trace(scores, inputs, compiler_args=options)(*inputs), scores(*inputs), rtol=1e-4, atol=1e-4
+    )

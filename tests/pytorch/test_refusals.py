@@ -98,3 +98,8 @@ def test_files_that_are_not_traced_modules_are_refused(tmp_path):
         with pytest.raises(InputError) as refusal:
             ranvier.torch.load(tmp_path / name)
         assert refusal.value.code == code
+
+
+def test_a_product_of_two_float_types_is_refused_as_in_eager():
+    with pytest.raises(ranvier.InputError, match=r"torch\.bfloat16 and torch\.float32"):
+        ranvier.torch.trace(torch.nn.Linear(4, 4).bfloat16(), torch.ones(2, 4))

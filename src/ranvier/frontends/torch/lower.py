@@ -11,7 +11,7 @@ from torch.utils import _pytree as pytree
 
 from ranvier.base.dtypes import DType
 from ranvier.base.torch_tensors import element_type, to_array
-from ranvier.errors import InternalError, UnsupportedError
+from ranvier.errors import InputError, InternalError, UnsupportedError
 from ranvier.frontends.torch import rules  # noqa: F401  (registers them)
 from ranvier.frontends.torch.bounded import lowering as bounded
 from ranvier.frontends.torch.captured import is_static, needed
@@ -83,6 +83,12 @@ class Lowering:
             error.message = f"cannot compile {source}: {error.message}"
             raise error.with_traceback(None) from None
         except build.TypeMismatch as error:
+            types = {x.dtype for each in node.all_input_nodes if isinstance(x := each.meta.get("val"), torch.Tensor)}
+            if len(floats := sorted(str(dtype) for dtype in types if dtype.is_floating_point)) > 1:
+                problem = f"cannot compile {source}: its operands are {' and '.join(floats)}"  # Tracing does not check.
+                raise InputError(
+                    "trace-failed", f"{problem}. Check that the model runs on the example inputs."
+                ) from None
             raise InternalError("internal", f"the rule for {source} built an ill-typed graph: {error}") from error
 
     def true_size(self, node: fx.Node, axis: int) -> Node:

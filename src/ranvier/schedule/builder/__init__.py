@@ -9,7 +9,21 @@ from typing import NamedTuple
 from ranvier.base.affine import Affine, Var, ceil_div
 from ranvier.base.dtypes import DType
 from ranvier.kernel.ir import Axis, Kernel
-from ranvier.machine.ir import CORE, Allocate, Buffer, Copy, Dma, Engine, Loop, Memory, Memset, Piece, Statement
+from ranvier.machine.ir import (
+    CORE,
+    Access,
+    Allocate,
+    Buffer,
+    Copy,
+    Dma,
+    Engine,
+    Loop,
+    Memory,
+    Memset,
+    Piece,
+    Statement,
+    whole,
+)
 from ranvier.schedule.operands import Operands
 from ranvier.schedule.plan import Budget
 from ranvier.schedule.routes import can_start
@@ -28,6 +42,8 @@ from ranvier.schedule.tiles import (
 from ranvier.target import PARTITIONS, PATTERN_FREE_DIMS
 
 FEW_PARTS = 3
+
+_GAPS_MAX = 4
 
 
 class Stretch(NamedTuple):
@@ -196,9 +212,18 @@ class Builder:
             if isinstance(src, Panel):
                 by_engine = all(can_start(panel.first_partition, frame.partitions) for panel in (dst, src))
                 out, source = aligned(frame, dst, src)
+                if not by_engine and can_start(dst.first_partition, frame.partitions) and _is_scattered(source):
+                    source, by_engine = self._lowered(source), True
                 self.emit(Copy(Engine.VECTOR, out, source, any_zero) if by_engine else Dma(Engine.DMA, out, source))
             else:
                 self.emit(Memset(Engine.VECTOR, dst.access(frame), src))
+
+    def _lowered(self, source: Access) -> Access:
+        """A DMA moves single elements slowly, so it takes the gaps too, and leaves the picking to an engine."""
+        run = source._replace(dims=((1, _reach(source)),))
+        tile = whole(self.buffer("shifted", source.dtype, run.count), source.partitions)
+        self.emit(Dma(Engine.DMA, tile, run))
+        return tile._replace(dims=source.dims)
 
     def constant(self, value: float, dtype: DType, lanes: Lanes) -> Panel:
         def make() -> Panel:
@@ -208,6 +233,15 @@ class Builder:
             return panel
 
         return self.once((repr(value), dtype, *lanes.items()), {}, make)
+
+
+def _reach(access: Access) -> int:
+    return 1 + sum(stride * (count - 1) for stride, count in access.dims)
+
+
+def _is_scattered(access: Access) -> bool:
+    """Whether it skips or repeats elements, within a stretch that is not much longer than they are."""
+    return access.dims[-1][0] != 1 and access.count > 1 and _reach(access) <= _GAPS_MAX * access.count
 
 
 def _edges(kernel: Kernel) -> dict[Axis, tuple[int, int]]:

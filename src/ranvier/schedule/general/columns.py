@@ -87,9 +87,10 @@ class _Columns:
             if number in kernel.reductions:
                 evaluator.bind(number, self.statistics, self._sum(kernel.values[number].args[0]))
             else:  # Vector takes two operands in one cycle if one of them is in PSUM.
-                panel = builder.panel("statistic", DType.F32, self.statistics, Memory.PSUM)
-                evaluator.write(number, self.statistics, panel)
-                evaluator.supply(number, self.statistics, panel)
+                frame = self.statistics.narrow(kernel.axes_of[number])
+                panel = builder.panel("statistic", DType.F32, frame, Memory.PSUM)
+                evaluator.write(number, frame, panel)
+                evaluator.supply(number, frame, panel)
         for store in kernel.stores:
             if store not in wide:
                 self._store_statistic(store)
