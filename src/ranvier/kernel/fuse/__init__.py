@@ -132,7 +132,7 @@ class _Fusion:
     def _visit(self, node: Node) -> None:
         op = node.op
         uses = _distinct(self.demands.pop(node, []))
-        if node in self.traits.masks:
+        if node in self.traits.apart:
             self._load(node, uses)
             uses = []
         if node in self.traits.singled_out:
@@ -291,6 +291,10 @@ class _Fusion:
         self.row_major.add(tensor)
         if updates:
             self.table_copies.append(self._store(table, tensor, [(1, table.size)], 0))
+            if places := _evenly_spaced(index, table.size // op.pitch):
+                first, step = (op.pitch * place for place in places)
+                self._store(rows, tensor, [(step, index.size), (1, rows.shape[1])], first).sources = [node.source]
+                return
         draft = self._draft(rows.size, node)
         draft.kind = Kind.SCATTER if updates else Kind.GATHER
         parts = draft.space.divmod(draft.root, rows.shape[1])
@@ -426,6 +430,15 @@ def _is_interleaved(node: Node) -> bool:
         return False
     period = math.prod(joined.shape[joined.op.axis :])
     return period * joined.dtype.bytes <= INTERLEAVED_BYTES and joined.size >= INTERLEAVED_MIN
+
+
+def _evenly_spaced(index: Node, end: int) -> tuple[int, int] | None:
+    """The first of some known rows and their distance, if a plain store can write them all."""
+    if not isinstance(index.op, ops.Constant):
+        return None
+    rows = build.constant_value(index).tolist()
+    step = rows[1] - rows[0] if rows[1:] else 1
+    return (rows[0], step) if step > 0 and rows[-1] < end and rows == list(range(rows[0], rows[-1] + 1, step)) else None
 
 
 def _is_literal(node: Node) -> bool:

@@ -11,6 +11,9 @@ REPEATS_MIN = 64
 """A tensor that is broadcast this many times costs next to nothing to load, as the rows and columns of a mask do."""
 SCALE_REPEATS_MIN = 8
 SINGLED_OUT_MIN = 24
+SPREAD_MIN = 4096
+SPREAD_STEPS_MAX = 8
+"""A longer run of steps over so many elements is not repeated in every partition that reads its result."""
 MASK_REPEATS_MIN = 4
 MASK_MAX = 1 << 26
 
@@ -35,8 +38,8 @@ class Traits:
         """One of many elements of a vector. In a tensor of its own, it lets kernels that differ only in it be equal."""
         self.yielding: set[Node] = set()
         """The end of a contraction that is stored anyway, where another that need not be could take its kernel."""
-        self.masks: set[Node] = set()
-        """What is hidden from several heads. Loading it costs less than choosing it anew for each."""
+        self.apart: set[Node] = set()
+        """Cheaper to load than to compute for each of its repeats, as a mask for several heads is."""
         self._from_data: set[Node] = set()
         """Not made of positions and single numbers alone, as a band is."""
         self._twinned: set[Node] = set()
@@ -58,6 +61,8 @@ class Traits:
                 self._wanted_otherwise.update(node.args)
         self._generated: dict[Node, int] = {}
         """Ops that it takes to compute a node from iotas, scalars and widely broadcast tensors."""
+        self._steps: dict[Node, int] = {}
+        """The longest run of element-wise steps that ends in a node."""
         self._distinct: dict[Node, int] = {}
         """How many of a node's elements are not repeats."""
         self._stored: set[Node] = set()
@@ -95,7 +100,7 @@ class Traits:
         term = beneath_reshapes(term)
         if term.op == ops.Native(ops.Chip.SELECT):
             if term in self._from_data and term.size <= min(MASK_MAX, scores // MASK_REPEATS_MIN):
-                self.masks.add(term)
+                self.apart.add(term)
         elif depth and (term.op in _ADDING or isinstance(term.op, ops.Broadcast)):
             for arg in term.args:
                 self._find_masks(arg, scores, depth - 1)
@@ -107,6 +112,10 @@ class Traits:
             self._generated[node] = self._generated[source]
         elif node.size >= REPEATS_MIN * source.size:
             self._generated[node] = 0
+        chain = beneath_reshapes(source)
+        is_repeated = isinstance(node.op, ops.Broadcast) and node.size >= REPEATS_MIN * source.size
+        if is_repeated and source.size >= SPREAD_MIN and self._steps.get(chain, 0) > SPREAD_STEPS_MAX:
+            self.apart.add(chain)
         if node.size == 1 < source.size and source.rank == 1 and self._users[source] >= SINGLED_OUT_MIN:
             self.singled_out.add(node)
         if source in self.row_length and node.size == source.size * self.row_length[source]:
@@ -136,6 +145,7 @@ class Traits:
 
     def _pointwise(self, node: Node) -> None:
         args = set(node.args)
+        self._steps[node] = 1 + max(self._steps.get(beneath_reshapes(arg), 0) for arg in args)
         self._distinct[node] = 1 if all(self._distinct[arg] == 1 for arg in args) else node.size
         if args <= self._generated.keys():
             cost = 1 + sum(self._generated[arg] for arg in args)

@@ -77,9 +77,15 @@ class Tiling:
 
 
 def sums_in_psum(tiling: Tiling, number: int) -> bool:
-    """Vector adds a product to a sum in one cycle if the sum is in PSUM, and otherwise in two."""
-    is_product = isinstance(tiling.kernel.values[number].op, Contract)
-    return is_product and not tiling.along and LONG_ROW <= volume(tiling.across) <= _SUMS_IN_PSUM_MAX
+    """Vector adds a term to a sum in one cycle if the sum is in PSUM, and otherwise in two."""
+    op, _, dtype = tiling.kernel.values[number]
+    is_sum = isinstance(op, Contract) or (isinstance(op, Fold) and op.fn is Fn.ADD and dtype.is_float)
+    return (
+        is_sum
+        and len(tiling.kernel.reductions) == 1
+        and not tiling.along
+        and LONG_ROW <= volume(tiling.across) <= _SUMS_IN_PSUM_MAX
+    )
 
 
 @dataclass(frozen=True)
