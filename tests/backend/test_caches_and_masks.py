@@ -138,3 +138,21 @@ def test_an_inverted_permutation_needs_no_check_that_would_copy_the_cache():
     traced = ranvier.torch.trace(model, inputs, compiler_args="--lnc 1")
     assert torch.equal(traced(*inputs), model(*inputs))
     assert timing.profile(traced.package).hbm_bytes < model.keys.nbytes / 2
+
+
+@pytest.mark.parametrize("chip", CHIPS)
+def test_a_known_slice_of_a_cache_is_stored_plainly_and_read_back(chip):
+    class Filled(Cache):
+        def forward(self, x, weight):
+            before = self.keys[:, :, 100:140].sum(2)
+            self.keys[:, :, 120:157] = x @ weight + self.keys[:, :, 110:147]
+            self.keys[:, :, :37] = x @ weight
+            return before, self.keys[:, :, 30:130].sum(2)
+
+    torch.manual_seed(0)
+    model, inputs = Filled(), (torch.randn(2, 3, 37, 16), torch.randn(16, 40))
+    traced = ranvier.torch.trace(model, inputs, compiler_args=chip)
+    for _ in range(2):
+        torch.testing.assert_close(traced(*inputs), model(*inputs), rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(traced.state_dict()["keys"], model.keys, rtol=1e-4, atol=1e-4)
+    assert "vector_offset" not in traced.package.source

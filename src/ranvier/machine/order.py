@@ -29,6 +29,7 @@ STALLS_SEEN = 10
 STALLS_TRIED = 3
 INTERLEAVED_MIN = 6
 WORTH_INTERLEAVING = 0.85
+WORTH_STAGING = 0.94
 WINDOWS = (24, 8)
 FEW_LOADS = 4
 LITTLE_BYTES = 4096
@@ -177,7 +178,7 @@ class _Ordering:
             self.tasks, self.cuts = moved, []
             self._try_cut(len(early))
             self._pipeline(loads, trips, self.cuts)
-            if self.play(self.cuts, trips).done_ns > WORTH_A_STAGE * before_ns:
+            if self.play(self.cuts, trips).done_ns > WORTH_STAGING * before_ns:
                 self.tasks, self.cuts = tasks, cuts
 
     def _parted(self, is_wanted: Callable[[int, Task], bool]) -> tuple[list[Task], list[Task]]:

@@ -319,6 +319,9 @@ def at_home(
     if not seat.lanes.keys().isdisjoint(lanes):
         return IMPOSSIBLE
     cost = turning(sizes, *((lanes, seat.lanes) if storing else (seat.lanes, lanes)), dtype, target)
+    walk = coalesce((seat.strides.get(axis, 0), size) for axis, size in lanes.items())
+    if len(walk) > 1 and not storing:  # A transposition reads one line, so each tile is first copied into one.
+        cost = cost.plus(Cost(vector_ns=pass_ns(tile_count(sizes, seat.lanes), target)))
     return cost.plus(_shifting(seat, sizes, seat.lanes, dtype, budget)) if seat.first_partition else cost
 
 

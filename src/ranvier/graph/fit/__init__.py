@@ -10,7 +10,7 @@ from ranvier.graph.ir import Graph, Node, rewrite
 from ranvier.target import PARTITIONS
 
 PICKS_MIN = 1024
-TABLE_MAX = 8192
+TABLE_MAX = 16384
 TABLE_PER_PICK = 2
 LONG_ROW = 1 << 14
 PARTIAL_ROW_MIN = 256
