@@ -70,6 +70,12 @@ def modelled(model: Model, **options: Any) -> timing.Profile:
     return timing.profile(compile_model(model, Options(target="trn2", **options)))
 
 
+def without_overlap_ns(profile: timing.Profile) -> float:
+    """The sum of each kernel's busiest engine. DMA is left out, since weights move while earlier kernels run."""
+    engines = "tensor", "vector", "scalar"
+    return sum(max(kernel.work.engine_busy_ns.get(engine, 0) for engine in engines) for kernel in profile.kernels)
+
+
 def variants(name: str, other_shapes: bool) -> Iterator[str]:
     yield name
     for shape in OTHER_SHAPES[name] if other_shapes else ():
@@ -85,22 +91,22 @@ def main() -> None:
     args = parser.parse_args()
     warnings.simplefilter("ignore")
     comparisons = []
-    print("| Workload | Floor, us | Modelled, us | Share | Limiting engine | HBM, MB |\n|---|--:|--:|--:|---|--:|")
+    print("| Workload | Floor | Modelled | Share | Tensor | Vector | Scalar | DMA | Kernel by kernel | HBM, MB |")
+    print("|---" + "|--:" * 9 + "|")
     for name in [label for chosen in args.names for label in variants(chosen, args.other_shapes)]:
         model, floor = traced(name), workloads.floor_ns(name)
         profile = modelled(model)
         latency = profile.latency_ns
-        print(
-            f"| {name} | {floor / 1e3:,.0f} | {latency / 1e3:,.0f} | {floor / latency:.1%} "
-            f"| {profile.work.limiting_engine} | {profile.hbm_bytes / 1e6:,.0f} |",
-            flush=True,
-        )
+        busy = [profile.work.engine_busy_ns.get(engine, 0) for engine in ("tensor", "vector", "scalar", "dma")]
+        cells = [f"{ns / 1e3:,.0f}" for ns in (floor, latency, *busy, without_overlap_ns(profile))]
+        cells.insert(2, f"{floor / latency:.1%}")
+        print(f"| {name} |", " | ".join(cells), f"| {profile.hbm_bytes / 1e6:,.0f} |", flush=True)
         if name in ON_TWO_CORES:
             comparisons.append(f"{name} on two cores: {latency / modelled(model, lnc=2).latency_ns:.2f} times as fast")
         if name in HLO_TWINS:
             twin = modelled(with_weights_bound(*HLO_TWINS[name]), auto_cast="all")
             comparisons.append(f"{name} from HLO with --auto-cast all: {twin.latency_ns / latency:.2f} times as long")
-    print("", *comparisons, "All times are modelled, not measured on a device.", sep="\n")
+    print("", *comparisons, "All times are in us, and modelled, not measured on a device.", sep="\n")
 
 
 if __name__ == "__main__":

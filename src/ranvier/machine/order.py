@@ -19,6 +19,7 @@ from ranvier.machine.cost import busiest_ns
 from ranvier.machine.footprint import Footprint, Life, footprint, occupancy
 from ranvier.machine.interleave import interleave
 from ranvier.machine.ir import Body, Buffer, Engine, Memory
+from ranvier.machine.queues import is_load, is_store, with_queues
 from ranvier.machine.timeline import Task, Timeline, Unit, task_of, timeline
 from ranvier.target import PARTITIONS, PSUM_BANKS, Target, cycles, ranges
 
@@ -31,8 +32,6 @@ INTERLEAVED_MIN = 6
 WORTH_INTERLEAVING = 0.85
 WORTH_STAGING = 0.94
 WINDOWS = (24, 8)
-FEW_LOADS = 4
-LITTLE_BYTES = 4096
 LONG_LOOP = 8
 LONG_WAIT = 0.2
 """As a share of a step."""
@@ -44,9 +43,7 @@ _ADDRESSING = {Engine.GPSIMD, Engine.SYNC}
 
 def order(body: Body, target: Target, sbuf_bytes: int) -> Body:
     """The same work, in the order in which it should run, within `sbuf_bytes` of tiles."""
-    turns = any(isinstance(step, ir.TurningDma) and not _is_load(step) for step, _ in ir.instructions(body))
-    issuer = Engine.SCALAR if turns or _loads_little(body) else Engine.SYNC  # Only Sync issues transpositions.
-    queued = ir.map_instructions(_with_tables_ahead(body), lambda instruction: [_queued(instruction, issuer, target)])
+    queued = with_queues(_with_tables_ahead(body), target)
     free, balanced = Footprint(sbuf_bytes, PSUM_BANKS, 0), balance(queued, target)
     if not target.fast_vector_modes:
         moved = balanced is not queued
@@ -74,31 +71,6 @@ def _with_tables_ahead(body: Body) -> Body:
     one = Buffer("tables", Memory.SBUF, DType.F32, PARTITIONS, 1)
     tile = ir.whole(one)
     return ir.Allocate(one), ir.Memset(Engine.VECTOR, tile, 1.0), ir.Activation(Engine.SCALAR, tile, fn, tile), *body
-
-
-def _loads_little(body: Body) -> bool:
-    """A kernel's few small loads stay out of the queue in which later kernels' weights would be ahead of them."""
-    steps = list(ir.instructions(body))
-    loads = [(step.dst, times) for step, times in steps if _is_load(step)]
-    size = sum(times * tile.count * tile.dtype.bytes for tile, times in loads)
-    return len(loads) < len(steps) and sum(times for _, times in loads) <= FEW_LOADS and size <= LITTLE_BYTES
-
-
-def _queued(instruction: ir.Instruction, issuer: Engine, target: Target) -> ir.Instruction:
-    """Loads get a queue of their own where the chip has one, so that none waits behind a store."""
-    if not (isinstance(instruction, ir.Dma) and _is_load(instruction) and target.hardware_dge):
-        return instruction
-    plain = not instruction.src.shift and instruction.src.dtype is instruction.dst.dtype
-    return replace(instruction, issuer=issuer) if plain and not isinstance(instruction, ir.TurningDma) else instruction
-
-
-def _is_load(instruction: ir.Instruction) -> bool:
-    into_sbuf = instruction.dst.buffer.memory is Memory.SBUF
-    return isinstance(instruction, ir.Dma) and into_sbuf and instruction.src.buffer.memory is Memory.HBM
-
-
-def _is_store(instruction: ir.Instruction) -> bool:
-    return isinstance(instruction, ir.Dma) and instruction.dst.buffer.memory is Memory.HBM
 
 
 def _with_unique_tiles(body: Body, seen: Counter[str], outer: Mapping[Buffer, Buffer]) -> Body:
@@ -170,9 +142,8 @@ class _Ordering:
         busy = self.busy_ns()
         if Engine.TENSOR not in busy or WORTH_INTERLEAVING * before_ns < trips * max(busy.values()) + SLACK_NS:
             return
-        early, late = self._parted(
-            lambda place, task: place < loads or (Engine.TENSOR not in task.holds and task.writes <= self.local)
-        )
+        staging = (Engine.TENSOR not in task.holds and task.writes <= self.local for task in tasks)
+        early, late = self._parted({*range(loads), *itertools.compress(itertools.count(), staging)})
         moved = [*early, *late]
         if any(new is not old for new, old in zip(moved, tasks, strict=True)) and self._fits(moved, ()):
             self.tasks, self.cuts = moved, []
@@ -181,14 +152,14 @@ class _Ordering:
             if self.play(self.cuts, trips).done_ns > WORTH_STAGING * before_ns:
                 self.tasks, self.cuts = tasks, cuts
 
-    def _parted(self, is_wanted: Callable[[int, Task], bool]) -> tuple[list[Task], list[Task]]:
-        """The wanted tasks that can go before all the others, and those others."""
+    def _parted(self, wanted: Collection[int]) -> tuple[list[Task], list[Task]]:
+        """The tasks at the wanted places that can go before all the others, and those others."""
         early: list[Task] = []
         late: list[Task] = []
         used_late: set[Buffer] = set()
         written_late: set[Buffer] = set()
         for place, task in enumerate(self.tasks):
-            if is_wanted(place, task) and task.writes.isdisjoint(used_late) and task.uses.isdisjoint(written_late):
+            if place in wanted and task.writes.isdisjoint(used_late) and task.uses.isdisjoint(written_late):
                 early.append(task)
             else:
                 late.append(task)
@@ -287,10 +258,10 @@ class _Ordering:
         needed: set[Buffer] = set()
         for place, task in reversed(list(enumerate(self.tasks))):
             addresses = task.holds.keys() <= _ADDRESSING and not task.writes.isdisjoint(needed)
-            if task.writes <= self.local and (addresses or self._all(task, _is_load)):
+            if task.writes <= self.local and (addresses or self._all(task, is_load)):
                 wanted.add(place)
                 needed |= task.uses - task.writes
-        early, late = self._parted(lambda place, _: place in wanted)
+        early, late = self._parted(wanted)
         if early and self._fits([*early, *late], ()):
             self.tasks = [*early, *late]
             return len(early)
@@ -302,7 +273,7 @@ class _Ordering:
 
     def _first_trailing_store(self) -> int:
         place = len(self.tasks)
-        while place and self._all(self.tasks[place - 1], _is_store):
+        while place and self._all(self.tasks[place - 1], is_store):
             place -= 1
         return place
 

@@ -69,10 +69,8 @@ class Traits:
         self._decoded: set[Node] = set()
         """Tensors of bytes in HBM, and what is made of them and of repeated scales. Storing it would take more."""
         for node in graph.nodes:
-            is_data = isinstance(node.op, ops.Parameter) or (
-                node.size > 1 and isinstance(node.op, ops.Prepared | ops.Constant)
-            )
-            if is_data or not self._from_data.isdisjoint(node.args):
+            is_table = node.size > 1 and isinstance(node.op, ops.Prepared | ops.Constant)
+            if is_table or isinstance(node.op, ops.Parameter) or not self._from_data.isdisjoint(node.args):
                 self._from_data.add(node)
             if isinstance(node.op, ops.Attend):
                 self._find_masks(node.args[0], node.args[0].size)

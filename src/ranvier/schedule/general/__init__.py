@@ -80,12 +80,8 @@ def sums_in_psum(tiling: Tiling, number: int) -> bool:
     """Vector adds a term to a sum in one cycle if the sum is in PSUM, and otherwise in two."""
     op, _, dtype = tiling.kernel.values[number]
     is_sum = isinstance(op, Contract) or (isinstance(op, Fold) and op.fn is Fn.ADD and dtype.is_float)
-    return (
-        is_sum
-        and len(tiling.kernel.reductions) == 1
-        and not tiling.along
-        and LONG_ROW <= volume(tiling.across) <= _SUMS_IN_PSUM_MAX
-    )
+    fits = len(tiling.kernel.reductions) == 1 and LONG_ROW <= volume(tiling.across) <= _SUMS_IN_PSUM_MAX
+    return is_sum and fits and not tiling.along
 
 
 @dataclass(frozen=True)
@@ -141,21 +137,9 @@ class _Rows:
         streamed = [] if tiling.resident else wide
         whole = block | box_of(self.columns)
         panels = {store: open_store(builder, store, whole, tiling.lanes) for store in stores if store not in streamed}
-        direct = {store.value: store for store in stores if self._can_reduce_into(store) and self.centre is None}
         for rows in builder.cover(block, self.row_tile):
             frame = Frame(rows, tiling.lanes, tuple(tiling.across))
-            statistics = [store for store in stores if store not in wide and store not in direct.values()]
-            if self.centre is not None:
-                bind_moments(self.evaluator, frame, self.columns[0], self.centre)
-            for number in self.kernel.reductions if self.centre is None else ():
-                # A statistic is computed where it is stored, and so is not copied there.
-                for store in [store for store in statistics if store.value < number]:
-                    self.evaluator.write_store(store, frame, panels[store])
-                    statistics.remove(store)
-                into = panels[direct[number]] if number in direct else None
-                self.evaluator.bind(number, frame, self._reduce(number, frame, into))
-            for store in statistics:
-                self.evaluator.write_store(store, frame, panels[store])
+            self._statistics(frame, {store: panels[store] for store in stores if store not in wide})
             for chunk in self._chunks(frame) if wide else ():
                 for store in wide:
                     panel = panels.get(store) or open_store(builder, store, chunk.box, tiling.lanes)
@@ -164,6 +148,18 @@ class _Rows:
                         close_store(builder, store, panel)
         for store, panel in panels.items():
             close_store(builder, store, panel)
+
+    def _statistics(self, rows: Frame, pending: dict[Store, Panel]) -> None:
+        """Each is computed in the panel from which it is stored, and so is not copied there."""
+        if self.centre is not None:
+            bind_moments(self.evaluator, rows, self.columns[0], self.centre)
+        for number in self.kernel.reductions if self.centre is None else ():
+            for store in [store for store in pending if store.value < number]:
+                self.evaluator.write_store(store, rows, pending.pop(store))
+            direct = [store for store in pending if store.value == number and self._can_reduce_into(store)]
+            self.evaluator.bind(number, rows, self._reduce(number, rows, pending.pop(direct[0]) if direct else None))
+        for store, panel in pending.items():
+            self.evaluator.write_store(store, rows, panel)
 
     def _can_reduce_into(self, store: Store) -> bool:
         """Whether it stores a reduction as it is, in a type that is wide enough on the way."""
@@ -180,9 +176,8 @@ class _Rows:
         op, _, dtype = self.kernel.values[number]
         fn = op.fn if isinstance(op, Fold) else Fn.ADD
         dtype = DType.F32 if fn in (Fn.ADD, Fn.MULTIPLY) else dtype
-        result = into or self.builder.panel(
-            fn, dtype, rows, Memory.PSUM if sums_in_psum(self.tiling, number) else Memory.SBUF
-        )
+        memory = Memory.PSUM if sums_in_psum(self.tiling, number) else Memory.SBUF
+        result = into or self.builder.panel(fn, dtype, rows, memory)
         chunks = tile_count(extents(self.columns), self.column_tile)
         started = chunks > (UNROLLED_CHUNKS if self.tiling.resident else 1)
         if started:
