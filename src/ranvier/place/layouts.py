@@ -30,7 +30,7 @@ CLOSE = 0.5
 NOISE = 0.015
 """An image in HBM keeps its order unless another saves this share of the time, since a sketch ignores its blocks."""
 SPILL_RISK = 0.05
-"""How likely a large tensor is to lose its home, and to lie in HBM in an order that was chosen for SBUF."""
+"""How likely a large tensor is to lose its home to attention's scores. In HBM, interleaved parts are slow to store."""
 VALUES_MAX = 36
 OPERANDS_MAX = 5
 AXES_TRIED = 3
@@ -137,6 +137,9 @@ class Layouts:
         if any(_is_intricate(kernel) for kernel, _, _ in uses):
             fronts = dict.fromkeys([(), *list(fronts)[-FRONTS_TRIED:]])
         tensor = uses[0][0].operands[uses[0][2]]
+        is_large = 2 * tensor.size * tensor.dtype.bytes >= self._room_bytes
+        is_joined = sum(operand in kernel.written for kernel, _, operand in uses) > 1
+        is_at_risk = is_large and is_joined and any(kernel.kind is Kind.ATTENTION for kernel, _, _ in uses)
         before = sum(min(self._time(kernel, choices), sys.maxsize) for kernel, choices, _ in uses)
         offers: dict[float, Layout] = {}
         for front in reversed(fronts):
@@ -148,7 +151,7 @@ class Layouts:
                 for kernel, choices, operand in uses:
                     if ns <= lost_at:
                         ns += self._time(kernel, (*choices[:operand], layout, *choices[operand + 1 :]))
-                if layout.on_chip and ns <= lost_at and 2 * tensor.size * tensor.dtype.bytes >= self._room_bytes:
+                if layout.on_chip and ns <= lost_at and is_at_risk:
                     ns += round(SPILL_RISK * min(sys.maxsize, max(0, self._total_ns(uses, Layout(front)) - ns)))
                 offers[ns] = layout
                 if ns < math.inf and front:

@@ -16,8 +16,8 @@ from ranvier.graph.optimize.placement import LONGEST_CHAIN, Placement, as_plain_
 from ranvier.graph.optimize.rewriter import Facts, rule
 
 _INDEX_WORK = 1 << 27
-_TABLE_MAX = 1 << 16
-"""So small a table is joined once. As a view that repeats, it would cut the rows of every kernel that reads it."""
+_TABLE_MAX = 1 << 21
+"""A table this small is joined once. As a view that repeats, it would cut the rows of each kernel that reads it."""
 _MOST_DIMS = 6
 _LONG_ROW = 256
 

@@ -110,10 +110,9 @@ class Traits:
             self._generated[node] = self._generated[source]
         elif node.size >= REPEATS_MIN * source.size:
             self._generated[node] = 0
-        chain = beneath_reshapes(source)
-        is_repeated = isinstance(node.op, ops.Broadcast) and node.size >= REPEATS_MIN * source.size
-        if is_repeated and source.size >= SPREAD_MIN and self._steps.get(chain, 0) > SPREAD_STEPS_MAX:
-            self.apart.add(chain)
+        is_spread = source.size >= SPREAD_MIN and node.size >= REPEATS_MIN * source.size
+        if is_spread and self._steps.get(beneath_reshapes(source), 0) > SPREAD_STEPS_MAX:
+            self.apart.add(beneath_reshapes(source))
         if node.size == 1 < source.size and source.rank == 1 and self._users[source] >= SINGLED_OUT_MIN:
             self.singled_out.add(node)
         if source in self.row_length and node.size == source.size * self.row_length[source]:
@@ -143,7 +142,8 @@ class Traits:
 
     def _pointwise(self, node: Node) -> None:
         args = set(node.args)
-        self._steps[node] = 1 + max(self._steps.get(beneath_reshapes(arg), 0) for arg in args)
+        if node.size >= SPREAD_MIN:
+            self._steps[node] = 1 + max([self._steps.get(beneath_reshapes(arg), 0) for arg in args])
         self._distinct[node] = 1 if all(self._distinct[arg] == 1 for arg in args) else node.size
         if args <= self._generated.keys():
             cost = 1 + sum(self._generated[arg] for arg in args)
