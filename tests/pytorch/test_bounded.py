@@ -379,3 +379,12 @@ def test_out_takes_a_selection_only_of_its_own_size():
 def test_a_selection_that_could_fit_only_with_one_element_is_refused():
     with pytest.raises(ranvier.UnsupportedError, match="aten::copy"):
         ranvier.torch.trace(lambda x, y: x.clone().copy_(y[y > 0]), (torch.zeros(2, 1), torch.tensor([0.0, 1.0])))
+
+
+def test_selections_from_a_selection_with_no_columns():
+    def nested(x):
+        none = (x > 0).nonzero()
+        return none.unique(), torch.where(none != -1)[0]
+
+    x = torch.tensor(1.0)
+    torch.testing.assert_close(ranvier.torch.trace(nested, x)(x), nested(x))

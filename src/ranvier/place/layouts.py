@@ -30,7 +30,7 @@ CLOSE = 0.5
 NOISE = 0.015
 """An image in HBM keeps its order unless another saves this share of the time, since a sketch ignores its blocks."""
 SPILL_RISK = 0.05
-"""How likely a large tensor is to lose its home to attention's scores. In HBM, interleaved parts are slow to store."""
+"""How likely a large tensor is to lose its home to attention's scores, and lie in HBM in an order chosen for SBUF."""
 VALUES_MAX = 36
 OPERANDS_MAX = 5
 AXES_TRIED = 3
@@ -138,8 +138,7 @@ class Layouts:
             fronts = dict.fromkeys([(), *list(fronts)[-FRONTS_TRIED:]])
         tensor = uses[0][0].operands[uses[0][2]]
         is_large = 2 * tensor.size * tensor.dtype.bytes >= self._room_bytes
-        is_joined = sum(operand in kernel.written for kernel, _, operand in uses) > 1
-        is_at_risk = is_large and is_joined and any(kernel.kind is Kind.ATTENTION for kernel, _, _ in uses)
+        is_at_risk = is_large and any(kernel.kind is Kind.ATTENTION for kernel, _, _ in uses)
         before = sum(min(self._time(kernel, choices), sys.maxsize) for kernel, choices, _ in uses)
         offers: dict[float, Layout] = {}
         for front in reversed(fronts):

@@ -10,7 +10,7 @@ from ranvier.schedule.attention.band import LONG_ROW, Band
 from ranvier.schedule.attention.softmax import Attention, Weights
 from ranvier.schedule.builder import Builder
 from ranvier.schedule.builder.transfer import close_store, open_store
-from ranvier.schedule.tiles import Box, Frame, Panel, Span, box_of
+from ranvier.schedule.tiles import Box, Panel, Span, box_of
 
 if TYPE_CHECKING:
     from ranvier.schedule.attention import AttentionPlan
@@ -73,7 +73,7 @@ class BandedAttention(Attention):
     ) -> Iterator[None]:
         """With no `results`, these queries have more keys to come."""
         keys, wide = {self.band.key: _span(seen)}, self._wide(group)
-        frame = Frame(self._rows(group).box | keys, self.plan.lanes, tuple(self.key_tile))
+        frame = self._scored(group, keys)
         scores = self.scorer.score(block, frame, keys)
         yield
         offset = self._offset(frame, scores, running.offset if running else None)
@@ -85,7 +85,8 @@ class BandedAttention(Attention):
             turned = self._turned(exponentials)
         yield
         if running:
-            decay, total = self._add_total(running, group, offset, total), running.total
+            fall = self._lower_offset(running, group, offset)
+            decay, total = self._add_total(running, group, fall, total), running.total
             assert total is not None
         if self.op.log_sums:
             if results:

@@ -101,7 +101,7 @@ class Attention:
         running = None if plan.single_pass else self._online(block, keys)
         results = [open_store(builder, store, block, plan.lanes) for store in self.kernel.stores]
         for group in builder.cover(block, plan.block if running else plan.group):
-            weights = running or self._weigh(block, group, keys, None)
+            weights = running or self._weigh(block, group, keys)
             self._finish(block, group, keys, weights, results)
         for store, result in zip(self.kernel.stores, results, strict=True):
             close_store(builder, store, result)
@@ -182,11 +182,16 @@ class Attention:
         running = self._running(block)
         for some in self.builder.cover(keys, self.plan.key_block):
             for box in self.builder.cover(block, self.row_tile):
-                new = self._weigh(block, box, some, running.offset)
-                assert new.total is not None
-                decay = self._add_total(running, box, new.offset, new.total)
-                if not self.op.log_sums:
-                    self._add_mixed(running, box, self._mix(block, self._wide(box), some, new.mixed), decay)
+                frame = self._scored(box, some)
+                scores = self.scorer.score(block, frame, some)
+                offset = self._offset(frame, scores, running.offset)
+                fall = self._lower_offset(running, box, offset)
+                exponentials, total = self._exponentials(frame, scores.values, offset)
+                assert total is not None
+                turned = None if self.op.log_sums else self._turned(exponentials)
+                decay = self._add_total(running, box, fall, total)
+                if turned:
+                    self._add_mixed(running, box, self._mix(block, self._wide(box), some, turned), decay)
         if running.total and not self.op.log_sums:
             return running._replace(total=self._positive(block, running.total))
         return running
@@ -199,13 +204,20 @@ class Attention:
             builder.copy(panel, start, panel.box)
         return running
 
-    def _add_total(self, running: Weights, box: Box, offset: Panel, total: Panel) -> Step:
+    def _lower_offset(self, running: Weights, box: Box, offset: Panel) -> Panel:
+        """Gives its fall. Nothing later needs the running offset, so the rest of a row can lag behind this."""
+        rows = self._rows(box)
+        fall = self.builder.panel("fall", DType.F32, rows)
+        Arithmetic(self.builder, rows).binary(fall, Chip.SUBTRACT, offset, running.offset)
+        self.builder.copy(running.offset, offset, rows.box)
+        return fall
+
+    def _add_total(self, running: Weights, box: Box, fall: Panel, total: Panel) -> Step:
         """Gives the step that brings earlier sums to the new offset."""
         assert running.total is not None
         rows = self._rows(box)
         emit, decay = Arithmetic(self.builder, rows), self.builder.panel("decay", DType.F32, rows)
-        emit.activate(decay, Chip.EXP, running.offset, scale=-1.0, bias=offset)
-        self.builder.copy(running.offset, offset, rows.box)
+        emit.activate(decay, Chip.EXP, fall)
         emit.with_scalars(running.total, running.total, [Step(Chip.MULTIPLY, decay), Step(Chip.ADD, total)])
         return Step(Chip.MULTIPLY, decay)
 
@@ -223,17 +235,18 @@ class Attention:
         frame = Frame(block | self.scorer.held(keys), self.plan.key_lanes, tuple(self.plan.width))
         return self.evaluator.operand(self.values, frame, stationary=False)
 
-    def _weigh(self, block: Box, group: Box, keys: Box, earlier: Panel | None) -> Weights:
-        """The exponentials of a group of queries' scores against one block of keys."""
-        frame = Frame(self._rows(group).box | keys, self.plan.lanes, tuple(self.key_tile))
+    def _scored(self, group: Box, keys: Box) -> Frame:
+        return Frame(self._rows(group).box | keys, self.plan.lanes, tuple(self.key_tile))
+
+    def _weigh(self, block: Box, group: Box, keys: Box) -> Weights:
+        """The exponentials of a group of queries' scores against all the keys."""
+        frame = self._scored(group, keys)
         scores = self.scorer.score(block, frame, keys)
-        offset = self._offset(frame, scores, earlier)
+        offset = self._offset(frame, scores, None)
         exponentials, total = self._exponentials(frame, scores.values, offset)
         if self.op.log_sums:
             return Weights(offset, total, exponentials)
-        if total and not earlier:
-            total = self._positive(group, total)
-        return Weights(offset, total, self._turned(exponentials))
+        return Weights(offset, total and self._positive(group, total), self._turned(exponentials))
 
     @property
     def _highest_offset(self) -> float:

@@ -23,7 +23,7 @@ def _chosen(use: Use, mask: Tensor) -> tuple[Tensor, Size]:
 @handles(aten.nonzero.default)
 def nonzero(use: Use, x: Padded) -> Padded:
     flat, count = _chosen(use, (x.filled(0) != 0).flatten())
-    shape = x.values.shape
+    shape = [max(1, extent) for extent in x.values.shape]
     columns = [flat // math.prod(shape[axis + 1 :]) for axis in range(x.rank)]
     columns[1:] = [column % extent for column, extent in zip(columns[1:], shape[1:], strict=True)]
     return Padded(torch.stack(columns, 1) if columns else flat.new_zeros(count.bound, 0), [count, Size.of(x.rank)])
