@@ -62,6 +62,12 @@ def row_axes(kernel: Kernel) -> tuple[Axes, Axes]:
     return tuple(axis for axis in kernel.axes if axis not in op.over), op.over
 
 
+def wide_stores(kernel: Kernel) -> list[Store]:
+    """The stores that write whole rows, and not one value for each."""
+    _, columns = row_axes(kernel)
+    return [store for store in kernel.stores if any(axis in store.index.terms for axis in columns)]
+
+
 @dataclass(frozen=True)
 class Tiling:
     kernel: Kernel
@@ -133,7 +139,7 @@ class _Rows:
 
     def _block(self, block: Box) -> None:
         builder, tiling, stores = self.builder, self.tiling, self.kernel.stores
-        wide = [store for store in stores if any(axis in store.index.terms for axis in self.columns)]
+        wide = wide_stores(self.kernel)
         streamed = [] if tiling.resident else wide
         whole = block | box_of(self.columns)
         panels = {store: open_store(builder, store, whole, tiling.lanes) for store in stores if store not in streamed}

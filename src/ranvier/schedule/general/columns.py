@@ -21,7 +21,7 @@ from ranvier.schedule.builder.transfer import close_store, open_store
 from ranvier.schedule.contraction.plans import main_index
 from ranvier.schedule.cost import Cost, combining_ns, pass_ns
 from ranvier.schedule.estimate import combines_tiles, duration, fetch_cost, store_cost
-from ranvier.schedule.general import row_axes
+from ranvier.schedule.general import row_axes, wide_stores
 from ranvier.schedule.general.plans import PIPELINE_DEPTH, STEPS_IN_AN_INSTRUCTION, all_loads
 from ranvier.schedule.operands import Operands
 from ranvier.schedule.plan import Budget
@@ -80,7 +80,7 @@ class _Columns:
 
     def build(self) -> None:
         builder, evaluator, kernel = self.builder, self.evaluator, self.kernel
-        wide = [store for store in kernel.stores if _is_wide(kernel, store)]
+        wide = wide_stores(kernel)
         results = [open_store(builder, store, self.whole.box, self.plan.lanes) for store in wide]
         spread = self._spread()[:STATISTICS_IN_PSUM_MAX]
         for number in sorted({*kernel.reductions, *spread}):
@@ -152,15 +152,11 @@ class _Columns:
         return total
 
 
-def _is_wide(kernel: Kernel, store: Store) -> bool:
-    return any(axis in store.index.terms for axis in row_axes(kernel)[1])
-
-
 def _may_round(kernel: Kernel, number: int) -> bool:
     """Squares cannot cancel, so rounding each to bfloat16 costs less than rounding a result to it does."""
     op, args, dtype = kernel.values[number]
     is_square = op == Apply(Chip.MULTIPLY) and args[0] == args[1] and dtype is DType.F32
-    results = [store for store in kernel.stores if _is_wide(kernel, store)] or kernel.stores
+    results = wide_stores(kernel) or kernel.stores
     narrow = all(kernel.operands[store.operand].dtype is DType.BF16 for store in results)
     return is_square and narrow and kernel.use_counts[number] == 1
 
@@ -171,7 +167,7 @@ def _arrangements(kernel: Kernel, budget: Budget) -> Iterator[tuple[Lanes, Sizes
         return
     rows, columns = row_axes(kernel)
     sums = all(op.fn is Fn.ADD and dtype.is_float for op, _, dtype in kernel.values if isinstance(op, Fold))
-    wide = [store for store in kernel.stores if _is_wide(kernel, store)]
+    wide = wide_stores(kernel)
     if not (columns and sums) or any(isinstance(value.op, Index) for value in kernel.values):
         return
     index = wide[-1].index if wide else main_index(kernel, kernel.stores[-1].value) or Affine()
