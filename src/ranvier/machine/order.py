@@ -142,8 +142,8 @@ class _Ordering:
         busy = self.busy_ns()
         if Engine.TENSOR not in busy or WORTH_INTERLEAVING * before_ns < trips * max(busy.values()) + SLACK_NS:
             return
-        staging = (Engine.TENSOR not in task.holds and task.writes <= self.local for task in tasks)
-        early, late = self._parted({*range(loads), *itertools.compress(itertools.count(), staging)})
+        staging = [n for n, task in enumerate(tasks) if Engine.TENSOR not in task.holds and task.writes <= self.local]
+        early, late = self._parted({*range(loads), *staging})
         moved = [*early, *late]
         if any(new is not old for new, old in zip(moved, tasks, strict=True)) and self._fits(moved, ()):
             self.tasks, self.cuts = moved, []
