@@ -19,7 +19,7 @@ from ranvier.schedule.builder import Builder
 from ranvier.schedule.builder.homes import swap_halves
 from ranvier.schedule.collective import CollectivePlan
 from ranvier.schedule.contraction import plans as contraction
-from ranvier.schedule.cost import Cost
+from ranvier.schedule.cost import IMPOSSIBLE, Cost
 from ranvier.schedule.estimate import duration
 from ranvier.schedule.general import columns
 from ranvier.schedule.general import plans as general
@@ -62,21 +62,25 @@ def _proposals(kernel: Kernel, budget: Budget) -> Iterator[Plan]:
 
 
 def sketch_ns(kernel: Kernel, budget: Budget) -> float:
-    """A kernel's time, roughly and quickly: each family's best arrangement, with no search for block sizes."""
+    return _roughly(sketch(kernel, budget))
+
+
+def sketch(kernel: Kernel, budget: Budget) -> Cost:
+    """A kernel's cost, roughly and quickly: each family's best arrangement, with no search for block sizes."""
     references = (each for some in kernel.references for each in some if kernel.operands[each.operand].home)
     if not all(seat_of(kernel, reference) for reference in references):
-        return math.inf
+        return IMPOSSIBLE
     if kernel.kind in (Kind.GATHER, Kind.SCATTER, Kind.SELECTION, Kind.MICROSCALED, Kind.COLLECTIVE):
-        return min(plan.estimated_ns for plan in _proposals(kernel, budget))
+        return Cost(dma_ns=min(plan.estimated_ns for plan in _proposals(kernel, budget)))
     if kernel.kind is Kind.ATTENTION:
-        return _roughly(attention.sketch(kernel, budget))
-    best = math.inf
+        return attention.sketch(kernel, budget)
+    best = IMPOSSIBLE
     searches = contraction.searches(kernel, budget) if kernel.kind in _CONTRACTIONS else []
     for search in sorted(searches, key=lambda search: _roughly(search.work)):
-        if _roughly(search.work) < best:
-            best = min(best, _roughly(search.sketch()))
+        if _roughly(search.work) < _roughly(best):
+            best = min(best, search.sketch(), key=_roughly)
     if all(search.fill < THIN_PRODUCT for search in searches):
-        best = min(best, *map(_roughly, (*general.sketches(kernel, budget), *columns.sketches(kernel, budget))))
+        best = min(best, *general.sketches(kernel, budget), *columns.sketches(kernel, budget), key=_roughly)
     return best
 
 
