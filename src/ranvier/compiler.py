@@ -104,7 +104,7 @@ def _compile(model: Model, options: Options, observer: Observer | None) -> Compi
     first_uses = _first_uses(placed)
     codes = stage("schedule", lambda: {kernel: planner.code(run) for kernel, run in first_uses.items()}, _codes_text)
     ordered = stage(
-        "order", lambda: make_functions(codes, first_uses, options.max_instructions, target), _functions_text
+        "order", lambda: make_functions(placed, codes, first_uses, options.max_instructions, target), _functions_text
     )
     linked = stage("link", lambda: link(placed, codes, ordered, options), lambda done: steps_text(done.program.steps))
     program, launches, preparation, handwritten = linked
@@ -190,7 +190,8 @@ class _Planner:
 
 def _verify(functions: Iterable[Function], launches: Mapping[LaunchCode, str], options: Options) -> None:
     target = TARGETS[options.target]
-    faults = [(f"{f.name}, {_origin(f.sources)}", fault) for f in functions for fault in verify(f, target, options.lnc)]
+    members = dict.fromkeys(member for function in functions for member in function.members)
+    faults = [(f"{f.name}, {_origin(f.sources)}", fault) for f in members for fault in verify(f, target, options.lnc)]
     for code, name in launches.items():
         faults += [(name, fault) for fault in verify_launch(code, options.max_instructions, target, options.lnc)]
     lines = []
@@ -210,5 +211,6 @@ def _codes_text(codes: Mapping[Kernel, KernelCode]) -> str:
     return "\n".join(lines)
 
 
-def _functions_text(functions: Mapping[Kernel, Functions]) -> str:
-    return "\n\n".join("\n".join(function_lines(part)) for _, parts in functions.values() for part in parts)
+def _functions_text(functions: Mapping[tuple[Kernel, ...], Functions]) -> str:
+    members = dict.fromkeys(member for _, parts in functions.values() for part in parts for member in part.members)
+    return "\n\n".join("\n".join(function_lines(member)) for member in members)

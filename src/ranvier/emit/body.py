@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
 
 from ranvier.base.affine import Var
 from ranvier.emit.calls import call, type_name
@@ -60,15 +59,23 @@ def body_lines(body: ir.Body, indent: str) -> Iterator[str]:
             yield from allocation(
                 indent, buffer.name, buffer, f'f"{buffer.name}_{{{SITE}}}"' if buffer in named else ""
             )
+        elif isinstance(statement, ir.GuestTurns):
+            yield f"{indent}clock = {statement.guest}_turns(guest, clock, {statement.ticks})"
         else:
             yield from _loop(statement, indent)
 
 
-def _loop(loop: ir.Loop, indent: str) -> Iterator[str]:
+def nest_of(loop: ir.Loop) -> tuple[list[Var], ir.Loop]:
+    """The counters of the loops that hold nothing but one another, and the innermost of those."""
     counters, innermost = [loop.var], loop
     while len(innermost.body) == 1 and isinstance(innermost.body[0], ir.Loop) and not innermost.body[0].on_device:
         innermost = innermost.body[0]
         counters.append(innermost.var)
+    return counters, innermost
+
+
+def _loop(loop: ir.Loop, indent: str) -> Iterator[str]:
+    counters, innermost = nest_of(loop)
     if loop.on_device:
         yield from ("", f"{indent}def {loop.var.name}(_):")
         yield from body_lines(loop.body, indent + INDENT)
@@ -82,7 +89,7 @@ def _loop(loop: ir.Loop, indent: str) -> Iterator[str]:
 
 def _pipeline(counters: Sequence[Var], loop: ir.Loop, indent: str) -> Iterator[str]:
     """One loop over all of `counters`, in which each stage lags the one before. Lists hand tiles down the stages."""
-    stages = [loop.body[first:end] for first, end in pairwise((0, *loop.cuts, len(loop.body)))]
+    stages = loop.stages
     made = [[each.buffer for each in stage if isinstance(each, ir.Allocate)] for stage in stages]
     used = [{buffer for statement in stage for buffer in ir.buffers(statement)} for stage in stages]
     taken = [[tile for tiles in made[:lag] for tile in tiles if tile in used[lag]] for lag in range(len(stages))]
@@ -91,18 +98,22 @@ def _pipeline(counters: Sequence[Var], loop: ir.Loop, indent: str) -> Iterator[s
     yield from (f"{indent}{tile.name}_tiles = []" for tile in handed)
     yield f"{indent}for {step} in range({trips + len(loop.cuts)}):"
     for lag, stage in enumerate(stages):
-        bounds = [f"{step} >= {lag}"] if lag else []
-        if lag < len(loop.cuts):
-            bounds.append(f"{step} < {trips + lag}")
-        yield f"{indent}{INDENT}if {' and '.join(bounds)}:"
+        yield f"{indent}{INDENT}if {stage_bounds(step, lag, len(loop.cuts), trips)}:"
         trip = f"{step} - {lag}" if lag else step
-        yield from (f"{inner}{line}" for line in _counters(counters, trip))
+        yield from (f"{inner}{line}" for line in counter_lines(counters, trip))
         yield from (f"{inner}{tile.name} = {tile.name}_tiles[{trip}]" for tile in taken[lag])
         yield from body_lines(stage, inner)
         yield from (f"{inner}{tile.name}_tiles.append({tile.name})" for tile in made[lag] if tile in handed)
 
 
-def _counters(counters: Sequence[Var], trip: str) -> Iterator[str]:
+def stage_bounds(step: str, lag: int, last_lag: int, trips: int) -> str:
+    bounds = [f"{step} >= {lag}"] if lag else []
+    if lag < last_lag:
+        bounds.append(f"{step} < {trips + lag}")
+    return " and ".join(bounds)
+
+
+def counter_lines(counters: Sequence[Var], trip: str) -> Iterator[str]:
     whole = f"({trip})" if " " in trip and counters[1:] else trip
     for place, var in enumerate(counters):
         below = math.prod(inner.extent for inner in counters[place + 1 :])

@@ -3,13 +3,16 @@
 import re
 import textwrap
 from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
 from pathlib import PurePath
 
 from ranvier.base.location import Source
 from ranvier.emit.body import INDENT, SITE, WIDTH, allocation, body_lines, exchanged, wrapped
+from ranvier.emit.turns import TURN, Turns
 from ranvier.machine import ir
-from ranvier.machine.code import Function, Invoke, LaunchCode
+from ranvier.machine.code import Function, Invoke, LaunchCode, Pair
 from ranvier.machine.ir import Buffer, Memory
+from ranvier.machine.weave import TICKS
 
 SOURCES_SHOWN = 24
 
@@ -29,7 +32,13 @@ def module_text(functions: Collection[Function], launches: Mapping[LaunchCode, s
         "import nki.isa as nisa",
         "import nki.language as nl",
     ]
-    parts = [header, *map(function_lines, functions), *(_launch(code, name) for code, name in launches.items())]
+    guests = {function.guest: Turns(function.guest.body) for function in functions if isinstance(function, Pair)}
+    parts = [
+        header,
+        *(_guest_lines(guest, turns) for guest, turns in guests.items()),
+        *(_pair_lines(each, guests) if isinstance(each, Pair) else function_lines(each) for each in functions),
+        *(_launch(code, name) for code, name in launches.items()),
+    ]
     return "\n\n\n".join("\n".join(lines) for lines in parts) + "\n"
 
 
@@ -39,6 +48,30 @@ def _comment(indent: str, text: str) -> str:
 
 
 def function_lines(function: Function) -> Iterator[str]:
+    parameters = [operand.name for operand in function.operands]
+    yield from _head(function, function.name, [*parameters, SITE] if exchanged(function.body) else parameters)
+    yield from body_lines(function.body, INDENT)
+
+
+def _pair_lines(pair: Pair, guests: Mapping[Function, Turns]) -> Iterator[str]:
+    handed = [f"guest_{operand.name}" for operand in pair.guest.operands]
+    yield from _head(pair, pair.name, [*(operand.name for operand in pair.host.operands), *handed])
+    yield from wrapped(INDENT, "guest = ", [*handed, *("[]" for _ in guests[pair.guest].lists)])
+    yield f"{INDENT}clock = 0"
+    yield from body_lines(pair.paced, INDENT)
+
+
+def _guest_lines(guest: Function, turns: Turns) -> Iterator[str]:
+    purpose = f"This does the turns that end within the next ticks. A turn has {TICKS}."
+    described = replace(guest, summary=(*guest.summary, "", purpose))
+    yield from _head(described, f"{guest.name}_turns", ["guest", "clock", "ticks"])
+    yield from wrapped(INDENT, "", [*(operand.name for operand in guest.operands), *turns.lists], " = guest")
+    yield f"{INDENT}for {TURN} in range(clock // {TICKS}, (clock + ticks) // {TICKS}):"
+    yield from (2 * INDENT + line for line in turns.lines)
+    yield f"{INDENT}return clock + ticks"
+
+
+def _head(function: Function, name: str, parameters: list[str]) -> Iterator[str]:
     sources = [source for source in function.sources if source.name]
     if sources:
         yield "# Computes:"
@@ -46,12 +79,10 @@ def function_lines(function: Function) -> Iterator[str]:
             yield _comment("", f"  {Source(source.name, source.module, PurePath(source.file).name, source.line)}")
         if len(sources) > SOURCES_SHOWN:
             yield f"#   and {len(sources) - SOURCES_SHOWN} more ops"
-    parameters = [operand.name for operand in function.operands]
-    yield from wrapped("", f"def {function.name}", [*parameters, SITE] if exchanged(function.body) else parameters, ":")
+    yield from wrapped("", f"def {name}", parameters, ":")
     yield from _docstring(function.summary)
     if _depends_on_core(function.body):
         yield f"{INDENT}{ir.CORE.name} = nl.program_id(0)"
-    yield from body_lines(function.body, INDENT)
 
 
 def _docstring(summary: tuple[str, ...]) -> Iterator[str]:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ranvier.base.dtypes import DType
 from ranvier.base.location import Source
@@ -31,11 +32,21 @@ class Tensor:
         return self.size * self.dtype.bytes
 
 
+class Strand(NamedTuple):
+    """The even or the odd slices of a chain. Neither strand needs anything of the other."""
+
+    chain: int
+    follows: bool
+
+
 @dataclass(frozen=True, slots=True)
 class Run:
     kernel: Kernel
     tensors: tuple[Tensor, ...]
     sources: tuple[Source, ...]
+    strand: Strand | None = None
+    is_guest: bool = False
+    """Whether it runs at the same time as the one before it, its host."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,3 +75,14 @@ class Block:
             else:
                 for block in step.blocks:
                     yield from block.runs()
+
+
+def with_guests(runs: Iterable[Run]) -> list[list[Run]]:
+    """The runs, grouped into those that run at the same time."""
+    groups: list[list[Run]] = []
+    for run in runs:
+        if run.is_guest:
+            groups[-1].append(run)
+        else:
+            groups.append([run])
+    return groups

@@ -1,28 +1,33 @@
 """Makes each scheduled kernel into functions that fit a launch."""
 
 from collections.abc import Mapping
+from functools import cache
 from typing import NamedTuple
 
 from ranvier.base.affine import ceil_div
 from ranvier.kernel.ir import Kernel
-from ranvier.kernel.steps import Run
+from ranvier.kernel.steps import Block, Run, with_guests
 from ranvier.kernel.text import kernel_lines
 from ranvier.machine import ir
 from ranvier.machine.code import Function, KernelCode
 from ranvier.machine.cost import descriptors
 from ranvier.machine.field_rules import DESCRIPTORS_MAX
+from ranvier.machine.footprint import footprint
 from ranvier.machine.ir import Body, Buffer, Memory, unrolled_size
 from ranvier.machine.order import order
 from ranvier.machine.roll import LAUNCH_RESERVE, roll
-from ranvier.target import Target
+from ranvier.machine.weave import TURNS_MIN, is_weavable, turns, weave
+from ranvier.target import PSUM_BANKS, Target
 
 LAUNCHES_OF_CODE = 4
 """Kernels are unrolled, which is faster, only while all of them would fill this many launches."""
 SMALLEST_SHARE = 32
+GUEST_BANKS = 2
+"""Of PSUM: a guest sums into one while the other is emptied."""
 
 
 class Functions(NamedTuple):
-    """The code of one kernel."""
+    """The code of one kernel, or of a pair."""
 
     ahead: tuple[Function, ...]
     """What gets its weights ready."""
@@ -45,31 +50,70 @@ def _ceiling(sizes: list[int], total: int) -> int:
 
 
 def make_functions(
-    codes: Mapping[Kernel, KernelCode], first_uses: Mapping[Kernel, Run], budget: int, target: Target
-) -> dict[Kernel, Functions]:
-    sizes = [unrolled_size(piece.statements()) for code in codes.values() for piece in code.pieces]
-    wanted = max(budget // SMALLEST_SHARE, _ceiling(sizes, LAUNCHES_OF_CODE * budget))
+    block: Block, codes: Mapping[Kernel, KernelCode], first_uses: Mapping[Kernel, Run], budget: int, target: Target
+) -> dict[tuple[Kernel, ...], Functions]:
+    """For each host and guest that can run as a pair, and for each kernel that runs alone."""
+    maker = _Maker(codes, first_uses, budget, target)
     functions = {}
-    for number, (kernel, code) in enumerate(codes.items()):
-        name, sources = f"{kernel.kind}_{number}", first_uses[kernel].sources
-        summary = _summary(kernel, code)
-        bodies = _bodies(code, wanted, budget, target)
+    for kernels in dict.fromkeys(tuple(run.kernel for run in runs) for runs in with_guests(block.runs())):
+        if kernels[1:] and (pair := maker.pair(*kernels)):
+            functions[kernels] = pair
+        else:
+            functions |= {(kernel,): maker.alone(kernel) for kernel in kernels}
+    return functions
+
+
+class _Maker:
+    def __init__(
+        self, codes: Mapping[Kernel, KernelCode], first_uses: Mapping[Kernel, Run], budget: int, target: Target
+    ) -> None:
+        self._codes, self._first_uses, self._budget, self._target = codes, first_uses, budget, target
+        self._names = {kernel: f"{kernel.kind}_{number}" for number, kernel in enumerate(codes)}
+        sizes = [unrolled_size(piece.statements()) for code in codes.values() for piece in code.pieces]
+        wanted = max(budget // SMALLEST_SHARE, _ceiling(sizes, LAUNCHES_OF_CODE * budget))
+        self._bodies = {kernel: _bodies(code, wanted, budget, target) for kernel, code in codes.items()}
+        self._ahead, self._parts = cache(self._ahead_of), cache(self._parts_of)
+
+    def alone(self, kernel: Kernel) -> Functions:
+        return Functions(self._ahead(kernel), self._parts(kernel, PSUM_BANKS))
+
+    def pair(self, host: Kernel, guest: Kernel) -> Functions | None:
+        bodies = [*self._bodies[host], *self._bodies[guest]]
+        if host == guest or len(bodies) > 2 or not all(map(is_weavable, bodies)):
+            return None
+        size = sum(bulk(body, self._budget, self._target) for body in bodies)
+        if size + self._codes[host].overhead + self._codes[guest].overhead > self._budget // 2:
+            return None
+        banks = max(GUEST_BANKS, footprint(bodies[1]).psum_banks)
+        if footprint(bodies[0]).psum_banks + banks > PSUM_BANKS:
+            return None
+        (guest_part,) = self._parts(guest, banks)
+        if turns(guest_part.body) < TURNS_MIN:
+            return None
+        (host_part,) = self._parts(host, PSUM_BANKS - banks)
+        return Functions((*self._ahead(host), *self._ahead(guest)), (weave(host_part, guest_part, self._target),))
+
+    def _parts_of(self, kernel: Kernel, psum_banks: int) -> tuple[Function, ...]:
+        code, name, bodies = self._codes[kernel], self._names[kernel], self._bodies[kernel]
+        sources, summary = self._first_uses[kernel].sources, _summary(kernel, code)
         parts = []
         for part, body in enumerate(bodies):
-            body = order(body, target, kernel.sbuf_bytes - code.fetched_bytes)
+            body = order(body, self._target, kernel.sbuf_bytes - code.fetched_bytes, psum_banks)
             parts.append(
                 Function(f"{name}_part{part}" if bodies[1:] else name, _operands(code, body), body, sources, summary)
             )
-        ahead = [
-            Function(f"{name}_{suffix}", _operands(code, body), order(body, target, 0), (), (purpose,))
+        return tuple(parts)
+
+    def _ahead_of(self, kernel: Kernel) -> tuple[Function, ...]:
+        code, name = self._codes[kernel], self._names[kernel]
+        return tuple(
+            Function(f"{name}_{suffix}", _operands(code, body), order(body, self._target, 0), (), (purpose,))
             for suffix, body, purpose in (
                 ("weights", code.fetch, f"Loads the weights of {name}."),
                 ("halves", code.share, "Each core sends the other the half that it loaded."),
             )
             if body
-        ]
-        functions[kernel] = Functions(tuple(ahead), tuple(parts))
-    return functions
+        )
 
 
 def _bodies(code: KernelCode, wanted: int, budget: int, target: Target) -> list[Body]:

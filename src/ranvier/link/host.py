@@ -11,7 +11,7 @@ from ranvier.graph import build, ops
 from ranvier.graph.handwritten import Handwritten
 from ranvier.graph.ir import Graph, Node, located
 from ranvier.kernel.ir import Kernel
-from ranvier.kernel.steps import Block, Control, Run, Tensor
+from ranvier.kernel.steps import Block, Control, Run, Tensor, with_guests
 from ranvier.link.cuts import Item, cut
 from ranvier.link.functions import Functions, bulk
 from ranvier.link.hbm import check_addressable, check_fits
@@ -20,7 +20,7 @@ from ranvier.link.launch import Use, wire
 from ranvier.link.prefetch import fetch_ahead, keep_weights
 from ranvier.machine.code import Function, KernelCode, LaunchCode, Packing
 from ranvier.machine.cost import busiest_ns
-from ranvier.machine.ir import Memory
+from ranvier.machine.ir import Buffer, Memory
 from ranvier.options import Options
 from ranvier.runtime import program
 from ranvier.runtime.program import Call, KernelCall, Launch, Program, Release, Rename, Step
@@ -36,14 +36,17 @@ class Linked(NamedTuple):
 
 
 def link(
-    block: Block, codes: Mapping[Kernel, KernelCode], functions: Mapping[Kernel, Functions], options: Options
+    block: Block,
+    codes: Mapping[Kernel, KernelCode],
+    functions: Mapping[tuple[Kernel, ...], Functions],
+    options: Options,
 ) -> Linked:
     return _Linker(codes, functions, options).link(block)
 
 
 class _Linker:
     def __init__(
-        self, codes: Mapping[Kernel, KernelCode], functions: Mapping[Kernel, Functions], options: Options
+        self, codes: Mapping[Kernel, KernelCode], functions: Mapping[tuple[Kernel, ...], Functions], options: Options
     ) -> None:
         self.codes, self.functions, self.options, self.target = codes, functions, options, TARGETS[options.target]
         self.names: dict[Tensor, str] = {}
@@ -52,11 +55,13 @@ class _Linker:
         self.launches: dict[LaunchCode, str] = {}
         self.handwritten: dict[Handwritten, str] = {}
         self.items: dict[Function, Item] = {}
-        for kernel, (_, parts) in functions.items():
-            time = busiest_ns(codes[kernel].pieces, self.target) / self.target.launch_ns / len(parts)
+        for kernels, (_, parts) in functions.items():
+            pieces = [piece for kernel in kernels for piece in codes[kernel].pieces]
+            time = busiest_ns(pieces, self.target) / self.target.launch_ns / len(parts)
+            overhead = sum(codes[kernel].overhead for kernel in kernels)
             for function in parts:
                 barriers = len(function.operands) if options.lnc > 1 else 0
-                size = bulk(function.body, options.max_instructions, self.target) + codes[kernel].overhead + barriers
+                size = bulk(function.body, options.max_instructions, self.target) + overhead + barriers
                 self.items[function] = Item(len(self.items), size, time)
         self.homes = Homes(self.target, options.lnc)
         self.token = Tensor(1, DType.S32, Source(), build.full([1], 0, DType.S32))
@@ -94,27 +99,32 @@ class _Linker:
         if total > self.peak[0]:
             self.peak = total, (*self.live, *scratch)
 
-    def _units(self, run: Run) -> Iterator[list[Use]]:
-        """Each part of a kernel, after the loads of its weights. No launch ends between those."""
-        code, (ahead, parts) = self.codes[run.kernel], self.functions[run.kernel]
+    def _units(self, runs: Sequence[Run]) -> Iterator[list[Use]]:
+        """Each part of a kernel or a pair, after the loads of its weights. No launch ends between those."""
+        kernels = tuple(run.kernel for run in runs)
+        if kernels not in self.functions:
+            yield from (unit for run in runs for unit in self._units([run]))
+            return
+        ahead, parts = self.functions[kernels]
+        sources = tuple(dict.fromkeys(source for run in runs for source in run.sources))
+        for function in parts:
+            bound = {buffer: tensor for run in runs for buffer, tensor in self._bound(run)}
+            check_addressable(bound.values())
+            unit = [Use(step, tuple(bound[each] for each in step.operands), sources, is_fetch=True) for step in ahead]
+            yield [*unit, Use(function, tuple(bound[each] for each in function.operands), sources)]
+
+    def _bound(self, run: Run) -> Iterator[tuple[Buffer, Tensor]]:
         for tensor, held in zip(run.tensors, run.kernel.operands, strict=True):
             if held.home:
                 self.homes.held[tensor] = held
         self.homes.partly_written.update(run.tensors[store.operand] for store in run.kernel.stores if store.border)
-        for function in parts:
-            bound = {}
-            for buffer, (operand, packing, fetched) in code.bindings.items():
-                tensor = self._real(run.tensors[operand])
-                if packing:
-                    tensor = self._packed(tensor, packing, buffer.size)
-                elif fetched:
-                    tensor = Tensor(buffer.size, buffer.dtype, tensor.source, name=tensor.name)
-                bound[buffer] = tensor
-            check_addressable(bound.values())
-            unit = [
-                Use(step, tuple(bound[each] for each in step.operands), run.sources, is_fetch=True) for step in ahead
-            ]
-            yield [*unit, Use(function, tuple(bound[each] for each in function.operands), run.sources)]
+        for buffer, (operand, packing, fetched) in self.codes[run.kernel].bindings.items():
+            tensor = self._real(run.tensors[operand])
+            if packing:
+                tensor = self._packed(tensor, packing, buffer.size)
+            elif fetched:
+                tensor = Tensor(buffer.size, buffer.dtype, tensor.source, name=tensor.name)
+            yield buffer, tensor
 
     def _packed(self, weight: Tensor, packing: Packing, size: int) -> Tensor:
         if (weight, packing) not in self.packed:
@@ -125,7 +135,8 @@ class _Linker:
         groups: list[list[Use] | Control] = []
         for is_run, steps in itertools.groupby(block.steps, key=lambda step: isinstance(step, Run)):
             if is_run:
-                units = [unit for run in steps if isinstance(run, Run) for unit in self._units(run)]
+                together = with_guests(run for run in steps if isinstance(run, Run))
+                units = [unit for runs in together for unit in self._units(runs)]
                 remaining = iter(units)
                 counts = cut([self.items[unit[-1].function] for unit in units], self.options.max_instructions)
                 launches = [[use for unit in itertools.islice(remaining, count) for use in unit] for count in counts]

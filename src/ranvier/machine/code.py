@@ -77,6 +77,10 @@ class Function:
     summary: tuple[str, ...] = ()
     """The lines of its docstring."""
 
+    @property
+    def members(self) -> tuple["Function", ...]:
+        return (self,)
+
     @cached_property
     def instructions(self) -> int:
         return ir.unrolled_size(self.body)
@@ -92,6 +96,39 @@ class Function:
     @cached_property
     def halves(self) -> dict[Buffer, int]:
         return own_halves(self.body)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Pair(Function):
+    """Two independent functions whose instructions alternate. Its `body` has the one after the other."""
+
+    host: Function
+    guest: Function
+    paced: Body
+    """The host's body, with the guest's turns in it."""
+
+    @property
+    def members(self) -> tuple[Function, ...]:
+        return self.host, self.guest
+
+    @cached_property
+    def instructions(self) -> int:
+        return self.host.instructions + self.guest.instructions
+
+    @cached_property
+    def written(self) -> frozenset[Buffer]:
+        return self.host.written | self.guest.written
+
+    @cached_property
+    def footprint(self) -> Footprint:
+        """Either may be at its peak at any time."""
+        host, guest = self.host.footprint, self.guest.footprint
+        largest = max(host.largest_tile, guest.largest_tile)
+        return Footprint(host.sbuf_bytes + guest.sbuf_bytes, host.psum_banks + guest.psum_banks, largest)
+
+    @cached_property
+    def halves(self) -> dict[Buffer, int]:
+        return self.host.halves | self.guest.halves
 
 
 class Invoke(NamedTuple):

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum, auto
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from ranvier.base.affine import ZERO, Affine, Dim, Var
@@ -338,8 +339,20 @@ class Loop:
     cuts: tuple[int, ...] = ()
     """The places in the body at which a new stage starts. Each stage runs one iteration behind the one before."""
 
+    @property
+    def stages(self) -> list[Body]:
+        return [self.body[first:end] for first, end in pairwise((0, *self.cuts, len(self.body)))]
 
-Statement = Instruction | Allocate | Loop
+
+@dataclass(frozen=True, slots=True)
+class GuestTurns:
+    """In a host, lets its guest go on for this many ticks. Only the emitted text has these."""
+
+    guest: str
+    ticks: int
+
+
+Statement = Instruction | Allocate | Loop | GuestTurns
 Body = tuple[Statement, ...]
 
 
@@ -424,10 +437,10 @@ def map_instructions(body: Body, change: Callable[[Instruction], Sequence[Statem
     for statement in body:
         if isinstance(statement, Instruction):
             changed += change(statement)
-        elif isinstance(statement, Allocate):
-            changed.append(statement)
-        else:
+        elif isinstance(statement, Loop):
             changed.append(replace(statement, body=map_instructions(statement.body, change)))
+        else:
+            changed.append(statement)
     return tuple(changed)
 
 

@@ -41,10 +41,10 @@ SLACK_NS = 500
 _ADDRESSING = {Engine.GPSIMD, Engine.SYNC}
 
 
-def order(body: Body, target: Target, sbuf_bytes: int) -> Body:
-    """The same work, in the order in which it should run, within `sbuf_bytes` of tiles."""
+def order(body: Body, target: Target, sbuf_bytes: int, psum_banks: int = PSUM_BANKS) -> Body:
+    """The same work, in the order in which it should run, with its tiles in this much room."""
     queued = with_queues(_with_tables_ahead(body), target)
-    free, balanced = Footprint(sbuf_bytes, PSUM_BANKS, 0), balance(queued, target)
+    free, balanced = Footprint(sbuf_bytes, psum_banks, 0), balance(queued, target)
     if not target.fast_vector_modes:
         moved = balanced is not queued
         queued = ir.map_instructions(queued, lambda instruction: [in_words(instruction)])

@@ -11,6 +11,7 @@ matmul           Tensor-engine tiles are within the array and one PSUM bank, and
 capacity         the live tiles fit SBUF and PSUM, with those that are kept between kernels
 device-loop      device loops do not nest
 pipeline         nothing that outlives an iteration is written in one stage of a loop and used in another
+pair             neither of a pair uses what the other writes, and the guest gets all its turns
 barrier          a barrier parts any two uses of a tensor in HBM in which the cores could race
 instructions     a launch is within its budget
 
@@ -19,17 +20,17 @@ instructions     a launch is within its budget
 
 from collections import defaultdict
 from collections.abc import Iterator
-from itertools import pairwise
 
 from ranvier import target as chip
 from ranvier.base.affine import Affine, Var
 from ranvier.base.dtypes import DType
 from ranvier.machine import ir
-from ranvier.machine.code import Function, Invoke, LaunchCode
+from ranvier.machine.code import Function, Invoke, LaunchCode, Pair
 from ranvier.machine.fault import Fault
 from ranvier.machine.field_rules import function_faults, launch_faults
 from ranvier.machine.ir import Access, Body, Buffer, Engine, Memory
 from ranvier.machine.operand_rules import operand_faults
+from ranvier.machine.weave import TICKS, given_ticks, is_weavable, turns
 from ranvier.target import Target
 
 HBM_DIMS = 5
@@ -37,12 +38,39 @@ HBM_DIMS = 5
 
 def verify_launch(code: LaunchCode, budget: int, target: Target, cores: int = 1) -> Iterator[Fault]:
     yield from launch_faults(code, target)
+    yield from _pairs(code, target)
     if code.tiles:
         yield from _between_kernels(code, target)
     if cores > 1:
         yield from _between_cores(code)
     if code.instructions > budget:
         yield Fault("instructions", f"{code.instructions} instructions after unrolling, and the budget is {budget}")
+
+
+def _pairs(code: LaunchCode, target: Target) -> Iterator[Fault]:
+    """Their members are verified apart, which holds for any alternation of two that are independent."""
+    for pair, tensors in dict.fromkeys(code.calls):
+        if not isinstance(pair, Pair):
+            continue
+        for number, operand in zip(tensors, pair.operands, strict=True):
+            if operand in pair.written and tensors.count(number) > 1:
+                yield Fault("pair", f"{pair.name} writes {operand.name}, which its other member uses")
+    for pair in dict.fromkeys(function for function, _ in code.calls):
+        if not isinstance(pair, Pair):
+            continue
+        yield from _capacity(pair, target)
+        if not is_weavable(pair.body):
+            yield Fault("pair", f"{pair.name} holds something that stops all engines")
+        if given_ticks(pair.paced) != TICKS * turns(pair.guest.body):
+            yield Fault("pair", f"{pair.name} does not give its guest all its turns")
+
+
+def _capacity(function: Function, target: Target) -> Iterator[Fault]:
+    sbuf_bytes, psum_banks, _ = function.footprint
+    if sbuf_bytes > target.sbuf_bytes:
+        yield Fault("capacity", f"{sbuf_bytes} bytes a partition are live in SBUF, which holds {target.sbuf_bytes}")
+    if psum_banks > chip.PSUM_BANKS:
+        yield Fault("capacity", f"{psum_banks} banks are live in PSUM, which has {chip.PSUM_BANKS}")
 
 
 def _between_kernels(code: LaunchCode, target: Target) -> Iterator[Fault]:
@@ -81,11 +109,7 @@ def verify(function: Function, target: Target, cores: int) -> Iterator[Fault]:
     defined: set[Buffer | Var] = {*function.operands, ir.CORE} if cores > 1 else set(function.operands)
     yield from _body(function.body, defined, target, None)
     yield from function_faults(function, target, cores)
-    sbuf_bytes, psum_banks, _ = function.footprint
-    if sbuf_bytes > target.sbuf_bytes:
-        yield Fault("capacity", f"{sbuf_bytes} bytes a partition are live in SBUF, which holds {target.sbuf_bytes}")
-    if psum_banks > chip.PSUM_BANKS:
-        yield Fault("capacity", f"{psum_banks} banks are live in PSUM, which has {chip.PSUM_BANKS}")
+    yield from _capacity(function, target)
     for store, _ in ir.instructions(function.body) if cores > 1 else ():
         if isinstance(store, ir.Dma) and store.dst.buffer.memory is Memory.HBM and not store.dst.buffer.private:
             apart = store.discard or store.dst.pitch or ir.CORE in (store.dst.offset + store.dst.shift_value).terms
@@ -97,8 +121,8 @@ def _pipeline(loop: ir.Loop) -> Iterator[Fault]:
     fresh = {statement.buffer for statement in loop.body if isinstance(statement, ir.Allocate)}
     written = {access.buffer for instruction, _ in ir.instructions(loop.body) for access in ir.results(instruction)}
     seen: set[Buffer] = set()
-    for first, end in pairwise((0, *loop.cuts, len(loop.body))):
-        used = {buffer for statement in loop.body[first:end] for buffer in ir.buffers(statement)}
+    for stage in loop.stages:
+        used = {buffer for statement in stage for buffer in ir.buffers(statement)}
         for buffer in (used & seen & written) - fresh:
             yield Fault("pipeline", f"two stages of the loop {loop.var.name} use {buffer.name}, which it writes")
         seen |= used
@@ -114,6 +138,8 @@ def _body(body: Body, outer: set[Buffer | Var], target: Target, no_device_loop: 
         elif isinstance(statement, ir.Instruction):
             for rule, problem in _instruction(statement, defined, target):
                 yield Fault(rule, problem, statement)
+        elif isinstance(statement, ir.GuestTurns):
+            yield Fault("scope", f"{statement.guest} is not defined here")
         elif statement.on_device:
             if no_device_loop:
                 yield Fault("device-loop", f"the device loop {statement.var.name} {no_device_loop}")

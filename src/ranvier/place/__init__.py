@@ -1,7 +1,7 @@
 """Gives each tensor a home, by cost and before any kernel is planned.
 
-A chain of tensors that are too large for SBUF is first cut into `slices`. A home is then three choices, made in turn:
-the `layouts`, the split between two `cores`, and the `memory`.
+Some `chains` of kernels are first cut into slices. A home is then three choices, made in turn: the `layouts`, the split
+between two `cores`, and the `memory`. Before the last, kernels of two slices are put in `pairs` that run at once.
 """
 
 import itertools
@@ -11,11 +11,13 @@ from functools import cache
 
 from ranvier.kernel.ir import Kernel
 from ranvier.kernel.steps import Block, Control, Run, Tensor
+from ranvier.place.chains import in_slices
 from ranvier.place.cores import Splitter
 from ranvier.place.layouts import Layouts
 from ranvier.place.memory import HOME_BYTES_MAX, Memory
-from ranvier.place.slices import Slicer
-from ranvier.schedule.choose import sketch_ns
+from ranvier.place.pairs import paired
+from ranvier.schedule.choose import roughly, sketch
+from ranvier.schedule.cost import Cost
 from ranvier.schedule.plan import Budget
 from ranvier.target import PARTITIONS
 
@@ -24,26 +26,29 @@ def place(block: Block, budget: Budget, planned_ns: Callable[[Run], float]) -> B
     """Kernels come back with their indices in the tensors' new order, and on two cores as one core's share."""
 
     @cache
-    def cost(kernel: Kernel) -> float:
+    def cost(kernel: Kernel) -> Cost:
         """A load that transposes looks free in a sketch, and would draw tensors out of SBUF that could stay there."""
         sizes = (operand.size * operand.dtype.bytes for operand in kernel.operands if not operand.packable)
         is_large = max(sizes, default=0) >= budget.cores * PARTITIONS * HOME_BYTES_MAX
-        return sketch_ns(kernel, replace(budget, fetches_ahead=False, unrolled=is_large))
+        return sketch(kernel, replace(budget, fetches_ahead=False, unrolled=is_large))
 
-    layouts, splitter, memory = Layouts(budget, cost), Splitter(budget), Memory(budget, cost, planned_ns)
-    slicer = Slicer(budget)
+    @cache
+    def time_ns(kernel: Kernel) -> float:
+        return roughly(cost(kernel))
+
+    layouts, splitter, memory = Layouts(budget, time_ns), Splitter(budget), Memory(budget, time_ns, planned_ns)
 
     def settled(runs: list[Run]) -> list[Run]:
         if budget.cores == 1:
-            return memory.settle(runs)
-        halves = memory.settle(splitter.split(runs, may_overlap=True))
+            return memory.settle(paired(runs, cost))
+        halves = memory.settle(paired(splitter.split(runs, may_overlap=True), cost))
         if any(_stores_twice(run.kernel) for run in halves):
-            return memory.settle(splitter.split(runs, may_overlap=False))
+            return memory.settle(paired(splitter.split(runs, may_overlap=False), cost))
         return halves
 
     def placed(block: Block) -> Block:
         if all(isinstance(step, Run) for step in block.steps):
-            block = replace(block, steps=tuple(slicer.slice(list(block.runs()), block.row_major)))
+            block = replace(block, steps=tuple(in_slices(list(block.runs()), block.row_major, budget, cost)))
         runs = [step for step in block.steps if isinstance(step, Run)]
         laid = iter(layouts.choose(runs, block.row_major, _across_control(block)))
         steps: list[Run | Control] = []

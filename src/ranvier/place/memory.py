@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ranvier.base.affine import Affine
 from ranvier.kernel.canonical import merge_axes
 from ranvier.kernel.ir import Kernel, Kind, Load, Operand
-from ranvier.kernel.steps import Run, Tensor
+from ranvier.kernel.steps import Run, Tensor, with_guests
 from ranvier.place.borders import border_of, with_border
 from ranvier.place.digits import Half, cut_at_rows, halve, in_hbm, own_half, space_of, with_splits
 from ranvier.schedule.attention import plans as attention
@@ -21,6 +21,8 @@ from ranvier.target import PARTITIONS, PATTERN_STRIDE_MAX
 HOME_BYTES_MAX = 64 << 10
 """Of each partition, for one tensor."""
 WORKING_BYTES_MIN = 72 << 10
+PAIRED_BYTES_MIN = 48 << 10
+"""For each of a host and its guest."""
 WORKING_BYTES_STEP = 8 << 10
 """A kernel's room is rounded down to this, so that equal layers stay equal."""
 BLOCKS_AT_ONCE = 4
@@ -54,26 +56,31 @@ class Memory:
     ) -> None:
         self._budget, self._sketch_ns, self._planned_ns = budget, sketch_ns, planned_ns
         self._settled, self._held, self._border = cache(_settled), cache(_held), cache(border_of)
+        self._needs = cache(self._needs_of)
 
     def settle(self, runs: Sequence[Run]) -> list[Run]:
         """As a register allocator does, this spills what is in the way of a kernel, and goes round."""
-        wanted = self._wanted(runs)
+        groups = with_guests(runs)
+        moments = [moment for moment, group in enumerate(groups) for _ in group]
+        wanted = self._wanted(runs, moments)
+        needs = [self._needs(tuple(run.kernel for run in group)) for group in groups]
         while True:
-            homes, taken = self._admit(wanted, runs)
+            homes, taken = _admit(wanted, [self._budget.sbuf_bytes - sum(each) for each in needs])
             kernels = [
                 self._settled(run.kernel, tuple(homes[t].kept if t in homes else None for t in run.tensors))
                 for run in runs
             ]
-            most: dict[Kernel, int] = defaultdict(int)
-            for kernel, size in zip(kernels, taken, strict=True):
-                most[kernel] = max(most[kernel], size)
-            roomed = {kernel: replace(kernel, sbuf_bytes=self._room(size)) for kernel, size in most.items()}
+            rooms = (room for size, each in zip(taken, needs, strict=True) for room in self._rooms(size, each))
+            least: dict[Kernel, int] = {}
+            for kernel, room in zip(kernels, rooms, strict=True):
+                least[kernel] = min(least.get(kernel, room), room)
+            roomed = {kernel: replace(kernel, sbuf_bytes=room) for kernel, room in least.items()}
             settled = [replace(run, kernel=roomed[kernel]) for run, kernel in zip(runs, kernels, strict=True)]
             spilled: set[Tensor] = set()
-            for place, run in enumerate(settled):
+            for moment, run in zip(moments, settled, strict=True):
                 if self._is_hindered(run):
                     own = [tensor for tensor in run.tensors if tensor in homes]
-                    spilled.update(own or (tensor for tensor, home in homes.items() if place in home.life))
+                    spilled.update(own or (tensor for tensor, home in homes.items() if moment in home.life))
             if not spilled:
                 return settled
             wanted = {tensor: home for tensor, home in wanted.items() if tensor not in spilled}
@@ -91,10 +98,16 @@ class Memory:
             return False
         return time > HINDERED * self._planned_ns(replace(run, kernel=homeless))
 
-    def _room(self, taken: int) -> int:
-        return self._budget.sbuf_bytes - (taken + -taken % WORKING_BYTES_STEP)
+    def _needs_of(self, kernels: tuple[Kernel, ...]) -> list[int]:
+        least = PAIRED_BYTES_MIN if kernels[1:] else WORKING_BYTES_MIN
+        return [max(least, _working_bytes(kernel, self._budget)) for kernel in kernels]
 
-    def _wanted(self, runs: Sequence[Run]) -> dict[Tensor, _Home]:
+    def _rooms(self, taken: int, needs: Sequence[int]) -> list[int]:
+        """A pair shares what the homes leave."""
+        room = self._budget.sbuf_bytes - (taken + -taken % WORKING_BYTES_STEP)
+        return [room * need // sum(needs) for need in needs]
+
+    def _wanted(self, runs: Sequence[Run], moments: Sequence[int]) -> dict[Tensor, _Home]:
         users: dict[Tensor, list[tuple[int, int]]] = defaultdict(list)
         for place, run in enumerate(runs):
             for number, (tensor, operand) in enumerate(zip(run.tensors, run.kernel.operands, strict=True)):
@@ -110,19 +123,20 @@ class Memory:
                 size = columns * tensor.dtype.bytes
                 if columns <= PATTERN_STRIDE_MAX and size <= HOME_BYTES_MAX:
                     border = 0 if half else self._border(tuple((runs[place].kernel, number) for place, number in uses))
-                    homes[tensor] = _Home(half, border, size + -size % 4, range(uses[0][0], uses[-1][0] + 1))
+                    life = range(moments[uses[0][0]], moments[uses[-1][0]] + 1)
+                    homes[tensor] = _Home(half, border, size + -size % 4, life)
         return homes
 
-    def _admit(self, wanted: dict[Tensor, _Home], runs: Sequence[Run]) -> tuple[dict[Tensor, _Home], list[int]]:
-        """Those that fit, and the bytes that they take at each kernel. The shortest lives come first."""
-        limits = [self._budget.sbuf_bytes - _working_bytes(run.kernel, self._budget) for run in runs]
-        homes, taken = {}, [0] * len(runs)
-        for tensor, home in sorted(wanted.items(), key=lambda pair: len(pair[1].life)):
-            if all(taken[place] + home.bytes <= limits[place] for place in home.life):
-                homes[tensor] = home
-                for place in home.life:
-                    taken[place] += home.bytes
-        return homes, taken
+
+def _admit(wanted: dict[Tensor, _Home], limits: Sequence[int]) -> tuple[dict[Tensor, _Home], list[int]]:
+    """Those that fit, and the bytes that they take at each moment. The shortest lives come first."""
+    homes, taken = {}, [0] * len(limits)
+    for tensor, home in sorted(wanted.items(), key=lambda pair: len(pair[1].life)):
+        if all(taken[moment] + home.bytes <= limits[moment] for moment in home.life):
+            homes[tensor] = home
+            for moment in home.life:
+                taken[moment] += home.bytes
+    return homes, taken
 
 
 def _working_bytes(kernel: Kernel, budget: Budget) -> int:
@@ -133,7 +147,7 @@ def _working_bytes(kernel: Kernel, budget: Budget) -> int:
     elif kernel.kind is Kind.MATMUL:
         sides = [_streamed_bytes(kernel, number) for number in kernel.values[kernel.reductions[0]].args]
         needed = min(BLOCKS_AT_ONCE * min(sides) // PARTITIONS, int(BLOCKS_SHARE * budget.sbuf_bytes))
-    return max(WORKING_BYTES_MIN, needed)
+    return needed
 
 
 def _streamed_bytes(kernel: Kernel, number: int) -> int:

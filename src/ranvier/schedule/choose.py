@@ -62,7 +62,7 @@ def _proposals(kernel: Kernel, budget: Budget) -> Iterator[Plan]:
 
 
 def sketch_ns(kernel: Kernel, budget: Budget) -> float:
-    return _roughly(sketch(kernel, budget))
+    return roughly(sketch(kernel, budget))
 
 
 def sketch(kernel: Kernel, budget: Budget) -> Cost:
@@ -76,15 +76,15 @@ def sketch(kernel: Kernel, budget: Budget) -> Cost:
         return attention.sketch(kernel, budget)
     best = IMPOSSIBLE
     searches = contraction.searches(kernel, budget) if kernel.kind in _CONTRACTIONS else []
-    for search in sorted(searches, key=lambda search: _roughly(search.work)):
-        if _roughly(search.work) < _roughly(best):
-            best = min(best, search.sketch(), key=_roughly)
+    for search in sorted(searches, key=lambda search: roughly(search.work)):
+        if roughly(search.work) < roughly(best):
+            best = min(best, search.sketch(), key=roughly)
     if all(search.fill < THIN_PRODUCT for search in searches):
-        best = min(best, *general.sketches(kernel, budget), *columns.sketches(kernel, budget), key=_roughly)
+        best = min(best, *general.sketches(kernel, budget), *columns.sketches(kernel, budget), key=roughly)
     return best
 
 
-def _roughly(cost: Cost) -> float:
+def roughly(cost: Cost) -> float:
     return (1 - UNHIDDEN) * duration(cost) + UNHIDDEN * cost.serial_ns
 
 

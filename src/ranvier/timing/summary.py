@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -270,8 +271,8 @@ def _kernels_of(run: Run) -> Iterator[tuple[str, tuple[Source, ...], Work]]:
         if kernel.function.endswith(_LOADER_SUFFIXES):
             loaders[kernel.function].append(call)
             continue
-        for suffix in _LOADER_SUFFIXES:
-            if waiting := loaders[_PART_SUFFIX.sub("", kernel.function) + suffix]:
+        for name, suffix in itertools.product(kernel.function.split("_with_"), _LOADER_SUFFIXES):
+            if waiting := loaders[_PART_SUFFIX.sub("", name) + suffix]:
                 works[call] = works[call].plus(works.pop(waiting.popleft()))
     for call, work in works.items():
         yield call.function, sources.get(call, ()), work

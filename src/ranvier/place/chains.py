@@ -1,0 +1,162 @@
+"""Chooses which kernels to run in slices, and in how many.
+
+Slices let a chain's tensors fit SBUF, and two of them give each other independent work. Each loads the chain's weights
+again. A search along the kernels weighs that against the trips to HBM saved, and then against the overlap gained.
+"""
+
+import math
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import replace
+from functools import cache
+from itertools import accumulate, compress
+from typing import NamedTuple
+
+from ranvier.base.affine import ceil_div
+from ranvier.kernel.canonical import merge_axes
+from ranvier.kernel.ir import Kernel, Reduction
+from ranvier.kernel.steps import Run, Tensor
+from ranvier.place.digits import cut_at_rows
+from ranvier.place.memory import HOME_BYTES_MAX, WORKING_BYTES_MIN
+from ranvier.place.pairs import PRODUCTS, Load, line_up, load_of
+from ranvier.place.slices import Chain, Marks, Slicer
+from ranvier.schedule.cost import Cost, pass_ns, round_trip_ns
+from ranvier.schedule.plan import Budget
+from ranvier.schedule.tiles import extents, volume
+from ranvier.target import DMA_ENGINES, PARTITIONS
+
+KERNEL_NS = 3000
+"""What starting and ending one more kernel costs."""
+UNHIDDEN = 0.3
+"""The share of the shorter of compute and transfers that the longer does not hide."""
+FILLED = 0.8
+"""The share of their room that homes fill, as their rows seldom come in whole multiples of the partitions."""
+WORTH_STRANDS = 0.95
+
+
+class _Path(NamedTuple):
+    ns: float
+    start: int
+    """The first kernel of its last chain."""
+    slices: int
+    before: "_Path | None"
+    """The path up to that chain."""
+
+
+def in_slices(
+    runs: Sequence[Run], kept_whole: Collection[Tensor], budget: Budget, cost: Callable[[Kernel], Cost]
+) -> list[Run]:
+    slicer = Slicer(runs, kept_whole)
+    search = _Search(slicer, budget, cost)
+    return [run for chain in search.for_room() for part in search.for_overlap(chain) for run in slicer.unrolled(part)]
+
+
+class _Search:
+    def __init__(self, slicer: Slicer, budget: Budget, cost: Callable[[Kernel], Cost]) -> None:
+        self._slicer, self._budget, self._target, self._cost = slicer, budget, budget.target, cost
+        self._bytes_per_ns = min(
+            self._target.hbm_bytes_per_ns, budget.cores * DMA_ENGINES * self._target.dma_engine_bytes_per_ns
+        )
+        self._kernels = [(run.kernel, inner) for run, inner in zip(slicer.runs, slicer.inner, strict=True)]
+        self._time, self._load = cache(self._time_of), cache(self._load_of)
+
+    def for_room(self) -> list[Chain]:
+        slicer, length = self._slicer, len(self._kernels)
+        if all(self._fits(kernel, inner, 1) for kernel, inner in set(self._kernels)):
+            return [Chain(0, length, 1)]
+        changes = [0] * (length + 1)
+        for tensor in {run.tensors[operand] for run in slicer.runs for operand in run.kernel.written}:
+            changes[slicer.uses[tensor][0][0] + 1] += tensor.bytes
+            changes[slicer.uses[tensor][-1][0] + 1] -= tensor.bytes
+        paths = {1: _Path(0, 0, 1, None)}
+        for place, ((kernel, inner), live) in enumerate(zip(self._kernels, accumulate(changes), strict=False)):
+            quickest = min(paths.values(), key=lambda path: path.ns)
+            border_ns = round_trip_ns(0, self._target) + 2 * live / self._bytes_per_ns
+            longer = {}
+            for slices in slicer.cuts(kernel):
+                path = paths.get(slices)
+                if not path or path.ns > quickest.ns + border_ns or not slicer.continues(path.start, place, slices):
+                    path = _Path(quickest.ns + border_ns, place, slices, quickest)
+                longer[slices] = path._replace(ns=path.ns + self._time(kernel, inner, slices))
+            paths = longer
+        chains, end = [], length
+        last: _Path | None = min(paths.values(), key=lambda path: path.ns)
+        while last:
+            chains.append(Chain(last.start, end, last.slices))
+            end, last = last.start, last.before
+        return chains[::-1]
+
+    def for_overlap(self, chain: Chain) -> Iterator[Chain]:
+        """The chain in strands where that pays. One that was whole is halved, in as long parts as can be."""
+        start = chain.start
+        while start < chain.end:
+            end = chain.end if chain.slices > 1 else max(start + 1, self._slicer.end_of_chain(start, chain.end, 2))
+            part = Chain(start, end, chain.slices)
+            if options := self._in_strands(part):
+                quickest = min(options, key=self._chain_ns)
+                if self._chain_ns(quickest) < WORTH_STRANDS * self._chain_ns(part):
+                    part = quickest
+            yield part
+            start = end
+
+    def _in_strands(self, chain: Chain) -> list[Chain]:
+        """With as few slices as before, and with enough for two to take the room of one. Cores halve each again."""
+        start, end, fewest, _ = chain
+        if end - start < 2 or not any(kernel.kind in PRODUCTS for kernel, _ in self._kernels[start:end]):
+            return []
+        counts = [
+            slices
+            for slices in range(max(2, fewest), 2 * fewest + 1)
+            if all(self._slicer.end_of_chain(start, end, each) == end for each in {slices, slices * self._budget.cores})
+        ]
+        return [Chain(start, end, slices, in_strands=True) for slices in dict.fromkeys((*counts[:1], *counts[-1:]))]
+
+    def _chain_ns(self, chain: Chain) -> float:
+        start, end, slices, in_strands = chain
+        loads = [self._load(kernel, inner, slices, 1 + in_strands) for kernel, inner in self._kernels[start:end]]
+        saved_ns = line_up(loads * ceil_div(slices, 2), loads * (slices // 2)).saved_ns if in_strands else 0
+        return slices * sum(load.alone_ns for load in loads) - saved_ns
+
+    def _fits(self, kernel: Kernel, inner: Marks, slices: int, at_once: int = 1) -> bool:
+        sizes = [size / (FILLED * PARTITIONS * self._budget.cores * slices) for size in compress(_bytes(kernel), inner)]
+        room = self._budget.sbuf_bytes - WORKING_BYTES_MIN
+        return max(sizes, default=0) <= HOME_BYTES_MAX and at_once * sum(sizes) <= room
+
+    def _moving_ns(self, kernel: Kernel, inner: Marks, slices: int, at_once: int) -> float:
+        """For the transfers of all the slices."""
+        sizes = _bytes(kernel)
+        moved = sum(sizes) + (slices - 1) * self._slicer.cuts(kernel)[slices].repeated
+        if self._fits(kernel, inner, slices, at_once):
+            moved -= sum(compress(sizes, inner))
+        return moved / self._bytes_per_ns
+
+    def _time_of(self, kernel: Kernel, inner: Marks, slices: int) -> float:
+        """Very roughly."""
+        results = volume(extents(kernel.axes))
+        work = Cost(vector_ns=pass_ns(results // PARTITIONS, self._target))
+        for op, args, _ in kernel.values:
+            if isinstance(op, Reduction) and len(args) == 2:
+                terms = math.prod(axis.extent for axis in {*op.over, *op.kept})
+                work = work.plus(Cost(tensor_ns=terms / PARTITIONS**2 / self._target.tensor_ghz))
+        times = self._moving_ns(kernel, inner, slices, 1), max(work.tensor_ns, work.vector_ns) / self._budget.cores
+        return max(times) + UNHIDDEN * min(times) + slices * KERNEL_NS
+
+    def _load_of(self, kernel: Kernel, inner: Marks, slices: int, at_once: int) -> Load:
+        """Of one slice on one core, were its tensors to lie as suits it."""
+        cut, cores = self._slicer.cuts(kernel)[slices], self._budget.cores
+        dma_ns = (
+            self._moving_ns(kernel, inner, slices, at_once) / slices + (cores - 1) * cut.repeated / self._bytes_per_ns
+        )
+        if cut.axis:
+            kernel = self._slicer.slice(kernel, cut.axis, slices, 0, tuple(map(min, inner, cut.apart)))
+        pairs = zip(kernel.operands, inner, strict=True)
+        operands = tuple(operand._replace(packable=operand.packable or is_free) for operand, is_free in pairs)
+        cost = self._cost(cut_at_rows(merge_axes(replace(kernel, operands=operands))))
+        return load_of(kernel, Cost(dma_ns, cost.tensor_ns / cores, cost.vector_ns / cores))
+
+
+def _bytes(kernel: Kernel) -> list[int]:
+    """What a kernel touches of each operand."""
+    return [
+        min(operand.size, sum(volume(extents(each.index.terms)) for each in references)) * operand.dtype.bytes
+        for operand, references in zip(kernel.operands, kernel.references, strict=True)
+    ]
