@@ -222,9 +222,9 @@ def _matmul(matmul: ir.Matmul) -> dict[str, str]:
         arguments["is_stationary_onezero"] = "True"
     if matmul.in_pairs:
         arguments["perf_mode"] = "nisa.matmul_perf_mode.double_row"
-    if matmul.columns:
-        arguments["tile_position"] = f"(0, {matmul.dst.first_partition})"
-        arguments["tile_size"] = f"({PARTITIONS}, {matmul.columns})"
+    if matmul.rows or matmul.columns:
+        arguments["tile_position"] = f"({matmul.stationary.first_partition}, {matmul.dst.first_partition})"
+        arguments["tile_size"] = f"({matmul.rows or PARTITIONS}, {matmul.columns or PARTITIONS})"
     return arguments
 
 

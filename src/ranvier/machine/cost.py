@@ -1,5 +1,6 @@
 """What instructions cost by the formulas of `target.cycles`, summed over rolled loops. Waiting is not modelled."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
@@ -41,8 +42,9 @@ def instruction_ns(instruction: ir.Instruction, target: Target) -> float:
     if isinstance(instruction, ir.Exchange | ir.Barrier):
         return 0.0
     if instruction.engine is Engine.TENSOR:
-        share = instruction.columns / PARTITIONS if isinstance(instruction, ir.Matmul) else 0
-        return cycles.product_ns(_product(instruction), target) * (share or 1)
+        parts = (instruction.rows, instruction.columns) if isinstance(instruction, ir.Matmul) else ()
+        share = math.prod(part / PARTITIONS for part in parts if part)
+        return cycles.product_ns(_product(instruction), target) * share
     return cycles.stream_ns(_stream(instruction), target)
 
 

@@ -143,6 +143,8 @@ class Matmul(Instruction):
     """If not 0, it takes only this many of the array's columns, those above `dst`, and others run beside it."""
     in_pairs: bool = False
     """Whether each operand's first dimension, of two, is summed over too. That takes no longer."""
+    rows: int = 0
+    """If not 0, it takes only this many of the array's rows, those on which its operands lie."""
 
 
 @dataclass(frozen=True, slots=True)

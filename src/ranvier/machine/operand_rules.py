@@ -95,6 +95,10 @@ def _matmul(matmul: ir.Matmul, target: Target) -> Faults:
     columns, start = matmul.columns or chip.PARTITIONS, dst.first_partition
     if columns < max(stationary.count, target.array_columns_min) or start.terms or start.constant % columns:
         yield "matmul", f"{stationary.count} columns from {start} on are not in one part of {columns} of the array"
+    rows, start = matmul.rows or chip.PARTITIONS, stationary.first_partition
+    steps = start.constant, *start.terms.values()
+    if rows < max(stationary.partitions, target.array_columns_min) or any(step % rows for step in steps):
+        yield "matmul", f"{stationary.partitions} rows from {start} on are not in one part of {rows} of the array"
     if matmul.step.bounds()[0] < 0:
         yield "matmul", f"the step {matmul.step} can be negative, so a sum may not start by overwriting"
     floats = stationary.dtype.is_float and moving.dtype.is_float

@@ -73,7 +73,7 @@ def sketch(kernel: Kernel, budget: Budget) -> Cost:
     if kernel.kind in (Kind.GATHER, Kind.SCATTER, Kind.SELECTION, Kind.MICROSCALED, Kind.COLLECTIVE):
         return Cost(dma_ns=min(plan.estimated_ns for plan in _proposals(kernel, budget)))
     if kernel.kind is Kind.ATTENTION:
-        return attention.sketch(kernel, budget)
+        return min(attention.sketches(kernel, budget), key=roughly)
     best = IMPOSSIBLE
     searches = contraction.searches(kernel, budget) if kernel.kind in _CONTRACTIONS else []
     for search in sorted(searches, key=lambda search: roughly(search.work)):

@@ -56,6 +56,11 @@ def pass_ns(elements: int, target: Target, *, narrow: bool = False) -> float:
 
 
 @lru_cache(maxsize=4096)
+def activation_ns(elements: int, target: Target) -> float:
+    return cycles.stream_ns(cycles.Stream("activation", "scalar", elements, (cycles.Tile("float32"),) * 2), target)
+
+
+@lru_cache(maxsize=4096)
 def combining_ns(elements: int, dtype: DType, target: Target, *, in_psum: bool = False) -> float:
     """An instruction on two whole tiles. It counts for more than its time, since Scalar can take no share of it."""
     tiles = cycles.Tile(dtype.value), cycles.Tile(dtype.value), cycles.Tile(dtype.value, in_psum)

@@ -89,6 +89,23 @@ def _matmuls() -> Iterator[Check]:
     for width, generations in (64, (2, *SINCE_V3)), (32, SINCE_V3):
         name = f"nc_matmul on {width} columns of the array"
         yield Check(name, "matmul_in_columns", (wide, other, width), twice, 0, generations)
+    yield from _matmuls_of_attention(wide, other)
+
+
+def _matmuls_of_attention(left: Array, right: Array) -> Iterator[Check]:
+    stationary, moving = left.astype(np.float32), right.astype(np.float32)
+    for side in 32, 64:
+        name, expected = f"nc_matmul on {side} rows and columns of the array", stationary[-side:].T @ moving[-side:]
+        yield Check(name, "matmul_in_quarters", (left, right, side), expected, 0, SINCE_V3)
+    operands = np.full((1, 128), 0.75, np.float16), right[:1, :64], left, right
+    expected = 0.75 * np.tile(moving[:1, :64], 2) + stationary.T @ moving
+    yield Check("nc_matmul adding to parts of one sum", "matmul_into_parts", operands, expected, 0, SINCE_V3)
+    lowest, spreader = np.diag(np.full(32, ml_dtypes.finfo(left.dtype).min)), 8 * np.eye(32, dtype=np.float16)
+    expected = np.diag(np.full(32, -np.inf, np.float32))
+    yield Check("nc_matmul of bfloat16 by float16, overflowing", "matmul_of_two_types", (lowest, spreader), expected)
+    huge = np.repeat(1e37 * uniform(5, _COLUMN), SHAPE[1], axis=1)
+    name = "activation rounding its product before it adds its bias"
+    yield Check(name, "exp_below_scaled_maximum", (huge, 1.37), np.ones(SHAPE, np.float32), _POLYNOMIAL)
 
 
 def _matmuls_of_trn3() -> Iterator[Check]:

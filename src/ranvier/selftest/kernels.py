@@ -263,6 +263,53 @@ def matmul_in_columns(stationary: Tensor, moving: Tensor, width: int) -> Tensor:
 
 
 @nki.jit
+def matmul_in_quarters(stationary: Tensor, moving: Tensor, side: int) -> Tensor:
+    """The last `side` rows of the array give each `side` partitions of one tile a product of their own."""
+    left, right, top = load(stationary), load(moving), 128 - side
+    total = nl.ndarray((128, right.shape[1]), dtype=nl.float32, buffer=nl.psum)
+    for first in range(0, 128, side):
+        nisa.nc_matmul(
+            dst=total[first : first + side, :],
+            stationary=left[top:128, first : first + side],
+            moving=right[top:128, :],
+            accumulate=False,
+            tile_position=(top, first),
+            tile_size=(side, side),
+        )
+    return evict(total)
+
+
+@nki.jit
+def matmul_into_parts(weight: Tensor, bias: Tensor, stationary: Tensor, moving: Tensor) -> Tensor:
+    """One product, of a row that it walks twice, starts a sum. Two others each add to half of that."""
+    row, left, right, width = load(bias), load(stationary), load(moving), bias.shape[1]
+    total = nl.ndarray((left.shape[1], 2 * width), dtype=nl.float32, buffer=nl.psum)
+    nisa.nc_matmul(
+        dst=total, stationary=load(weight), moving=row.ap([[width, 1], [0, 2], [1, width]]), accumulate=False
+    )
+    for first in range(0, 2 * width, width):
+        part = right[:, first : first + width]
+        nisa.nc_matmul(dst=total[:, first : first + width], stationary=left, moving=part, accumulate=True)
+    return evict(total)
+
+
+@nki.jit
+def matmul_of_two_types(stationary: Tensor, moving: Tensor) -> Tensor:
+    total = nl.ndarray((stationary.shape[1], moving.shape[1]), dtype=nl.float32, buffer=nl.psum)
+    nisa.nc_matmul(dst=total, stationary=load(stationary), moving=load(moving), accumulate=False)
+    return evict(total)
+
+
+@nki.jit
+def exp_below_scaled_maximum(x: Tensor, scale: float) -> Tensor:
+    data, offset, result = load(x), tile((x.shape[0], 1), nl.float32), tile(x.shape, nl.float32)
+    nisa.tensor_reduce(dst=offset, op=nl.maximum, data=data, axis=(1,), negate=True)
+    nisa.tensor_scalar(dst=offset, data=offset, op0=nl.multiply, operand0=scale)
+    nisa.activation(dst=result, op=nl.exp, data=data, scale=scale, bias=offset)
+    return store(result)
+
+
+@nki.jit
 def matmul_by_ones(stationary: Tensor, moving: Tensor) -> Tensor:
     left, right = load(stationary), load(moving)
     total = nl.ndarray((left.shape[1], right.shape[1]), dtype=nl.float32, buffer=nl.psum)

@@ -15,6 +15,7 @@ from ranvier.graph.optimize import (
     updates,
     views,
 )
+from ranvier.graph.optimize.biases import keep_biases_narrow
 from ranvier.graph.optimize.cast import auto_cast, check_kept_layers, every_node, is_kept
 from ranvier.graph.optimize.control import has_control_flow, prune_control_flow
 from ranvier.graph.optimize.depthwise import spread_depthwise
@@ -78,7 +79,7 @@ def optimize(graph: Graph, options: Options) -> Graph:
     """Afterwards only parameters and outputs are empty."""
     check_kept_layers(graph, options)
     graph = auto_cast(simplify(graph), options, lambda source: is_kept(source, options))
-    graph = take_in_blocks(spread_depthwise(_with_narrow_weights(graph, options)))
+    graph = keep_biases_narrow(take_in_blocks(spread_depthwise(_with_narrow_weights(graph, options))))
     if any(isinstance(node.op, ops.Afresh) for node in every_node(graph)):  # No later pass merges equal work.
         graph = rewrite(graph, lambda node: node.args[0] if isinstance(node.op, ops.Afresh) else None)
     return graph

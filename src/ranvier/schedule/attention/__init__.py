@@ -4,12 +4,13 @@ when the keys come in more than one block."""
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
-from ranvier.kernel.ir import Axes, Kernel
+from ranvier.kernel.ir import Kernel
 from ranvier.machine.ir import Piece
 from ranvier.schedule.attention.band import LONG_ROW, Band
 from ranvier.schedule.attention.banded import BandedAttention
+from ranvier.schedule.attention.biases import Linear
+from ranvier.schedule.attention.roles import Scoring
 from ranvier.schedule.attention.softmax import Attention
 from ranvier.schedule.builder import Builder
 from ranvier.schedule.operands import Operands
@@ -17,20 +18,12 @@ from ranvier.schedule.plan import Budget
 from ranvier.schedule.tiles import Lanes, Sizes, box_of, sizes_text
 
 
-class Scoring(NamedTuple):
-    """The dot from which scores are made."""
-
-    product: int
-    queries: int
-    keys: int
-    summed: Axes
-    depth: Lanes
-
-
 @dataclass(frozen=True)
 class AttentionPlan:
     kernel: Kernel
     scoring: Scoring | None
+    form: Linear | None
+    """If there is one, the Tensor engine adds its biases."""
     lanes: Lanes
     """Queries."""
     width: Sizes

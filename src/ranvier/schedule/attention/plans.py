@@ -2,18 +2,19 @@
 
 from collections.abc import Iterator
 
-from ranvier.base.affine import Affine, ceil_div
+from ranvier.base.affine import ceil_div
 from ranvier.base.dtypes import DType
-from ranvier.kernel.ir import Attend, Axis, Contract, Kernel
-from ranvier.schedule.attention import AttentionPlan, Scoring
+from ranvier.kernel.ir import Attend, Axis, Kernel
+from ranvier.schedule.attention import AttentionPlan, short_plans
 from ranvier.schedule.attention.band import ROW_MAX, Band, band_of
+from ranvier.schedule.attention.biases import bias_cost, linear_form
+from ranvier.schedule.attention.roles import Roles
 from ranvier.schedule.builder.transpose import can_turn_by_dma
-from ranvier.schedule.contraction.plans import main_index, matmuls_ns
+from ranvier.schedule.contraction.plans import matmuls_ns
 from ranvier.schedule.cost import Cost, pass_ns, product_ns
 from ranvier.schedule.estimate import applied, block_cost, duration, fetch_cost, fetched, staging_cost
-from ranvier.schedule.plan import Budget
-from ranvier.schedule.seats import seated_lanes
-from ranvier.schedule.tiles import Sizes, by_stride, extents, fill, ladder, pick_lanes, tile_count, volume
+from ranvier.schedule.plan import Budget, Plan
+from ranvier.schedule.tiles import Sizes, extents, fill, ladder, tile_count, volume
 from ranvier.target import MATMUL_MOVING_MAX, PARTITIONS, PATTERN_FREE_DIMS
 
 BANDED_TILES_MAX = 40_000
@@ -33,19 +34,27 @@ CROWDING = 0.25
 """What a plan loses by needing twice the SBUF that there is, were each block to have a second buffer."""
 
 
-def propose(kernel: Kernel, budget: Budget) -> Iterator[AttentionPlan]:
-    search = _Search(kernel, budget)
-    if banded := search.banded():
+def propose(kernel: Kernel, budget: Budget) -> Iterator[Plan]:
+    searches = _searches(kernel, budget)
+    if banded := searches[0].banded():
         yield banded
-    plans = [plan for keys in search.key_blocks() for plan in search.plans(keys)]
+    yield from short_plans.propose(kernel, budget)
+    plans = [plan for search in searches for keys in search.key_blocks() for plan in search.plans(keys)]
     yield from sorted(plans, key=lambda plan: plan.estimated_ns)[:6]
 
 
-def sketch(kernel: Kernel, budget: Budget) -> Cost:
+def sketches(kernel: Kernel, budget: Budget) -> Iterator[Cost]:
     """As if one block held everything."""
-    search = _Search(kernel, budget)
-    per_keys, per_block, per_both = search.costs(extents(kernel.axes), extents(search.keys))
-    return per_keys.plus(per_block).plus(per_both, search.density)
+    for search in _searches(kernel, budget):
+        per_keys, per_block, per_both = search.costs(extents(kernel.axes), extents(search.keys))
+        yield per_keys.plus(per_block).plus(per_both, search.density)
+    yield from short_plans.sketches(kernel, budget)
+
+
+def _searches(kernel: Kernel, budget: Budget) -> list["_Search"]:
+    """One in which Tensor adds the biases, if it can, and one in which Vector does."""
+    first = _Search(kernel, budget, adds_by_tensor=True)
+    return [first, _Search(kernel, budget, adds_by_tensor=False)] if first.form else [first]
 
 
 def working_bytes(kernel: Kernel) -> int:
@@ -55,16 +64,7 @@ def working_bytes(kernel: Kernel) -> int:
     return KEY_BYTES * min(ROW_MAX, volume(extents(op.over)))
 
 
-def _scoring(kernel: Kernel, over: tuple[Axis, ...]) -> Scoring | None:
-    op, args, _ = kernel.values[kernel.reductions[0]]
-    if not isinstance(op, Contract):
-        return None
-    queries, keys = sorted(args, key=lambda arg: volume(extents(axis for axis in over if axis in kernel.axes_of[arg])))
-    order = by_stride(op.over, main_index(kernel, keys) or Affine())
-    return Scoring(kernel.reductions[0], queries, keys, op.over, pick_lanes(order, extents(order)))
-
-
-def _useful_band(kernel: Kernel, scores: int, keys: tuple[Axis, ...], queries: list[Axis]) -> Band | None:
+def _useful_band(kernel: Kernel, scores: int, keys: list[Axis], queries: list[Axis]) -> Band | None:
     """One that leaves out some tiles but no whole row of them, and whose tiles are few enough to unroll."""
     band = band_of(kernel, scores, keys[0]) if len(keys) == 1 else None
     if band is None or band.query not in queries or not 1 < band.query.extent / PARTITIONS <= BANDED_TILES_MAX:
@@ -73,26 +73,16 @@ def _useful_band(kernel: Kernel, scores: int, keys: tuple[Axis, ...], queries: l
     return band if 0 < min(lengths) < band.key.extent and sum(lengths) <= PARTITIONS * BANDED_TILES_MAX else None
 
 
-class _Search:
-    def __init__(self, kernel: Kernel, budget: Budget) -> None:
-        self.kernel, self.budget, axes_of = kernel, budget, kernel.axes_of
-        op, (self.scores, self.values), _ = kernel.values[kernel.reductions[-1]]
-        assert isinstance(op, Attend)
-        self.scoring = scoring = _scoring(kernel, op.over)
-        output, values = kernel.stores[-1].index, main_index(kernel, self.values) or Affine()
-        keyed = {*axes_of[self.values], *(axes_of[scoring.keys] if scoring else ())}
-        self.queries = by_stride([axis for axis in kernel.axes if axis not in keyed], output)
-        self.band = _useful_band(kernel, self.scores, op.over, self.queries) if scoring else None
-        self.lanes = {self.band.query: PARTITIONS} if self.band else pick_lanes(self.queries, extents(self.queries))
-        wide = by_stride([axis for axis in kernel.axes if axis in keyed and axis not in axes_of[self.scores]], output)
-        self.width = fill(wide, extents(wide), MATMUL_MOVING_MAX)
-        self.heads = by_stride([axis for axis in kernel.axes if axis in keyed and axis not in self.width], values)
-        self.keys = by_stride(op.over, values)
-        self.key_lanes = fill(self.keys, extents(self.keys), PARTITIONS, balanced=False)
-        self.matched = [axis for axis in self.keys if not scoring or axis not in axes_of[scoring.queries]]
-        self.steps = len(applied(kernel, [self.scores]))
-        self.score_loads = fetched(kernel, [self.scores])
-        self.result_loads = fetched(kernel, [store.value for store in kernel.stores])
+class _Search(Roles):
+    def __init__(self, kernel: Kernel, budget: Budget, *, adds_by_tensor: bool) -> None:
+        super().__init__(kernel)
+        self.budget = budget
+        self.band = _useful_band(kernel, self.scores, self.keys, self.queries) if self.scoring else None
+        self.lanes = {self.band.query: PARTITIONS} if self.band else self.lanes
+        form = linear_form(self) if adds_by_tensor and not self.band else None
+        self.form = form if form and form.matmuls else None
+        self.steps = 1 if self.form else len(applied(kernel, [self.scores]))
+        self.score_loads = [] if self.form else fetched(kernel, [self.scores])
 
     @property
     def density(self) -> float:
@@ -112,6 +102,7 @@ class _Search:
         return AttentionPlan(
             kernel=self.kernel,
             scoring=self.scoring,
+            form=None,
             lanes=self.lanes,
             width=self.width,
             key_tile=fill(self.keys, keys, MATMUL_MOVING_MAX, balanced=False),
@@ -136,25 +127,18 @@ class _Search:
 
     def plans(self, keys: Sizes) -> Iterator[AttentionPlan]:
         yield from self._plans_from({}, keys)
-        # Heads that share the partitions of a home are fetched together, whether or not a block wants them all.
-        seated = {
-            axis: size for lanes in seated_lanes(self.kernel) for axis, size in lanes.items() if axis in self.heads
-        }
-        if seated:
+        if seated := self.seated_heads():
             yield from self._plans_from(seated, keys)
 
     def _plans_from(self, least_heads: Sizes, keys: Sizes) -> Iterator[AttentionPlan]:
-        fewest, *more = ladder(self.heads, least_heads)
-        blocks = [fewest | queries for queries in ladder(self.queries, self.lanes)]
-        blocks += [heads | extents(self.queries) for heads in more]
-        for block in blocks:
-            block = dict(reversed((self.width | {axis: block[axis] for axis in (*self.queries, *self.heads)}).items()))
+        for block in self.blocks(least_heads):
             priced = self._price(block, keys)
             if priced is None:
                 return
             yield AttentionPlan(
                 kernel=self.kernel,
                 scoring=self.scoring,
+                form=self.form,
                 lanes=self.lanes,
                 width=self.width,
                 key_tile=self._key_tile(keys),
@@ -174,7 +158,8 @@ class _Search:
 
     def _turns_by_dma(self, keys: Sizes) -> bool:
         dtype = self.kernel.values[self.values].dtype
-        long_rows = len(keys) == 1 and self.matched == self.keys and volume(keys) >= TURNED_BY_DMA_MIN
+        in_line = keys.keys() == self.key_lanes.keys() and self.matched == self.keys
+        long_rows = in_line and volume(keys) >= TURNED_BY_DMA_MIN
         return long_rows and can_turn_by_dma(self.lanes, self.key_lanes, dtype, self.budget.target)
 
     def _group(self, block: Sizes, keys: Sizes) -> Sizes:
@@ -209,6 +194,14 @@ class _Search:
             scored = {axis: size for axis, size in sizes.items() if axis not in self.width}
             tensor_ns += matmuls_ns(scored, scoring.depth, self.lanes, key_tile, dtype, budget)
             depth = tile_count(extents(scoring.summed), scoring.depth)
+            if self.form:
+                per_block = per_block.plus(
+                    bias_cost(self, self.form, sizes | extents(self.keys), scoring.depth, budget)
+                )
+                tensor_ns += self.form.matmuls * matmuls_ns(
+                    scored, extents(scoring.summed), self.lanes, key_tile, dtype, budget
+                )
+                depth += self.form.matmuls
 
         tiles, small = tile_count(keys, key_tile), ROW_INSTRUCTIONS * (2 if online else 1)
         score_ns = tiles * pass_ns(ceil_div(volume(keys), tiles), target) * (SCORE_PASSES + self.steps)

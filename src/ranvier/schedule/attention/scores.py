@@ -15,13 +15,15 @@ from ranvier.kernel.ir import Axis
 from ranvier.machine.ir import (
     AffineSelect,
     Engine,
+    Matmul,
     Memory,
     Memset,
     RangeSelect,
     whole,
 )
 from ranvier.schedule.attention.band import Band, scale_of
-from ranvier.schedule.builder.arithmetic import Arithmetic
+from ranvier.schedule.attention.biases import Biases, Linear
+from ranvier.schedule.builder.arithmetic import Arithmetic, Step
 from ranvier.schedule.builder.evaluate import Evaluator
 from ranvier.schedule.contraction import multiply
 from ranvier.schedule.tiles import (
@@ -76,10 +78,11 @@ class Scorer:
         One tile of PSUM may hold only one sum of several steps.
         """
         scoring = plan.scoring
-        self.one_step = scoring is None or tile_count(extents(scoring.summed), scoring.depth) == 1
+        self.one_step = scoring is None or (tile_count(extents(scoring.summed), scoring.depth) == 1 and not plan.form)
         if volume(plan.key_tile) == MATMUL_MOVING_MAX and self.one_step:
             first = next(iter(plan.key_tile))
             self.score_tile = self.key_tile | {first: _BANKS * plan.key_tile[first]}
+        self.biases = Biases(evaluator, plan.form or Linear(1, (), ()), plan.lanes, tuple(plan.key_block))
         self.resident: Box | None = None
         """Under a band, the keys that are on chip, of which each tile of queries meets some."""
         self.scale = None
@@ -137,9 +140,13 @@ class Scorer:
             builder.emit(Memset(Engine.GPSIMD, whole(peaks.buffer, rows.partitions), -LARGEST))
         value = self.scores if plan.band is None or plan.band.unmasked is None else plan.band.unmasked
         for (some, is_edge), before in zip(stretches, accumulate(counts, initial=0), strict=False):
-            for part in self._scored_tiles(block, frame.box | some, some):
+            for part, sums in self._scored_tiles(block, frame.box | some, some):
                 peak = by_row._replace(offset=tile_number(part.box, some, self.score_tile) + before)
                 self.evaluator.block = frame.box if plan.band else block | keys
+                if plan.form and sums:
+                    steps = [Step(Chip.MULTIPLY, plan.form.late_scale)]
+                    Arithmetic(builder, part).with_scalars(scores, sums, steps, peak)
+                    continue
                 one_row = len(part.free) == len(plan.key_tile)
                 has_peak = self.evaluator.write(value, part, scores, peak if one_row and not is_edge else None)
                 if is_edge and plan.band:
@@ -199,16 +206,16 @@ class Scorer:
         heads = [axis for axis in reversed(self.row_tile) if axis not in self.plan.lanes]
         return fill(heads, sizes_of(box), MATMUL_MOVING_MAX // length, most=min(2, PATTERN_FREE_DIMS - dims))
 
-    def _scored_tiles(self, block: Box, box: Box, keys: Box) -> Iterator[Frame]:
+    def _scored_tiles(self, block: Box, box: Box, keys: Box) -> Iterator[tuple[Frame, Panel | None]]:
         """Each tile of scores, with its dot of queries and keys computed if it has one."""
         plan = self.plan
         if plan.scoring is None:
             parts = self.builder.cover(box, self.row_tile | self.score_tile)
-            yield from (Frame(part, plan.lanes, tuple(plan.key_tile)) for part in parts)
+            yield from ((Frame(part, plan.lanes, tuple(plan.key_tile)), None) for part in parts)
             return
         for frame, product in self._products(block, box, keys, self.score_tile):
             self.evaluator.bind(plan.scoring.product, frame, product)
-            yield frame
+            yield frame, product
 
     def _products(self, block: Box, box: Box, keys: Box, tile: Sizes, unroll: int = 1) -> Iterator[tuple[Frame, Panel]]:
         builder, plan, scoring, free = self.builder, self.plan, self.plan.scoring, tuple(self.plan.key_tile)
@@ -216,11 +223,13 @@ class Scorer:
         summed = box_of(scoring.summed)
         held = Frame(block | self.held(keys) | summed, scoring.depth, free)
         matched = self.evaluator.operand(scoring.keys, held, stationary=False)
-        queries = self.evaluator.operand(scoring.queries, held._replace(free=tuple(plan.lanes)), stationary=True)
+        queries = self.biases.queries(scoring, held._replace(free=tuple(plan.lanes)))
         heads = self._heads_at_once(box, keys)
         for part in builder.cover(box, self.row_tile | tile | heads, unroll=unroll):
             frame = Frame(part, plan.lanes, (*heads, *free))
             product = builder.panel("products", DType.F32, frame, Memory.PSUM)
             for bank in builder.cover(part, self.row_tile | self.key_tile):
                 multiply(builder, queries, matched, Frame(bank, plan.lanes, free), summed, product)
+            for pair in self.biases.operands(block, part, frame.partitions):
+                builder.emit(Matmul(Engine.TENSOR, product.access(frame), *pair, Affine(1)))
             yield frame, product

@@ -42,22 +42,22 @@ def room_for_turned(builder: Builder, dtype: DType, old: Lanes, frame: Frame) ->
 
 def can_turn_by_dma(old: Lanes, new: Lanes, dtype: DType, target: Target) -> bool:
     """Whole tiles only, as the vendor's attention has them."""
-    squares = all(list(lanes.values()) == [PARTITIONS] for lanes in (old, new))
+    squares = volume(old) == volume(new) == PARTITIONS
     return squares and target.dma_transpose and dtype.bytes == 2
 
 
 def transpose_by_dma(builder: Builder, source: Panel, frame: Frame) -> Panel:
     """As `transpose`, for a panel that is contiguous along the new lanes. Each row of tiles takes one transfer."""
-    (rows,), (columns,) = source.lanes, frame.lanes
-    result = builder.panel("turned", source.dtype, frame._replace(free=(rows,)))
-    whole = frame.box[columns].size - frame.box[columns].size % PARTITIONS
-    sizes = dict.fromkeys(frame.box, 1) | {rows: PARTITIONS, columns: whole or PARTITIONS}
+    (rows, height), (columns, length) = (next(iter(lanes.items())) for lanes in (source.lanes, frame.lanes))
+    result = builder.panel("turned", source.dtype, frame._replace(free=tuple(source.lanes)))
+    whole = frame.box[columns].size - frame.box[columns].size % length
+    sizes = dict.fromkeys(frame.box, 1) | source.lanes | frame.lanes | {columns: whole or length}
     for box in builder.cover(frame.box, sizes):
         pitch = result.strides.get(columns, 0)
-        if box[rows].size < PARTITIONS or box[columns].size < PARTITIONS or pitch % cycles.DMA_TRANSPOSE_COLUMNS:
+        if box[rows].size < height or box[columns].size < length or pitch % cycles.DMA_TRANSPOSE_COLUMNS:
             _by_tiles(builder, result, source, box, Turn.TENSOR, unroll=1)
             continue
-        tiles = box[columns].size // PARTITIONS
+        tiles = box[columns].size // length
         src = source.access(Frame(box, source.lanes, ()), [(1, 1), (PARTITIONS, tiles), (1, PARTITIONS)])
         dst = result.access(Frame(box, frame.lanes, ()), [(1, 1), (pitch or 1, tiles), (1, PARTITIONS)])
         builder.emit(TurningDma(Engine.DMA, dst, src, issuer=Engine.SYNC))

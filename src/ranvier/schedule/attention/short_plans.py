@@ -1,0 +1,225 @@
+"""Proposes how attention over short rows fills the partitions and the banks of PSUM."""
+
+import math
+from collections.abc import Iterator
+from functools import lru_cache
+
+from ranvier.base.affine import Affine, ceil_div
+from ranvier.base.dtypes import DType
+from ranvier.kernel.ir import Axis, Kernel, Load
+from ranvier.schedule.attention.biases import bias_cost, linear_form
+from ranvier.schedule.attention.roles import Roles
+from ranvier.schedule.attention.short import Packing, Part, ShortPlan, in_a_bank, turned_from
+from ranvier.schedule.cost import VECTOR_SHARE, Cost, activation_ns, pass_ns, product_ns
+from ranvier.schedule.estimate import block_cost, duration, staging_cost
+from ranvier.schedule.plan import Budget
+from ranvier.schedule.seats import seat_of
+from ranvier.schedule.tiles import Lanes, Sizes, extents, fill, tile_count, volume
+from ranvier.target import MATMUL_MOVING_MAX, PARTITIONS, PSUM_BANK_BYTES, QUADRANT
+
+BANKS = 3
+"""For one group's scores. The next group's take as many, and the later phases take the rest."""
+UNEVEN = 1.15
+"""Vector and Scalar share their work no more evenly than this."""
+CROWDING = 0.25
+"""What a plan loses by needing twice the SBUF that there is, were each block to have a second buffer."""
+
+
+def propose(kernel: Kernel, budget: Budget) -> Iterator[ShortPlan]:
+    for choices in _arrangements(kernel, budget):
+        priced = [[each for packing in some for each in _parts(packing, budget)] for some in choices]
+        if all(priced):
+            best = [min(some, key=lambda pair: pair[0]) for some in priced]
+            yield ShortPlan(tuple(part for _, part in best), sum(time for time, _ in best))
+
+
+def sketches(kernel: Kernel, budget: Budget) -> Iterator[Cost]:
+    """As if one block held everything."""
+    for choices in _arrangements(kernel, budget):
+        cost = Cost()
+        for *_, packing in choices:
+            block = extents(packing.roles.kernel.axes)
+            group = _group(packing, block, BANKS)
+            cost = cost.plus(_keys_cost(packing, block, budget)).plus(_queries_cost(packing, block, budget))
+            cost = cost.plus(_group_cost(packing, group, budget), _groups(block, group))
+        yield cost
+
+
+def _arrangements(kernel: Kernel, budget: Budget) -> Iterator[list[list[Packing]]]:
+    """Each covers the kernel with parts, and has some packings for each part."""
+    target = budget.target
+    if not (target.psum_holds_several_sums and target.exact_tensor_transpose):
+        return
+    roles = Roles(kernel)
+    if not _is_short(roles, budget) or not (plain := _packings(roles, {})):
+        return
+    if not (layers := _seated_layers(roles)):
+        yield [plain]
+        return
+    layered = [_packings(Roles(part), extents(within)) for part, within in _in_slabs(kernel, *layers)]
+    yield layered if all(layered) else [plain]
+
+
+def _is_short(roles: Roles, budget: Budget) -> bool:
+    kernel, scoring = roles.kernel, roles.scoring
+    if scoring is None or roles.op.log_sums or len(roles.width) != 1 or not roles.lanes:
+        return False
+    (width,) = roles.width
+    dtypes = {kernel.values[number].dtype for number in (scoring.queries, scoring.keys, roles.values)}
+    if not dtypes <= {DType.BF16, DType.F16, *(() if budget.tfloat else (DType.F32,))}:
+        return False
+    is_in_place = any(isinstance(op, Load) and op.pitch for op, _, _ in kernel.values)
+    one_step = tile_count(extents(scoring.summed), scoring.depth) == 1
+    fits = 1 < volume(extents(roles.keys)) <= MATMUL_MOVING_MAX and width.extent < MATMUL_MOVING_MAX
+    return one_step and fits and not is_in_place and {width, *roles.keys} <= set(kernel.axes_of[roles.values])
+
+
+def _seated_layers(roles: Roles) -> tuple[Axis, int] | None:
+    """An axis of heads, and how many of them lie one above another where the queries and the keys are at home."""
+    kernel, scoring = roles.kernel, roles.scoring
+    assert scoring is not None
+    loads = [kernel.values[each].op for each in kernel.reach(scoring.queries, scoring.keys)]
+    seats = [seat_of(kernel, load) for load in loads if isinstance(load, Load)]
+    lanes = {tuple(seat.lanes.items()) for seat in seats if seat}
+    if len(lanes) != 1 or volume(scoring.depth) not in (QUADRANT, 2 * QUADRANT):
+        return None
+    (items,) = lanes
+    has_heads = all(items and items[0][0] in kernel.axes_of[each] for each in (scoring.queries, scoring.keys))
+    return items[0] if has_heads and items[1:] == tuple(scoring.depth.items()) else None
+
+
+@lru_cache(maxsize=64)
+def _in_slabs(kernel: Kernel, axis: Axis, size: int) -> list[tuple[Kernel, list[Axis]]]:
+    """The kernel for whole slabs of `size` heads and for the rest, each with the axis that runs within a slab."""
+    count, rest = divmod(axis.extent, size)
+    within, slabs, tail = Axis(axis.name + "a", size), Axis(axis.name + "b", count), Axis(axis.name + "c", rest)
+    parts = [(kernel.substitute({axis: Affine.of(slabs, size) + Affine.of(within)}), [within])]
+    if rest:
+        parts.append((kernel.substitute({axis: Affine.of(tail) + count * size}), [tail] if rest > 1 else []))
+    return parts
+
+
+def _packings(roles: Roles, layers: Lanes) -> list[Packing]:
+    """The fullest comes last."""
+    form = linear_form(roles)
+    if form is None:
+        return []
+    lanes, count = roles.lanes, volume(extents(roles.lanes))
+    found = [Packing(roles, form, layers, {}, lanes)] if volume(lanes) % 2 == 0 or count == volume(lanes) else []
+    height = QUADRANT if count <= QUADRANT else 2 * QUADRANT
+    others = [axis for axis in (*roles.queries, *roles.heads) if axis not in lanes and axis not in layers]
+    if others and 0 < count % PARTITIONS <= height and (count <= height or len(lanes) == 1):
+        slots = PARTITIONS // height
+        axis = min(others, key=lambda axis: (-axis.extent % slots / axis.extent, -axis.extent))
+        queries = lanes if count <= height else dict.fromkeys(lanes, height)
+        found.append(Packing(roles, form, layers, {axis: slots}, queries))
+    return found
+
+
+def _group(packing: Packing, block: Sizes, banks: int) -> Sizes:
+    """As many tiles as fill so many banks with their scores, and one bank once a tile of their keys is transposed."""
+    roles, tile = packing.roles, packing.rows(packing.slots | packing.roles.lanes)
+    dtype = roles.kernel.values[roles.values].dtype
+    in_one, landing = MATMUL_MOVING_MAX // packing.length, PSUM_BANK_BYTES // dtype.bytes // PARTITIONS
+    most = min(banks * in_one, landing)
+    whole = {axis: block[axis] for axis in roles.lanes}
+    if tile_count(whole, packing.queries) <= max(most, min(BANKS * in_one, landing)):
+        tile |= whole
+    tile = {axis: min(size, block[axis]) for axis, size in tile.items()}
+    counts = {axis: ceil_div(block[axis], size) for axis, size in tile.items() if axis not in packing.layers}
+    each = tile_count({axis: tile[axis] for axis in whole}, packing.queries)
+    order = sorted(counts, key=lambda axis: (axis not in whole, -counts[axis]))
+    together = fill(order, counts, most // each, 2)
+    group = {axis: min(block[axis], size * together.get(axis, 1)) for axis, size in tile.items()}
+    # A short last group in an inner loop would stop its pipeline. Layers take turns, since they can run at once.
+    return dict(sorted(group.items(), key=lambda item: (block[item[0]] % item[1] == 0, item[0] in packing.layers)))
+
+
+def _groups(block: Sizes, group: Sizes) -> float:
+    """A short one costs less than a whole one, but more than its share."""
+    return math.prod((block[axis] / size + ceil_div(block[axis], size)) / 2 for axis, size in group.items())
+
+
+def _sizes(packing: Packing, block: Sizes) -> Sizes:
+    assert packing.roles.scoring is not None
+    return block | extents((*packing.roles.keys, *packing.roles.scoring.summed))
+
+
+def _keys_cost(packing: Packing, block: Sizes, budget: Budget) -> Cost:
+    """To stage the keys and the values of one block."""
+    roles, kernel, sizes = packing.roles, packing.roles.kernel, _sizes(packing, block)
+    assert roles.scoring is not None
+    elements = tile_count({axis: sizes[axis] for axis in kernel.axes_of[roles.values]}, roles.key_lanes)
+    room = elements * kernel.values[roles.values].dtype.bytes
+    cost = staging_cost(kernel, roles.values, sizes, roles.key_lanes, budget)
+    if not turned_from(kernel, roles.values, sizes, roles.key_lanes):
+        cost = cost.plus(Cost(vector_ns=pass_ns(elements, budget.target, narrow=True), sbuf_bytes=room, instructions=4))
+    return cost.plus(staging_cost(kernel, roles.scoring.keys, sizes, packing.depth, budget))
+
+
+def _queries_cost(packing: Packing, block: Sizes, budget: Budget) -> Cost:
+    """To stage the queries and the biases of one block, and to store its results."""
+    roles, kernel, sizes = packing.roles, packing.roles.kernel, _sizes(packing, block)
+    assert roles.scoring is not None
+    cost = staging_cost(kernel, roles.scoring.queries, sizes, packing.depth, budget)
+    cost = cost.plus(bias_cost(roles, packing.form, sizes, packing.depth, budget))
+    return cost.plus(block_cost(kernel, roles.result_loads, sizes, roles.lanes, budget))
+
+
+def _group_cost(packing: Packing, group: Sizes, budget: Budget) -> Cost:
+    roles, target, length, width = packing.roles, budget.target, packing.length, volume(packing.roles.width) + 1
+    dtype = roles.kernel.values[roles.values].dtype
+    scored, mixed = packing.rows(packing.slots | packing.queries), packing.rows(roles.lanes)
+    tiles, results, turns = (
+        tile_count(group, scored),
+        tile_count(group, mixed),
+        tile_count(extents(roles.keys), roles.key_lanes),
+    )
+    banks = tile_count(group, in_a_bank(group, scored, length))
+    result_banks = tile_count(group, in_a_bank(group, mixed, width))
+
+    def product(columns: int, *, fp32: bool = dtype is DType.F32, transpose: bool = False) -> float:
+        return product_ns(PARTITIONS, PARTITIONS, columns, target, fp32=fp32, transpose=transpose)
+
+    biases = packing.form.matmuls + bool(packing.form.stacks or packing.has_gaps)
+    tensor_ns = tiles * (product(length) + biases * product(length, fp32=False))
+    tensor_ns += tiles * turns * product(PARTITIONS, transpose=True) + results * (turns + (turns > 1)) * product(width)
+    vector_ns = banks * pass_ns(tiles * length // banks, target) + (1 + result_banks) * pass_ns(1, target)
+    vector_ns += result_banks * pass_ns(results * width // result_banks, target)
+    shared_ns = turns * pass_ns(volume(group) * dtype.bytes // DType.F32.bytes, target)
+    scalar_ns = tiles * activation_ns(length, target)
+    busier_ns = max(vector_ns, scalar_ns, UNEVEN * (vector_ns + shared_ns + scalar_ns) / 2)
+    return Cost(
+        tensor_ns=tensor_ns,
+        vector_ns=busier_ns / VECTOR_SHARE,
+        sbuf_bytes=3 * dtype.bytes * (tiles * length + turns * volume(group)),
+        instructions=tiles * (volume(packing.slots) * (1 + packing.form.matmuls) + 1 + turns) + results * turns + 12,
+    )
+
+
+def _parts(packing: Packing, budget: Budget) -> Iterator[tuple[float, Part]]:
+    roles, least = packing.roles, packing.layers | packing.slots
+    least = {axis: min(size, axis.extent) for axis, size in least.items()}
+    seated = roles.seated_heads()
+    least |= {axis: min(axis.extent, math.lcm(size, least.get(axis, 1))) for axis, size in seated.items()}
+    for block in roles.blocks(least):
+        per_keys, per_block = _keys_cost(packing, block, budget), _queries_cost(packing, block, budget)
+        blocks = tile_count(extents(block), block)
+        for banks in range(1, BANKS + 1):
+            group = _group(packing, block, banks)
+            per_group, groups = _group_cost(packing, group, budget), tile_count({a: block[a] for a in group}, group)
+            first = per_keys.plus(per_block).plus(per_group)
+            instructions = first.instructions + groups * per_group.instructions
+            if first.room > budget.sbuf_bytes or instructions > budget.block_instructions:
+                return
+            counts = {axis: ceil_div(axis.extent, block[axis]) for axis in roles.queries}
+            together = fill(roles.queries, counts, budget.block_instructions // instructions, len(counts))
+            item = {axis: min(axis.extent, size * together.get(axis, 1)) for axis, size in block.items()}
+            total = Cost().plus(per_keys, tile_count(extents(item), item)).plus(per_block, blocks)
+            total = total.plus(per_group, _groups(extents(block), group))
+            crowding = max(0.0, (first.room + first.sbuf_bytes) / budget.sbuf_bytes - 1)
+            draining = blocks * (per_group.tensor_ns + per_group.vector_ns)
+            yield (
+                duration(total) * (1 + CROWDING * crowding) + draining + first.dma_ns,
+                Part(packing, item, block, group),
+            )
