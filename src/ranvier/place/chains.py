@@ -31,6 +31,8 @@ UNHIDDEN = 0.3
 FILLED = 0.8
 """The share of their room that homes fill, as their rows seldom come in whole multiples of the partitions."""
 WORTH_STRANDS = 0.95
+STRANDED_SLICES_MAX = 8
+"""Unless the chain needs more than half as many for its room."""
 
 
 class _Path(NamedTuple):
@@ -86,29 +88,34 @@ class _Search:
         return chains[::-1]
 
     def for_overlap(self, chain: Chain) -> Iterator[Chain]:
-        """The chain in strands where that pays. One that was whole is halved, in as long parts as can be."""
+        """The chain in strands where that pays. One that was whole may be cut, in as long parts as can be."""
         start = chain.start
         while start < chain.end:
-            end = chain.end if chain.slices > 1 else max(start + 1, self._slicer.end_of_chain(start, chain.end, 2))
-            part = Chain(start, end, chain.slices)
-            if options := self._in_strands(part):
-                quickest = min(options, key=self._chain_ns)
-                if self._chain_ns(quickest) < WORTH_STRANDS * self._chain_ns(part):
-                    part = quickest
+            options = list(self._in_strands(chain._replace(start=start)))
+            saved_ns, part = max(((self._saved_ns(each, chain.slices), each) for each in options), default=(0, chain))
+            if saved_ns <= 0:
+                longest = max((each.end for each in options), default=start + 1)
+                part = Chain(start, longest if chain.slices == 1 else chain.end, chain.slices)
             yield part
-            start = end
+            start = part.end
 
-    def _in_strands(self, chain: Chain) -> list[Chain]:
-        """With as few slices as before, and with enough for two to take the room of one. Cores halve each again."""
-        start, end, fewest, _ = chain
-        if end - start < 2 or not any(kernel.kind in PRODUCTS for kernel, _ in self._kernels[start:end]):
-            return []
-        counts = [
-            slices
-            for slices in range(max(2, fewest), 2 * fewest + 1)
-            if all(self._slicer.end_of_chain(start, end, each) == end for each in {slices, slices * self._budget.cores})
-        ]
-        return [Chain(start, end, slices, in_strands=True) for slices in dict.fromkeys((*counts[:1], *counts[-1:]))]
+    def _in_strands(self, chain: Chain) -> Iterator[Chain]:
+        """For each end that some number of slices reaches: the fewest, and the fewest of which two fit SBUF."""
+        start, limit, fewest, _ = chain
+        seen = set()
+        for slices in range(max(2, fewest), max(2 * fewest, STRANDED_SLICES_MAX) + 1):
+            end = min(self._slicer.end_of_chain(start, limit, each) for each in {slices, slices * self._budget.cores})
+            kernels = set(self._kernels[start:end])
+            if end - start < 2 or (fewest > 1 and end < limit) or (end, True) in seen:
+                continue
+            kind = end, all(self._fits(kernel, inner, slices, 2) for kernel, inner in kernels)
+            if kind not in seen and any(kernel.kind in PRODUCTS for kernel, _ in kernels):
+                seen.add(kind)
+                yield Chain(start, end, slices, in_strands=True)
+
+    def _saved_ns(self, stranded: Chain, slices_before: int) -> float:
+        before = Chain(stranded.start, stranded.end, slices_before)
+        return WORTH_STRANDS * self._chain_ns(before) - self._chain_ns(stranded)
 
     def _chain_ns(self, chain: Chain) -> float:
         start, end, slices, in_strands = chain
@@ -147,7 +154,13 @@ class _Search:
             self._moving_ns(kernel, inner, slices, at_once) / slices + (cores - 1) * cut.repeated / self._bytes_per_ns
         )
         if cut.axis:
-            kernel = self._slicer.slice(kernel, cut.axis, slices, 0, tuple(map(min, inner, cut.apart)))
+            kernel = self._slicer.slice(
+                kernel,
+                cut.axis,
+                slices,
+                0,
+                tuple(free and step > 0 for free, step in zip(inner, cut.steps, strict=True)),
+            )
         pairs = zip(kernel.operands, inner, strict=True)
         operands = tuple(operand._replace(packable=operand.packable or is_free) for operand, is_free in pairs)
         cost = self._cost(cut_at_rows(merge_axes(replace(kernel, operands=operands))))

@@ -23,8 +23,8 @@ class Cut(NamedTuple):
     """One way to slice a kernel."""
 
     axis: Axis | None
-    apart: Marks
-    """The operands of which each slice uses just its own stretch."""
+    steps: tuple[int, ...]
+    """For each operand, the length of the stretches that one slice has to itself, or 0 if they are not its own."""
     repeated: int
     """The bytes that each slice loads again."""
 
@@ -51,7 +51,7 @@ class Slicer:
         self.cuts, self.slice = cache(_cuts), cache(_slice)
 
     def continues(self, start: int, place: int, slices: int) -> bool:
-        """Whether a kernel can join a chain: in whatever the chain writes, each slice must keep to its own stretch."""
+        """Whether a kernel can join a chain: in what the chain writes, each slice must keep to its own stretches."""
         if slices not in self.cuts(self.runs[place].kernel):
             return False
         for tensor in self.runs[place].tensors:
@@ -59,7 +59,8 @@ class Slicer:
                 continue
             within = [(self.runs[at].kernel, number) for at, number in uses if start <= at <= place]
             shared = len(within) > 1 and any(number in kernel.written for kernel, number in within)
-            if shared and not all(self.cuts(kernel)[slices].apart[number] for kernel, number in within):
+            steps = {self.cuts(kernel)[slices].steps[number] for kernel, number in within} if shared else {1}
+            if len(steps) > 1 or 0 in steps:
                 return False
         return True
 
@@ -76,7 +77,7 @@ class Slicer:
         local = {tensor for tensor in written if start <= self.uses[tensor][0][0] and self.uses[tensor][-1][0] < end}
         cuts = [self.cuts(run.kernel)[slices] for run in runs]
         for run, cut in zip(runs, cuts, strict=True):
-            local -= {tensor for tensor, is_apart in zip(run.tensors, cut.apart, strict=True) if not is_apart}
+            local -= {tensor for tensor, step in zip(run.tensors, cut.steps, strict=True) if not step}
         for number in range(slices):
             own = {tensor: replace(tensor, size=tensor.size // slices) for tensor in local}
             strand = Strand(start, follows=number % 2 == 1) if in_strands else None
@@ -88,9 +89,8 @@ class Slicer:
 
 
 def _cuts(kernel: Kernel) -> dict[int, Cut]:
-    cuts = {1: Cut(None, (True,) * len(kernel.operands), 0)}
-    terms = kernel.stores[-1].index.terms
-    axis = max(terms, key=terms.__getitem__, default=None)
+    cuts = {1: Cut(None, tuple(operand.size for operand in kernel.operands), 0)}
+    axis = _sliced_axis(kernel)
     whole_only = kernel.kind in _WHOLE_ONLY or kernel.updates_in_place
     if whole_only or axis is None or axis in kernel.window_axes or axis in kernel.along:
         return cuts
@@ -102,28 +102,54 @@ def _cuts(kernel: Kernel) -> dict[int, Cut]:
             return cuts
     for slices in range(2, SLICES_MAX + 1):
         if axis.extent % slices == 0:
-            apart = tuple(_is_apart(kernel, operand, axis, slices) for operand in range(len(kernel.operands)))
-            cuts[slices] = Cut(axis, apart, repeated)
+            steps = tuple(_step(kernel, operand, axis, slices) for operand in range(len(kernel.operands)))
+            cuts[slices] = Cut(axis, steps, repeated)
     return cuts
 
 
-def _is_apart(kernel: Kernel, operand: int, axis: Axis, slices: int) -> bool:
+def _sliced_axis(kernel: Kernel) -> Axis | None:
+    """The result's outermost, unless that only moves within the outermost of an input, as after a transposition."""
+    stored = kernel.stores[-1].index.terms
+    axis = max(stored, key=stored.__getitem__, default=None)
+    pairs = zip(kernel.operands, kernel.references, strict=True)
+    largest, references = max(pairs, key=lambda pair: 0 if pair[0].packable else pair[0].size)
+    if references and largest.size > kernel.operands[kernel.stores[-1].operand].size:
+        loaded = references[0].index.terms
+        outermost = max(loaded, key=loaded.__getitem__, default=None)
+        if axis in loaded and outermost in stored:
+            return outermost
+    return axis
+
+
+def _step(kernel: Kernel, operand: int, axis: Axis, slices: int) -> int:
+    """If slices take turns along an operand and never meet, the length of a turn. Otherwise 0."""
     length, size = axis.extent // slices, kernel.operands[operand].size
-    first = {axis: Affine.of(Axis("within", length))}
+    step, *others = {length * each.index.terms.get(axis, 0) for each in kernel.references[operand]} or {0}
+    if others or step <= 0 or size % (step * slices):
+        return 0
     for reference in kernel.references[operand]:
-        step = length * reference.index.terms.get(axis, 0)
-        if step * slices != size or reference.index.substitute(first).bounds()[1] >= step:
-            return False
-    return True
+        index = reference.index.substitute({axis: Affine.of(Axis("within", length))})
+        low, high = _within_a_round(index, step * slices).bounds()
+        if low < 0 or high >= step:
+            return 0
+    return step
+
+
+def _within_a_round(index: Affine, length: int) -> Affine:
+    """The part of an index that does not move by whole rounds, in which each slice has one turn."""
+    return Affine(index.constant % length, {axis: stride for axis, stride in index.terms.items() if stride % length})
 
 
 def _slice(kernel: Kernel, axis: Axis, slices: int, number: int, shrunk: Marks) -> Kernel:
     """The operands marked in `shrunk` hold only this slice."""
     length = axis.extent // slices
+    steps = {place: _step(kernel, place, axis, slices) for place, is_shrunk in enumerate(shrunk) if is_shrunk}
     kernel = kernel.substitute({axis: Affine.of(Axis("within", length)) + number * length})
-    for place in [place for place, is_shrunk in enumerate(shrunk) if is_shrunk]:
-        operand = kernel.operands[place]
-        size = operand.size // slices
-        changes = {each: (each.index + -number * size, 0) for each in kernel.references[place]}
-        kernel = kernel.with_operand(place, operand._replace(size=size), changes)
+    for place, step in steps.items():
+        operand, changes = kernel.operands[place], {}
+        for reference in kernel.references[place]:
+            index = reference.index + -number * step
+            within = _within_a_round(index, step * slices)
+            changes[reference] = (index - within).exactly_over(slices) + within, 0
+        kernel = kernel.with_operand(place, operand._replace(size=operand.size // slices), changes)
     return merge_axes(kernel)
