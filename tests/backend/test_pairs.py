@@ -56,7 +56,9 @@ def torch_encoder(x, scale, offset, mix, up, down):
 def eager_to_pair(monkeypatch):
     """Small kernels, which are quick to simulate, are not worth pairing."""
     monkeypatch.setattr(chains, "WORTH_STRANDS", math.inf)
-    monkeypatch.setattr(pairs.Load, "saved_ns", lambda self, guest: 1000 * (guest.kind in pairs.PRODUCTS))
+    monkeypatch.setattr(
+        pairs.Load, "saved_ns", lambda self, guest: 1000 * (guest.kind in pairs.PRODUCTS and guest != self)
+    )
 
 
 @pytest.mark.usefixtures("eager_to_pair")
@@ -171,3 +173,22 @@ def test_the_verifier_holds_a_pair_to_its_rules():
     assert not faults(sound)
     assert faults(sound, tensors=(1, 1)) == faults(replace(sound, paced=sound.paced[:-1])) == {"pair"}
     assert faults(weave(_member("host", 5), _member("guest", 4), TARGETS["trn2"])) == {"capacity"}
+
+
+def windows(x, mix, table):
+    """The product with the table puts the places of a window outermost, and the windows within them."""
+    heads = build.multiply(cases.matmul(x, mix), 1 / 16)
+    by_place = build.dot_general(heads, table, ([2], [2]), ([1], [0]))
+    return cases.matmul(cases.softmax(build.transpose(by_place, (1, 0, 2))), build.slice_axis(mix, 0, 0, 9))
+
+
+def torch_windows(x, mix, table):
+    return torch.einsum("wpc,pkc->wpk", x @ mix / 16, table).softmax(-1) @ mix[:9]
+
+
+@pytest.mark.usefixtures("eager_to_pair")
+@pytest.mark.parametrize("chip", CHIPS, ids=str)
+def test_slices_may_take_turns_along_an_inner_digit_and_share_their_code(chip):
+    package = check(windows, torch_windows, [30, 7, 130], Known([130, 130]), Known([7, 9, 130]), **chip)
+    assert "_with_" in package.source
+    assert "instance" in package.source

@@ -185,3 +185,15 @@ def test_a_broken_schedule_stops_the_compiler(monkeypatch):
     monkeypatch.setattr(compiler, "schedule", shrunk)
     with pytest.raises(InternalError, match=r"(?s)rule `scope` is broken in rows_0.*nisa.dma_copy"):
         cases.compiled(cases.softmax, [4, 4])
+
+
+def test_every_instance_stays_in_bounds_and_a_call_names_one_of_them():
+    def reader(instances):
+        return replace(function(load(block(Affine.of(ir.instance_of(instances), 65536)))), instances=instances)
+
+    def faults(*instances):
+        launch = LaunchCode(((HBM.size, HBM.dtype),), 1, (Invoke(reader(4), (0,), instances),), ())
+        return [fault.rule for fault in verify_launch(launch, 1000, TARGETS["trn2"])]
+
+    assert (broken_rules(reader(4)), broken_rules(reader(5))) == (set(), {"bounds"})
+    assert (faults(3), faults(4), faults()) == ([], ["bounds"], ["bounds"])

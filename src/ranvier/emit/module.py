@@ -47,16 +47,24 @@ def _comment(indent: str, text: str) -> str:
     return f"{indent}# {re.sub(r'[^ -~]', '?', text)}"[:WIDTH]
 
 
+def _operands(function: Function) -> list[str]:
+    return [operand.name for operand in function.operands]
+
+
+def _instance(function: Function) -> list[str]:
+    return [ir.instance_of(function.instances).name] if function.instances > 1 else []
+
+
 def function_lines(function: Function) -> Iterator[str]:
-    parameters = [operand.name for operand in function.operands]
+    parameters = [*_operands(function), *_instance(function)]
     yield from _head(function, function.name, [*parameters, SITE] if exchanged(function.body) else parameters)
     yield from body_lines(function.body, INDENT)
 
 
 def _pair_lines(pair: Pair, guests: Mapping[Function, Turns]) -> Iterator[str]:
-    handed = [f"guest_{operand.name}" for operand in pair.guest.operands]
-    yield from _head(pair, pair.name, [*(operand.name for operand in pair.host.operands), *handed])
-    yield from wrapped(INDENT, "guest = ", [*handed, *("[]" for _ in guests[pair.guest].lists)])
+    handed, instance = ([f"guest_{name}" for name in names(pair.guest)] for names in (_operands, _instance))
+    yield from _head(pair, pair.name, [*_operands(pair.host), *handed, *_instance(pair.host), *instance])
+    yield from wrapped(INDENT, "guest = ", [*handed, *instance, *("[]" for _ in guests[pair.guest].lists)])
     yield f"{INDENT}clock = 0"
     yield from body_lines(pair.paced, INDENT)
 
@@ -65,7 +73,7 @@ def _guest_lines(guest: Function, turns: Turns) -> Iterator[str]:
     purpose = f"This does the turns that end within the next ticks. A turn has {TICKS}."
     described = replace(guest, summary=(*guest.summary, "", purpose))
     yield from _head(described, f"{guest.name}_turns", ["guest", "clock", "ticks"])
-    yield from wrapped(INDENT, "", [*(operand.name for operand in guest.operands), *turns.lists], " = guest")
+    yield from wrapped(INDENT, "", [*_operands(guest), *_instance(guest), *turns.lists], " = guest")
     yield f"{INDENT}for {TURN} in range(clock // {TICKS}, (clock + ticks) // {TICKS}):"
     yield from (2 * INDENT + line for line in turns.lines)
     yield f"{INDENT}return clock + ticks"
@@ -126,7 +134,7 @@ def _launch(code: LaunchCode, name: str) -> Iterator[str]:
                 yield from allocation(
                     INDENT, names[number], Buffer("", Memory.HBM, dtype, 0, size), f'"{names[number]}"'
                 )
-        arguments = [names[number] for number in step.tensors]
+        arguments = [*(names[number] for number in step.tensors), *map(str, step.instances)]
         yield from wrapped(
             INDENT, step.function.name, [*arguments, str(site)] if exchanged(step.function.body) else arguments
         )

@@ -179,6 +179,8 @@ class Operand(NamedTuple):
     """For a tensor in SBUF, the length of its rows, of which row `r` lies on partition `r % 128`. In HBM it is 0."""
     nibbles: bool = False
     """Whether only the low four bits of each byte can be set."""
+    instance_step: int = 0
+    """What each further instance of the kernel adds to its indices."""
 
 
 @dataclass(frozen=True)
@@ -200,6 +202,7 @@ class Kernel:
     """Whether the cores split an odd axis, and both compute its middle place. All its stores are then to SBUF."""
     sbuf_bytes: int = 0
     """What its own tiles may take of each partition, once the tensors in SBUF have their room."""
+    instances: int = 1
 
     @cached_property
     def _hash(self) -> int:

@@ -47,6 +47,7 @@ class Run:
     strand: Strand | None = None
     is_guest: bool = False
     """Whether it runs at the same time as the one before it, its host."""
+    instance: int = 0
 
 
 @dataclass(frozen=True, slots=True)

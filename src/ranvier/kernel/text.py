@@ -53,6 +53,8 @@ def _block_lines(block: Block, numbers: dict[Tensor, int]) -> Iterator[str]:
             names = [listed([tensor]) for tensor in step.tensors]
             if sources := ", ".join(source.name for source in step.sources if source.name):
                 yield f"# {sources!a}"
+            if step.kernel.instances > 1:
+                yield f"# Instance {step.instance} of {step.kernel.instances}"
             if step.is_guest:
                 yield "# This runs beside the kernel above"
             for name, operand in zip(names, step.kernel.operands, strict=True):

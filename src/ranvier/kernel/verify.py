@@ -81,6 +81,8 @@ def _operands(kernel: Kernel) -> Faults:
         for reference in references:
             low, high = reference.index.bounds()
             low, high = low + min(0, reference.core_step), high + max(0, reference.core_step)
+            moved = (kernel.instances - 1) * operand.instance_step
+            low, high = low + min(0, moved), high + max(0, moved)
             if low < 0 or high >= operand.size:
                 yield "bounds", f"reaches elements {low} to {high} of t{number}, which holds {operand.size}"
         in_place = kernel.kind is Kind.ELEMENTWISE and not kernel.replicated

@@ -99,9 +99,8 @@ class _Maker:
         parts = []
         for part, body in enumerate(bodies):
             body = order(body, self._target, kernel.sbuf_bytes - code.fetched_bytes, psum_banks)
-            parts.append(
-                Function(f"{name}_part{part}" if bodies[1:] else name, _operands(code, body), body, sources, summary)
-            )
+            own_name = f"{name}_part{part}" if bodies[1:] else name
+            parts.append(Function(own_name, _operands(code, body), body, sources, summary, kernel.instances))
         return tuple(parts)
 
     def _ahead_of(self, kernel: Kernel) -> tuple[Function, ...]:
@@ -148,5 +147,6 @@ def _summary(kernel: Kernel, code: KernelCode) -> tuple[str, ...]:
             place = f"[{operand.size // operand.home}, {operand.home}], rows across the partitions of SBUF"
         else:
             place = f"[{operand.size}], {'a packed weight' if operand.packable else 'in HBM'}"
-        lines.append(f"{buffer.name}: {operand.dtype}{place}")
+        step = f"; each instance is {operand.instance_step} further on" if operand.instance_step else ""
+        lines.append(f"{buffer.name}: {operand.dtype}{place}{step}")
     return (*lines, "", code.plan)

@@ -54,6 +54,7 @@ class _Linker:
         self.packed: dict[tuple[Tensor, Packing], Tensor] = {}
         self.launches: dict[LaunchCode, str] = {}
         self.handwritten: dict[Handwritten, str] = {}
+        self.identities: dict[tuple[Function, tuple[int, ...]], int] = {}
         self.items: dict[Function, Item] = {}
         for kernels, (_, parts) in functions.items():
             pieces = [piece for kernel in kernels for piece in codes[kernel].pieces]
@@ -62,7 +63,7 @@ class _Linker:
             for function in parts:
                 barriers = len(function.operands) if options.lnc > 1 else 0
                 size = bulk(function.body, options.max_instructions, self.target) + overhead + barriers
-                self.items[function] = Item(len(self.items), size, time)
+                self.items[function] = Item(0, size, time)
         self.homes = Homes(self.target, options.lnc)
         self.token = Tensor(1, DType.S32, Source(), build.full([1], 0, DType.S32))
         self.live: dict[Tensor, None] = {}
@@ -107,11 +108,18 @@ class _Linker:
             return
         ahead, parts = self.functions[kernels]
         sources = tuple(dict.fromkeys(source for run in runs for source in run.sources))
+        instances = tuple(run.instance for run in runs if run.kernel.instances > 1)
         for function in parts:
             bound = {buffer: tensor for run in runs for buffer, tensor in self._bound(run)}
             check_addressable(bound.values())
             unit = [Use(step, tuple(bound[each] for each in step.operands), sources, is_fetch=True) for step in ahead]
-            yield [*unit, Use(function, tuple(bound[each] for each in function.operands), sources)]
+            tensors = tuple(bound[each] for each in function.operands)
+            yield [*unit, Use(function, tensors, sources, instances=instances)]
+
+    def _item(self, use: Use) -> Item:
+        """A launch repeats another only if it calls the same instances."""
+        identity = self.identities.setdefault((use.function, use.instances), len(self.identities))
+        return self.items[use.function]._replace(identity=identity)
 
     def _bound(self, run: Run) -> Iterator[tuple[Buffer, Tensor]]:
         for tensor, held in zip(run.tensors, run.kernel.operands, strict=True):
@@ -138,7 +146,7 @@ class _Linker:
                 together = with_guests(run for run in steps if isinstance(run, Run))
                 units = [unit for runs in together for unit in self._units(runs)]
                 remaining = iter(units)
-                counts = cut([self.items[unit[-1].function] for unit in units], self.options.max_instructions)
+                counts = cut([self._item(unit[-1]) for unit in units], self.options.max_instructions)
                 launches = [[use for unit in itertools.islice(remaining, count) for use in unit] for count in counts]
                 for uses in self.homes.carry(launches):
                     groups.append(fetch_ahead(keep_weights(uses, self.target), self.target))

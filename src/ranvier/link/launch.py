@@ -22,6 +22,7 @@ class Use(NamedTuple):
     tensors: tuple[Tensor, ...]
     sources: tuple[Source, ...]
     is_fetch: bool = False
+    instances: tuple[int, ...] = ()
 
     @property
     def written(self) -> list[Tensor]:
@@ -82,7 +83,7 @@ def wire(
                     earlier.clear()
                 if touch not in earlier:
                     earlier.append(touch)
-        steps.append(Invoke(function, tuple(numbers[tensor] for tensor in use.tensors)))
+        steps.append(Invoke(function, tuple(numbers[tensor] for tensor in use.tensors), use.instances))
         layers.append(layer_of(use.sources))
         for tensor in in_hbm:
             scratch = tensor in written and tensor not in results

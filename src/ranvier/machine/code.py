@@ -76,6 +76,7 @@ class Function:
     """The ops that its first use computes."""
     summary: tuple[str, ...] = ()
     """The lines of its docstring."""
+    instances: int = 1
 
     @property
     def members(self) -> tuple["Function", ...]:
@@ -134,6 +135,8 @@ class Pair(Function):
 class Invoke(NamedTuple):
     function: Function
     tensors: tuple[int, ...]
+    instances: tuple[int, ...] = ()
+    """One for each of the function's members that has several."""
 
 
 class Meeting(NamedTuple):

@@ -20,6 +20,11 @@ CORE = Var("core", 2)
 """Which core of a logical core runs the code. It is a constant when the kernel is specialised."""
 
 
+def instance_of(count: int) -> Var:
+    """Which of a function's instances is called. It too is a constant by then."""
+    return Var("instance", count)
+
+
 class Memory(StrEnum):
     HBM = auto()
     SBUF = auto()
@@ -462,6 +467,17 @@ def rebound(body: Body, others: Mapping[Buffer, Buffer]) -> Body:
 
     def change(value: Access | Affine) -> Access | Affine:
         return value if isinstance(value, Affine) else value._replace(buffer=others.get(value.buffer, value.buffer))
+
+    return _map_fields(body, change)
+
+
+def moved(body: Body, distances: Mapping[Buffer, Affine]) -> Body:
+    """With each access to some buffers further on."""
+
+    def change(value: Access | Affine) -> Access | Affine:
+        if isinstance(value, Affine) or value.buffer not in distances:
+            return value
+        return value._replace(offset=value.offset + distances[value.buffer])
 
     return _map_fields(body, change)
 

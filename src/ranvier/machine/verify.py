@@ -18,6 +18,7 @@ instructions     a launch is within its budget
 `field_rules` adds what real chips have been seen to refuse or get wrong.
 """
 
+import operator
 from collections import defaultdict
 from collections.abc import Iterator
 
@@ -39,6 +40,10 @@ HBM_DIMS = 5
 def verify_launch(code: LaunchCode, budget: int, target: Target, cores: int = 1) -> Iterator[Fault]:
     yield from launch_faults(code, target)
     yield from _pairs(code, target)
+    for function, _, instances in code.calls:
+        counts = [member.instances for member in function.members if member.instances > 1]
+        if len(instances) != len(counts) or not all(map(operator.contains, map(range, counts), instances)):
+            yield Fault("bounds", f"{function.name} is called as instance {instances}, and has {counts}")
     if code.tiles:
         yield from _between_kernels(code, target)
     if cores > 1:
@@ -49,13 +54,13 @@ def verify_launch(code: LaunchCode, budget: int, target: Target, cores: int = 1)
 
 def _pairs(code: LaunchCode, target: Target) -> Iterator[Fault]:
     """Their members are verified apart, which holds for any alternation of two that are independent."""
-    for pair, tensors in dict.fromkeys(code.calls):
+    for pair, tensors, _ in dict.fromkeys(code.calls):
         if not isinstance(pair, Pair):
             continue
         for number, operand in zip(tensors, pair.operands, strict=True):
             if operand in pair.written and tensors.count(number) > 1:
                 yield Fault("pair", f"{pair.name} writes {operand.name}, which its other member uses")
-    for pair in dict.fromkeys(function for function, _ in code.calls):
+    for pair in dict.fromkeys(function for function, _, _ in code.calls):
         if not isinstance(pair, Pair):
             continue
         yield from _capacity(pair, target)
@@ -76,7 +81,7 @@ def _capacity(function: Function, target: Target) -> Iterator[Fault]:
 def _between_kernels(code: LaunchCode, target: Target) -> Iterator[Fault]:
     last = {number: place for place, call in enumerate(code.calls) for number in call.tensors}
     live: dict[int, int] = {}
-    for place, (function, tensors) in enumerate(code.calls):
+    for place, (function, tensors, _) in enumerate(code.calls):
         for number, operand in zip(tensors, function.operands, strict=True):
             if tile := code.tiles.get(number):
                 if (operand.memory, operand.size) != (tile.memory, tile.size):
@@ -107,6 +112,7 @@ def _between_cores(code: LaunchCode) -> Iterator[Fault]:
 
 def verify(function: Function, target: Target, cores: int) -> Iterator[Fault]:
     defined: set[Buffer | Var] = {*function.operands, ir.CORE} if cores > 1 else set(function.operands)
+    defined.add(ir.instance_of(function.instances))
     yield from _body(function.body, defined, target, None)
     yield from function_faults(function, target, cores)
     yield from _capacity(function, target)

@@ -13,6 +13,7 @@ from ranvier.kernel.ir import Kernel
 from ranvier.kernel.steps import Block, Control, Run, Tensor
 from ranvier.place.chains import in_slices
 from ranvier.place.cores import Splitter
+from ranvier.place.instances import from_the_start
 from ranvier.place.layouts import Layouts
 from ranvier.place.memory import HOME_BYTES_MAX, Memory
 from ranvier.place.pairs import paired
@@ -28,6 +29,9 @@ def place(block: Block, budget: Budget, planned_ns: Callable[[Run], float]) -> B
     @cache
     def cost(kernel: Kernel) -> Cost:
         """A load that transposes looks free in a sketch, and would draw tensors out of SBUF that could stay there."""
+        moved, starts = from_the_start(kernel)
+        if any(starts):
+            return cost(moved)
         sizes = (operand.size * operand.dtype.bytes for operand in kernel.operands if not operand.packable)
         is_large = max(sizes, default=0) >= budget.cores * PARTITIONS * HOME_BYTES_MAX
         return sketch(kernel, replace(budget, fetches_ahead=False, unrolled=is_large))

@@ -13,6 +13,7 @@ from ranvier.kernel.ir import Kernel, Kind, Load, Operand
 from ranvier.kernel.steps import Run, Tensor, with_guests
 from ranvier.place.borders import border_of, with_border
 from ranvier.place.digits import Half, cut_at_rows, halve, in_hbm, own_half, space_of, with_splits
+from ranvier.place.instances import as_instances
 from ranvier.schedule.attention import plans as attention
 from ranvier.schedule.plan import Budget
 from ranvier.schedule.seats import home_columns, seat_of, sent_part
@@ -70,12 +71,17 @@ class Memory:
                 self._settled(run.kernel, tuple(homes[t].kept if t in homes else None for t in run.tensors))
                 for run in runs
             ]
+            shared = as_instances(kernels)
+            instances, kernels = [shared[kernel][1] for kernel in kernels], [shared[kernel][0] for kernel in kernels]
             rooms = (room for size, each in zip(taken, needs, strict=True) for room in self._rooms(size, each))
             least: dict[Kernel, int] = {}
             for kernel, room in zip(kernels, rooms, strict=True):
                 least[kernel] = min(least.get(kernel, room), room)
             roomed = {kernel: replace(kernel, sbuf_bytes=room) for kernel, room in least.items()}
-            settled = [replace(run, kernel=roomed[kernel]) for run, kernel in zip(runs, kernels, strict=True)]
+            settled = [
+                replace(run, kernel=roomed[kernel], instance=instance)
+                for run, kernel, instance in zip(runs, kernels, instances, strict=True)
+            ]
             spilled: set[Tensor] = set()
             for moment, run in zip(moments, settled, strict=True):
                 if self._is_hindered(run):

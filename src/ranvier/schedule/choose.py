@@ -4,13 +4,14 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
+from ranvier.base.affine import Affine
 from ranvier.graph.ops import Collective
 from ranvier.kernel.ir import Kernel, Kind
 from ranvier.machine.code import KernelCode
 from ranvier.machine.cores import stored_by_first_core
 from ranvier.machine.cost import busiest_ns
 from ranvier.machine.footprint import fits_on_chip
-from ranvier.machine.ir import Piece, must_unroll, unrolled_size
+from ranvier.machine.ir import Piece, instance_of, moved, must_unroll, unrolled_size
 from ranvier.machine.roll import fits_a_launch
 from ranvier.schedule import indirect, microscaled, selection
 from ranvier.schedule.attention import AttentionPlan
@@ -135,9 +136,17 @@ def _build(kernel: Kernel, plan: Plan, operands: Operands, budget: Budget) -> Ke
         pieces.append(Piece((), (), tuple(swaps)))
     if kernel.replicated:
         pieces = [Piece(stored_by_first_core(p.prologue), p.grid, stored_by_first_core(p.body)) for p in pieces]
+    if kernel.instances > 1:
+        pieces = [_for_each_instance(piece, kernel, operands) for piece in pieces]
     written = frozenset(operands.own[number] for number in kernel.written)
     ahead = tuple(operands.fetch), tuple(operands.share)
     return KernelCode(plan.describe(), plan.estimated_ns, operands.bindings, written, *ahead, tuple(pieces))
+
+
+def _for_each_instance(piece: Piece, kernel: Kernel, operands: Operands) -> Piece:
+    pairs = zip(operands.own, kernel.operands, strict=True)
+    moves = {buffer: Affine.of(instance_of(kernel.instances), operand.instance_step) for buffer, operand in pairs}
+    return Piece(moved(piece.prologue, moves), piece.grid, moved(piece.body, moves))
 
 
 def _fits(code: KernelCode, budget: Budget) -> bool:
