@@ -178,12 +178,12 @@ def test_the_verifier_holds_a_pair_to_its_rules():
 def windows(x, mix, table):
     """The product with the table puts the places of a window outermost, and the windows within them."""
     heads = build.multiply(cases.matmul(x, mix), 1 / 16)
-    by_place = build.dot_general(heads, table, ([2], [2]), ([1], [0]))
-    return cases.matmul(cases.softmax(build.transpose(by_place, (1, 0, 2))), build.slice_axis(mix, 0, 0, 9))
+    by_place = build.apply(Fn.TANH, build.dot_general(heads, table, ([2], [2]), ([1], [0])))
+    return cases.matmul(build.transpose(by_place, (1, 0, 2)), build.slice_axis(mix, 0, 0, 9))
 
 
 def torch_windows(x, mix, table):
-    return torch.einsum("wpc,pkc->wpk", x @ mix / 16, table).softmax(-1) @ mix[:9]
+    return torch.einsum("wpc,pkc->wpk", x @ mix / 16, table).tanh() @ mix[:9]
 
 
 @pytest.mark.usefixtures("eager_to_pair")
