@@ -97,6 +97,12 @@ BROKEN = {
     "type: floats on GpSimd": [ir.TensorTensor(Engine.GPSIMD, A, "add", A, B)],
     "matmul: too wide": [ir.Matmul(TENSOR, WIDE_PSUM, SQUARE, part(WIDE, (1, 1024)), ZERO)],
     "matmul: across banks": [ir.Matmul(TENSOR, part(WIDE_PSUM, (1, 512), offset=Affine(1)), SQUARE, A, ZERO)],
+    "matmul: deeper than its rows of the array": [ir.Matmul(TENSOR, PSUM, SQUARE, A, ZERO, rows=64)],
+    "matmul: beside other rows than its own": [
+        ir.Matmul(
+            TENSOR, PSUM, *(part(x, partitions=32, first_partition=Affine(32)) for x in (SQUARE, A)), ZERO, rows=64
+        )
+    ],
     "matmul: no first step": [ir.Matmul(TENSOR, PSUM, SQUARE, A, Affine(-1))],
     "capacity: SBUF": [copy(WIDE, tile("another", 40_000))],
     "capacity: PSUM": [copy(bank, A) for bank in BANKS] + [copy(A, bank) for bank in BANKS],

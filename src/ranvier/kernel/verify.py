@@ -54,7 +54,7 @@ _CENTRES: dict[Kind, list[list[type]]] = {
     Kind.MICROSCALED: [[ScaledContract]],
     Kind.POOL: [[Fold]],
     Kind.MATMUL: [[Contract]],
-    Kind.CONVOLUTION: [[Contract]],
+    Kind.CONVOLUTION: [[Contract], [Contract, Fold]],
     Kind.ATTENTION: [[Attend], [Contract, Attend]],
 }
 

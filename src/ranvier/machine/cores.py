@@ -44,6 +44,8 @@ def stored_by_first_core(body: Body) -> Body:
     def change(instruction: ir.Instruction) -> list[ir.Statement]:
         if not isinstance(instruction, ir.Dma) or instruction.dst.buffer.memory is not Memory.HBM:
             return [instruction]
+        if instruction.dst.buffer.private:
+            return [instruction]
         dst, rows = instruction.dst, max(1, instruction.src.partitions)
         scratch = Buffer("discard", Memory.HBM, dst.dtype, 0, dst.count, private=True)
         dims = (dst.count // rows, rows), (1, dst.count // rows)

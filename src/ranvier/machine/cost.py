@@ -4,11 +4,11 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
-from ranvier.base.affine import coalesce
+from ranvier.base.affine import ceil_div, coalesce
 from ranvier.base.dtypes import DType
 from ranvier.machine import ir
 from ranvier.machine.ir import Access, Engine, Memory, Piece
-from ranvier.target import PARTITIONS, Target, cycles
+from ranvier.target import PARTITIONS, QUADRANT, Target, cycles
 
 _OPS = {
     ir.Copy: "tensor_copy",
@@ -66,6 +66,13 @@ def occupancy(dma: ir.Dma | ir.Swap, target: Target) -> cycles.Occupancy:
     )
 
 
+def quadrants(dma: ir.Dma | ir.Swap) -> range:
+    """Those whose DMA engines it holds. Transfers to different ones run at once."""
+    tile = dma.dst if dma.dst.partitions else dma.src
+    first = tile.first_partition.constant
+    return range(first // QUADRANT, ceil_div(first + (tile.partitions or PARTITIONS), QUADRANT))
+
+
 def issue(dma: ir.Dma | ir.Swap, target: Target) -> tuple[Engine, float]:
     """The engine that issues a transfer, and its time for that."""
     shifted = [side for side in (dma.dst, dma.src) if side.shift]
@@ -77,18 +84,19 @@ def issue(dma: ir.Dma | ir.Swap, target: Target) -> tuple[Engine, float]:
 def busy_ns(pieces: Iterable[Piece], target: Target, cores: int = 1) -> Counter[Engine]:
     """For one of `cores` that each run these pieces. Loads of activation tables are left out."""
     busy: dict[Engine, float] = defaultdict(float)
-    hbm_ns = 0.0
+    hbm_ns, quadrants_ns = 0.0, [0.0] * (PARTITIONS // QUADRANT)
     for piece in pieces:
         for instruction, times in ir.instructions(piece.statements()):
             if isinstance(instruction, ir.Dma | ir.Swap):
                 held, (engine, issue_ns) = occupancy(instruction, target), issue(instruction, target)
                 # Scalar only triggers its descriptor generator, and goes on.
                 busy[engine] += times * (cycles.sequencer_ns(target) if engine is Engine.SCALAR else issue_ns)
-                busy[Engine.DMA] += times * held.engine_ns
+                for quadrant in quadrants(instruction):
+                    quadrants_ns[quadrant] += times * held.engine_ns
                 hbm_ns += times * held.hbm_ns
             else:
                 busy[instruction.engine] += times * instruction_ns(instruction, target)
-    busy[Engine.DMA] = max(busy[Engine.DMA], cores * hbm_ns)
+    busy[Engine.DMA] = max(*quadrants_ns, cores * hbm_ns)
     return Counter({engine: round(ns) for engine, ns in busy.items()})
 
 

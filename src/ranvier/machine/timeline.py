@@ -47,7 +47,7 @@ def task_of(instruction: ir.Instruction, target: Target) -> Task:
             writes,
             {issuer: (0, issuing)},
             target.dma_latency_ns + busy,
-            {issuer: issuing, Engine.DMA: busy},
+            {issuer: issuing, Engine.DMA: 0 if cost.quadrants(instruction).start else busy},
         )
     done = busy + cycles.latency_ns(instruction.engine, target)
     units: list[Unit] = [instruction.engine]

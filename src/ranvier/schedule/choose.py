@@ -24,6 +24,7 @@ from ranvier.schedule.cost import IMPOSSIBLE, Cost
 from ranvier.schedule.estimate import duration
 from ranvier.schedule.general import columns
 from ranvier.schedule.general import plans as general
+from ranvier.schedule.narrow import plans as narrow
 from ranvier.schedule.operands import Operands
 from ranvier.schedule.plan import Budget, Plan
 from ranvier.schedule.seats import seat_of, sent_part
@@ -54,7 +55,10 @@ def _proposals(kernel: Kernel, budget: Budget) -> Iterator[Plan]:
         yield from microscaled.propose(kernel, budget)
     elif kernel.kind is Kind.ATTENTION:
         yield from attention.propose(kernel, budget)
+    elif narrow.is_pooled(kernel):
+        yield from narrow.propose(kernel, budget)
     else:
+        yield from narrow.propose(kernel, budget)
         tuned = list(contraction.propose(kernel, budget)) if kernel.kind in _CONTRACTIONS else []
         yield from tuned
         if not tuned or _is_thin(kernel, budget):
@@ -75,7 +79,9 @@ def sketch(kernel: Kernel, budget: Budget) -> Cost:
         return Cost(dma_ns=min(plan.estimated_ns for plan in _proposals(kernel, budget)))
     if kernel.kind is Kind.ATTENTION:
         return min(attention.sketches(kernel, budget), key=roughly)
-    best = IMPOSSIBLE
+    best = narrow.sketch(kernel, budget)
+    if narrow.is_pooled(kernel):
+        return best
     searches = contraction.searches(kernel, budget) if kernel.kind in _CONTRACTIONS else []
     for search in sorted(searches, key=lambda search: roughly(search.work)):
         if roughly(search.work) < roughly(best):

@@ -89,6 +89,7 @@ def _matmuls() -> Iterator[Check]:
     for width, generations in (64, (2, *SINCE_V3)), (32, SINCE_V3):
         name = f"nc_matmul on {width} columns of the array"
         yield Check(name, "matmul_in_columns", (wide, other, width), twice, 0, generations)
+    yield from _matmuls_of_narrow_layers(wide, other)
     yield from _matmuls_of_attention(wide, other)
 
 
@@ -106,6 +107,21 @@ def _matmuls_of_attention(left: Array, right: Array) -> Iterator[Check]:
     huge = np.repeat(1e37 * uniform(5, _COLUMN), SHAPE[1], axis=1)
     name = "activation rounding its product before it adds its bias"
     yield Check(name, "exp_below_scaled_maximum", (huge, 1.37), np.ones(SHAPE, np.float32), _POLYNOMIAL)
+
+
+def _matmuls_of_narrow_layers(wide: Array, other: Array) -> Iterator[Check]:
+    def by_rows(height: int) -> Array:
+        left, right = (each.astype(np.float32).reshape(-1, height, 128) for each in (wide, other))
+        return np.einsum("pkm,pkn->mpn", left, right)  # type: ignore[no-any-return]
+
+    for height, width in (32, 32), (64, 32), (32, 64):
+        name, sums = f"nc_matmul on {height} x {width} of the array, into one sum", 2 * by_rows(height).reshape(128, -1)
+        yield Check(name, "matmul_in_parts", (wide, other, height, width), sums, 0, SINCE_V3)
+    products = by_rows(64)
+    overlaid = np.where(np.arange(128)[:, None, None] % 64 < 16, products[..., 64:], products[..., :64])
+    yield Check(
+        "nc_matmul over part of another's result", "matmul_overlaid", (wide, other), overlaid.reshape(128, -1), 0
+    )
 
 
 def _matmuls_of_trn3() -> Iterator[Check]:

@@ -263,6 +263,62 @@ def matmul_in_columns(stationary: Tensor, moving: Tensor, width: int) -> Tensor:
 
 
 @nki.jit
+def matmul_in_parts(stationary: Tensor, moving: Tensor, height: int, width: int) -> Tensor:
+    """Each part of the array's rows has a tensor. Zeros start its one sum, to which each part of the columns adds."""
+    left, right, zeros = load(stationary), load(moving), tile(moving.shape, moving.dtype)
+    nisa.memset(dst=zeros, value=0.0)
+    size = right.shape[1]
+    result = tile((128, 128 // height * size), nl.float32)
+    for part in range(128 // height):
+        row = part * height
+        total = nl.ndarray((128, size), dtype=nl.float32, buffer=nl.psum)
+        nothing = zeros[row : row + 1, :]
+        nisa.nc_matmul(
+            dst=total,
+            stationary=nothing,
+            moving=nothing,
+            accumulate=False,
+            tile_position=(row, 0),
+            tile_size=(height, 128),
+        )
+        for term in range(2 * 128 // width):
+            column = term * width % 128
+            nisa.nc_matmul(
+                dst=total[column : column + width, :],
+                stationary=left[row : row + height, column : column + width],
+                moving=right[row : row + height, :],
+                accumulate=True,
+                tile_position=(row, column),
+                tile_size=(height, width),
+            )
+        nisa.tensor_copy(dst=result[:, part * size : (part + 1) * size], src=total)
+    return store(result)
+
+
+@nki.jit
+def matmul_overlaid(stationary: Tensor, moving: Tensor) -> Tensor:
+    """In each quarter of the array, a product overwrites the first 16 partitions of the one before it."""
+    left, right = load(stationary), load(moving)
+    size = right.shape[1] // 2
+    result = tile((128, 2 * size), nl.float32)
+    for part in range(2):
+        row = 64 * part
+        total = nl.ndarray((128, size), dtype=nl.float32, buffer=nl.psum)
+        for product in range(4):
+            column, count, half = product % 2 * 64, 64 - product // 2 * 48, product // 2
+            nisa.nc_matmul(
+                dst=total[column : column + count, :],
+                stationary=left[row : row + 64, column : column + count],
+                moving=right[row : row + 64, half * size : (half + 1) * size],
+                accumulate=False,
+                tile_position=(row, column),
+                tile_size=(64, 64),
+            )
+        nisa.tensor_copy(dst=result[:, part * size : (part + 1) * size], src=total)
+    return store(result)
+
+
+@nki.jit
 def matmul_in_quarters(stationary: Tensor, moving: Tensor, side: int) -> Tensor:
     """The last `side` rows of the array give each `side` partitions of one tile a product of their own."""
     left, right, top = load(stationary), load(moving), 128 - side

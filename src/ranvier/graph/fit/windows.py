@@ -3,8 +3,10 @@
 import math
 from dataclasses import replace
 
+from ranvier.base.affine import ceil_div
 from ranvier.graph import build, ops
 from ranvier.graph.ir import Node
+from ranvier.target import MATMUL_MOVING_MAX, PARTITIONS
 
 HALO_SPAN_MAX = 512
 HALO_TAPS_MAX = 128
@@ -12,7 +14,28 @@ HALO_EDGE_CASES_MAX = 150
 STACKED_TAPS_MIN = 25
 STACKED_PLACES_MIN = 512
 THIN_CHANNELS = 32
-"""With fewer channels than this, taps join the channels on the partitions, which a halo would forbid."""
+"""With fewer channels than this, taps join the channels on the partitions."""
+NARROW_CHANNELS_MAX = PARTITIONS // 2
+NARROW_PLACES_MIN = 1024
+NARROW_STRIP_MAX = 16384
+NARROW_STEPS_MAX = 200
+"""With no more elements in the rows under one window, and no more matmuls for one row, some plan always fits."""
+
+
+def is_narrow(conv: Node) -> bool:
+    """Whether a convolution leaves half of the array's rows empty, and has images large enough to take in strips."""
+    assert isinstance(conv.op, ops.Conv)
+    windows, (features, channels, *taps) = conv.op.windows, conv.args[1].shape
+    if len(windows) != 2 or conv.op.groups > 1 or channels > NARROW_CHANNELS_MAX or conv.args[1].dtype.bytes != 2:
+        return False
+    steps = math.prod(taps) * ceil_div(conv.shape[3], MATMUL_MOVING_MAX) * ceil_div(features, PARTITIONS)
+    return (
+        all(window.stride < window.size and max(window.low, window.high) < window.span for window in windows)
+        and min(*conv.shape[2:], *conv.args[0].shape[2:]) > 1
+        and math.prod(conv.shape[2:]) >= NARROW_PLACES_MIN
+        and windows[0].span * (conv.args[0].shape[3] + windows[1].span) <= NARROW_STRIP_MAX
+        and steps <= NARROW_STEPS_MAX
+    )
 
 
 def is_worth_stacking(conv: Node) -> bool:
@@ -26,6 +49,8 @@ def slides_over_halo(node: Node) -> bool:
     assert isinstance(op, ops.Conv | ops.ReduceWindow)
     windows = op.windows
     if isinstance(op, ops.Conv):
+        if is_narrow(node):
+            return True
         channels = node.args[1].shape[1]
         lanes = op.groups if channels == 1 else channels
         if channels == THIN_CHANNELS and is_worth_stacking(node):

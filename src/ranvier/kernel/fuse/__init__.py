@@ -203,6 +203,8 @@ class _Fusion:
             return node in self.traits.scaled
         if use.role is Role.HALO:
             return node in self.traits.adjusted
+        if use.role is Role.POOLED:
+            return node in self.traits.pooled
         return node not in self.traits.epilogue or use.role is Role.SCORES or can_centre(use, node)
 
     def _compute(self, use: Use, node: Node) -> bool:
@@ -225,7 +227,7 @@ class _Fusion:
         elif isinstance(op, ops.Native | ops.Bitcast):
             use.op = ir.Apply(op.fn, node in self.traits.twins) if isinstance(op, ops.Native) else ir.Reinterpret()
             use.args = tuple(self._demand(use, arg, use.index, use.role) for arg in node.args)
-        elif not fuse_reduction(use, node, self._demand):
+        elif not fuse_reduction(use, node, self._demand, self.traits.pooled):
             return False
         draft.answered += [use, *(arg for arg in use.args if arg.op)]
         if isinstance(op, ops.Dot | ops.Conv | ops.Attend) and op.precise:

@@ -1,7 +1,7 @@
 """Fuses an op that reduces (rows, a window, a dot, a convolution, attention) as the centre of a kernel."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from ranvier.base.affine import Affine, row_major
 from ranvier.base.dtypes import DType
@@ -33,9 +33,11 @@ def can_centre(use: Use, node: Node) -> bool:
     return index.terms.keys() == draft.space.resolve(domain).terms.keys()
 
 
-def fuse_reduction(use: Use, node: Node, demand: Demand) -> bool:
+def fuse_reduction(use: Use, node: Node, demand: Demand, pooled: Collection[Node]) -> bool:
     """Answers `use` by computing `node` in place. Always succeeds for the root of a new draft."""
     op = node.op
+    if use.role is Role.POOLED:
+        return isinstance(op, ops.Conv) and node in pooled and _conv(use, node, op, demand)
     if isinstance(op, ops.Reduce):
         return _rows(use, node, op, demand)
     if not can_centre(use, node):
@@ -49,7 +51,7 @@ def fuse_reduction(use: Use, node: Node, demand: Demand) -> bool:
     if isinstance(op, ops.Conv):
         return _conv(use, node, op, demand)
     assert isinstance(op, ops.ReduceWindow)
-    return _pool(use, node, op, demand)
+    return _pool(use, node, op, demand, Role.POOLED if node.args[0] in pooled else Role.HALO)
 
 
 def expect_rows(use: Use, rows: int, length: int) -> None:
@@ -142,35 +144,45 @@ def _conv(use: Use, node: Node, op: ops.Conv, demand: Demand) -> bool:
     digits = space.digits(use.index, [node.shape[0], op.groups, features, *node.shape[2:]])
     if digits is None:
         return False
-    batch, group, feature, *places = digits
+    batch, group, feature, *places = (digit.substitute(draft.pooled) for digit in digits)
     channel = space.fresh(channels)
     windows = (ops.Window(), ops.Window(), *op.windows)
-    slid = _slide(use, node, windows, [batch, group * channels + channel, *places], 0, demand)
+    slid = _slide(use, node, windows, [batch, group * channels + channel, *places], 0, demand, Role.HALO)
     if slid is None:
         return False
     pixel, taps = slid
     filter_index = flatten([group * features + feature, channel, *taps[2:]], filters.shape)
     draft.kind = Kind.CONVOLUTION
-    use.op = ir.Contract(tuple(axis for part in (channel, *taps) for axis in space.axes(part)), space.axes(use.index))
+    over = tuple(axis for part in (channel, *taps) for axis in space.axes(part))
+    use.op = ir.Contract(over, space.axes(use.index.substitute(draft.pooled)))
     use.args = (pixel, demand(use, filters, filter_index, Role.OPERAND))
     return True
 
 
-def _pool(use: Use, node: Node, op: ops.ReduceWindow, demand: Demand) -> bool:
+def _pool(use: Use, node: Node, op: ops.ReduceWindow, demand: Demand, role: Role) -> bool:
     space = use.draft.space
     places = space.digits(use.index, node.shape)
-    slid = places and _slide(use, node, op.windows, places, build.identity(op.fn, node.args[0].dtype), demand)
+    slid = places and _slide(use, node, op.windows, places, build.identity(op.fn, node.args[0].dtype), demand, role)
     if not slid:
         return False
     element, taps = slid
     use.draft.kind = Kind.POOL
+    if role is Role.POOLED:
+        assert isinstance(element.op, ir.Halo)
+        use.draft.pooled = dict(element.op.positions)
     use.op = ir.Fold(op.fn, tuple(axis for tap in taps for axis in space.axes(tap)), space.axes(use.index))
     use.args = (element,)
     return True
 
 
 def _slide(
-    use: Use, node: Node, windows: Sequence[ops.Window], places: Sequence[Affine], fill: float, demand: Demand
+    use: Use,
+    node: Node,
+    windows: Sequence[ops.Window],
+    places: Sequence[Affine],
+    fill: float,
+    demand: Demand,
+    role: Role,
 ) -> tuple[Use, list[Affine]] | None:
     """The element of the first operand under each tap of a sliding window, and the index of the tap on each axis."""
     space, image = use.draft.space, node.args[0]
@@ -179,17 +191,17 @@ def _slide(
         place * window.stride + tap * window.dilation + -window.low
         for place, tap, window in zip(places, taps, windows, strict=True)
     ]
-    if not slides_over_halo(node):
+    if role is not Role.POOLED and not slides_over_halo(node):
         return demand(use, image, flatten(positions, image.shape), Role.OPERAND), taps
     sliding = [axis for axis, window in enumerate(windows) if window != ops.Window()]
-    if any(len(places[axis].terms) > 1 for axis in sliding):
+    if use.role is not Role.POOLED and any(len(places[axis].terms) > 1 for axis in sliding):
         return None
     halo = []
     for axis in sliding:
-        inner = ir.Axis(f"u{axis}", image.shape[axis])
+        inner = ir.Axis(f"{'p' if role is Role.POOLED else 'u'}{axis}", image.shape[axis])
         halo.append((inner, positions[axis]))
         space.rigid.update((inner, *positions[axis].terms))
         positions[axis] = Affine.of(inner)
     element = Use(use.draft, use.index, Role.OPERAND, image.dtype, ir.Halo(tuple(halo), fill, (0,) * len(halo)))
-    element.args = (demand(use, image, flatten(positions, image.shape), Role.HALO),)
+    element.args = (demand(use, image, flatten(positions, image.shape), role),)
     return element, taps

@@ -10,7 +10,7 @@ from ranvier.base.affine import Affine
 from ranvier.base.dtypes import DType
 from ranvier.base.location import Source
 from ranvier.kernel import ir
-from ranvier.kernel.ir import Axes, Kind
+from ranvier.kernel.ir import Axes, Axis, Kind
 from ranvier.kernel.space import Space
 from ranvier.kernel.steps import Run, Tensor
 
@@ -21,6 +21,7 @@ class Role(Enum):
     BODY = auto()
     OPERAND = auto()
     HALO = auto()
+    POOLED = auto()
     SCORES = auto()
     ADDRESS = auto()
 
@@ -71,6 +72,8 @@ class Draft:
     """In a kernel of rows, the index that runs along one."""
     scores: Affine | None = None
     """The index of attention's scores, while a dot may still be fused to compute them."""
+    pooled: dict[Axis, Affine] = field(default_factory=dict)
+    """For a pooling that takes in the convolution before it, where its windows lie on the axes of that result."""
 
     def __post_init__(self) -> None:
         self.root = self.space.fresh(self.size)

@@ -5,6 +5,7 @@ from collections import Counter
 from ranvier.base.dtypes import DType
 from ranvier.graph import ops
 from ranvier.graph.ir import Graph, Node, beneath_reshapes
+from ranvier.kernel.fuse.narrow import pooled_layers, thin_images
 
 GENERATED_OPS_MAX = 6
 REPEATS_MIN = 64
@@ -38,7 +39,7 @@ class Traits:
         """One of many elements of a vector. In a tensor of its own, it lets kernels that differ only in it be equal."""
         self.yielding: set[Node] = set()
         """The end of a contraction that is stored anyway, where another that need not be could take its kernel."""
-        self.apart: set[Node] = set()
+        self.apart = thin_images(graph)
         """Cheaper to load than to compute for each of its repeats, as a mask for several heads is."""
         self._from_data: set[Node] = set()
         """Not made of positions and single numbers alone, as a band is."""
@@ -50,6 +51,8 @@ class Traits:
 
         self._users = Counter(arg for node in graph.nodes for arg in set(node.args))
         self._users.update(graph.outputs)
+        self.pooled = pooled_layers(graph, self._users)
+        """A narrow convolution, or a step after it, that only a pooling reads. The pooling's kernel computes it."""
         self._wanted_otherwise = set(graph.outputs)
         """The nodes that something other than a product reads, directly or through views."""
         for node in reversed(graph.nodes):

@@ -184,11 +184,11 @@ class Evaluator:
         return self.builder.once(("columns", self._key(number, whole)), whole.box, make).over(frame.box)
 
     def _fetch(self, number: int, frame: Frame) -> Panel:
-        op, _, dtype = self.kernel.values[number]
+        op, args, dtype = self.kernel.values[number]
 
         def make() -> Panel:
             if isinstance(op, Halo):
-                return stage_halo(self, number, frame)
+                return stage_halo(self, op, args[0], frame)
             source = as_load(self.kernel, number)
             assert source is not None
             return load_rows(self, number, frame) if source.pitch else load(self.builder, source, dtype, frame)

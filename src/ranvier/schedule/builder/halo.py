@@ -50,10 +50,9 @@ def _reach(inner: Axis, start: Affine, core_step: int, size: int) -> _Reach:
     return _Reach(Span(mine + -lead, lead + end), inside, borders, lead)
 
 
-def stage_halo(evaluator: Evaluator, number: int, frame: Frame) -> Panel:
+def stage_halo(evaluator: Evaluator, halo: Halo, source: int, frame: Frame, first_partition: int = 0) -> Panel:
     builder, kernel = evaluator.builder, evaluator.kernel
-    halo, (source,), dtype = kernel.values[number]
-    assert isinstance(halo, Halo)
+    op, _, dtype = kernel.values[source]
     sizes = halo_sizes(halo, sizes_of(frame.box))
     reaches = {
         inner: _reach(inner, start_of(position, frame.box), core_step, sizes[inner])
@@ -63,15 +62,19 @@ def stage_halo(evaluator: Evaluator, number: int, frame: Frame) -> Panel:
     padded = others | {inner: reach.room for inner, reach in reaches.items()}
     inside = Frame(others | {inner: reach.inside for inner, reach in reaches.items()}, frame.lanes, tuple(reaches))
 
-    op = kernel.values[source].op
-    if isinstance(op, Load) and inside.box == padded:
+    if isinstance(op, Load) and inside.box == padded and not first_partition:
         panel = load(builder, op, dtype, inside)
     else:
-        panel = builder.panel("halo", dtype, inside._replace(box=padded))
+        panel = builder.panel("halo", dtype, inside._replace(box=padded))._replace(first_partition=first_partition)
         for inner, reach in reaches.items():
             for border in reach.borders:
                 builder.copy(panel, halo.fill, padded | {inner: border})
-        evaluator.stage(source, inside, panel)
+        if first_partition and not isinstance(op, Load):  # Only a copy can move from one partition to another.
+            computed = builder.panel("computed", dtype, inside)
+            evaluator.stage(source, inside, computed)
+            builder.copy(panel, computed, inside.box)
+        else:
+            evaluator.stage(source, inside, panel)
 
     slid = Affine.combine([(position, panel.strides.get(inner, 0)) for inner, position in halo.positions])
     strides = {axis: stride for axis, stride in panel.strides.items() if axis not in reaches} | slid.terms

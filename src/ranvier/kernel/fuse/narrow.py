@@ -1,0 +1,59 @@
+"""What fusion does differently around a convolution of few channels."""
+
+from collections import Counter
+from collections.abc import Mapping
+
+from ranvier.graph import ops
+from ranvier.graph.fit.windows import THIN_CHANNELS, is_narrow
+from ranvier.graph.ir import Graph, Node, beneath_reshapes
+from ranvier.graph.ops import Fn
+
+POOL_SPAN_MAX = 3
+STEPS_MAX = 12
+
+_FOLDS = (Fn.MAXIMUM, Fn.MINIMUM, Fn.ADD)
+
+
+def thin_images(graph: Graph) -> set[Node]:
+    """Each tap loads such an image again, so it should lie in HBM just as it is read."""
+    convolutions = (node for node in graph.nodes if isinstance(node.op, ops.Conv) and is_narrow(node))
+    return {beneath_reshapes(node.args[0]) for node in convolutions if node.args[0].shape[1] < THIN_CHANNELS}
+
+
+def pooled_layers(graph: Graph, users: Mapping[Node, int]) -> set[Node]:
+    """The narrow convolutions that only a pooling reads, and the steps between the two."""
+    return {step for node in graph.nodes if _is_small_pooling(node) for step in _layer_before(node, users)}
+
+
+def _is_small_pooling(node: Node) -> bool:
+    op = node.op
+    if not isinstance(op, ops.ReduceWindow) or op.fn not in _FOLDS or node.rank != 4 or not node.dtype.is_float:
+        return False
+    return (
+        op.windows[:2] == (ops.Window(),) * 2
+        and min(node.shape[2:]) > 1
+        and all(
+            1 < window.stride <= window.size == window.span <= POOL_SPAN_MAX and max(window.low, window.high) <= 1
+            for window in op.windows[2:]
+        )
+    )
+
+
+def _layer_before(pooling: Node, users: Mapping[Node, int]) -> set[Node]:
+    """Its steps may take one number for each channel, and nothing else."""
+    pending, read = [pooling.args[0]], Counter(pooling.args)
+    layer: set[Node] = set()
+    convolutions = 0
+    while pending:
+        node = pending.pop()
+        if node in layer or (isinstance(node.op, ops.Broadcast) and set(node.op.axes) <= {1}):
+            continue
+        if isinstance(node.op, ops.Conv) and is_narrow(node):
+            convolutions += 1
+        elif isinstance(node.op, ops.Native) and len(layer) < STEPS_MAX:
+            pending += node.args
+            read.update(set(node.args))
+        else:
+            return set()
+        layer.add(node)
+    return layer if convolutions == 1 and all(read[node] == users[node] for node in layer) else set()

@@ -1,0 +1,156 @@
+"""Takes a strip from PSUM to its tensor. While the steps go by channel, all its groups share each instruction."""
+
+from typing import NamedTuple
+
+from ranvier.base.affine import ZERO, Affine
+from ranvier.base.dtypes import DType
+from ranvier.graph.ops import Chip
+from ranvier.kernel.ir import Axis, Literal
+from ranvier.machine.ir import Copy, Engine, whole
+from ranvier.schedule.builder import Builder
+from ranvier.schedule.builder.arithmetic import Arithmetic, Operand
+from ranvier.schedule.builder.evaluate import Evaluator
+from ranvier.schedule.builder.transfer import close_store, in_hbm, open_store, transfer
+from ranvier.schedule.narrow.layer import Layer, pooling_of
+from ranvier.schedule.narrow.strips import Sharing
+from ranvier.schedule.tiles import Box, Frame, Lanes, Panel, Span, box_of, start_of
+from ranvier.target import PARTITIONS
+
+_LANE = Axis("lane", PARTITIONS)
+
+
+def repeated(layer: Layer, sharing: Sharing) -> Lanes:
+    """The features of one part of the array."""
+    return ({Axis("repeat", sharing.repeats): sharing.repeats} if sharing.repeats > 1 else {}) | layer.lanes
+
+
+class _ByChannel(Evaluator):
+    """Works on all groups at once. What does not come from the product is a column, laid out as the groups are."""
+
+    def __init__(self, builder: Builder, layer: Layer, sharing: Sharing, features: Box) -> None:
+        super().__init__(builder)
+        self._lanes, self._width = repeated(layer, sharing), sharing.width
+        self._features = box_of(self._lanes) | features
+
+    def value(self, number: int, frame: Frame) -> Operand:
+        source = self.skip_copies(number)
+        if self.pinned[source] or isinstance(self.kernel.values[source].op, Literal):
+            return super().value(number, frame)
+        builder, part = self.builder, Frame(self._features, self._lanes, ())
+
+        def make() -> Panel:
+            given = Evaluator(builder).value(source, part)
+            assert isinstance(given, Panel)
+            column = builder.buffer("column", DType.F32 if given.dtype.is_float else given.dtype, 1)
+            height = min(self._width, part.partitions)
+            for first in range(0, PARTITIONS, self._width):
+                dst = whole(column, height)._replace(first_partition=Affine(first))
+                builder.emit(Copy(Engine.VECTOR, dst, given.access(part)._replace(partitions=height)))
+            return Panel(column, column.dtype, {}, {}, {})
+
+        return builder.once(("column", source, *part.box.values()), part.box, make)._replace(lanes=frame.lanes)
+
+
+class Strip(NamedTuple):
+    box: Box
+    """The part of the result, with the rows of its first group only."""
+    groups: int
+
+
+class Results:
+    """Those of one strip, for one tile of features."""
+
+    def __init__(self, builder: Builder, layer: Layer, sharing: Sharing, strip: Strip) -> None:
+        self._builder, self._layer, self._sharing, self._strip = builder, layer, sharing, strip
+        kernel, features = layer.kernel, {axis: strip.box[axis] for axis in layer.features}
+        self._evaluator = _ByChannel(builder, layer, sharing, features)
+        self.features = Frame(features, layer.lanes, ()).partitions
+        self.partitions = sharing.first_partition(strip.groups - 1) + self.features
+        self._lanes = {_LANE: self.partitions}
+        self._places = tuple(side.place for side in layer.sides)
+        self._box = {axis: Span(ZERO, 1) for axis in kernel.axes_of[kernel.reductions[0]]} | strip.box
+        self._box |= {axis: Span(span.start, 1) for axis, span in features.items()}
+        self._box[_LANE] = Span(ZERO, self.partitions)
+        self._first = layer.by_channel if layer.before_pooling is None else layer.before_pooling
+        lines = {side.line: side.lines(strip.box[side.place]) for side in layer.sides}
+        self._lines = builder.panel("lines", kernel.values[self._first].dtype, self.frame(lines))
+
+    def frame(self, lines: Box) -> Frame:
+        """The evaluator knows only the kernel's axes, so the places stand in for the lines."""
+        box = self._box | {side.place: lines[side.line] for side in self._layer.sides}
+        return Frame(box, self._lanes, self._places)
+
+    def take(self, frame: Frame, product: Panel) -> None:
+        self._evaluator.bind(self._layer.kernel.reductions[0], frame, product)
+        self._evaluator.write(self._first, frame, self._lines)
+
+    def store(self) -> None:
+        result = self._lines if self._layer.before_pooling is None else self._pooled()
+        if self._layer.leaves_at_once:
+            self._store_at_once(result)
+        else:
+            for group in range(self._strip.groups):
+                self._store_group(result, group)
+
+    def _pooled(self) -> Panel:
+        builder, layer, lines, kernel = self._builder, self._layer, self._lines, self._layer.kernel
+        pooling, number = pooling_of(kernel), kernel.reductions[-1]
+        assert pooling is not None
+        fold, padding = pooling
+        for side in layer.sides:
+            start, size = lines.box[side.place]
+            before = 0 if start.terms else -start.constant
+            after = 0 if start.terms else start.constant + size - side.line.extent
+            only = {_LANE: Span(ZERO, self.features)} if side is layer.rows else {}
+            for border in Span(start, before), Span(start + (size - after), after):
+                if border.size > 0:
+                    builder.copy(lines, padding.fill, lines.box | only | {side.place: border})
+        frame = Frame(self._box, self._lanes, self._places)
+        pooled = builder.panel("pooled", kernel.values[number].dtype, frame)
+        taps = {Axis(f"tap{side.place.name}", side.pool.size): lines.strides[side.place] for side in layer.sides}
+        strides = {side.place: side.pool.stride * lines.strides[side.place] for side in layer.sides}
+        windows = lines._replace(box=self._box | box_of(taps), strides=strides | taps)
+        for row in builder.cover(windows.box, {layer.rows.place: 1}):
+            along = Frame(row, self._lanes, (layer.columns.place, *taps))
+            Arithmetic(builder, along).reduce(pooled, Chip(fold.fn), windows, len(taps))
+        if layer.by_channel == number:
+            return pooled
+        result = builder.panel("result", kernel.values[layer.by_channel].dtype, frame)
+        self._evaluator.bind(number, frame, pooled)
+        self._evaluator.write(layer.by_channel, frame, result)
+        return result
+
+    def _of_group(self, result: Panel, group: int) -> Panel:
+        place, box = self._layer.rows.place, self._strip.box
+        box = box | {place: Span(box[place].start + group * box[place].size, box[place].size)}
+        return result._replace(box=box, lanes=self._layer.lanes, first_partition=self._sharing.first_partition(group))
+
+    def _store_at_once(self, result: Panel) -> None:
+        """In one transfer for each run of groups that has no spare partitions."""
+        sharing, groups, (store,) = self._sharing, self._strip.groups, self._layer.kernel.stores
+        together = groups if sharing.overlaid * sharing.features == sharing.width else sharing.overlaid
+        for first in range(0, groups, together):
+            near, axis = self._of_group(result, first), Axis("group", min(together, groups - first))
+            start, rows = start_of(store.index, near.box), self._layer.rows.place
+            strides = store.index.terms | {axis: store.index.terms[rows] * near.box[rows].size}
+            near = near._replace(box=near.box | box_of([axis]), lanes={axis: axis.extent} | near.lanes)
+            transfer(self._builder, near, in_hbm(self._builder, store, strides, start, near), strides, storing=True)
+
+    def _store_group(self, result: Panel, group: int) -> None:
+        builder, layer, part = self._builder, self._layer, self._of_group(result, group)
+        frame, evaluator = Frame(part.box, layer.lanes, self._places), Evaluator(builder)
+        if part.first_partition and not layer.ends_by_channel:  # The inputs of an instruction start on one partition.
+            lowered = builder.panel("lowered", part.dtype, frame)
+            builder.copy(lowered, part, part.box)
+            part = lowered
+        evaluator.block = part.box
+        evaluator.bind(layer.by_channel, frame, part)
+        stores = layer.kernel.stores
+        panels = [open_store(builder, store, part.box, layer.lanes) for store in stores]
+        for store, panel in zip(stores, panels, strict=True):
+            if store.value == layer.by_channel:
+                builder.copy(panel, part, part.box)
+            else:
+                evaluator.write_store(store, frame, panel)
+        for store, panel in zip(stores, panels, strict=True):
+            close_store(builder, store, panel)
