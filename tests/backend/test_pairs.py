@@ -79,6 +79,31 @@ def test_convolutions_run_beside_each_other(chip):
     assert "_with_convolution" in package.source
 
 
+def projections(x, scale, offset, queries, keys, values):
+    for _ in range(2):
+        rows = cases.layer_norm(x, scale, offset)
+        x = build.add(
+            x, cases.attention(*(build.multiply(cases.matmul(rows, each), 1 / 32) for each in (queries, keys, values)))
+        )
+    return x
+
+
+def torch_projections(x, scale, offset, *weights):
+    for _ in range(2):
+        rows = cases.torch_layer_norm(x, scale, offset)
+        x = x + torch.nn.functional.scaled_dot_product_attention(*(rows @ each / 32 for each in weights))
+    return x
+
+
+@pytest.mark.usefixtures("eager_to_pair")
+@pytest.mark.parametrize("chip", CHIPS, ids=str)
+def test_one_host_takes_several_guests(chip):
+    package = check(
+        projections, torch_projections, [4, 200, 256], *[Known([256])] * 2, *[Known([256, 256])] * 3, **chip
+    )
+    assert "guest[2]" in package.source
+
+
 def test_products_hide_the_norms_and_the_attention_of_the_other_half(monkeypatch):
     def latency_ns():
         return timing.profile(
@@ -169,10 +194,10 @@ def test_the_verifier_holds_a_pair_to_its_rules():
         launch = LaunchCode(((128, DType.F32),) * 3, 1, (Invoke(pair, tensors),), ())
         return {fault.rule for fault in verify_launch(launch, 1000, TARGETS["trn2"])}
 
-    sound = weave(_member("host", 4), _member("guest", 4), TARGETS["trn2"])
+    sound = weave(_member("host", 4), [_member("guest", 4)], TARGETS["trn2"])
     assert not faults(sound)
     assert faults(sound, tensors=(1, 1)) == faults(replace(sound, paced=sound.paced[:-1])) == {"pair"}
-    assert faults(weave(_member("host", 5), _member("guest", 4), TARGETS["trn2"])) == {"capacity"}
+    assert faults(weave(_member("host", 5), [_member("guest", 4)], TARGETS["trn2"])) == {"capacity"}
 
 
 def windows(x, mix, table):

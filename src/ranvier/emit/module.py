@@ -1,8 +1,9 @@
 """The NKI module of a package: a function for each kernel, and a `@nki.jit` entry point for each launch."""
 
+import itertools
 import re
 import textwrap
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import PurePath
 
@@ -12,7 +13,7 @@ from ranvier.emit.turns import TURN, Turns
 from ranvier.machine import ir
 from ranvier.machine.code import Function, Invoke, LaunchCode, Pair
 from ranvier.machine.ir import Buffer, Memory
-from ranvier.machine.weave import TICKS
+from ranvier.machine.weave import TICKS, party_name, ticks_of
 
 SOURCES_SHOWN = 24
 
@@ -32,10 +33,12 @@ def module_text(functions: Collection[Function], launches: Mapping[LaunchCode, s
         "import nki.isa as nisa",
         "import nki.language as nl",
     ]
-    guests = {function.guest: Turns(function.guest.body) for function in functions if isinstance(function, Pair)}
+    parties = dict.fromkeys(function.guests for function in functions if isinstance(function, Pair))
+    guests = {guest: Turns(guest.body) for guest in dict.fromkeys(itertools.chain(*parties))}
     parts = [
         header,
         *(_guest_lines(guest, turns) for guest, turns in guests.items()),
+        *(_party_lines(party) for party in parties if party[1:]),
         *(_pair_lines(each, guests) if isinstance(each, Pair) else function_lines(each) for each in functions),
         *(_launch(code, name) for code, name in launches.items()),
     ]
@@ -61,10 +64,18 @@ def function_lines(function: Function) -> Iterator[str]:
     yield from body_lines(function.body, INDENT)
 
 
-def _pair_lines(pair: Pair, guests: Mapping[Function, Turns]) -> Iterator[str]:
-    handed, instance = ([f"guest_{name}" for name in names(pair.guest)] for names in (_operands, _instance))
-    yield from _head(pair, pair.name, [*_operands(pair.host), *handed, *_instance(pair.host), *instance])
-    yield from wrapped(INDENT, "guest = ", [*handed, *instance, *("[]" for _ in guests[pair.guest].lists)])
+def _pair_lines(pair: Pair, turns_of: Mapping[Function, Turns]) -> Iterator[str]:
+    prefixes = [f"guest{number}" for number in range(len(pair.guests))] if pair.guests[1:] else ["guest"]
+    operands, instances = _operands(pair.host), _instance(pair.host)
+    tuples: list[str] = []
+    for prefix, guest in zip(prefixes, pair.guests, strict=True):
+        own, instance = ([f"{prefix}_{name}" for name in names(guest)] for names in (_operands, _instance))
+        operands, instances = operands + own, instances + instance
+        tuples += wrapped(INDENT, f"{prefix} = ", [*own, *instance, *("[]" for _ in turns_of[guest].lists)])
+    yield from _head(pair, pair.name, operands + instances)
+    yield from tuples
+    if pair.guests[1:]:
+        yield from wrapped(INDENT, "guest = ", prefixes)
     yield f"{INDENT}clock = 0"
     yield from body_lines(pair.paced, INDENT)
 
@@ -77,6 +88,18 @@ def _guest_lines(guest: Function, turns: Turns) -> Iterator[str]:
     yield f"{INDENT}for {TURN} in range(clock // {TICKS}, (clock + ticks) // {TICKS}):"
     yield from (2 * INDENT + line for line in turns.lines)
     yield f"{INDENT}return clock + ticks"
+
+
+def _party_lines(guests: Sequence[Function]) -> Iterator[str]:
+    yield f"def {party_name(guests)}_turns(guest, clock, ticks):"
+    yield f'{INDENT}"""Gives each of these guests the ticks that fall in its own time."""'
+    yield f"{INDENT}end = clock + ticks"
+    for number, guest in enumerate(guests):
+        first, last = ticks_of(guests[:number]), ticks_of(guests[: number + 1])
+        yield f"{INDENT}if clock < {last} and end > {first}:"
+        yield f"{2 * INDENT}start = max(clock, {first})"
+        yield f"{2 * INDENT}{guest.name}_turns(guest[{number}], start - {first}, min(end, {last}) - start)"
+    yield f"{INDENT}return end"
 
 
 def _head(function: Function, name: str, parameters: list[str]) -> Iterator[str]:

@@ -46,7 +46,7 @@ class Run:
     sources: tuple[Source, ...]
     strand: Strand | None = None
     is_guest: bool = False
-    """Whether it runs at the same time as the one before it, its host."""
+    """Whether it runs at the same time as its host, the last one before it that is no guest."""
     instance: int = 0
 
 

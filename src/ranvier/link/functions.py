@@ -29,8 +29,8 @@ GUEST_BANKS = 2
 class Functions(NamedTuple):
     """The code of one kernel, or of a pair."""
 
-    ahead: tuple[Function, ...]
-    """What gets its weights ready."""
+    ahead: tuple[tuple[Function, ...], ...]
+    """For each kernel, what gets its weights ready."""
     parts: tuple[Function, ...]
 
 
@@ -52,7 +52,7 @@ def _ceiling(sizes: list[int], total: int) -> int:
 def make_functions(
     block: Block, codes: Mapping[Kernel, KernelCode], first_uses: Mapping[Kernel, Run], budget: int, target: Target
 ) -> dict[tuple[Kernel, ...], Functions]:
-    """For each host and guest that can run as a pair, and for each kernel that runs alone."""
+    """For each host and its guests that can run as a pair, and for each kernel that runs alone."""
     maker = _Maker(codes, first_uses, budget, target)
     functions = {}
     for kernels in dict.fromkeys(tuple(run.kernel for run in runs) for runs in with_guests(block.runs())):
@@ -75,23 +75,24 @@ class _Maker:
         self._ahead, self._parts = cache(self._ahead_of), cache(self._parts_of)
 
     def alone(self, kernel: Kernel) -> Functions:
-        return Functions(self._ahead(kernel), self._parts(kernel, PSUM_BANKS))
+        return Functions((self._ahead(kernel),), self._parts(kernel, PSUM_BANKS))
 
-    def pair(self, host: Kernel, guest: Kernel) -> Functions | None:
-        bodies = [*self._bodies[host], *self._bodies[guest]]
-        if host == guest or len(bodies) > 2 or not all(map(is_weavable, bodies)):
+    def pair(self, host: Kernel, *guests: Kernel) -> Functions | None:
+        kernels = host, *guests
+        bodies = [body for kernel in kernels for body in self._bodies[kernel]]
+        if host in guests or len(bodies) > len(kernels) or not all(map(is_weavable, bodies)):
             return None
         size = sum(bulk(body, self._budget, self._target) for body in bodies)
-        if size + self._codes[host].overhead + self._codes[guest].overhead > self._budget // 2:
+        if size + sum(self._codes[kernel].overhead for kernel in kernels) > self._budget // 2:
             return None
-        banks = max(GUEST_BANKS, footprint(bodies[1]).psum_banks)
-        if footprint(bodies[0]).psum_banks + banks > PSUM_BANKS:
+        banks = [max(GUEST_BANKS, footprint(body).psum_banks) for body in bodies[1:]]
+        if footprint(bodies[0]).psum_banks + max(banks) > PSUM_BANKS:
             return None
-        (guest_part,) = self._parts(guest, banks)
-        if turns(guest_part.body) < TURNS_MIN:
+        parts = [self._parts(guest, count)[0] for guest, count in zip(guests, banks, strict=True)]
+        if min(turns(part.body) for part in parts) < TURNS_MIN:
             return None
-        (host_part,) = self._parts(host, PSUM_BANKS - banks)
-        return Functions((*self._ahead(host), *self._ahead(guest)), (weave(host_part, guest_part, self._target),))
+        pair = weave(self._parts(host, PSUM_BANKS - max(banks))[0], parts, self._target)
+        return Functions(tuple(map(self._ahead, kernels)), (pair,))
 
     def _parts_of(self, kernel: Kernel, psum_banks: int) -> tuple[Function, ...]:
         code, name, bodies = self._codes[kernel], self._names[kernel], self._bodies[kernel]

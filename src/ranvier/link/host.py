@@ -110,11 +110,17 @@ class _Linker:
         sources = tuple(dict.fromkeys(source for run in runs for source in run.sources))
         instances = tuple(run.instance for run in runs if run.kernel.instances > 1)
         for function in parts:
-            bound = {buffer: tensor for run in runs for buffer, tensor in self._bound(run)}
-            check_addressable(bound.values())
-            unit = [Use(step, tuple(bound[each] for each in step.operands), sources, is_fetch=True) for step in ahead]
-            tensors = tuple(bound[each] for each in function.operands)
-            yield [*unit, Use(function, tensors, sources, instances=instances)]
+            unit: list[Use] = []
+            tensors: list[Tensor] = []
+            for run, steps, member in zip(runs, ahead, function.members, strict=True):
+                bound = dict(self._bound(run))
+                check_addressable(bound.values())
+                unit += (
+                    Use(step, tuple(bound[each] for each in step.operands), run.sources, is_fetch=True)
+                    for step in steps
+                )
+                tensors += (bound[each] for each in member.operands)
+            yield [*unit, Use(function, tuple(tensors), sources, instances=instances)]
 
     def _item(self, use: Use) -> Item:
         """A launch repeats another only if it calls the same instances."""

@@ -101,35 +101,34 @@ class Function:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Pair(Function):
-    """Two independent functions whose instructions alternate. Its `body` has the one after the other."""
+    """A host, whose instructions alternate with those of its guests, taken in order. `body` has them one by one."""
 
     host: Function
-    guest: Function
+    guests: tuple[Function, ...]
     paced: Body
-    """The host's body, with the guest's turns in it."""
+    """The host's body, with the guests' turns in it."""
 
     @property
     def members(self) -> tuple[Function, ...]:
-        return self.host, self.guest
-
-    @cached_property
-    def instructions(self) -> int:
-        return self.host.instructions + self.guest.instructions
-
-    @cached_property
-    def written(self) -> frozenset[Buffer]:
-        return self.host.written | self.guest.written
+        return self.host, *self.guests
 
     @cached_property
     def footprint(self) -> Footprint:
-        """Either may be at its peak at any time."""
-        host, guest = self.host.footprint, self.guest.footprint
-        largest = max(host.largest_tile, guest.largest_tile)
-        return Footprint(host.sbuf_bytes + guest.sbuf_bytes, host.psum_banks + guest.psum_banks, largest)
+        """The host may be at its peak whenever a guest is."""
+        host, guests = (
+            self.host.footprint,
+            Footprint(*map(max, zip(*(each.footprint for each in self.guests), strict=True))),
+        )
+        largest = max(host.largest_tile, guests.largest_tile)
+        return Footprint(host.sbuf_bytes + guests.sbuf_bytes, host.psum_banks + guests.psum_banks, largest)
+
+    @cached_property
+    def written(self) -> frozenset[Buffer]:
+        return frozenset().union(*(member.written for member in self.members))
 
     @cached_property
     def halves(self) -> dict[Buffer, int]:
-        return self.host.halves | self.guest.halves
+        return {buffer: half for member in self.members for buffer, half in member.halves.items()}
 
 
 class Invoke(NamedTuple):

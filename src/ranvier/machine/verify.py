@@ -11,7 +11,7 @@ matmul           Tensor-engine tiles are within the array and one PSUM bank, and
 capacity         the live tiles fit SBUF and PSUM, with those that are kept between kernels
 device-loop      device loops do not nest
 pipeline         nothing that outlives an iteration is written in one stage of a loop and used in another
-pair             neither of a pair uses what the other writes, and the guest gets all its turns
+pair             no member of a pair uses what another writes, and the guests get all their turns
 barrier          a barrier parts any two uses of a tensor in HBM in which the cores could race
 instructions     a launch is within its budget
 
@@ -31,7 +31,7 @@ from ranvier.machine.fault import Fault
 from ranvier.machine.field_rules import function_faults, launch_faults
 from ranvier.machine.ir import Access, Body, Buffer, Engine, Memory
 from ranvier.machine.operand_rules import operand_faults
-from ranvier.machine.weave import TICKS, given_ticks, is_weavable, turns
+from ranvier.machine.weave import given_ticks, is_weavable, ticks_of
 from ranvier.target import Target
 
 HBM_DIMS = 5
@@ -53,21 +53,21 @@ def verify_launch(code: LaunchCode, budget: int, target: Target, cores: int = 1)
 
 
 def _pairs(code: LaunchCode, target: Target) -> Iterator[Fault]:
-    """Their members are verified apart, which holds for any alternation of two that are independent."""
+    """Their members are verified apart, which holds for any alternation of independent ones."""
     for pair, tensors, _ in dict.fromkeys(code.calls):
         if not isinstance(pair, Pair):
             continue
         for number, operand in zip(tensors, pair.operands, strict=True):
             if operand in pair.written and tensors.count(number) > 1:
-                yield Fault("pair", f"{pair.name} writes {operand.name}, which its other member uses")
+                yield Fault("pair", f"{pair.name} writes {operand.name}, which another member uses")
     for pair in dict.fromkeys(function for function, _, _ in code.calls):
         if not isinstance(pair, Pair):
             continue
         yield from _capacity(pair, target)
         if not is_weavable(pair.body):
             yield Fault("pair", f"{pair.name} holds something that stops all engines")
-        if given_ticks(pair.paced) != TICKS * turns(pair.guest.body):
-            yield Fault("pair", f"{pair.name} does not give its guest all its turns")
+        if given_ticks(pair.paced) != ticks_of(pair.guests):
+            yield Fault("pair", f"{pair.name} does not give its guests all their turns")
 
 
 def _capacity(function: Function, target: Target) -> Iterator[Fault]:

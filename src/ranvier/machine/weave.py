@@ -5,6 +5,7 @@ turns, one for each trip of its innermost loops of matmuls. The host gives it so
 Both stay rolled, so this costs the same at any size.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from ranvier.machine import ir
@@ -51,29 +52,39 @@ def is_weavable(body: Body) -> bool:
     return True
 
 
-def weave(host: Function, guest: Function, target: Target) -> Pair:
+def ticks_of(guests: Sequence[Function]) -> int:
+    return TICKS * sum(turns(guest.body) for guest in guests)
+
+
+def party_name(guests: Sequence[Function]) -> str:
+    return "_with_".join(guest.name for guest in guests)
+
+
+def weave(host: Function, guests: Sequence[Function], target: Target) -> Pair:
+    members = host, *guests
     return Pair(
-        name=f"{host.name}_with_{guest.name}",
-        operands=(*host.operands, *guest.operands),
-        body=(*host.body, *guest.body),
-        sources=(*host.sources, *guest.sources),
-        summary=(*host.summary, "", f"Meanwhile {guest.name} takes its turns."),
+        name=party_name(members),
+        operands=tuple(operand for member in members for operand in member.operands),
+        body=tuple(statement for member in members for statement in member.body),
+        sources=tuple(dict.fromkeys(source for member in members for source in member.sources)),
+        summary=(*host.summary, "", f"Meanwhile {', then '.join(guest.name for guest in guests)} takes its turns."),
         host=host,
-        guest=guest,
-        paced=_paced(host.body, guest, target),
+        guests=tuple(guests),
+        paced=_paced(host.body, guests, target),
     )
 
 
-def _paced(host: Body, guest: Function, target: Target) -> Body:
-    """The host, with the guest's turns spread evenly over all of its work but Tensor's.
+def _paced(host: Body, guests: Sequence[Function], target: Target) -> Body:
+    """The host, with the guests' turns spread evenly over all of its work but Tensor's.
 
     Engines that work side by side each count, since Tensor may be waiting for any of them.
     """
-    total, guest_ns = TICKS * turns(guest.body), busy_ns([Piece((), (), guest.body)], target)[Engine.TENSOR]
+    name, total = party_name(guests), ticks_of(guests)
+    guests_ns = busy_ns([Piece((), (), guest.body) for guest in guests], target)[Engine.TENSOR]
     host_ns = sum(times * _waited_ns(step, target) for step, times in ir.instructions(host))
-    lead = int(total * min(LEAD_NS / guest_ns, 1 / 4))
-    body, _ = _Pacer(guest.name, (total - 2 * lead) / max(1, host_ns), target).body(host)
-    return ir.GuestTurns(guest.name, lead), *body, ir.GuestTurns(guest.name, total - lead - given_ticks(body))
+    lead = int(total * min(LEAD_NS / guests_ns, 1 / 4))
+    body, _ = _Pacer(name, (total - 2 * lead) / max(1, host_ns), target).body(host)
+    return ir.GuestTurns(name, lead), *body, ir.GuestTurns(name, total - lead - given_ticks(body))
 
 
 def _waited_ns(instruction: ir.Instruction, target: Target) -> float:

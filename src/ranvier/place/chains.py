@@ -17,7 +17,7 @@ from ranvier.kernel.ir import Kernel, Reduction
 from ranvier.kernel.steps import Run, Tensor
 from ranvier.place.digits import cut_at_rows
 from ranvier.place.memory import HOME_BYTES_MAX, WORKING_BYTES_MIN
-from ranvier.place.pairs import PRODUCTS, Load, line_up, load_of
+from ranvier.place.pairs import PRODUCTS, Load, items_of, line_up, load_of
 from ranvier.place.slices import Chain, Marks, Slicer
 from ranvier.schedule.cost import Cost, pass_ns, round_trip_ns
 from ranvier.schedule.plan import Budget
@@ -120,6 +120,7 @@ class _Search:
     def _chain_ns(self, chain: Chain) -> float:
         start, end, slices, in_strands = chain
         loads = [self._load(kernel, inner, slices, 1 + in_strands) for kernel, inner in self._kernels[start:end]]
+        loads = [item.load for item in items_of(self._slicer.runs[start:end], loads)]
         saved_ns = line_up(loads * ceil_div(slices, 2), loads * (slices // 2)).saved_ns if in_strands else 0
         return slices * sum(load.alone_ns for load in loads) - saved_ns
 

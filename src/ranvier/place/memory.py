@@ -23,7 +23,8 @@ HOME_BYTES_MAX = 64 << 10
 """Of each partition, for one tensor."""
 WORKING_BYTES_MIN = 72 << 10
 PAIRED_BYTES_MIN = 48 << 10
-"""For each of a host and its guest."""
+"""For a host, and again for its guests."""
+GUEST_BYTES_MIN = 24 << 10
 WORKING_BYTES_STEP = 8 << 10
 """A kernel's room is rounded down to this, so that equal layers stay equal."""
 BLOCKS_AT_ONCE = 4
@@ -105,8 +106,13 @@ class Memory:
         return time > HINDERED * self._planned_ns(replace(run, kernel=homeless))
 
     def _needs_of(self, kernels: tuple[Kernel, ...]) -> list[int]:
-        least = PAIRED_BYTES_MIN if kernels[1:] else WORKING_BYTES_MIN
-        return [max(least, _working_bytes(kernel, self._budget)) for kernel in kernels]
+        guests = len(kernels) - 1
+        least = (
+            [PAIRED_BYTES_MIN, *[max(PAIRED_BYTES_MIN // guests, GUEST_BYTES_MIN)] * guests]
+            if guests
+            else [WORKING_BYTES_MIN]
+        )
+        return [max(size, _working_bytes(kernel, self._budget)) for kernel, size in zip(kernels, least, strict=True)]
 
     def _rooms(self, taken: int, needs: Sequence[int]) -> list[int]:
         """A pair shares what the homes leave."""

@@ -1,7 +1,7 @@
 """Lines up two strands of kernels, so that the products of one run while the other leaves the Tensor engine idle."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
@@ -13,6 +13,7 @@ from ranvier.place.digits import cut_at_rows
 from ranvier.schedule.cost import VECTOR_SHARE, Cost
 from ranvier.target import ranges
 
+GUESTS_MAX = 3
 LAG_MAX = 16
 """The most kernels by which one strand leads the other."""
 UNHIDDEN = 0.6
@@ -37,6 +38,15 @@ class Load(NamedTuple):
     dma_ns: float
     tables: frozenset[frozenset[str]] | None
     """The sets that would serve it, or None if any would."""
+
+    @property
+    def times(self) -> tuple[float, float, float]:
+        return self.tensor_ns, self.vector_ns, self.dma_ns
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether it is a product that keeps Tensor busy."""
+        return self.kind in PRODUCTS and self.tensor_ns == max(self.times)
 
     @property
     def alone_ns(self) -> float:
@@ -105,7 +115,7 @@ def line_up(leader: Sequence[Load], follower: Sequence[Load]) -> Lineup:
 
 
 def paired(runs: Sequence[Run], cost: Callable[[Kernel], Cost]) -> list[Run]:
-    """The strands of each chain, merged. A guest comes right after its host."""
+    """The strands of each chain, merged. Guests come right after their host."""
     load = cache(lambda kernel: load_of(kernel, cost(cut_at_rows(kernel))))
     merged: list[Run] = []
     for strand, group in itertools.groupby(runs, key=lambda run: run.strand and run.strand.chain):
@@ -114,19 +124,45 @@ def paired(runs: Sequence[Run], cost: Callable[[Kernel], Cost]) -> list[Run]:
     return merged
 
 
+class Item(NamedTuple):
+    """What a strand offers for pairing: a kernel, or a few products that need nothing of each other."""
+
+    runs: tuple[Run, ...]
+    load: Load
+
+
+def items_of(runs: Iterable[Run], loads: Iterable[Load]) -> list[Item]:
+    items: list[Item] = []
+    for run, load in zip(runs, loads, strict=True):
+        if items and (joined := _joined(items[-1], run, load)):
+            items[-1] = joined
+        else:
+            items.append(Item((run,), load))
+    return items
+
+
+def _joined(item: Item, run: Run, load: Load) -> Item | None:
+    """Such as the three projections before an attention, none of which would outlast a host by itself."""
+    if len(item.runs) == GUESTS_MAX or any(_share_a_result(run, other) for other in item.runs):
+        return None
+    if not all(each.is_dense and each.tables is None for each in (item.load, load)):
+        return None
+    tensor_ns, vector_ns, dma_ns = map(sum, zip(item.load.times, load.times, strict=True))
+    return Item((*item.runs, run), Load(load.kind, tensor_ns, vector_ns, dma_ns, None))
+
+
 def _merged(chain: Sequence[Run], load: Callable[[Kernel], Load]) -> Iterator[Run]:
-    strands = [[run for run in chain if run.strand and run.strand.follows == follows] for follows in (False, True)]
-    lineup = line_up(*([load(run.kernel) for run in strand] for strand in strands))
+    sides = [[run for run in chain if run.strand and run.strand.follows == follows] for follows in (False, True)]
+    strands = [items_of(runs, (load(run.kernel) for run in runs)) for runs in sides]
     waiting = [iter(strand) for strand in strands]
-    for step in lineup.steps:
-        first, *others = map(next, itertools.compress(waiting, step))
-        if not others or _share_a_result(first, others[0]):
-            yield from (first, *others)
-            continue
-        host, guest = max(
-            (first, *others), (*others, first), key=lambda p: load(p[0].kernel).saved_ns(load(p[1].kernel))
-        )
-        yield from (host, replace(guest, is_guest=True))
+    for step in line_up(*([item.load for item in strand] for strand in strands)).steps:
+        items = [next(strand) for strand in itertools.compress(waiting, step)]
+        if items[1:] and items[0].load.saved_ns(items[1].load) < items[1].load.saved_ns(items[0].load):
+            items.reverse()
+        first, *others = (run for item in items for run in item.runs)
+        can_host = items[1:] and not items[0].runs[1:] and not any(_share_a_result(first, run) for run in others)
+        yield first
+        yield from (replace(run, is_guest=True) for run in others) if can_host else others
 
 
 def _share_a_result(one: Run, other: Run) -> bool:
