@@ -22,9 +22,8 @@ from ranvier.target import PARTITIONS, PATTERN_STRIDE_MAX
 HOME_BYTES_MAX = 64 << 10
 """Of each partition, for one tensor."""
 WORKING_BYTES_MIN = 72 << 10
-PAIRED_BYTES_MIN = 48 << 10
-"""For a host, and again for its guests."""
-GUEST_BYTES_MIN = 24 << 10
+HOST_BYTES_MIN = 32 << 10
+GUESTS_BYTES_MIN = 48 << 10
 WORKING_BYTES_STEP = 8 << 10
 """A kernel's room is rounded down to this, so that equal layers stay equal."""
 BLOCKS_AT_ONCE = 4
@@ -107,11 +106,7 @@ class Memory:
 
     def _needs_of(self, kernels: tuple[Kernel, ...]) -> list[int]:
         guests = len(kernels) - 1
-        least = (
-            [PAIRED_BYTES_MIN, *[max(PAIRED_BYTES_MIN // guests, GUEST_BYTES_MIN)] * guests]
-            if guests
-            else [WORKING_BYTES_MIN]
-        )
+        least = [HOST_BYTES_MIN, *[GUESTS_BYTES_MIN // guests] * guests] if guests else [WORKING_BYTES_MIN]
         return [max(size, _working_bytes(kernel, self._budget)) for kernel, size in zip(kernels, least, strict=True)]
 
     def _rooms(self, taken: int, needs: Sequence[int]) -> list[int]:
