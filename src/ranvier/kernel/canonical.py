@@ -43,13 +43,18 @@ def all_axes(kernel: Kernel) -> list[Axis]:
 
 def _groups(kernel: Kernel) -> list[Axes]:
     groups = [kernel.axes, kernel.along]
-    for op, _, _ in kernel.values:
-        if isinstance(op, Reduction):
-            groups += [op.over, op.kept]
+    for number in kernel.reductions:
+        op = kernel.values[number].op
+        assert isinstance(op, Reduction)
+        groups += [op.over, op.kept]
     return groups
 
 
 def _numbered(kernel: Kernel, chains: list[list[Axis]]) -> Kernel:
+    if all(
+        not others and axis.name == f"i{number}" and axis.extent > 1 for number, (axis, *others) in enumerate(chains)
+    ):
+        return kernel
     renaming: dict[Axis, Affine] = {}
     for number, chain in enumerate(chains):
         renaming |= dict.fromkeys(chain, ZERO)

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from enum import StrEnum, auto
-from functools import cached_property
-from typing import NamedTuple
+from functools import cached_property, wraps
+from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
 from ranvier.base.affine import Affine, Var
 from ranvier.base.dtypes import DType
 from ranvier.graph.ops import Chip, Collective, Fn
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 Axis = Var
 Axes = tuple[Axis, ...]
@@ -146,6 +149,7 @@ class ScaledContract:
 Reduction = Fold | Contract | ScaledContract | Attend | Largest | Pick | Scan
 Op = Load | Index | Literal | Apply | Reinterpret | Halo | Reduction | Collective
 """A collective is a kernel by itself, from the whole of its first operand to the whole of its second."""
+_INDEXED = Load | Index | Halo | Reduction
 
 
 class Value(NamedTuple):
@@ -183,6 +187,34 @@ class Operand(NamedTuple):
     """What each further instance of the kernel adds to its indices."""
 
 
+class Skeleton:
+    """A kernel but for its axes, indices and operands. Placement tries many of those, and all share one of these."""
+
+    def __init__(self, values: tuple[Value, ...], stores: tuple[Store, ...]) -> None:
+        self.indexed = [number for number, value in enumerate(values) if isinstance(value.op, _INDEXED)]
+        """The values whose ops name axes."""
+        self.loads = [number for number in self.indexed if isinstance(values[number].op, Load)]
+        self.reductions = [number for number in self.indexed if isinstance(values[number].op, Reduction)]
+        used = [arg for value in values for arg in dict.fromkeys(value.args)]
+        self.use_counts = Counter(used + [store.value for store in stores])
+        self.hash = hash(tuple(value for value in values if not isinstance(value.op, _INDEXED)))
+        self.answers: dict[Hashable, Any] = {}
+
+
+def by_skeleton(question: Callable[Concatenate[Kernel, P], T]) -> Callable[Concatenate[Kernel, P], T]:
+    """Remembers the answers to a question on which only the skeleton bears. Nobody may change them."""
+
+    @wraps(question)
+    def remembered(kernel: Kernel, /, *arguments: P.args, **named: P.kwargs) -> T:
+        answers, key = kernel.skeleton.answers, (question, arguments, *named.items())
+        if key not in answers:
+            answers[key] = question(kernel, *arguments, **named)
+        answer: T = answers[key]
+        return answer
+
+    return remembered
+
+
 @dataclass(frozen=True)
 class Kernel:
     kind: Kind
@@ -205,8 +237,12 @@ class Kernel:
     instances: int = 1
 
     @cached_property
+    def skeleton(self) -> Skeleton:
+        return Skeleton(self.values, self.stores)
+
+    @cached_property
     def _hash(self) -> int:
-        return hash((self.axes, self.operands, self.values, self.stores))
+        return hash((self.skeleton.hash, self.axes, self.operands, self.stores, *self.indices()))
 
     def __hash__(self) -> int:
         return self._hash
@@ -215,8 +251,8 @@ class Kernel:
     def references(self) -> list[list[Reference]]:
         """For each operand, its loads and stores."""
         found: list[list[Reference]] = [[] for _ in self.operands]
-        loads: list[Reference] = [op for op, _, _ in self.values if isinstance(op, Load)]
-        for reference in loads + list(self.stores):
+        for reference in (*(self.values[number].op for number in self.skeleton.loads), *self.stores):
+            assert isinstance(reference, (Load, Store))
             found[reference.operand].append(reference)
         return found
 
@@ -232,41 +268,35 @@ class Kernel:
     def axes_of(self) -> list[Axes]:
         """For each value, the axes along which it varies."""
         result: list[Axes] = []
-        for op, args, _ in self.values:
-            axes = dict.fromkeys(axis for arg in args for axis in result[arg])
-            if isinstance(op, Load | Index):
-                axes |= dict.fromkeys(op.index.terms)
-            elif isinstance(op, Reduction):
-                axes = dict.fromkeys(op.kept)
-            elif isinstance(op, Halo):
-                for inner, position in op.positions:
-                    axes.pop(inner, None)
-                    axes |= dict.fromkeys(position.terms)
-            result.append(tuple(axes))
+        indexed = set(self.skeleton.indexed)
+        for number, (op, args, _) in enumerate(self.values):
+            axes = result[args[0]] if args else ()
+            for arg in args[1:]:
+                if result[arg] and result[arg] != axes:
+                    axes = tuple(dict.fromkeys(axes + result[arg]))
+            result.append(_varying(op, axes) if number in indexed else axes)
         return result
 
-    @cached_property
+    @property
     def use_counts(self) -> Counter[int]:
-        used = [arg for value in self.values for arg in dict.fromkeys(value.args)]
-        return Counter(used + [store.value for store in self.stores])
+        return self.skeleton.use_counts
 
-    @cached_property
+    @property
     def reductions(self) -> list[int]:
-        return [number for number, value in enumerate(self.values) if isinstance(value.op, Reduction)]
+        return self.skeleton.reductions
 
     @cached_property
     def halos(self) -> list[Halo]:
-        return [value.op for value in self.values if isinstance(value.op, Halo)]
+        return [op for number in self.skeleton.indexed if isinstance(op := self.values[number].op, Halo)]
 
     @cached_property
     def window_axes(self) -> frozenset[Axis]:
         """The axes that slide a halo. They cannot lie across partitions."""
         return frozenset(axis for halo in self.halos for _, position in halo.positions for axis in position.terms)
 
+    @by_skeleton
     def reach(self, *roots: int, stop: type | tuple[type, ...] = ()) -> list[int]:
         """The values that `roots` need, in order, not looking beneath ops of the kinds in `stop`."""
-        if len(roots) == 1 and not self.values[roots[0]].args:
-            return list(roots)
         needed = set(roots)
         for number in range(max(roots, default=-1), -1, -1):
             if number in needed and not isinstance(self.values[number].op, stop):
@@ -274,8 +304,8 @@ class Kernel:
         return sorted(needed)
 
     def indices(self) -> Iterator[Affine]:
-        for op, _, _ in self.values:
-            if isinstance(op, Load | Index):
+        for number in self.skeleton.indexed:
+            if isinstance(op := self.values[number].op, (Load, Index)):
                 yield op.index
             elif isinstance(op, Halo):
                 yield from (position for _, position in op.positions)
@@ -287,25 +317,50 @@ class Kernel:
         def index(old: Affine) -> Affine:
             return old.substitute(values)
 
-        return replace(
-            self,
-            axes=map_axes(self.axes, index),
-            values=tuple(Value(map_op(op, index), args, dtype) for op, args, dtype in self.values),
-            stores=tuple(store._replace(index=index(store.index)) for store in self.stores),
-            along=map_axes(self.along, index),
+        changed = list(self.values)
+        for number in self.skeleton.indexed:
+            op, args, dtype = changed[number]
+            changed[number] = Value(map_op(op, index), args, dtype)
+        stores = tuple(Store(store.operand, index(store.index), *store[2:]) for store in self.stores)
+        return self._with(
+            axes=map_axes(self.axes, index), values=tuple(changed), stores=stores, along=map_axes(self.along, index)
         )
 
     def with_operand(self, number: int, operand: Operand, changes: Mapping[Reference, tuple[Affine, int]]) -> Kernel:
         """The kernel with one operand replaced, and with a new index and core step for some references to it."""
         values, stores = list(self.values), list(self.stores)
-        for place, (op, args, dtype) in enumerate(values):
-            if isinstance(op, Load) and op in changes:
+        for place in self.skeleton.loads if changes else ():
+            op, args, dtype = values[place]
+            if isinstance(op, Load) and op.operand == number and op in changes:
                 values[place] = Value(Load(number, changes[op][0], op.pitch, changes[op][1]), args, dtype)
         for place, store in enumerate(stores):
-            if store in changes:
+            if store.operand == number and store in changes:
                 stores[place] = store._replace(index=changes[store][0], core_step=changes[store][1])
         operands = (*self.operands[:number], operand, *self.operands[number + 1 :])
-        return replace(self, operands=operands, values=tuple(values), stores=tuple(stores))
+        return self._with(operands=operands, values=tuple(values), stores=tuple(stores))
+
+    def with_operands(self, operands: Iterable[Operand]) -> Kernel:
+        return self._with(operands=tuple(operands))
+
+    def _with(self, **changes: Any) -> Kernel:
+        """For changes that keep the skeleton. This is far quicker than `replace`."""
+        kernel, own = object.__new__(Kernel), vars(self)
+        vars(kernel).update({name: own[name] for name in self.__match_args__}, skeleton=self.skeleton, **changes)
+        return kernel
+
+
+def _varying(op: Op, of_arguments: Axes) -> Axes:
+    """The axes along which an op with axes of its own varies."""
+    if isinstance(op, (Load, Index)):
+        return tuple(dict.fromkeys((*of_arguments, *op.index.terms)))
+    if isinstance(op, Reduction):
+        return tuple(dict.fromkeys(op.kept))
+    assert isinstance(op, Halo)
+    axes = dict.fromkeys(of_arguments)
+    for inner, position in op.positions:
+        axes.pop(inner, None)
+        axes |= dict.fromkeys(position.terms)
+    return tuple(axes)
 
 
 def map_axes(axes: Axes, index: Callable[[Affine], Affine]) -> Axes:

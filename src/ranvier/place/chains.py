@@ -6,7 +6,6 @@ again. A search along the kernels weighs that against the trips to HBM saved, an
 
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import replace
 from functools import cache
 from itertools import accumulate, compress
 from typing import NamedTuple
@@ -164,7 +163,7 @@ class _Search:
             )
         pairs = zip(kernel.operands, inner, strict=True)
         operands = tuple(operand._replace(packable=operand.packable or is_free) for operand, is_free in pairs)
-        cost = self._cost(cut_at_rows(merge_axes(replace(kernel, operands=operands))))
+        cost = self._cost(cut_at_rows(merge_axes(kernel.with_operands(operands))))
         return load_of(kernel, Cost(dma_ns, cost.tensor_ns / cores, cost.vector_ns / cores))
 
 

@@ -202,7 +202,7 @@ class Layouts:
             elif layout.on_chip:
                 operand = operand._replace(home=row_length(layout.front, operand.size))
             operands.append(operand)
-        return merge_axes(replace(moved, operands=tuple(operands)))
+        return merge_axes(moved.with_operands(operands))
 
     def _time_of(self, kernel: Kernel, choices: Choices) -> float:
         if self._moved(kernel, choices) is None:

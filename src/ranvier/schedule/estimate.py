@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from ranvier.base.affine import ceil_div
 from ranvier.base.dtypes import DType
-from ranvier.kernel.ir import Apply, Axes, Axis, Halo, Kernel, Reduction, Reference, Store
+from ranvier.kernel.ir import Apply, Axes, Axis, Halo, Kernel, Reduction, Reference, Store, by_skeleton
 from ranvier.schedule.builder.evaluate import STAGING_TILE, as_load
 from ranvier.schedule.builder.halo import halo_sizes
 from ranvier.schedule.cost import VECTOR_SHARE, Cost, pass_ns
@@ -27,6 +27,11 @@ PANEL_ELEMENTS_MAX = 65535
 
 def fetched(kernel: Kernel, roots: Iterable[int]) -> list[int]:
     """The loads and halos that `roots` read, not looking into a reduction."""
+    return _fetched(kernel, *roots)
+
+
+@by_skeleton
+def _fetched(kernel: Kernel, *roots: int) -> list[int]:
     pending, found = list(roots), {}
     while pending:
         number = pending.pop()
@@ -39,6 +44,11 @@ def fetched(kernel: Kernel, roots: Iterable[int]) -> list[int]:
 
 
 def applied(kernel: Kernel, roots: Iterable[int]) -> list[int]:
+    return _applied(kernel, *roots)
+
+
+@by_skeleton
+def _applied(kernel: Kernel, *roots: int) -> list[int]:
     reached = kernel.reach(*roots, stop=(Halo, *Reduction.__args__))
     return [number for number in reached if isinstance(kernel.values[number].op, Apply) and not as_load(kernel, number)]
 
