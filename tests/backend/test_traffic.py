@@ -72,7 +72,7 @@ PINNED = {
     "conv": (partial(cases.conv, padding=1), [[1, 256, 104, 152], Known([256, 256, 3, 3])], 35_500_032, 1_676),
     "thin_conv": (partial(cases.conv, padding=1), [[16, 3, 224, 224], Known([16, 3, 3, 3])], 83_955_104, 15_727),
     "attention": (cases.attention, [[2, 2048, 128]] * 3, 4_194_304, 1_564),
-    "layer_norm": (cases.layer_norm, [[1001, 4096], Known([4096]), Known([4096])], 20_594_688, 124),
+    "layer_norm": (cases.layer_norm, [[1001, 4096], Known([4096]), Known([4096])], 20_594_688, 132),
 }
 
 

@@ -15,6 +15,7 @@ from ranvier.target.ranges import VALID_INPUTS
 
 _VALID = {fn: Range(*VALID_INPUTS[fn]) for fn in (Chip.LOG, Chip.SQRT, Chip.RSQRT)}
 _SMALLEST = 2.0**-149
+_DOWN = 2.0**-16
 _LONGEST_PRODUCT = 64
 """Whole constant exponents up to this become multiplications."""
 
@@ -62,7 +63,7 @@ def log1p(x: Value) -> Value:
 def _root(fn: Chip, x: Value) -> Value:
     """A square root or its reciprocal, right for positive finite operands and finite for the others."""
     valid = _VALID[fn]
-    up, down = 2.0**32, 2.0**-16
+    up, down = 2.0**32, _DOWN
     if valid.contains(x.range):
         return native(fn, F32, x)
     if x.low * down * down >= valid.low or x.high * up * up <= valid.high:
@@ -81,7 +82,25 @@ def sqrt(x: Value) -> Value:
     return _nan_if_negative(result, x, ranges.sqrt(x.range))
 
 
+def _before_step(x: Value, fn: Chip, otherwise: float) -> tuple[Value, float]:
+    """`x` as `fn` of a tensor and a modest number, so that it is finite just where that tensor is."""
+    if x.step and x.step[0] is fn and 2.0**-60 <= x.step[2] <= 1:
+        return x.step[1:]
+    return x, otherwise
+
+
+def _inverse_deviation(x: Value) -> Value:
+    """For `x` well above zero, as in a norm. The sum is guarded, and the activation itself scales it and adds."""
+    variance, epsilon = _before_step(x, Chip.ADD, 0)
+    total, share = _before_step(variance, Chip.MULTIPLY, 1)
+    scaled = minimum(total, ranges.LARGEST) * (share * _DOWN**2) + epsilon * _DOWN**2
+    root = native(Chip.RSQRT, F32, scaled.within(_VALID[Chip.RSQRT]._replace(nan=True)))
+    return ((total < INF) * root * _DOWN).within(ranges.rsqrt(x.range))
+
+
 def rsqrt(x: Value) -> Value:
+    if x.high == INF and x.low * _DOWN**2 >= 2 * _VALID[Chip.RSQRT].low:
+        return _inverse_deviation(x)
     result = _root(Chip.RSQRT, x)
     result = result * (x < INF) if x.high == INF else result
     known = ranges.rsqrt(x.range)

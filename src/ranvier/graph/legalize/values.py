@@ -28,7 +28,7 @@ class Value:
     Arithmetic operators and comparisons compute in float32; bitwise operators keep the type.
     """
 
-    __slots__ = ("base", "derived", "dtype", "node", "number", "range", "recipe", "rough", "shape")
+    __slots__ = ("base", "derived", "dtype", "node", "number", "range", "recipe", "rough", "shape", "step")
 
     def __init__(self, node: Node, known: Range) -> None:
         self.node = node
@@ -43,6 +43,8 @@ class Value:
         """How to compute this again into another type, while nothing else relies on the node."""
         self.rough: Value | None = None
         """A cheaper stand-in for an integer: the same below 2^24 in magnitude, and at least that far out otherwise."""
+        self.step: tuple[Chip, Value, float] | None = None
+        """The function of a float32 tensor and a number that gave it."""
         self.derived: dict[object, Value] = {}
 
     @property
@@ -263,6 +265,7 @@ def native(fn: Chip, dtype: DType, *operands: Operand) -> Value:
     result = _emit(_NATIVE[fn], dtype, args, ranges.rounded(result_range, dtype))
     if dtype is F32 and fn is not Chip.ROUND and result.number is None:
         result.recipe = fn, args
+        result.step = (fn, a, b.number) if a.dtype is F32 and b.number is not None else None
     return result
 
 

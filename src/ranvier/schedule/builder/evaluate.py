@@ -69,6 +69,18 @@ def _widens(source: DType, result: DType) -> bool:
     return source is result
 
 
+def skip_copies(kernel: Kernel, number: int) -> int:
+    """Arithmetic reads any type, so a widening copy is left out, as is one that would only round a sum in PSUM."""
+    values = kernel.values
+    while values[number].op == _COPY and not as_load(kernel, number):
+        (source,), dtype = values[number].args, values[number].dtype
+        unrounded = isinstance(values[source].op, Reduction) and values[source].dtype.is_float and dtype.bits >= 16
+        if not (_widens(values[source].dtype, dtype) or (unrounded and dtype.is_float)):
+            break
+        number = source
+    return number
+
+
 class Evaluator:
     def __init__(self, builder: Builder) -> None:
         self.builder, self.kernel = builder, builder.kernel
@@ -78,6 +90,8 @@ class Evaluator:
         """Loads that are small fetch all of this, since each DMA takes a while to issue."""
         self.long_rows: Axes = ()
         """The free axes that number rows which are each worth an instruction, if that lets it take a statistic."""
+        self.normalises = False
+        """Whether Vector finds all of each row's mean and variance, so that Scalar is better placed to apply them."""
         self._floor = 0
         self._gathers = any(isinstance(op, Load) and op.pitch for op, _, _ in self.kernel.values)
         self.deferred: dict[int, tuple[Panel, Step]] = {}
@@ -107,15 +121,7 @@ class Evaluator:
         return self.builder.recall(self._key(number, frame)) is not None
 
     def skip_copies(self, number: int) -> int:
-        """Arithmetic reads any type, so a widening copy is left out, as is one that would only round a sum in PSUM."""
-        values = self.kernel.values
-        while values[number].op == _COPY and not as_load(self.kernel, number):
-            (source,), dtype = values[number].args, values[number].dtype
-            unrounded = isinstance(values[source].op, Reduction) and values[source].dtype.is_float and dtype.bits >= 16
-            if not (_widens(values[source].dtype, dtype) or (unrounded and dtype.is_float)):
-                break
-            number = source
-        return number
+        return skip_copies(self.kernel, number)
 
     def value(self, number: int, frame: Frame) -> Operand:
         """A panel that covers `frame`. Its type may be any that holds the value."""
@@ -169,7 +175,8 @@ class Evaluator:
             return False
         is_weight = self.kernel.operands[op.operand].packable or (len(axes) == 1 and axes[0] in frame.lanes)
         small = is_small(axes, extents(axes), frame.lanes)
-        return is_weight and small and dtype in (DType.BF16, DType.F16) and not frame.free
+        is_column = all(axis in self.long_rows for axis in frame.free) and not frame.lanes.keys().isdisjoint(axes)
+        return is_weight and small and dtype in (DType.BF16, DType.F16) and (is_column or not frame.free)
 
     def _column(self, number: int, frame: Frame) -> Panel:
         """An instruction takes a column only in float32, so all those of a weight are widened at once."""

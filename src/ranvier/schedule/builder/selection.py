@@ -123,9 +123,16 @@ class Selection:
             if self._rounds_for_both(peeled):
                 self._value(peeled.operand)  # Both uses must see the same rounding, or x - x would not be 0.
             inner = self._absorb(peeled.data, bitwise=op.fn in BITWISE)
-            data = self._value(inner.data if inner else peeled.data)
-            steps = [self._step(step) for step in (inner, peeled) if step]
-            fused = maximum if inner is None and (op.fn in COMMUTATIVE or not peeled.reversed) else None
+            data: Operand
+            lacking = None if op.fn in BITWISE else self.evaluator.deferred.get(peeled.data)
+            if lacking and not isinstance(lacking[1].operand, Panel):
+                data, steps = lacking[0], [lacking[1], self._step(peeled)]
+            else:
+                data = self._value(inner.data if inner else peeled.data)
+                steps = [self._step(step) for step in (inner, peeled) if step]
+            if [step.fn for step in steps] == [Chip.SUBTRACT, Chip.MULTIPLY] and dst.dtype is DType.BF16:
+                steps = self._as_scale_and_shift(*steps)
+            fused = maximum if len(steps) == 1 and (op.fn in COMMUTATIVE or not peeled.reversed) else None
             self.emit.with_scalars(dst, data, steps, fused)
             return fused is not None
         elif op.fn is not Chip.ADD or not self._add_biases(args, dst):
@@ -153,21 +160,41 @@ class Selection:
         peeled = self._absorb(number)
         if peeled and (peeled.fn is Chip.ADD or (peeled.fn is Chip.SUBTRACT and not peeled.reversed)):
             bias, number = self._value(peeled.operand), peeled.data
+            if peeled.fn is Chip.SUBTRACT and fn == "square":
+                return self.emit.activate(dst, fn, self._value(number), -1.0, bias, total)
             if peeled.fn is Chip.SUBTRACT:
                 bias = self._negated(bias)
             peeled = self._absorb(number)
         if peeled and peeled.fn is Chip.MULTIPLY:
             scale, number = self._value(peeled.operand), peeled.data
-        self.emit.activate(dst, fn, self._value(number), scale, bias, total)
+        return self.emit.activate(dst, fn, self._value(number), scale, bias, total)
+
+    def _statistics(self, *columns: Panel) -> Frame:
+        """One element of each long row along which some of `columns` vary."""
+        box, lanes = self.frame.box, self.frame.lanes
+        varying = {axis for column in columns for axis in column.strides}
+        rows = tuple(axis for axis in self.frame.free if axis in self.evaluator.long_rows and axis in varying)
+        along = (axis for axis in self.frame.free if axis not in rows)
+        tile = {axis: box[axis]._replace(size=min(box[axis].size, lanes.get(axis, 1))) for axis in along}
+        return Frame(box | tile, lanes, rows)
+
+    def _as_scale_and_shift(self, centre: Step, scale: Step) -> list[Step]:
+        """Scalar can take over that form, for the price of one instruction on the statistics of several rows."""
+        if centre.reversed or not (isinstance(centre.operand, Panel) and isinstance(scale.operand, Panel)):
+            return [centre, scale]
+        rows = self._statistics(centre.operand, scale.operand)
+        if not (rows.free and self.evaluator.normalises and self.builder.target.scalar_copies):
+            return [centre, scale]
+        shift = self.builder.panel("shift", DType.F32, rows)
+        Arithmetic(self.builder, rows).binary(
+            shift, Chip.MULTIPLY, centre.operand, scale.operand, Step(Chip.MULTIPLY, -1.0)
+        )
+        return [scale, Step(Chip.ADD, shift)]
 
     def _negated(self, column: Operand) -> Operand:
         if not isinstance(column, Panel):
             return -column
-        box, lanes = self.frame.box, self.frame.lanes
-        rows = tuple(axis for axis in self.frame.free if axis in self.evaluator.long_rows and axis in column.strides)
-        along = (axis for axis in self.frame.free if axis not in rows)
-        tile = {axis: box[axis]._replace(size=min(box[axis].size, lanes.get(axis, 1))) for axis in along}
-        single = Frame(box | tile, lanes, rows)
+        single = self._statistics(column)
         result = self.builder.panel("negated", DType.F32, single)
         Arithmetic(self.builder, single).binary(result, Chip.MULTIPLY, column, -1.0)
         return result

@@ -18,7 +18,7 @@ from ranvier.schedule.builder import Builder
 from ranvier.schedule.builder.arithmetic import Arithmetic, Operand, Step
 from ranvier.schedule.builder.evaluate import LONG_ROW, Evaluator, as_load
 from ranvier.schedule.builder.transfer import close_store, open_store, store_order
-from ranvier.schedule.general.moments import bind_moments, centre_of
+from ranvier.schedule.general.moments import Share, bind_moments, moments_of, share_of
 from ranvier.schedule.operands import Operands
 from ranvier.schedule.plan import Budget
 from ranvier.schedule.tiles import (
@@ -36,6 +36,7 @@ from ranvier.schedule.tiles import (
     volume,
 )
 
+ROW_MAX = 8192
 UNROLLED_CHUNKS = 4
 SUMMED_ALONE = 512
 """A row this long is worth one for its sum too."""
@@ -90,6 +91,15 @@ def sums_in_psum(tiling: Tiling, number: int) -> bool:
     return is_sum and fits and not tiling.along
 
 
+def shared_moments(tiling: Tiling, budget: Budget) -> Share | None:
+    """How the engines share each mean and variance, if `bn_stats` has a part in those."""
+    found = moments_of(tiling.kernel)
+    if not found or found[0].column not in tiling.along or found[0].column.extent > ROW_MAX:
+        return None
+    share = share_of(tiling.kernel, volume(tiling.across), budget.target)
+    return share if share.length else None
+
+
 @dataclass(frozen=True)
 class GeneralPlan:
     parts: tuple[Tiling, ...]
@@ -115,7 +125,8 @@ class _Rows:
             self.evaluator.long_rows = tuple(tiling.across)
         self.row_tile = {axis: (tiling.lanes | tiling.across).get(axis, 1) for axis in tiling.block}
         self.column_tile = {axis: 1 for axis in self.columns if axis not in tiling.along} | tiling.along
-        self.centre = centre_of(self.evaluator) if tiling.resident and not tiling.across else None
+        self.share = shared_moments(tiling, budget) if tiling.resident else None
+        self.evaluator.normalises = self.share is not None and self.share.length == volume(tiling.along)
 
     def build(self) -> list[Piece]:
         for block in self.builder.grid(box_of(self.rows), self.tiling.block):
@@ -157,9 +168,12 @@ class _Rows:
 
     def _statistics(self, rows: Frame, pending: dict[Store, Panel]) -> None:
         """Each is computed in the panel from which it is stored, and so is not copied there."""
-        if self.centre is not None:
-            bind_moments(self.evaluator, rows, self.columns[0], self.centre)
-        for number in self.kernel.reductions if self.centre is None else ():
+        moments = {n: each for each in moments_of(self.kernel) for n in (each.total, each.spread)}
+        for number in self.kernel.reductions:
+            if self.share and number in moments:
+                if number == moments[number].total:
+                    bind_moments(self.evaluator, rows, moments[number], self.share.length)
+                continue
             for store in [store for store in pending if store.value < number]:
                 self.evaluator.write_store(store, rows, pending.pop(store))
             direct = [store for store in pending if store.value == number and self._can_reduce_into(store)]

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from ranvier.base.affine import Affine, ceil_div
 from ranvier.base.dtypes import DType
 from ranvier.graph.ops import Chip, Fn
-from ranvier.kernel.ir import Apply, Axes, Fold, Index, Kernel, Kind, Store
+from ranvier.kernel.ir import Apply, Axes, Fold, Index, Kernel, Kind, Literal, Store
 from ranvier.machine.ir import Engine, Matmul, Memory, Memset, Piece, whole
 from ranvier.schedule.builder import Builder
 from ranvier.schedule.builder.arithmetic import Arithmetic, Operand
@@ -113,8 +113,18 @@ class _Columns:
         found = []
         for number, (op, args, _) in enumerate(self.kernel.values):
             if isinstance(op, Apply) and len(args) == 2 and self._varies(number, self.columns):
-                found += [arg for arg in map(self.evaluator.skip_copies, args) if self._is_statistic(arg)]
-        return list(dict.fromkeys(found))
+                found += [
+                    self._unscaled(arg) for arg in map(self.evaluator.skip_copies, args) if self._is_statistic(arg)
+                ]
+        return [number for number in dict.fromkeys(found) if number not in self.kernel.reductions]
+
+    def _unscaled(self, number: int) -> int:
+        """The instruction that takes a statistic to the rows can scale it on the way."""
+        op, args, _ = self.kernel.values[number]
+        if op != Apply(Chip.MULTIPLY) or not isinstance(self.kernel.values[args[1]].op, Literal):
+            return number
+        is_held = args[0] in self.kernel.reductions or self._is_statistic(args[0])
+        return args[0] if is_held and self.kernel.use_counts[number] == 1 else number
 
     def _is_statistic(self, number: int) -> bool:
         op, args, dtype = self.kernel.values[number]

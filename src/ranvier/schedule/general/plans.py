@@ -10,7 +10,8 @@ from ranvier.kernel.ir import Apply, Axes, Axis, Kernel, Load
 from ranvier.schedule.builder.evaluate import LONG_ROW
 from ranvier.schedule.cost import Cost, combining_ns, pass_ns
 from ranvier.schedule.estimate import block_cost, combines_tiles, duration, fetch_cost, fetched, store_cost
-from ranvier.schedule.general import GeneralPlan, Tiling, row_axes, sums_in_psum
+from ranvier.schedule.general import ROW_MAX, GeneralPlan, Tiling, row_axes, shared_moments, sums_in_psum
+from ranvier.schedule.general.moments import moments_of
 from ranvier.schedule.plan import Budget
 from ranvier.schedule.seats import seat_of, seated_lanes
 from ranvier.schedule.tiles import Lanes, Sizes, by_stride, doubled, extents, fill, pick_lanes, tile_count, volume
@@ -19,11 +20,10 @@ from ranvier.target.cycles import WIDE_STRIDE_BYTES
 
 TILE_MAX = 2048
 TILE_MIN = 512
-ROW_MAX = 8192
 LONG_ENOUGH = 192
 """A row this long fills an instruction by itself."""
 GROUP_MAX = 12288
-GROUP_ROWS_MAX = 8
+GROUP_ROWS_MAX = 32
 LITTLE = 64
 PIPELINE_DEPTH = 4
 STEPS_IN_AN_INSTRUCTION = 1.5
@@ -162,7 +162,8 @@ def _tilings(
 
 def _split(kernel: Kernel, axis: Axis, limit: int) -> Iterator[tuple[Kernel, list[Axis]]]:
     """Cuts `axis` into runs of at most `limit`, whose numbers can then lie across partitions."""
-    inner = next((size for size in range(limit, limit // 2, -1) if axis.extent % size == 0), limit)
+    sizes = [size for size in range(limit, limit // 2, -1) if axis.extent % size == 0] or [limit]
+    inner = min(sizes, key=lambda size: ceil_div(axis.extent // size, PARTITIONS) * (size + limit / 4))
     count, rest = divmod(axis.extent, inner)
     low, high = Axis(axis.name + "a", inner), Axis(axis.name + "b", count)
     yield kernel.substitute({axis: Affine.of(high, inner) + Affine.of(low)}), [a for a in (low, high) if a.extent > 1]
@@ -177,9 +178,15 @@ def _work(tiling: Tiling, budget: Budget) -> Cost:
     rows, columns = row_axes(kernel)
     work = Cost()
     shapes: dict[Axes, tuple[int, int]] = {}
+    together: set[int] = set()
+    if share := shared_moments(tiling, budget):
+        tiles = tile_count(extents(rows), tiling.lanes)
+        for found in moments_of(kernel):
+            together |= {found.total, found.centre, found.squares, found.spread}
+            work = work.plus(Cost(vector_ns=tiles * (share.vector_ns + share.scalar_ns), instructions=4 * tiles))
     for number, value in enumerate(kernel.values):
         reduces = number in kernel.reductions
-        if reduces or isinstance(value.op, Apply):
+        if (reduces or isinstance(value.op, Apply)) and number not in together:
             axes = (*rows, *columns) if reduces else kernel.axes_of[number]
             if axes not in shapes:
                 along = {axis: size for axis, size in tile.items() if axis in axes and axis not in tiling.lanes}

@@ -1,0 +1,64 @@
+"""Norms whose statistics Vector, Scalar and Tensor share in each way, against eager PyTorch in float64."""
+
+import math
+
+import pytest
+import torch
+from torch import nn
+
+import ranvier.torch
+
+CHIPS = ["--target trn1", "--lnc 1", "--lnc 2"]
+TOLERANCES = {torch.bfloat16: 0.02, torch.float32: 1e-3}
+
+
+def norm(width):
+    layer = nn.LayerNorm(width, eps=1e-12)
+    nn.init.normal_(layer.weight, 1, 0.1)
+    nn.init.normal_(layer.bias, 0, 0.1)
+    return layer
+
+
+def assert_near(traced, model, x):
+    expected = model.double()(x.double())
+    tolerance = TOLERANCES[x.dtype]
+    torch.testing.assert_close(traced(x).double(), expected, rtol=tolerance, atol=tolerance, equal_nan=True)
+
+
+@pytest.mark.parametrize("chip", CHIPS)
+@pytest.mark.parametrize("dtype", TOLERANCES)
+@pytest.mark.parametrize(("rows", "width"), [(8200, 97), (2100, 384), (1030, 769), (131, 4099)])
+def test_rows_far_from_zero(chip, dtype, rows, width):
+    torch.manual_seed(0)
+    model, x = norm(width).to(dtype), (torch.randn(rows, width) + 100 * torch.randn(rows, 1)).to(dtype)
+    traced = ranvier.torch.trace(model, x, compiler_args=chip)
+    assert dtype is torch.float32 or chip != "--lnc 1" or "bn_stats" in traced.package.source
+    x[2, 0], x[-1, -1] = math.nan, math.nan
+    x[4:100] = torch.randn(96, 1).bfloat16()
+    x[3] *= 1e10
+    assert_near(traced, model, x)
+
+
+@pytest.mark.parametrize("chip", CHIPS)
+def test_two_norms_in_one_kernel(chip):
+    torch.manual_seed(0)
+    model, x = nn.Sequential(norm(101), norm(101)).bfloat16(), torch.randn(4500, 101).bfloat16()
+    assert_near(ranvier.torch.trace(model, x, compiler_args=chip), model, x)
+
+
+class Transposed(nn.Module):
+    def forward(self, x):
+        return x.mT
+
+
+@pytest.mark.parametrize("chip", CHIPS)
+@pytest.mark.parametrize("down_the_partitions", [False, True])
+def test_a_variance_that_overflows_leaves_the_bias(chip, down_the_partitions):
+    torch.manual_seed(0)
+    layer, turn = norm(256).bfloat16(), Transposed() if down_the_partitions else nn.Identity()
+    model, x = nn.Sequential(turn, layer, turn), torch.randn(700, 256).bfloat16()
+    x[5] *= 1e25
+    expected = layer(x).detach()
+    expected[5] = layer.bias
+    actual = ranvier.torch.trace(model, turn(x).contiguous(), compiler_args=chip)(turn(x).contiguous())
+    torch.testing.assert_close(turn(actual), expected, rtol=0.02, atol=0.02)
