@@ -15,7 +15,11 @@ from ranvier.errors import InputError
 from ranvier.graph import build
 from ranvier.graph.ir import Graph, Model, located
 from ranvier.graph.ops import Fn
+from ranvier.kernel.steps import Tensor
+from ranvier.link.launch import Use, wire
 from ranvier.lint import lint
+from ranvier.machine import ir
+from ranvier.machine.code import Function
 from ranvier.options import Options
 from ranvier.runtime.program import Call
 from tests.backend import cases
@@ -136,3 +140,16 @@ def test_the_highest_level_is_never_slower_than_the_default(shape):
     shapes = shape, shape[-1:], shape[-1:], cases.Known([shape[-1], 900])
     default, highest = (cases.profiled(layer, *shapes, optlevel=level).latency_ns for level in (2, 3))
     assert highest <= default
+
+
+def test_scratch_that_several_members_of_a_pair_read_is_given_away_only_once():
+    def use(written, *read):
+        buffers = [ir.Buffer(f"b{number}", ir.Memory.HBM, DType.F32, 0, size) for number in range(1 + len(read))]
+        copies = (ir.Dma(ir.Engine.DMA, ir.whole(buffers[0]), ir.whole(buffer)) for buffer in buffers[1:])
+        return Use(Function("kernel", tuple(buffers), tuple(copies)), (written, *read), ())
+
+    size = 1 << 24
+    given, shared, *others, result = (Tensor(size, DType.F32, Source()) for _ in range(6))
+    uses = use(shared, given), use(others[0], shared, shared), use(others[1], given), use(others[2], given)
+    *_, last = wire([*uses, use(result, *others)], {given}, {result}, 1, given).code.steps
+    assert len(set(last.tensors)) == 4

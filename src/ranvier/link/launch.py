@@ -85,7 +85,7 @@ def wire(
                     earlier.append(touch)
         steps.append(Invoke(function, tuple(numbers[tensor] for tensor in use.tensors), use.instances))
         layers.append(layer_of(use.sources))
-        for tensor in in_hbm:
+        for tensor in dict.fromkeys(in_hbm):  # Several members of a pair may use one.
             scratch = tensor in written and tensor not in results
             if scratch and last_use[tensor] == place and tensor.bytes >= REUSED_BYTES_MIN:
                 rest = 0 if tensor.bytes >= REUSED_AT_ONCE_BYTES else RESTING_KERNELS
