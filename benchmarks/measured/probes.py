@@ -15,7 +15,7 @@ with sim.simulating():
     import nki.language as nl
 
 KILN, FZ, LAB, ESL, ES, SDK = "Kiln", "FuseZap", "Lab", "Llama engine", "EngineSmith", "AWS"
-SECOND_HAND = "Second-hand"
+NEFF, SECOND_HAND = "NEFF study", "Second-hand"
 BF16, F32 = nl.bfloat16, nl.float32
 KIB = 1024
 REPEATS = 64
@@ -67,7 +67,11 @@ def matmul(columns: int, dtype: Any = BF16, depth: int = 128, rows: int = 128, m
 
 
 def add(left: Any, right: Any) -> None:
-    nisa.tensor_tensor(tile(512), left, right, nl.add)
+    nisa.tensor_tensor(tile(512, left.dtype), left, right, nl.add)
+
+
+def scan() -> None:
+    nisa.tensor_tensor_scan(tile(512), tile(512), tile(512), 0.0, nl.multiply, nl.add)
 
 
 def reduce(data: Any) -> None:
@@ -155,6 +159,11 @@ def instructions() -> Iterator[Probe]:
     yield extra("Reading a sum", 280, lambda: activate(nl.exp, tile(512), True), lambda: activate(nl.exp, tile(512)))
     yield extra("Reading a maximum", 84, lambda: copy_with_maximum(bank(512)), lambda: copy(bank(512)))
     yield probe("trn2", "Vector from PSUM, N = 512", ESL, (680,), lambda: copy(bank(512)))
+    # The NEFF study gives durations, of which consecutive Vector instructions share 83 ns.
+    for name, dtype, ns in ("fp32", F32, 672), ("bf16", BF16, 407):
+        adding = lambda dtype=dtype: add(tile(512, dtype), tile(512, dtype))  # noqa: E731
+        yield probe("trn2", f"Vector, two {name} inputs in SBUF, N = 512", NEFF, (ns - 83,), adding)
+    yield probe("trn2", "Scan, N = 512", NEFF, (1268 - 83,), scan)
     yield probe("trn2", "`reciprocal`, N = 512", ESL, (3400,), lambda: nisa.reciprocal(tile(512), tile(512)))
     power = lambda: nisa.tensor_tensor(tile(512), tile(512), tile(512), nl.power)  # noqa: E731
     yield probe("trn2", "GpSimd `power`, N = 512", ESL, (85_000,), power)

@@ -73,13 +73,18 @@ def load(dst, src, engine=None):
     nisa.dma_copy(dst=dst, src=src, **options)
 
 
-# Cycles for the elements, on trn1 and on trn2, by the vendor's formulas. Each instruction also has a fixed cost.
+# Cycles for the elements, on trn1 and on trn2, as published. Each instruction also has a fixed cost.
 CYCLES = {
     "fp32 copy": (1024, 512, lambda n: copy(tile(n), tile(n))),
     "bf16 copy": (1024, 256, lambda n: copy(half(n), half(n))),
     "strided bf16 copy": (1024, 512, lambda n: copy(half(n), half(2 * n)[:, ::2])),
     "widely strided copy": (2048, 2048, lambda n: copy(tile(n), tile(8 * n)[:, ::8])),
-    "fp32 add": (2048, 2048, lambda n: add(tile(n), tile(n), tile(n))),
+    "fp32 add": (2048, 1024, lambda n: add(tile(n), tile(n), tile(n))),
+    "fp32 scale and add": (
+        2048,
+        1024,
+        lambda n: nisa.scalar_tensor_tensor(tile(n), tile(n), nl.multiply, 2.0, nl.add, tile(n)),
+    ),
     "add from PSUM": (1024, 1024, lambda n: add(tile(n), tile(n), bank(n))),
     "bf16 add": (1024, 512, lambda n: add(half(n), half(n), half(n))),
     "reduce": (1024, 1024, lambda n: nisa.tensor_reduce(dst=tile(1), op=nl.add, data=tile(n), axis=1)),

@@ -132,6 +132,8 @@ class Target:
     """A matmul of fp8 operands may sum over 256 rows at once."""
     fast_vector_modes: bool
     """Vector runs some instructions on 16-bit floats at two or four times the speed."""
+    two_vector_inputs: bool
+    """Vector's arithmetic reads two tiles in SBUF at once. Otherwise they take turns, unless both are bfloat16."""
     separate_ports: bool
     """Vector has ports of its own. Otherwise it takes turns with GpSimd at SBUF, and with Scalar at PSUM."""
     fp32_transpose_passes: int
@@ -209,6 +211,7 @@ _TRN1 = Target(
     range_select=False,
     double_row=False,
     fast_vector_modes=False,
+    two_vector_inputs=False,
     separate_ports=False,
     fp32_transpose_passes=4,
     array_columns_min=64,
@@ -262,6 +265,7 @@ _TRN2 = Target(
     range_select=True,
     double_row=True,
     fast_vector_modes=True,
+    two_vector_inputs=True,
     separate_ports=True,
     fp32_transpose_passes=2,
     array_columns_min=32,

@@ -128,8 +128,6 @@ def stream_ns(stream: Stream, target: Target) -> float:
         return (GPSIMD_START_CYCLES + stream.elements * _gpsimd_passes(stream)) / target.gpsimd_ghz
     costs = target.costs
     cycles = stream.elements * _passes(stream, target)
-    if any(tile.stride_bytes >= WIDE_STRIDE_BYTES for tile in stream.tiles):
-        cycles *= 2
     if stream.engine == "scalar":
         start, ghz, readout_ns = costs.scalar_start_cycles, target.scalar_ghz, costs.scalar_readout_ns
         if target.fast_scalar_modes and all(tile.dtype in _HALF_WIDTH for tile in stream.tiles):
@@ -139,6 +137,10 @@ def stream_ns(stream: Stream, target: Target) -> float:
         start = costs.vector_psum_start_cycles if in_psum else costs.vector_start_cycles
         ghz, readout_ns = target.vector_ghz, costs.vector_readout_ns
         cycles /= _speedup(stream) if target.fast_vector_modes else 1
+        if target.two_vector_inputs and stream.op in ("tensor_tensor", "scalar_tensor_tensor"):
+            cycles = min(cycles, stream.elements)
+    if any(tile.stride_bytes >= WIDE_STRIDE_BYTES for tile in stream.tiles):
+        cycles *= 2
     cycles = max(cycles, DYNAMIC_COPY_CYCLES if stream.dynamic else ISSUE_CYCLES)
     cycles += max(start, SHORT_CYCLES * (1 - stream.elements / SHORT_ELEMENTS))
     return cycles / ghz + (readout_ns if stream.reads_out else 0)
