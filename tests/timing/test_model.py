@@ -386,6 +386,14 @@ def test_a_barrier_waits_for_the_other_core():
     assert result.waited_for == "the other core"
 
 
+def test_an_exchange_by_the_ordinary_dma_starts_with_a_handshake():
+    def body(x):
+        other = 1 - nl.program_id(0)
+        nisa.sendrecv(src=tile(512), dst=tile(512), send_to_rank=other, recv_from_rank=other, pipe_id=0)
+
+    assert work(body, lnc=2).time_ns == pytest.approx(COSTS.exchange_handshake_ns + FIRST_BYTE + LOAD_2K)
+
+
 def test_a_collective_takes_its_measured_time_and_its_launch_pays_the_barrier_once():
     def body(x):
         for _ in range(3):

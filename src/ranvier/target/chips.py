@@ -74,6 +74,8 @@ class Costs:
     """GpSimd's time for a transfer with a run-time offset, and for each row that it gathers or scatters."""
     gpsimd_exchange_ns: float = 600
     gpsimd_dma_bytes_per_ns: float = 153
+    exchange_handshake_ns: float = 400
+    """What the cores spend on meeting before an exchange by the ordinary DMA."""
     core_barrier_ns: float = 2000
     second_core_ns: float = 7000
     """What a launch pays for starting and ending two cores together."""

@@ -176,12 +176,14 @@ class CoreGraph:
         engines, costs, op = self._engines, self._target.costs, instruction.op
         engine = instruction.engine if op == "core_barrier" else "gpsimd"
         arrival = engines.occupy(engine, "", 0.0, op, after)
-        met = engines.wait(OTHER_CORE, costs.core_barrier_ns if op == "core_barrier" else 0.0, op, [arrival])
+        by_gpsimd = instruction.options.get("dma_engine") == "gpsimd_dma"
+        handshake_ns = 0.0 if by_gpsimd else costs.exchange_handshake_ns
+        met = engines.wait(OTHER_CORE, costs.core_barrier_ns if op == "core_barrier" else handshake_ns, op, [arrival])
         self.meetings[op].append((arrival, met))
         if op == "core_barrier":
             engines.occupy(engine, "", 0.0, op, [met])
             return met
-        if instruction.options.get("dma_engine") == "gpsimd_dma":
+        if by_gpsimd:
             duration = costs.gpsimd_exchange_ns + instruction.inputs[0].nbytes / costs.gpsimd_dma_bytes_per_ns
             return engines.occupy(engine, ISSUING, duration, op, [met])
         return engines.transfer(engines.describe_move(instruction), op, [met])
