@@ -5,6 +5,7 @@ A rate is found as on a device: from the difference between a short and a long r
 
 import warnings
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 from ranvier import sim, timing
@@ -59,6 +60,20 @@ def profile(target: str, issue: Callable[[Any], object], times: int, cores: int 
 def each_ns(target: str, issue: Callable[[Any], object], cores: int = 1) -> float:
     short, long = (profile(target, issue, times, cores).latency_ns for times in (2 * REPEATS, 3 * REPEATS))
     return (long - short) / REPEATS
+
+
+def chained_ns(step: Callable[[Any], object]) -> float:
+    """On trn2, for a `step` that updates one column of values."""
+
+    def chain(count: int) -> float:
+        def steps(x: Any) -> None:
+            values = tile(1)
+            for _ in range(count):
+                step(values)
+
+        return profile("trn2", steps, 1).latency_ns
+
+    return (chain(2 * REPEATS) - chain(REPEATS)) / REPEATS
 
 
 def matmul(columns: int, dtype: Any = BF16, depth: int = 128, rows: int = 128, moving: Any = None) -> None:
@@ -164,6 +179,14 @@ def instructions() -> Iterator[Probe]:
         adding = lambda dtype=dtype: add(tile(512, dtype), tile(512, dtype))  # noqa: E731
         yield probe("trn2", f"Vector, two {name} inputs in SBUF, N = 512", NEFF, (ns - 83,), adding)
     yield probe("trn2", "Scan, N = 512", NEFF, (1268 - 83,), scan)
+    yield probe("trn2", "Vector copy of a few elements", NEFF, (69, 81), lambda: copy(tile(1)))
+    in_place = {
+        "Vector": ((185, 190), lambda values: nisa.tensor_copy(values, values, engine=nisa.engine.vector)),
+        "Scalar": ((230, 255), lambda values: nisa.activation(values, nl.copy, values)),
+    }
+    for engine, (measured, step) in in_place.items():
+        name = f"A few elements on {engine}, each step waiting for the last"
+        yield Probe("trn2", name, NEFF, "ns", measured, partial(chained_ns, step))
     yield probe("trn2", "`reciprocal`, N = 512", ESL, (3400,), lambda: nisa.reciprocal(tile(512), tile(512)))
     power = lambda: nisa.tensor_tensor(tile(512), tile(512), tile(512), nl.power)  # noqa: E731
     yield probe("trn2", "GpSimd `power`, N = 512", ESL, (85_000,), power)

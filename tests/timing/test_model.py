@@ -114,6 +114,12 @@ def test_a_chain_of_one_element_instructions_takes_the_measured_189_ns_each():
     assert work(body, "trn1").time_ns == pytest.approx(100 * 189, rel=0.01)
 
 
+@pytest.mark.parametrize(("target", "cycles_each"), [("trn1", 163), ("trn2", 64)])
+def test_independent_short_instructions_pay_a_fixed_time_only_on_v2(target, cycles_each):
+    result = work(lambda x: [copy(tile(1), tile(1)) for _ in range(100)], target)
+    assert result.time_ns * TARGETS[target].vector_ghz == pytest.approx(100 * cycles_each, rel=0.01)
+
+
 @pytest.mark.parametrize(("interleaved", "reorder", "waits"), [(False, False, 38), (True, False, 0), (False, True, 0)])
 def test_only_interleaving_or_reordering_hides_the_wait_between_dependent_instructions(interleaved, reorder, waits):
     def body(x):

@@ -136,6 +136,8 @@ class Target:
     """Vector runs some instructions on 16-bit floats at two or four times the speed."""
     two_vector_inputs: bool
     """Vector's arithmetic reads two tiles in SBUF at once. Otherwise they take turns, unless both are bfloat16."""
+    short_instructions_overlap: bool
+    """A short instruction of Vector or Scalar starts within the issue interval. Otherwise it pays a fixed time more."""
     separate_ports: bool
     """Vector has ports of its own. Otherwise it takes turns with GpSimd at SBUF, and with Scalar at PSUM."""
     fp32_transpose_passes: int
@@ -214,6 +216,7 @@ _TRN1 = Target(
     double_row=False,
     fast_vector_modes=False,
     two_vector_inputs=False,
+    short_instructions_overlap=False,
     separate_ports=False,
     fp32_transpose_passes=4,
     array_columns_min=64,
@@ -268,6 +271,7 @@ _TRN2 = Target(
     double_row=True,
     fast_vector_modes=True,
     two_vector_inputs=True,
+    short_instructions_overlap=True,
     separate_ports=True,
     fp32_transpose_passes=2,
     array_columns_min=32,

@@ -14,7 +14,7 @@ ISSUE_CYCLES = 64
 """The least time between the starts of two instructions on one engine."""
 SHORT_ELEMENTS = 128
 SHORT_CYCLES = 100
-"""What an instruction pays for having far fewer than `SHORT_ELEMENTS`. It fades to nothing at that size."""
+"""What an instruction pays on trn1 for having far fewer than `SHORT_ELEMENTS`. It fades to nothing at that size."""
 GPSIMD_START_CYCLES = 150
 DYNAMIC_COPY_CYCLES = 600
 """The least that an on-chip access with a run-time offset takes."""
@@ -141,8 +141,12 @@ def stream_ns(stream: Stream, target: Target) -> float:
             cycles = min(cycles, stream.elements)
     if any(tile.stride_bytes >= WIDE_STRIDE_BYTES for tile in stream.tiles):
         cycles *= 2
-    cycles = max(cycles, DYNAMIC_COPY_CYCLES if stream.dynamic else ISSUE_CYCLES)
-    cycles += max(start, SHORT_CYCLES * (1 - stream.elements / SHORT_ELEMENTS))
+    if stream.dynamic:
+        cycles = max(cycles, DYNAMIC_COPY_CYCLES)
+    if target.short_instructions_overlap:
+        cycles = max(ISSUE_CYCLES, start + cycles)
+    else:
+        cycles = max(ISSUE_CYCLES, cycles) + max(start, SHORT_CYCLES * (1 - stream.elements / SHORT_ELEMENTS))
     return cycles / ghz + (readout_ns if stream.reads_out else 0)
 
 
