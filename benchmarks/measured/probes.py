@@ -81,6 +81,16 @@ def matmul(columns: int, dtype: Any = BF16, depth: int = 128, rows: int = 128, m
     nisa.nc_matmul(bank(columns, rows), *operands, accumulate=False)
 
 
+def until_read_ns() -> float:
+    def both(x: Any) -> None:
+        product = bank(128)
+        nisa.nc_matmul(product, tile(128, BF16), tile(128, BF16), accumulate=False)
+        copy(product)
+
+    work = profile("trn2", both, 1).work
+    return work.time_ns - work.engine_busy_ns["vector"]
+
+
 def add(left: Any, right: Any) -> None:
     nisa.tensor_tensor(tile(512, left.dtype), left, right, nl.add)
 
@@ -187,6 +197,7 @@ def instructions() -> Iterator[Probe]:
     for engine, (measured, step) in in_place.items():
         name = f"A few elements on {engine}, each step waiting for the last"
         yield Probe("trn2", name, NEFF, "ns", measured, partial(chained_ns, step))
+    yield Probe("trn2", "From a cold matmul's start to its reader's, N = 128", NEFF, "ns", (331,), until_read_ns)
     yield probe("trn2", "`reciprocal`, N = 512", ESL, (3400,), lambda: nisa.reciprocal(tile(512), tile(512)))
     power = lambda: nisa.tensor_tensor(tile(512), tile(512), tile(512), nl.power)  # noqa: E731
     yield probe("trn2", "GpSimd `power`, N = 512", ESL, (85_000,), power)

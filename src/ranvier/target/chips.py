@@ -33,6 +33,8 @@ class Costs:
     matmul_column_cycles: float
     sparse_array_slowdown: float
     """How much longer a matmul of narrow floats takes if it leaves the whole array empty."""
+    tensor_latency_ns: float
+    """From the end of a matmul until another engine can use its result."""
     tensor_idle_ns: float
     tensor_warming_ns: float
     """After a pause longer than `tensor_idle_ns`, Tensor runs at half its rate for this long."""
@@ -59,10 +61,8 @@ class Costs:
     ranks_barrier_ns: tuple[tuple[int, float], ...]
     """The runtime's barrier before a launch that holds a collective."""
 
-    tensor_latency_ns: float = 100
-    """From the end of a matmul until another engine can use its result."""
     latency_cycles: float = 100
-    """The same for Vector, Scalar and GpSimd, whose own next instruction must wait too if it needs the result."""
+    """From the end of an instruction of Vector, Scalar or GpSimd until any other can use its result."""
     table_load_ns: float = 1283
     dma_run_ns: float = 11
     """The least that a DMA engine spends on a contiguous run."""
@@ -184,6 +184,7 @@ _TRN1 = Target(
         matmul_start_cycles=0,
         matmul_column_cycles=1.17,
         sparse_array_slowdown=0.8,
+        tensor_latency_ns=100,
         tensor_idle_ns=math.inf,
         tensor_warming_ns=0,
         vector_start_cycles=45,
@@ -239,6 +240,7 @@ _TRN2 = Target(
         matmul_start_cycles=14,
         matmul_column_cycles=1,
         sparse_array_slowdown=0,
+        tensor_latency_ns=200,
         tensor_idle_ns=3000,
         tensor_warming_ns=6820,
         vector_start_cycles=60,
