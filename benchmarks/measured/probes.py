@@ -199,6 +199,10 @@ def instructions() -> Iterator[Probe]:
         yield Probe("trn2", name, NEFF, "ns", measured, partial(chained_ns, step))
     yield Probe("trn2", "From a cold matmul's start to its reader's, N = 128", NEFF, "ns", (331,), until_read_ns)
     yield probe("trn2", "`reciprocal`, N = 512", ESL, (3400,), lambda: nisa.reciprocal(tile(512), tile(512)))
+    gpsimd = {"engine": nisa.engine.gpsimd}
+    summing = lambda: nisa.tensor_tensor(*(tile(512, nl.int32) for _ in range(3)), nl.add, **gpsimd)  # noqa: E731
+    yield probe("trn2", "GpSimd add, N = 512", NEFF, (1350, 2164), summing)
+    yield probe("trn2", "GpSimd copy, N = 512", NEFF, (1870,), lambda: nisa.tensor_copy(tile(512), tile(512), **gpsimd))
     power = lambda: nisa.tensor_tensor(tile(512), tile(512), tile(512), nl.power)  # noqa: E731
     yield probe("trn2", "GpSimd `power`, N = 512", ESL, (85_000,), power)
     yield extra(

@@ -25,6 +25,8 @@ DMA_TRANSPOSE_COLUMNS = 16
 
 # Measured on trn2.
 GPSIMD_POWER_CYCLES = 199
+GPSIMD_ELEMENT_CYCLES = 4
+"""For `tensor_tensor` and `tensor_copy`."""
 PSUM_SUMS_MAX = 8192
 DEEP_SUM_NS = 600
 """What each matmul pays after the first `PSUM_SUMS_MAX` into one PSUM tile that nothing reads meanwhile."""
@@ -240,8 +242,8 @@ def _speedup(stream: Stream) -> int:
 
 def _gpsimd_passes(stream: Stream) -> float:
     match stream.op:
-        case "tensor_tensor":  # Assumed, but for the power: Vector's cost for two inputs.
-            return GPSIMD_POWER_CYCLES if stream.operators[0] == "power" else 2
+        case "tensor_tensor" | "tensor_copy":
+            return GPSIMD_POWER_CYCLES if stream.operators == ("power",) else GPSIMD_ELEMENT_CYCLES
         case "tensor_scalar":
             return 4 if stream.operators[0] == "rsqrt" else 1
         case "tensor_partition_reduce" | "nc_n_gather" | "local_gather":  # Assumed: an element a cycle on each core.
