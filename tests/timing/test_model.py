@@ -249,6 +249,16 @@ def test_changing_the_table_set_costs_a_load(functions, loads):
     assert work(body).time_ns == pytest.approx(len(functions) * EXP_512 + loads * 1283)
 
 
+def test_reordering_loads_a_table_set_only_after_the_last_use_of_the_one_before():
+    def body(x):
+        values = tile(8192)
+        load(values, x)
+        exp(tile(512), values[:, 0:512])
+        nisa.activation(dst=tile(512), op=nl.silu, data=tile(512))
+
+    assert work(body, reorder=True).time_ns == pytest.approx(FIRST_BYTE + 16 * LOAD_2K + 2 * EXP_512 + 1283)
+
+
 def test_a_fresh_tile_waits_for_room():
     def body(x):
         ballast = tile(TRN2.sbuf_bytes // 4 - 512)

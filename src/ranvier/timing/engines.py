@@ -8,7 +8,7 @@ from typing import Any
 
 from ranvier.sim.trace import Access, Call, Instruction, Storage
 from ranvier.target import DMA_ENGINES, MX_PACKING, PARTITIONS, PARTITIONS_PER_DMA_ENGINE, Target, cycles
-from ranvier.target.ranges import Tables
+from ranvier.target.ranges import IN_EVERY_TABLE_SET, Tables
 from ranvier.timing import describe
 from ranvier.timing.tasks import NO_ENGINE, Account, Flow, Tasks
 
@@ -64,6 +64,8 @@ class Engines:
         self._ports: dict[tuple[Hashable, str], int] = {}
         """The last task of each engine at each port that two engines share."""
         self._generating: list[int] = []
+        self._loading_table: list[int] = []
+        self._table_users: list[int] = []
 
     def account(self, engine: str, activity: str = "") -> int:
         return self._tasks.account_number(Account(self._core, engine, activity))
@@ -114,8 +116,9 @@ class Engines:
         duration = self._streams.get(geometry := tuple(key))
         if duration is None:
             duration = self._streams[geometry] = cycles.stream_ns(describe.stream(instruction), self._target)
-        if op == "activation" and self.tables.must_load(instruction.options["op"]):
-            after.append(~self.occupy("scalar", TABLES, self._target.costs.table_load_ns, "table load", []))
+        needs_table = op == "activation" and instruction.options["op"] not in IN_EVERY_TABLE_SET
+        if needs_table:
+            after += self._table_load(instruction.options["op"])
 
         # Each is a port, and the other engine that uses it.
         ports: list[tuple[Hashable, str]] = []
@@ -128,7 +131,16 @@ class Engines:
         task = self._tasks.add(self.numbers[engine], self._own[engine], duration, self._latency[engine], op, after)
         for port, _ in ports:
             self._ports[port, engine] = task
+        if needs_table:
+            self._table_users.append(~task)
         return task
+
+    def _table_load(self, function: str) -> list[int]:
+        """What an activation waits for. Even with reordering, a set is loaded after the last use of the old one."""
+        if self.tables.must_load(function):
+            load = self.occupy("scalar", TABLES, self._target.costs.table_load_ns, "table load", self._table_users)
+            self._loading_table, self._table_users = [~load], []
+        return self._loading_table
 
     def on_registers(self, instruction: Instruction, after: list[int]) -> int:
         """Assumed: it takes one issue interval, or a transfer's latency if it goes to HBM."""
