@@ -192,7 +192,7 @@ def instructions() -> Iterator[Probe]:
     yield probe("trn2", "Vector copy of a few elements", NEFF, (69, 81), lambda: copy(tile(1)))
     in_place = {
         "Vector": ((185, 190), lambda values: nisa.tensor_copy(values, values, engine=nisa.engine.vector)),
-        "Scalar": ((230, 255), lambda values: nisa.activation(values, nl.copy, values)),
+        "Scalar": ((225, 255), lambda values: nisa.activation(values, nl.copy, values)),
     }
     for engine, (measured, step) in in_place.items():
         name = f"A few elements on {engine}, each step waiting for the last"
@@ -249,6 +249,15 @@ def transfers() -> Iterator[Probe]:
         sides = (nl.ndarray((128, 1, 16, 128), BF16, buffer=nl.sbuf) for _ in range(2))
         nisa.dma_transpose(*sides)
 
+    def issuing(runs: int, ns: float) -> Probe:
+        def model() -> float:
+            return profile("trn2", lambda x: load(x, runs // 128 * 16, 16), 1).engine_busy_ns["gpsimd"]
+
+        return Probe("trn2", f"GpSimd's time to issue {runs:,} runs", NEFF, "ns", (ns,), model)
+
+    def lone_load_ns() -> float:
+        return profile("trn2", lambda x: load(x, 256), 1).work.time_ns
+
     def one_engine() -> float:
         return profile("trn2", lambda x: load(x, 8 * KIB, rows=4), 1).engine_busy_ns["dma"]
 
@@ -261,6 +270,8 @@ def transfers() -> Iterator[Probe]:
     yield each("trn1", "Scatter of 128 rows of 4 B", KILN, 2000, lambda x: indexed(x, 4, storing=True))
     yield each("trn1", "Transfer at a run-time offset", KILN, 1000, shifted)
     yield each("trn2", "Small plain transfer", LAB, 650, lambda x: load(x, 128))
+    yield from (issuing(runs, ns) for runs, ns in ((128, 650), (512, 930), (1024, 1330)))
+    yield Probe("trn2", "Load of 128 x 256 B, from issue to completion", NEFF, "ns", (1350, 1510), lone_load_ns)
     yield Probe("trn2", "4 x 4096 in bf16, on one engine", SDK, "ns", (1416,), one_engine)
     for size, measured in (4, 588), (8, 617), (16, 647), (32, 657):
         yield rate("trn2", f"Stream on two cores, {size} KiB a partition", ESL, (measured,), size * KIB, cores=2)

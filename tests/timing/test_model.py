@@ -19,7 +19,7 @@ with sim.simulating():
 TRN2 = TARGETS["trn2"]
 COSTS = TRN2.costs
 LOAD_2K = 8 * 2048 / 23
-ISSUE = COSTS.software_issue_ns
+ISSUE = cycles.issue_ns("gpsimd", TRN2)
 FIRST_BYTE = ISSUE + TRN2.dma_latency_ns - TRN2.dma_issue_ns
 EXP_512 = (512 + COSTS.scalar_start_cycles) / TRN2.scalar_ghz
 SCALAR_LATENCY = COSTS.latency_cycles / TRN2.scalar_ghz
@@ -145,7 +145,9 @@ def test_transfers_queue_only_on_the_same_engines(second, expected):
         load(tile(8192)[0:64, :], x[0:64, :])
         load(tile(8192)[second : second + 64, :], x[0:64, :])
 
-    assert work(body).time_ns == pytest.approx(FIRST_BYTE + expected)
+    # GpSimd issues 64 partitions a little sooner than 128.
+    sooner = (2 if second else 1) * 64 * COSTS.software_run_ns
+    assert work(body).time_ns == pytest.approx(FIRST_BYTE + expected - sooner)
 
 
 @pytest.mark.parametrize(("engine", "loads_first"), [(None, 16 + 1), ("sync", 2)])

@@ -48,7 +48,8 @@ class Costs:
     hbm_read_gap_bytes: float
     """Each contiguous run that is read from HBM holds it as long as this many more bytes, or twice its own."""
     software_issue_ns: float
-    """What GpSimd spends on issuing a transfer."""
+    software_run_ns: float
+    """What GpSimd spends on issuing a transfer, and on the descriptor of each of its contiguous runs."""
     loop_entry_ns: float
     loop_trip_ns: float
     to_device_bytes_per_ns: float
@@ -195,6 +196,7 @@ _TRN1 = Target(
         reciprocal_cycles=8,
         hbm_read_gap_bytes=290,
         software_issue_ns=730,
+        software_run_ns=0,
         loop_entry_ns=25_000,
         loop_trip_ns=1400,
         to_device_bytes_per_ns=13.7,
@@ -250,7 +252,8 @@ _TRN2 = Target(
         scalar_readout_ns=280,
         reciprocal_cycles=6.25,
         hbm_read_gap_bytes=650,
-        software_issue_ns=600,
+        software_issue_ns=560,
+        software_run_ns=0.74,
         loop_entry_ns=10_000,
         loop_trip_ns=5000,
         to_device_bytes_per_ns=10,

@@ -187,13 +187,19 @@ def issuer(mode: str = "unknown", engine: str = "unknown", *, transposing: bool 
     return "scalar" if engine == "scalar" else "sync"
 
 
-def issue_ns(engine: str, target: Target, *, dynamic: bool = False, indexed_rows: int = 0) -> float:
-    """How long `engine` spends on a transfer's descriptors. For Scalar it is the time of its descriptor generator."""
+def issue_ns(
+    engine: str, target: Target, *, dynamic: bool = False, indexed_rows: int = 0, runs: float = PARTITIONS
+) -> float:
+    """How long `engine` spends on a transfer's descriptors. For Scalar it is the time of its descriptor generator.
+
+    `runs` counts the contiguous runs of all partitions.
+    """
+    costs = target.costs
     if engine != "gpsimd":
         return target.dma_issue_ns
     if dynamic or indexed_rows:
-        return target.costs.dynamic_issue_ns + indexed_rows * target.costs.indexed_row_ns
-    return target.costs.software_issue_ns
+        return costs.dynamic_issue_ns + indexed_rows * costs.indexed_row_ns
+    return costs.software_issue_ns + runs * costs.software_run_ns
 
 
 def sequencer_ns(target: Target) -> float:

@@ -72,7 +72,8 @@ def move(instruction: Instruction, target: Target) -> Move:
     mode = "swdge" if rows else instruction.options.get("dge_mode", "unknown")
     transposing = instruction.op == "dma_transpose"
     issuer = cycles.issuer(mode, instruction.options.get("engine", "unknown"), transposing=transposing)
-    issue_ns = cycles.issue_ns(issuer, target, dynamic=bool(shifted), indexed_rows=rows)
+    run = min(tensor.run_bytes // tensor.itemsize for tensor in tensors)
+    issue_ns = cycles.issue_ns(issuer, target, dynamic=bool(shifted), indexed_rows=rows, runs=result.size / run)
     hbm_bytes = sum(tensor.nbytes for tensor in tensors if not tensor.storage.on_chip)
 
     if transposing:
@@ -82,7 +83,6 @@ def move(instruction: Instruction, target: Target) -> Move:
 
     tile = min((tensor for tensor in tensors if tensor.storage.on_chip), key=lambda each: each.shape[0], default=None)
     partitions = 0 if tile is None else tile.shape[0]
-    run = min(tensor.run_bytes // tensor.itemsize for tensor in tensors)
     runs, run_bytes = result.size / run / (partitions or 1), run * max(tensor.itemsize for tensor in tensors)
     # Adding sources takes as long as a copy of each.
     copies = [
