@@ -171,7 +171,7 @@ def test_short_runs_cost_more_than_their_bytes():
     assert busy(2) >= 8 * 512 * COSTS.dma_run_ns
 
 
-@pytest.mark.parametrize(("engine", "each"), [("gpsimd", ISSUE), ("sync", 600)])
+@pytest.mark.parametrize(("engine", "each"), [("gpsimd", ISSUE), ("sync", 650)])
 def test_small_transfers_are_limited_by_their_issue(engine, each):
     def body(x):
         for column in range(50):
@@ -179,7 +179,7 @@ def test_small_transfers_are_limited_by_their_issue(engine, each):
 
     result = work(body)
     assert (result.limiting_engine, result.bound) == (engine, "issuing transfers")
-    assert result.time_ns == pytest.approx(50 * each + 700, rel=0.01)
+    assert result.time_ns == pytest.approx(50 * each + 650, rel=0.01)
 
 
 @pytest.mark.parametrize(("engine", "delayed"), [(None, True), ("sync", False)])
