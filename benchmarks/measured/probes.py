@@ -272,6 +272,8 @@ def transfers() -> Iterator[Probe]:
     yield each("trn2", "Small plain transfer", LAB, 650, lambda x: load(x, 128))
     by_sync = {"dge_mode": nisa.dge_mode.hwdge, "engine": nisa.engine.sync}
     yield each("trn2", "Small transfer by Sync", NEFF, 650, lambda x: nisa.dma_copy(tile(8, BF16), x[:, :8], **by_sync))
+    prepared = lambda x: nisa.dma_copy(tile(8, BF16), x[:, :8], dge_mode=nisa.dge_mode.none)  # noqa: E731
+    yield Probe("trn2", "The same with `dge_mode.none`", NEFF, "ns", (140, 210), lambda: each_ns("trn2", prepared))
     yield from (issuing(runs, ns) for runs, ns in ((128, 650), (512, 930), (1024, 1330)))
     yield Probe("trn2", "Load of 128 x 256 B, from issue to completion", NEFF, "ns", (1350, 1510), lone_load_ns)
     yield Probe("trn2", "4 x 4096 in bf16, on one engine", SDK, "ns", (1416,), one_engine)

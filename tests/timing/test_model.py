@@ -139,15 +139,15 @@ def test_four_partitions_use_one_dma_engine_as_measured():
     assert result.hbm_bytes == 32768
 
 
-@pytest.mark.parametrize(("second", "expected"), [(0, 32 * LOAD_2K), (64, ISSUE + 16 * LOAD_2K)])
+@pytest.mark.parametrize(
+    ("second", "expected"), [(0, 32 * LOAD_2K), (64, cycles.issue_ns("gpsimd", TRN2, runs=64) + 16 * LOAD_2K)]
+)
 def test_transfers_queue_only_on_the_same_engines(second, expected):
     def body(x):
         load(tile(8192)[0:64, :], x[0:64, :])
         load(tile(8192)[second : second + 64, :], x[0:64, :])
 
-    # GpSimd issues 64 partitions a little sooner than 128.
-    sooner = (2 if second else 1) * 64 * COSTS.software_run_ns
-    assert work(body).time_ns == pytest.approx(FIRST_BYTE + expected - sooner)
+    assert work(body).time_ns == pytest.approx(TRN2.dma_latency_ns + expected)
 
 
 @pytest.mark.parametrize(("engine", "loads_first"), [(None, 16 + 1), ("sync", 2)])
@@ -180,6 +180,12 @@ def test_small_transfers_are_limited_by_their_issue(engine, each):
     result = work(body)
     assert (result.limiting_engine, result.bound) == (engine, "issuing transfers")
     assert result.time_ns == pytest.approx(50 * each + 650, rel=0.01)
+
+
+def test_prepared_descriptors_free_sync_sooner_but_bring_the_data_no_sooner():
+    result = work(lambda x: nisa.dma_copy(dst=tile(512), src=x[:, 0:512], dge_mode=nisa.dge_mode.none))
+    assert result.engine_busy_ns["sync"] == COSTS.trigger_ns < TRN2.dma_issue_ns
+    assert result.time_ns == pytest.approx(TRN2.dma_latency_ns + LOAD_2K)
 
 
 @pytest.mark.parametrize(("engine", "delayed"), [(None, True), ("sync", False)])

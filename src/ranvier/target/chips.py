@@ -50,6 +50,8 @@ class Costs:
     software_issue_ns: float
     software_run_ns: float
     """What GpSimd spends on issuing a transfer, and on the descriptor of each of its contiguous runs."""
+    trigger_ns: float
+    """What Sync spends on a transfer whose descriptors the host has prepared: one with `dge_mode.none`."""
     loop_entry_ns: float
     loop_trip_ns: float
     to_device_bytes_per_ns: float
@@ -197,6 +199,7 @@ _TRN1 = Target(
         hbm_read_gap_bytes=290,
         software_issue_ns=730,
         software_run_ns=0,
+        trigger_ns=730,
         loop_entry_ns=25_000,
         loop_trip_ns=1400,
         to_device_bytes_per_ns=13.7,
@@ -254,6 +257,7 @@ _TRN2 = Target(
         hbm_read_gap_bytes=650,
         software_issue_ns=560,
         software_run_ns=0.74,
+        trigger_ns=170,
         loop_entry_ns=10_000,
         loop_trip_ns=5000,
         to_device_bytes_per_ns=10,

@@ -202,6 +202,11 @@ def issue_ns(
     return costs.software_issue_ns + runs * costs.software_run_ns
 
 
+def after_issue_ns(issue_ns: float, target: Target) -> float:
+    """From the end of a transfer's issue to its first byte. A quick issue does not bring the data sooner."""
+    return target.dma_latency_ns - min(issue_ns, target.dma_issue_ns)
+
+
 def sequencer_ns(target: Target) -> float:
     """An instruction that streams nothing: one on registers, or Scalar's trigger of a transfer."""
     return ISSUE_CYCLES / target.scalar_ghz

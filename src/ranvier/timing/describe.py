@@ -74,6 +74,8 @@ def move(instruction: Instruction, target: Target) -> Move:
     issuer = cycles.issuer(mode, instruction.options.get("engine", "unknown"), transposing=transposing)
     run = min(tensor.run_bytes // tensor.itemsize for tensor in tensors)
     issue_ns = cycles.issue_ns(issuer, target, dynamic=bool(shifted), indexed_rows=rows, runs=result.size / run)
+    if mode == "none":
+        issue_ns = target.costs.trigger_ns
     hbm_bytes = sum(tensor.nbytes for tensor in tensors if not tensor.storage.on_chip)
 
     if transposing:

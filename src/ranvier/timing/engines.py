@@ -177,7 +177,7 @@ class Engines:
                 engine, account, cycles.sequencer_ns(self._target), 0.0, label, after + self._generating
             )
             engine, account, after = self.numbers["scalar's generator"], self.account("", ISSUING), [trigger]
-        delay = self._target.dma_latency_ns - self._target.dma_issue_ns
+        delay = cycles.after_issue_ns(move.issue_ns, self._target)
         issued = tasks.add(engine, account, move.issue_ns, delay, label, after)
         if issuer == "scalar":
             self._generating = [~issued]
