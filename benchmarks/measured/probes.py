@@ -189,6 +189,8 @@ def instructions() -> Iterator[Probe]:
         adding = lambda dtype=dtype: add(tile(512, dtype), tile(512, dtype))  # noqa: E731
         yield probe("trn2", f"Vector, two {name} inputs in SBUF, N = 512", NEFF, (ns - 83,), adding)
     yield probe("trn2", "Scan, N = 512", NEFF, (1268 - 83,), scan)
+    filling = lambda: nisa.memset(tile(512), 0.0, engine=nisa.engine.vector)  # noqa: E731
+    yield probe("trn2", "fp32 `memset`, N = 512", NEFF, (485,), filling)
     yield probe("trn2", "Vector copy of a few elements", NEFF, (69, 81), lambda: copy(tile(1)))
     in_place = {
         "Vector": ((185, 190), lambda values: nisa.tensor_copy(values, values, engine=nisa.engine.vector)),

@@ -45,6 +45,8 @@ class Costs:
     scalar_readout_ns: float
     """Reading out a running sum or maximum."""
     reciprocal_cycles: float
+    memset_cycles: float
+    """These two are for each element."""
     hbm_read_gap_bytes: float
     """Each contiguous run that is read from HBM holds it as long as this many more bytes, or twice its own."""
     software_issue_ns: float
@@ -196,6 +198,7 @@ _TRN1 = Target(
         vector_readout_ns=57,
         scalar_readout_ns=70,
         reciprocal_cycles=8,
+        memset_cycles=1,
         hbm_read_gap_bytes=290,
         software_issue_ns=730,
         software_run_ns=0,
@@ -254,6 +257,7 @@ _TRN2 = Target(
         vector_readout_ns=84,
         scalar_readout_ns=280,
         reciprocal_cycles=6.25,
+        memset_cycles=0.8,
         hbm_read_gap_bytes=650,
         software_issue_ns=560,
         software_run_ns=0.74,

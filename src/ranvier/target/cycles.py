@@ -233,7 +233,9 @@ def _passes(stream: Stream, target: Target) -> float:
         case "tensor_reduce":
             return 0.5 if stream.operators[0] in ("add", "maximum") and _all_bf16(tiles) else 1
         case "memset":
-            return 0.5 if stream.operators == ("zero",) and tiles[0].dtype in _HALF_WIDTH else 1
+            return (
+                0.5 if stream.operators == ("zero",) and tiles[0].dtype in _HALF_WIDTH else target.costs.memset_cycles
+            )
         case "reciprocal":
             return target.costs.reciprocal_cycles
     return _CYCLES_PER_ELEMENT.get(stream.op, 1)
