@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ranvier.base.affine import ZERO, Affine, ceil_div
 from ranvier.base.dtypes import DType
@@ -22,8 +23,19 @@ from ranvier.schedule.narrow.results import Results, Strip, repeated
 from ranvier.schedule.narrow.strips import Band, Sharing, bands, moving_tile, own_columns
 from ranvier.schedule.operands import Operands
 from ranvier.schedule.plan import Budget
-from ranvier.schedule.tiles import Box, Frame, Panel, Sizes, Span, box_of, sizes_text
+from ranvier.schedule.tiles import Box, Frame, Panel, Sizes, Span, box_of, sizes_text, tile_count
 from ranvier.target import MATMUL_MOVING_MAX, PARTITIONS
+
+UNROLLED_ROUNDS = 2
+
+
+class _Round(NamedTuple):
+    """The strips that share the array, ready to be multiplied."""
+
+    parts: list[Box]
+    in_a_group: int
+    images: list[Panel]
+    weights: Panel
 
 
 @dataclass(frozen=True)
@@ -53,12 +65,35 @@ class NarrowPlan:
         for side in layer.sides:
             labels |= {side.place: "n", side.line: "n", side.tap: "k"}
         builder = Builder(layer.kernel, operands, budget, labels)
-        for _ in builder.grid({}, {}) if self.in_one_piece else [{}]:
-            for band, region in self._regions():
-                sizes = dict.fromkeys(reversed(layer.batch), 1) | self.images | {layer.rows.place: band.at_once}
-                for box in builder.cover(region, sizes) if self.in_one_piece else builder.grid(region, sizes):
-                    self._round(builder, box, band.in_a_group)
+        if self.in_one_piece:
+            for _ in builder.grid({}, {}):
+                self._in_one_piece(builder)
+            return builder.pieces
+        for band, region in self._regions():
+            for box in builder.grid(region, self._sizes(band)):
+                self._multiply(builder, self._round(builder, box, band))
         return builder.pieces
+
+    def _sizes(self, band: Band) -> Sizes:
+        return dict.fromkeys(reversed(self.layer.batch), 1) | self.images | {self.layer.rows.place: band.at_once}
+
+    def _in_one_piece(self, builder: Builder) -> None:
+        """No loop's pipeline overlaps rounds that differ, so each of those is staged before the last is multiplied."""
+        staged: list[_Round] = []
+        for band, region in self._regions():
+            sizes = self._sizes(band)
+            if tile_count({axis: region[axis].size for axis in sizes}, sizes) <= UNROLLED_ROUNDS:
+                for box in builder.cover(region, sizes, unroll=UNROLLED_ROUNDS):
+                    staged.append(self._round(builder, box, band))
+                    if staged[1:]:
+                        self._multiply(builder, staged.pop(0))
+                continue
+            if staged:
+                self._multiply(builder, staged.pop())
+            for box in builder.cover(region, sizes):
+                self._multiply(builder, self._round(builder, box, band))
+        if staged:
+            self._multiply(builder, staged.pop())
 
     def _regions(self) -> Iterator[tuple[Band, Box]]:
         """Shifted rows may overhang the tensor's ends, where they need more transfers. Those images are set apart."""
@@ -77,13 +112,17 @@ class NarrowPlan:
                 for first in range(run.start, end, step):
                     yield band, region | {axis: Span(Affine(first), min(step, end - first))}
 
-    def _round(self, builder: Builder, box: Box, in_a_group: int) -> None:
-        """The strips that share the array."""
-        layer, sharing, place = self.layer, self.sharing, self.layer.rows.place
+    def _round(self, builder: Builder, box: Box, band: Band) -> _Round:
+        sharing = self.sharing
         weights = builder.once("weights", {}, lambda: self._weights(builder))
-        sizes = dict.fromkeys(self.images, 1) | {place: sharing.groups * in_a_group}
+        sizes = dict.fromkeys(self.images, 1) | {self.layer.rows.place: sharing.groups * band.in_a_group}
         parts = list(builder.cover(box, sizes, unroll=sharing.strips))
         images = [self._image(builder, part, number * sharing.height) for number, part in enumerate(parts)]
+        return _Round(parts, band.in_a_group, images, weights)
+
+    def _multiply(self, builder: Builder, staged: _Round) -> None:
+        layer, sharing, place = self.layer, self.sharing, self.layer.rows.place
+        parts, in_a_group, images, weights = staged
         tile = dict.fromkeys(layer.features, 1) | layer.lanes
         for features in builder.cover(box_of(layer.features), tile):
             strips = [

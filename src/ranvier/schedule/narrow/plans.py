@@ -50,7 +50,10 @@ def propose(kernel: Kernel, budget: Budget) -> list[NarrowPlan]:
 
 
 def sketch(kernel: Kernel, budget: Budget) -> Cost:
-    return next((choice.total for choice in _choices(kernel, budget)), IMPOSSIBLE)
+    """Its first and last strips overlap nothing, which counts for much in a small kernel."""
+    for total, plan in _choices(kernel, budget):
+        return Cost().plus(total, plan.estimated_ns / duration(total))
+    return IMPOSSIBLE
 
 
 def _choices(kernel: Kernel, budget: Budget) -> list[_Choice]:
