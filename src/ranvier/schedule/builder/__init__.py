@@ -80,6 +80,8 @@ class Builder:
         """`labels` name the loops over each axis."""
         self.kernel, self.operands, self.budget, self.target = kernel, operands, budget, budget.target
         self.pieces: list[Piece] = []
+        self.filler = Engine.VECTOR
+        """The engine that fills tiles with a number."""
         self._labels = labels
         self._scopes: list[_Scope] = []
         self._levels: dict[Var, int] = {CORE: 0}
@@ -216,7 +218,7 @@ class Builder:
                     source, by_engine = self._lowered(source), True
                 self.emit(Copy(Engine.VECTOR, out, source, any_zero) if by_engine else Dma(Engine.DMA, out, source))
             else:
-                self.emit(Memset(Engine.VECTOR, dst.access(frame), src))
+                self.emit(Memset(self.filler, dst.access(frame), src))
 
     def _lowered(self, source: Access) -> Access:
         """A DMA moves single elements slowly, so it takes the gaps too, and leaves the picking to an engine."""

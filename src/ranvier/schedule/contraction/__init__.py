@@ -23,7 +23,7 @@ from ranvier.schedule.builder.transfer import close_store, open_store
 from ranvier.schedule.operands import Operands
 from ranvier.schedule.plan import Budget
 from ranvier.schedule.tiles import Box, Frame, Lanes, Panel, Sizes, box_of, fill, sizes_text, volume
-from ranvier.target import PARTITIONS
+from ranvier.target import PARTITIONS, Target
 
 
 def multiply(builder: Builder, stationary: Panel, moving: Panel, frame: Frame, summed: Box, psum: Panel) -> None:
@@ -66,6 +66,11 @@ def _paired_axis(builder: Builder, stationary: Panel, moving: Panel, frame: Fram
         if is_long and all(map(is_pair, _operands(stationary, moving, frame, summed, axis))):
             return None if any(stride % PAIR_ALIGNMENT for stride in others) else axis
     return None
+
+
+def in_one_matmul(free: Sizes, target: Target) -> Sizes:
+    """A tile of single products may fill several banks, along its one axis."""
+    return dict.fromkeys(free, target.matmul_moving_max) if volume(free) > target.matmul_moving_max else free
 
 
 def activation_argument(kernel: Kernel) -> int | None:
@@ -128,7 +133,7 @@ class ContractionPlan:
             for box in builder.cover(block, tile | in_a_bank, units=self.lanes):
                 frame = Frame(box, self.lanes, (*in_a_bank, *free))
                 psum = builder.panel("psum", DType.F32, frame, Memory.PSUM)
-                for one in builder.cover(box, tile):
+                for one in builder.cover(box, tile | in_one_matmul(self.free, builder.target)):
                     multiply(builder, *operands, Frame(one, self.lanes, free), summed, psum)
                 yield frame, psum
             return

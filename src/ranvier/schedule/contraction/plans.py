@@ -9,7 +9,7 @@ from ranvier.base.affine import Affine, ceil_div
 from ranvier.base.dtypes import DType
 from ranvier.kernel.ir import Axis, Contract, Kernel, Load
 from ranvier.schedule.builder.evaluate import is_small
-from ranvier.schedule.contraction import ContractionPlan, Sharing, activation_argument
+from ranvier.schedule.contraction import ContractionPlan, Sharing, activation_argument, in_one_matmul
 from ranvier.schedule.cost import VECTOR_SHARE, Cost, pass_ns, product_ns
 from ranvier.schedule.estimate import (
     STEPS_IN_A_PASS,
@@ -23,8 +23,8 @@ from ranvier.schedule.estimate import (
 )
 from ranvier.schedule.plan import Budget
 from ranvier.schedule.seats import seat_of, seated_lanes
-from ranvier.schedule.tiles import Lanes, Sizes, by_stride, extents, fill, ladder, pick_lanes, tile_count, volume
-from ranvier.target import MATMUL_MOVING_MAX, PARTITIONS, PATTERN_FREE_DIMS, PSUM_BANK_BYTES
+from ranvier.schedule.tiles import Lanes, Sizes, by_stride, even, extents, fill, ladder, pick_lanes, tile_count, volume
+from ranvier.target import MATMUL_MOVING_MAX, PARTITIONS, PATTERN_FREE_DIMS, PSUM_BANK_BYTES, PSUM_BANKS
 
 NEAR_THE_FLOOR = 1.15
 """The search for a depth ends at a plan that takes no more than this many times its matmuls' own time."""
@@ -35,6 +35,9 @@ SMALL_LOAD_SHARE = 0.1
 """A small load of the epilogue is hoisted, so about one block in ten pays for it."""
 COLUMNS_MAX = 2 * MATMUL_MOVING_MAX
 """Where a chip takes more than a bank of columns, wider tiles would leave too few banks to overlap with."""
+BANKS_AT_ONCE = PSUM_BANKS // 2
+"""While Scalar empties these, Tensor fills the others."""
+SLOW_START = 0.125
 INTERLEAVED_EXTENT = 16
 SCATTERED_STRIDE = 4
 ACTIVATED_TILES_MAX = 6
@@ -153,6 +156,7 @@ class Search:
         shared = [axis for axis in kernel.axes if (axis in mine) == (axis in theirs)]
         self.batch = by_stride(shared, kernel.stores[-1].index)
         self.free = fill(self.own[1], extents(self.own[1]), min(budget.target.matmul_moving_max, COLUMNS_MAX))
+        self.free = self._over_banks() or self.free
         self.tile = self.lanes | self.free
         self.least = dict(self.tile)
         """The smallest block that stores whole tiles of each home."""
@@ -174,7 +178,10 @@ class Search:
         if self.sharing.abreast > 1:
             each_ns *= 2 - 1 / self.sharing.abreast  # What lands on upper partitions is first copied down.
         self.eviction = Cost(vector_ns=tile_count(everything, leaving) * each_ns)
-        tensor_ns = matmuls_ns(everything | self.summed, depth, lanes, self.free, kernel.values[moving].dtype, budget)
+        streamed = in_one_matmul(self.free, budget.target)
+        self.matmuls = tile_count(self.free, streamed)
+        """For one step of one tile."""
+        tensor_ns = matmuls_ns(everything | self.summed, depth, lanes, streamed, kernel.values[moving].dtype, budget)
         in_pairs = budget.target.double_row and all(kernel.values[each].dtype.bytes == 1 for each in operands)
         if in_pairs and tile_count(self.summed, depth) > 1:
             tensor_ns /= 2
@@ -183,6 +190,14 @@ class Search:
         self.loads_wait = stores and (gathers(kernel) or not budget.target.hardware_dge)
         """Whether loads queue behind stores, so that an inner loop's first cannot start until the last has ended."""
         self._outputs: dict[tuple[int, ...], Cost] = {}
+
+    def _over_banks(self) -> Sizes:
+        """Where Scalar is slow to start, single products that follow one another leave several banks at once."""
+        target, is_single = self.budget.target, tile_count(self.summed, self.depth) == 1
+        if not is_single or len(self.free) != 1 or target.matmul_moving_max > MATMUL_MOVING_MAX:
+            return {}
+        is_slow = target.costs.scalar_start_cycles > SLOW_START * MATMUL_MOVING_MAX
+        return {axis: even(axis.extent, BANKS_AT_ONCE * MATMUL_MOVING_MAX) for axis in self.free if is_slow}
 
     def _sharing(self) -> Sharing:
         kernel, target = self.kernel, self.budget.target
@@ -320,7 +335,7 @@ class Search:
         budget = self.budget
         rounds = tile_count(self.summed, summed)
         tiles = tile_count(batch | resident.sizes | sweeping.sizes, self.tile)
-        length = tiles * (tile_count(summed, self.depth) + 2 * self.passes)
+        length = tiles * (self.matmuls * tile_count(summed, self.depth) + 2 * self.passes)
         length += output.instructions + sweeping.cost.instructions
         partial_sums = DType.F32.bytes * tiles * volume(self.free) if rounds > 1 else 0
         spare = budget.sbuf_bytes - resident.cost.room - sweeping.cost.room - output.room - partial_sums

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from ranvier.base.affine import ZERO, Affine, ceil_div
 from ranvier.base.dtypes import DType
+from ranvier.kernel.ir import Axis, Load
 from ranvier.machine.ir import Access, Engine, Matmul, Memory, Piece
 from ranvier.schedule.builder import Builder, runs
 from ranvier.schedule.builder.evaluate import Evaluator
@@ -23,7 +24,7 @@ from ranvier.schedule.narrow.results import Results, Strip, repeated
 from ranvier.schedule.narrow.strips import Band, Sharing, bands, moving_tile, own_columns
 from ranvier.schedule.operands import Operands
 from ranvier.schedule.plan import Budget
-from ranvier.schedule.tiles import Box, Frame, Panel, Sizes, Span, box_of, sizes_text, tile_count
+from ranvier.schedule.tiles import Box, Frame, Panel, Sizes, Span, box_of, sizes_text, tile_count, volume
 from ranvier.target import MATMUL_MOVING_MAX, PARTITIONS
 
 UNROLLED_ROUNDS = 2
@@ -65,6 +66,8 @@ class NarrowPlan:
         for side in layer.sides:
             labels |= {side.place: "n", side.line: "n", side.tap: "k"}
         builder = Builder(layer.kernel, operands, budget, labels)
+        if budget.target.separate_ports and all(layer.kernel.operands[number].home for number in layer.kernel.written):
+            builder.filler = Engine.GPSIMD  # It has no stores to issue.
         if self.in_one_piece:
             for _ in builder.grid({}, {}):
                 self._in_one_piece(builder)
@@ -142,7 +145,13 @@ class NarrowPlan:
         layer, sharing = self.layer, self.sharing
         lanes, depth = repeated(layer, sharing), layer.depth(sharing.stacked)
         frame = Frame(box_of((*depth, *sharing.steps(layer), *layer.features, *lanes)), depth, tuple(lanes))
-        panel, evaluator = builder.panel("weights", layer.kernel.values[layer.weights].dtype, frame), Evaluator(builder)
+        op, _, dtype = layer.kernel.values[layer.weights]
+        evaluator = Evaluator(builder)
+        if volume(depth) == sharing.height and isinstance(op, Load) and layer.kernel.operands[op.operand].packable:
+            copies = Axis("strip", sharing.strips)
+            everywhere = Frame(box_of([copies]) | frame.box, {copies: copies.extent} | depth, frame.free)
+            return evaluator.operand(layer.weights, everywhere, stationary=True)._replace(box=frame.box, lanes=depth)
+        panel = builder.panel("weights", dtype, frame)
         evaluator.stage(layer.weights, frame, panel)
         for strip in range(1, sharing.strips):
             builder.copy(panel._replace(first_partition=strip * sharing.height), panel, frame.box, any_zero=True)

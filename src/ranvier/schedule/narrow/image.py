@@ -135,7 +135,7 @@ def _clear_padding(builder: Builder, tile: Panel, reach: Reach, sharing: Sharing
     """What is padding for every tap is filled, and what is so for some is masked."""
     loaded = reach.loaded
     for _, ends, frame in _ends(tile, reach, range(loaded.start), range(loaded.stop, reach.size)):
-        builder.emit(Memset(Engine.VECTOR, ends.access(frame), 0.0))
+        builder.emit(Memset(builder.filler, ends.access(frame), 0.0))
     early = range(loaded.start, min(loaded.stop, reach.before(0)))
     late = range(max(loaded.start, reach.until(reach.spread)), loaded.stop)
     for some, ends, frame in _ends(tile, reach, early, late):

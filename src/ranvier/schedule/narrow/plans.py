@@ -198,8 +198,7 @@ def _leaving(layer: Layer, sharing: Sharing, rows: int, groups: int, tiles: int,
         vector_ns += _passes(kernel, layer.by_channel) * pass_ns(rows * columns, target)
         cost = cost.plus(Cost(vector_ns=vector_ns, sbuf_bytes=2 * rows * columns * item_bytes, instructions=rows + 4))
     if layer.leaves_at_once:
-        is_dense = sharing.overlaid * sharing.features == sharing.width
-        transfers = 1 if is_dense else ceil_div(groups, sharing.overlaid)
+        transfers = 1 if sharing.is_dense else ceil_div(groups, sharing.overlaid)
         in_one_run = kernel.stores[0].index.terms[layer.rows.place] == columns
         count, run = (1, rows * columns) if in_one_run else (rows, columns)
         dma_ns = transfers_ns(groups * sharing.features, count, run * item_bytes, transfers - 1, budget, storing=True)

@@ -29,6 +29,8 @@ class _ByChannel(Evaluator):
 
     def __init__(self, builder: Builder, layer: Layer, sharing: Sharing, features: Box) -> None:
         super().__init__(builder)
+        if sharing.is_dense:
+            sharing = sharing._replace(width=PARTITIONS, overlaid=sharing.groups)
         self._lanes, self._width = repeated(layer, sharing), sharing.width
         self._features = box_of(self._lanes) | features
 
@@ -41,6 +43,8 @@ class _ByChannel(Evaluator):
         def make() -> Panel:
             given = Evaluator(builder).value(source, part)
             assert isinstance(given, Panel)
+            if given.dtype is DType.F32 and self._width == PARTITIONS:
+                return Panel(given.buffer, given.dtype, {}, {}, {}, given.start(part.box))
             column = builder.buffer("column", DType.F32 if given.dtype.is_float else given.dtype, 1)
             height = min(self._width, part.partitions)
             for first in range(0, PARTITIONS, self._width):
@@ -128,7 +132,7 @@ class Results:
     def _store_at_once(self, result: Panel) -> None:
         """In one transfer for each run of groups that has no spare partitions."""
         sharing, groups, (store,) = self._sharing, self._strip.groups, self._layer.kernel.stores
-        together = groups if sharing.overlaid * sharing.features == sharing.width else sharing.overlaid
+        together = groups if sharing.is_dense else sharing.overlaid
         for first in range(0, groups, together):
             near, axis = self._of_group(result, first), Axis("group", min(together, groups - first))
             start, rows = start_of(store.index, near.box), self._layer.rows.place

@@ -31,6 +31,11 @@ class Sharing(NamedTuple):
         return PARTITIONS // self.width * self.overlaid
 
     @property
+    def is_dense(self) -> bool:
+        """Whether no spare partitions lie between the groups."""
+        return self.overlaid * self.features == self.width
+
+    @property
     def repeats(self) -> int:
         """How often a part holds the features. Spare partitions repeat them, so that none holds garbage."""
         return ceil_div(self.width, self.features) if self.width < PARTITIONS else self.overlaid
