@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import replace
+from itertools import pairwise
 from typing import NamedTuple
 
 from ranvier.base.dtypes import DType
@@ -12,6 +13,7 @@ from ranvier.target import PARTITIONS, Target
 
 SCRATCH_BYTES_MAX = 16384
 COSTLY = 1.5
+LONG_LOOP_NS = 50_000
 WORTH_MOVING = 32
 """An instruction of fewer elements is a link in some chain, which would only wait for two engines instead of one."""
 
@@ -106,7 +108,22 @@ def _as_words(access: Access) -> Access | None:
 
 
 def balance(body: Body, target: Target) -> Body:
-    """Engines take turns at writing one tile, so its writers move together. Gives `body` back if none moves."""
+    """Long loops overlap nothing beside them, so each is balanced by itself. Gives `body` back if nothing moves."""
+    ends = [place + 1 for place, each in enumerate(body) if isinstance(each, ir.Loop) and _is_long(each, target)]
+    parts = [body[first:end] for first, end in pairwise((0, *ends[:-1], len(body)))]
+    balanced = [_balanced(part, target) for part in parts]
+    if all(new is old for new, old in zip(balanced, parts, strict=True)):
+        return body
+    return tuple(statement for part in balanced for statement in part)
+
+
+def _is_long(loop: ir.Loop, target: Target) -> bool:
+    steps = ((step, times) for step, times in ir.instructions((loop,)) if step.engine is Engine.VECTOR)
+    return sum(times * instruction_ns(step, target) for step, times in steps) > LONG_LOOP_NS
+
+
+def _balanced(body: Body, target: Target) -> Body:
+    """Engines take turns at writing one tile, so its writers move together."""
     busy = {Engine.VECTOR: 0.0, Engine.SCALAR: 0.0}
     writers: dict[Buffer, list[tuple[ir.Instruction, int]]] = defaultdict(list)
     for instruction, times in ir.instructions(body):

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ranvier.base.affine import ZERO, Affine, ceil_div
+from ranvier.base.affine import ZERO, Affine
 from ranvier.base.dtypes import DType
 from ranvier.kernel.ir import Axis, Load
 from ranvier.machine.ir import Access, Engine, Matmul, Memory, Piece
@@ -24,7 +24,7 @@ from ranvier.schedule.narrow.results import Results, Strip, repeated
 from ranvier.schedule.narrow.strips import Band, Sharing, bands, moving_tile, own_columns
 from ranvier.schedule.operands import Operands
 from ranvier.schedule.plan import Budget
-from ranvier.schedule.tiles import Box, Frame, Panel, Sizes, Span, box_of, sizes_text, tile_count, volume
+from ranvier.schedule.tiles import Box, Frame, Panel, Sizes, Span, box_of, even, sizes_text, tile_count, volume
 from ranvier.target import MATMUL_MOVING_MAX, PARTITIONS
 
 UNROLLED_ROUNDS = 2
@@ -49,7 +49,7 @@ class NarrowPlan:
     in_an_image: int
     """So many strips of each of these images are multiplied at once."""
     in_one_piece: bool
-    launches: int
+    rounds_in_a_piece: int
     """The batch is cut so that no piece needs a loop on the device, whose transfers are slow to issue."""
     estimated_ns: float
 
@@ -111,7 +111,8 @@ class NarrowPlan:
             is_top, is_bottom = start < head, start + band.rows.size > layer.rows.place.extent - tail
             ends = {"head": is_top, "tail": is_bottom} if self.sharing.stacked else {}
             for run in runs(axis.extent, self.images.get(axis, 1), **ends):
-                end, step = run.start + run.count * run.size, ceil_div(run.count, self.launches) * run.size
+                most = max(1, self.rounds_in_a_piece * band.at_once // band.rows.size)
+                end, step = run.start + run.count * run.size, even(run.count, most) * run.size
                 for first in range(run.start, end, step):
                     yield band, region | {axis: Span(Affine(first), min(step, end - first))}
 

@@ -126,21 +126,21 @@ def _price(
     # Only Vector pools, clears and moves between partitions. Scalar shares the rest.
     first = layer.by_channel if layer.before_pooling is None else layer.before_pooling
     passes = max(1, ceil_div(len(applied(kernel, [first])) - 1, STEPS_IN_A_PASS))  # An activation does three steps.
-    evicting_ns = slabs * passes * tiles * pass_ns(volume(lines) // tiles, target)
+    evicting_ns = slabs * passes * tiles * pass_ns(volume(tile), target)
     strip.vector_ns = max(strip.vector_ns, (strip.vector_ns + evicting_ns) / 2) / VECTOR_SHARE
     rounds = tile_count(extents(layer.batch), together) * (ceil_div(whole, in_an_image) + short)
-    launches = math.ceil(rounds * length / (budget.max_instructions - budget.block_instructions))
+    in_a_piece = max(1, budget.max_instructions // length)
     loads, stores = bool(arriving.dma_ns), slabs * bool(leaving.dma_ns)
     issuing_ns = target.dma_issue_ns * (max(loads, stores) if target.hardware_dge else loads + stores)
-    if launches > LAUNCHES_MAX:
-        launches, issuing_ns = 1, (loads + stores) * cycles.issue_ns("gpsimd", target, dynamic=True)
+    if rounds > LAUNCHES_MAX * in_a_piece:
+        in_a_piece, issuing_ns = math.ceil(rounds), (loads + stores) * cycles.issue_ns("gpsimd", target, dynamic=True)
     strip.dma_ns = max(strip.dma_ns, issuing_ns)
-    each_ns = product_ns(depth, sharing.repeats * sharing.features, volume(lines) // tiles, target, fp32=False)
+    each_ns = product_ns(depth, sharing.repeats * sharing.features, volume(tile), target, fp32=False)
     round_ns = slabs * tiles * (steps * min(groups, sharing.overlaid) + sharing.is_opened(layer)) * each_ns
     total = Cost(tensor_ns=rounds * round_ns).plus(strip, volume(extents(layer.batch)) * (whole + short))
     time = duration(total) + at_once * (arriving.serial_ns + leaving.serial_ns)
     in_one_piece = rounds * length <= budget.block_instructions / 2
-    return _Choice(total, NarrowPlan(layer, sharing, in_a_group, together, in_an_image, in_one_piece, launches, time))
+    return _Choice(total, NarrowPlan(layer, sharing, in_a_group, together, in_an_image, in_one_piece, in_a_piece, time))
 
 
 def _together(layer: Layer, in_an_image: int, strips: int) -> Sizes:
