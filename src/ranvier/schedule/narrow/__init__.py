@@ -148,7 +148,8 @@ class NarrowPlan:
         frame = Frame(box_of((*depth, *sharing.steps(layer), *layer.features, *lanes)), depth, tuple(lanes))
         op, _, dtype = layer.kernel.values[layer.weights]
         evaluator = Evaluator(builder)
-        if volume(depth) == sharing.height and isinstance(op, Load) and layer.kernel.operands[op.operand].packable:
+        is_packed = isinstance(op, Load) and layer.kernel.operands[op.operand].packable
+        if is_packed and volume(depth) == sharing.height and sharing.repeats == 1 and len(layer.features) == 1:
             copies = Axis("strip", sharing.strips)
             everywhere = Frame(box_of([copies]) | frame.box, {copies: copies.extent} | depth, frame.free)
             return evaluator.operand(layer.weights, everywhere, stationary=True)._replace(box=frame.box, lanes=depth)
