@@ -23,7 +23,7 @@ from ranvier.kernel.fuse import fuse
 from ranvier.kernel.hoist import hoist_scatters
 from ranvier.kernel.in_place import write_in_place
 from ranvier.kernel.ir import Kernel
-from ranvier.kernel.steps import Block, Run
+from ranvier.kernel.steps import Block, Company, Run
 from ranvier.kernel.text import block_text, kernel_lines
 from ranvier.kernel.verify import verify_kernel
 from ranvier.link.functions import Functions, make_functions
@@ -211,6 +211,6 @@ def _codes_text(codes: Mapping[Kernel, KernelCode]) -> str:
     return "\n".join(lines)
 
 
-def _functions_text(functions: Mapping[tuple[Kernel, ...], Functions]) -> str:
+def _functions_text(functions: Mapping[Company, Functions]) -> str:
     members = dict.fromkeys(member for _, parts in functions.values() for part in parts for member in part.members)
     return "\n\n".join("\n".join(function_lines(member)) for member in members)

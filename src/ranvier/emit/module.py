@@ -13,7 +13,7 @@ from ranvier.emit.turns import TURN, Turns
 from ranvier.machine import ir
 from ranvier.machine.code import Function, Invoke, LaunchCode, Pair
 from ranvier.machine.ir import Buffer, Memory
-from ranvier.machine.weave import TICKS, party_name, ticks_of
+from ranvier.machine.weave import TICKS, name_of, ticks_of
 
 SOURCES_SHOWN = 24
 
@@ -58,40 +58,48 @@ def _instance(function: Function) -> list[str]:
     return [ir.instance_of(function.instances).name] if function.instances > 1 else []
 
 
+def _parameters(function: Function) -> list[str]:
+    return _operands(function) + _instance(function)
+
+
 def function_lines(function: Function) -> Iterator[str]:
-    parameters = [*_operands(function), *_instance(function)]
+    parameters = _parameters(function)
     yield from _head(function, function.name, [*parameters, SITE] if exchanged(function.body) else parameters)
     yield from body_lines(function.body, INDENT)
 
 
 def _pair_lines(pair: Pair, turns_of: Mapping[Function, Turns]) -> Iterator[str]:
-    prefixes = [f"guest{number}" for number in range(len(pair.guests))] if pair.guests[1:] else ["guest"]
-    operands, instances = _operands(pair.host), _instance(pair.host)
-    tuples: list[str] = []
-    for prefix, guest in zip(prefixes, pair.guests, strict=True):
-        own, instance = ([f"{prefix}_{name}" for name in names(guest)] for names in (_operands, _instance))
-        operands, instances = operands + own, instances + instance
-        tuples += wrapped(INDENT, f"{prefix} = ", [*own, *instance, *("[]" for _ in turns_of[guest].lists)])
-    yield from _head(pair, pair.name, operands + instances)
-    yield from tuples
+    """The parameters of all but the first host have prefixes, since kernels name theirs alike."""
+    guests = [f"guest{number}" for number in range(len(pair.guests))] if pair.guests[1:] else ["guest"]
+    prefixes = ["", *(f"host{number}_" for number in range(1, len(pair.hosts))), *(f"{name}_" for name in guests)]
+    members = list(zip(prefixes, pair.members, strict=True))
+    parameters = [
+        prefix + name for names in (_operands, _instance) for prefix, member in members for name in names(member)
+    ]
+    yield from _head(pair, pair.name, parameters)
+    for name, guest in zip(guests, pair.guests, strict=True):
+        handed = [f"{name}_{each}" for each in _parameters(guest)]
+        yield from wrapped(INDENT, f"{name} = ", [*handed, *("[]" for _ in turns_of[guest].lists)])
     if pair.guests[1:]:
-        yield from wrapped(INDENT, "guest = ", prefixes)
+        yield from wrapped(INDENT, "guest = ", guests)
     yield f"{INDENT}clock = 0"
-    yield from body_lines(pair.paced, INDENT)
+    for (prefix, host), body in zip(members, pair.paced, strict=False):
+        yield from (f"{INDENT}{name} = {prefix}{name}" for name in _parameters(host) if prefix)
+        yield from body_lines(body, INDENT)
 
 
 def _guest_lines(guest: Function, turns: Turns) -> Iterator[str]:
     purpose = f"This does the turns that end within the next ticks. A turn has {TICKS}."
     described = replace(guest, summary=(*guest.summary, "", purpose))
     yield from _head(described, f"{guest.name}_turns", ["guest", "clock", "ticks"])
-    yield from wrapped(INDENT, "", [*_operands(guest), *_instance(guest), *turns.lists], " = guest")
+    yield from wrapped(INDENT, "", [*_parameters(guest), *turns.lists], " = guest")
     yield f"{INDENT}for {TURN} in range(clock // {TICKS}, (clock + ticks) // {TICKS}):"
     yield from (2 * INDENT + line for line in turns.lines)
     yield f"{INDENT}return clock + ticks"
 
 
 def _party_lines(guests: Sequence[Function]) -> Iterator[str]:
-    yield f"def {party_name(guests)}_turns(guest, clock, ticks):"
+    yield f"def {name_of(guests)}_turns(guest, clock, ticks):"
     yield f'{INDENT}"""Gives each of these guests the ticks that fall in its own time."""'
     yield f"{INDENT}end = clock + ticks"
     for number, guest in enumerate(guests):

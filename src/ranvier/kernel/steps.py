@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import NamedTuple
 
 from ranvier.base.dtypes import DType
@@ -32,6 +33,15 @@ class Tensor:
         return self.size * self.dtype.bytes
 
 
+class Role(Enum):
+    """A pair is some hosts, one after another, and some guests that run meanwhile, also one after another."""
+
+    FIRST = auto()
+    """Alone, or the first host of a pair."""
+    HOST = auto()
+    GUEST = auto()
+
+
 class Strand(NamedTuple):
     """The even or the odd slices of a chain. Neither strand needs anything of the other."""
 
@@ -45,8 +55,7 @@ class Run:
     tensors: tuple[Tensor, ...]
     sources: tuple[Source, ...]
     strand: Strand | None = None
-    is_guest: bool = False
-    """Whether it runs at the same time as its host, the last one before it that is no guest."""
+    role: Role = Role.FIRST
     instance: int = 0
 
 
@@ -78,12 +87,23 @@ class Block:
                     yield from block.runs()
 
 
-def with_guests(runs: Iterable[Run]) -> list[list[Run]]:
-    """The runs, grouped into those that run at the same time."""
+class Company(NamedTuple):
+    """The kernels of a pair, or one that runs alone."""
+
+    hosts: tuple[Kernel, ...]
+    guests: tuple[Kernel, ...] = ()
+
+    @staticmethod
+    def of(runs: Sequence[Run]) -> Company:
+        hosts = tuple(run.kernel for run in runs if run.role is not Role.GUEST)
+        return Company(hosts, tuple(run.kernel for run in runs[len(hosts) :]))
+
+
+def together(runs: Iterable[Run]) -> list[list[Run]]:
+    """The runs, with those of each pair in one group."""
     groups: list[list[Run]] = []
     for run in runs:
-        if run.is_guest:
-            groups[-1].append(run)
-        else:
-            groups.append([run])
+        if run.role is Role.FIRST:
+            groups.append([])
+        groups[-1].append(run)
     return groups

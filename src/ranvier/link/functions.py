@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ranvier.base.affine import ceil_div
 from ranvier.kernel.ir import Kernel
-from ranvier.kernel.steps import Block, Run, with_guests
+from ranvier.kernel.steps import Block, Company, Run, together
 from ranvier.kernel.text import kernel_lines
 from ranvier.machine import ir
 from ranvier.machine.code import Function, KernelCode
@@ -51,15 +51,15 @@ def _ceiling(sizes: list[int], total: int) -> int:
 
 def make_functions(
     block: Block, codes: Mapping[Kernel, KernelCode], first_uses: Mapping[Kernel, Run], budget: int, target: Target
-) -> dict[tuple[Kernel, ...], Functions]:
-    """For each host and its guests that can run as a pair, and for each kernel that runs alone."""
+) -> dict[Company, Functions]:
+    """For each pair that can be one, and for each kernel that runs alone."""
     maker = _Maker(codes, first_uses, budget, target)
     functions = {}
-    for kernels in dict.fromkeys(tuple(run.kernel for run in runs) for runs in with_guests(block.runs())):
-        if kernels[1:] and (pair := maker.pair(*kernels)):
-            functions[kernels] = pair
+    for company in dict.fromkeys(map(Company.of, together(block.runs()))):
+        if company.guests and (pair := maker.pair(*company)):
+            functions[company] = pair
         else:
-            functions |= {(kernel,): maker.alone(kernel) for kernel in kernels}
+            functions |= {Company((kernel,)): maker.alone(kernel) for side in company for kernel in side}
     return functions
 
 
@@ -77,22 +77,32 @@ class _Maker:
     def alone(self, kernel: Kernel) -> Functions:
         return Functions((self._ahead(kernel),), self._parts(kernel, PSUM_BANKS))
 
-    def pair(self, host: Kernel, *guests: Kernel) -> Functions | None:
-        kernels = host, *guests
+    def pair(self, hosts: tuple[Kernel, ...], guests: tuple[Kernel, ...]) -> Functions | None:
+        kernels = *hosts, *guests
         bodies = [body for kernel in kernels for body in self._bodies[kernel]]
-        if host in guests or len(bodies) > len(kernels) or not all(map(is_weavable, bodies)):
+        if len(bodies) > len(kernels) or not all(map(is_weavable, bodies)):
             return None
         size = sum(bulk(body, self._budget, self._target) for body in bodies)
         if size + sum(self._codes[kernel].overhead for kernel in kernels) > self._budget // 2:
             return None
-        banks = [max(GUEST_BANKS, footprint(body).psum_banks) for body in bodies[1:]]
-        if footprint(bodies[0]).psum_banks + max(banks) > PSUM_BANKS:
+        banks = [footprint(body).psum_banks for body in bodies]
+        host_banks = PSUM_BANKS - max(GUEST_BANKS, *banks[len(hosts) :])
+        if max(banks[: len(hosts)]) > host_banks:
             return None
-        parts = [self._parts(guest, count)[0] for guest, count in zip(guests, banks, strict=True)]
-        if min(turns(part.body) for part in parts) < TURNS_MIN:
+        taking = [
+            self._parts(guest, max(GUEST_BANKS, count))[0]
+            for guest, count in zip(guests, banks[len(hosts) :], strict=True)
+        ]
+        if min(turns(guest.body) for guest in taking) < TURNS_MIN:
             return None
-        pair = weave(self._parts(host, PSUM_BANKS - max(banks))[0], parts, self._target)
-        return Functions(tuple(map(self._ahead, kernels)), (pair,))
+        pair = weave([self._parts(host, host_banks)[0] for host in hosts], taking, self._target)
+        fetched = sum(self._codes[kernel].fetched_bytes for kernel in kernels)
+        room = sum(max(kernel.sbuf_bytes for kernel in side) for side in (hosts, guests))
+        return (
+            Functions(tuple(map(self._ahead, kernels)), (pair,))
+            if pair.footprint.sbuf_bytes + fetched <= room
+            else None
+        )
 
     def _parts_of(self, kernel: Kernel, psum_banks: int) -> tuple[Function, ...]:
         code, name, bodies = self._codes[kernel], self._names[kernel], self._bodies[kernel]

@@ -11,7 +11,7 @@ from ranvier.graph import build, ops
 from ranvier.graph.handwritten import Handwritten
 from ranvier.graph.ir import Graph, Node, located
 from ranvier.kernel.ir import Kernel
-from ranvier.kernel.steps import Block, Control, Run, Tensor, with_guests
+from ranvier.kernel.steps import Block, Company, Control, Role, Run, Tensor, together
 from ranvier.link.cuts import Item, cut
 from ranvier.link.functions import Functions, bulk
 from ranvier.link.hbm import check_addressable, check_fits
@@ -38,7 +38,7 @@ class Linked(NamedTuple):
 def link(
     block: Block,
     codes: Mapping[Kernel, KernelCode],
-    functions: Mapping[tuple[Kernel, ...], Functions],
+    functions: Mapping[Company, Functions],
     options: Options,
 ) -> Linked:
     return _Linker(codes, functions, options).link(block)
@@ -46,7 +46,7 @@ def link(
 
 class _Linker:
     def __init__(
-        self, codes: Mapping[Kernel, KernelCode], functions: Mapping[tuple[Kernel, ...], Functions], options: Options
+        self, codes: Mapping[Kernel, KernelCode], functions: Mapping[Company, Functions], options: Options
     ) -> None:
         self.codes, self.functions, self.options, self.target = codes, functions, options, TARGETS[options.target]
         self.names: dict[Tensor, str] = {}
@@ -56,7 +56,8 @@ class _Linker:
         self.handwritten: dict[Handwritten, str] = {}
         self.identities: dict[tuple[Function, tuple[int, ...]], int] = {}
         self.items: dict[Function, Item] = {}
-        for kernels, (_, parts) in functions.items():
+        for (hosts, guests), (_, parts) in functions.items():
+            kernels = *hosts, *guests
             pieces = [piece for kernel in kernels for piece in codes[kernel].pieces]
             time = busiest_ns(pieces, self.target) / self.target.launch_ns / len(parts)
             overhead = sum(codes[kernel].overhead for kernel in kernels)
@@ -102,11 +103,11 @@ class _Linker:
 
     def _units(self, runs: Sequence[Run]) -> Iterator[list[Use]]:
         """Each part of a kernel or a pair, after the loads of its weights. No launch ends between those."""
-        kernels = tuple(run.kernel for run in runs)
-        if kernels not in self.functions:
-            yield from (unit for run in runs for unit in self._units([run]))
+        company = Company.of(runs)
+        if company not in self.functions:
+            yield from (unit for run in runs for unit in self._units([replace(run, role=Role.FIRST)]))
             return
-        ahead, parts = self.functions[kernels]
+        ahead, parts = self.functions[company]
         sources = tuple(dict.fromkeys(source for run in runs for source in run.sources))
         instances = tuple(run.instance for run in runs if run.kernel.instances > 1)
         for function in parts:
@@ -149,8 +150,8 @@ class _Linker:
         groups: list[list[Use] | Control] = []
         for is_run, steps in itertools.groupby(block.steps, key=lambda step: isinstance(step, Run)):
             if is_run:
-                together = with_guests(run for run in steps if isinstance(run, Run))
-                units = [unit for runs in together for unit in self._units(runs)]
+                companies = together(run for run in steps if isinstance(run, Run))
+                units = [unit for runs in companies for unit in self._units(runs)]
                 remaining = iter(units)
                 counts = cut([self._item(unit[-1]) for unit in units], self.options.max_instructions)
                 launches = [[use for unit in itertools.islice(remaining, count) for use in unit] for count in counts]

@@ -101,26 +101,26 @@ class Function:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Pair(Function):
-    """A host, whose instructions alternate with those of its guests, taken in order. `body` has them one by one."""
+    """Hosts, whose instructions alternate with those of their guests. Its `body` has them all one by one."""
 
-    host: Function
+    hosts: tuple[Function, ...]
     guests: tuple[Function, ...]
-    paced: Body
-    """The host's body, with the guests' turns in it."""
+    paced: tuple[Body, ...]
+    """The hosts' bodies, with the guests' turns in them."""
 
     @property
     def members(self) -> tuple[Function, ...]:
-        return self.host, *self.guests
+        return *self.hosts, *self.guests
 
     @cached_property
     def footprint(self) -> Footprint:
-        """The host may be at its peak whenever a guest is."""
-        host, guests = (
-            self.host.footprint,
-            Footprint(*map(max, zip(*(each.footprint for each in self.guests), strict=True))),
+        """Any host may be at its peak while any guest is."""
+        hosts, guests = (
+            Footprint(*map(max, zip(*(each.footprint for each in side), strict=True)))
+            for side in (self.hosts, self.guests)
         )
-        largest = max(host.largest_tile, guests.largest_tile)
-        return Footprint(host.sbuf_bytes + guests.sbuf_bytes, host.psum_banks + guests.psum_banks, largest)
+        largest = max(hosts.largest_tile, guests.largest_tile)
+        return Footprint(hosts.sbuf_bytes + guests.sbuf_bytes, hosts.psum_banks + guests.psum_banks, largest)
 
     @cached_property
     def written(self) -> frozenset[Buffer]:

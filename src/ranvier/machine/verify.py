@@ -11,7 +11,7 @@ matmul           Tensor-engine tiles are within the array and one PSUM bank, and
 capacity         the live tiles fit SBUF and PSUM, with those that are kept between kernels
 device-loop      device loops do not nest
 pipeline         nothing that outlives an iteration is written in one stage of a loop and used in another
-pair             no member of a pair uses what another writes, and the guests get all their turns
+pair             neither side of a pair uses what the other writes, and the guests get all their turns
 barrier          a barrier parts any two uses of a tensor in HBM in which the cores could race
 instructions     a launch is within its budget
 
@@ -57,16 +57,18 @@ def _pairs(code: LaunchCode, target: Target) -> Iterator[Fault]:
     for pair, tensors, _ in dict.fromkeys(code.calls):
         if not isinstance(pair, Pair):
             continue
+        first_guest = sum(len(host.operands) for host in pair.hosts)
+        shared = set(tensors[:first_guest]).intersection(tensors[first_guest:])
         for number, operand in zip(tensors, pair.operands, strict=True):
-            if operand in pair.written and tensors.count(number) > 1:
-                yield Fault("pair", f"{pair.name} writes {operand.name}, which another member uses")
+            if operand in pair.written and number in shared:
+                yield Fault("pair", f"{pair.name} writes {operand.name}, which its other side uses")
     for pair in dict.fromkeys(function for function, _, _ in code.calls):
         if not isinstance(pair, Pair):
             continue
         yield from _capacity(pair, target)
         if not is_weavable(pair.body):
             yield Fault("pair", f"{pair.name} holds something that stops all engines")
-        if given_ticks(pair.paced) != ticks_of(pair.guests):
+        if sum(map(given_ticks, pair.paced)) != ticks_of(pair.guests):
             yield Fault("pair", f"{pair.name} does not give its guests all their turns")
 
 

@@ -56,35 +56,39 @@ def ticks_of(guests: Sequence[Function]) -> int:
     return TICKS * sum(turns(guest.body) for guest in guests)
 
 
-def party_name(guests: Sequence[Function]) -> str:
-    return "_with_".join(guest.name for guest in guests)
+def name_of(side: Sequence[Function]) -> str:
+    return "_and_".join(function.name for function in side)
 
 
-def weave(host: Function, guests: Sequence[Function], target: Target) -> Pair:
-    members = host, *guests
+def weave(hosts: Sequence[Function], guests: Sequence[Function], target: Target) -> Pair:
+    members = *hosts, *guests
+    summaries = (line for host in hosts for line in (*host.summary, ""))
     return Pair(
-        name=party_name(members),
+        name=f"{name_of(hosts)}_with_{name_of(guests)}",
         operands=tuple(operand for member in members for operand in member.operands),
         body=tuple(statement for member in members for statement in member.body),
         sources=tuple(dict.fromkeys(source for member in members for source in member.sources)),
-        summary=(*host.summary, "", f"Meanwhile {', then '.join(guest.name for guest in guests)} takes its turns."),
-        host=host,
+        summary=(*summaries, f"Meanwhile {', then '.join(guest.name for guest in guests)} takes its turns."),
+        hosts=tuple(hosts),
         guests=tuple(guests),
-        paced=_paced(host.body, guests, target),
+        paced=_paced(hosts, guests, target),
     )
 
 
-def _paced(host: Body, guests: Sequence[Function], target: Target) -> Body:
-    """The host, with the guests' turns spread evenly over all of its work but Tensor's.
+def _paced(hosts: Sequence[Function], guests: Sequence[Function], target: Target) -> tuple[Body, ...]:
+    """The hosts, with the guests' turns spread evenly over all of their work but Tensor's.
 
     Engines that work side by side each count, since Tensor may be waiting for any of them.
     """
-    name, total = party_name(guests), ticks_of(guests)
+    name, total = name_of(guests), ticks_of(guests)
     guests_ns = busy_ns([Piece((), (), guest.body) for guest in guests], target)[Engine.TENSOR]
-    host_ns = sum(times * _waited_ns(step, target) for step, times in ir.instructions(host))
+    hosts_ns = sum(times * _waited_ns(step, target) for host in hosts for step, times in ir.instructions(host.body))
     lead = int(total * min(LEAD_NS / guests_ns, 1 / 4))
-    body, _ = _Pacer(name, (total - 2 * lead) / max(1, host_ns), target).body(host)
-    return ir.GuestTurns(name, lead), *body, ir.GuestTurns(name, total - lead - given_ticks(body))
+    pacer = _Pacer(name, (total - 2 * lead) / max(1, hosts_ns), target)
+    bodies = [pacer.body(host.body)[0] for host in hosts]
+    bodies[0] = ir.GuestTurns(name, lead), *bodies[0]
+    bodies[-1] += (ir.GuestTurns(name, total - sum(map(given_ticks, bodies))),)
+    return tuple(bodies)
 
 
 def _waited_ns(instruction: ir.Instruction, target: Target) -> float:

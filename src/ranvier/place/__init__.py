@@ -44,10 +44,10 @@ def place(block: Block, budget: Budget, planned_ns: Callable[[Run], float]) -> B
 
     def settled(runs: list[Run]) -> list[Run]:
         if budget.cores == 1:
-            return memory.settle(paired(runs, cost))
-        halves = memory.settle(paired(splitter.split(runs, may_overlap=True), cost))
+            return memory.settle(paired(runs, cost, budget.cores))
+        halves = memory.settle(paired(splitter.split(runs, may_overlap=True), cost, budget.cores))
         if any(_stores_twice(run.kernel) for run in halves):
-            return memory.settle(paired(splitter.split(runs, may_overlap=False), cost))
+            return memory.settle(paired(splitter.split(runs, may_overlap=False), cost, budget.cores))
         return halves
 
     def placed(block: Block) -> Block:

@@ -5,6 +5,7 @@ again. A search along the kernels weighs that against the trips to HBM saved, an
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import cache
 from itertools import accumulate, compress
@@ -15,8 +16,9 @@ from ranvier.kernel.canonical import merge_axes
 from ranvier.kernel.ir import Kernel, Reduction
 from ranvier.kernel.steps import Run, Tensor
 from ranvier.place.digits import cut_at_rows
+from ranvier.place.loads import PRODUCTS, Load, load_of
 from ranvier.place.memory import HOME_BYTES_MAX, WORKING_BYTES_MIN
-from ranvier.place.pairs import PRODUCTS, Load, items_of, line_up, load_of
+from ranvier.place.pairs import line_up, sides_of
 from ranvier.place.slices import Chain, Marks, Slicer
 from ranvier.schedule.cost import Cost, pass_ns, round_trip_ns
 from ranvier.schedule.plan import Budget
@@ -30,6 +32,7 @@ UNHIDDEN = 0.3
 FILLED = 0.8
 """The share of their room that homes fill, as their rows seldom come in whole multiples of the partitions."""
 WORTH_STRANDS = 0.95
+WORTH_FINER = 0.98
 STRANDED_SLICES_MAX = 8
 """Unless the chain needs more than half as many for its room."""
 
@@ -58,7 +61,7 @@ class _Search:
             self._target.hbm_bytes_per_ns, budget.cores * DMA_ENGINES * self._target.dma_engine_bytes_per_ns
         )
         self._kernels = [(run.kernel, inner) for run, inner in zip(slicer.runs, slicer.inner, strict=True)]
-        self._time, self._load = cache(self._time_of), cache(self._load_of)
+        self._time, self._load, self._line_up = cache(self._time_of), cache(self._load_of), cache(line_up)
 
     def for_room(self) -> list[Chain]:
         slicer, length = self._slicer, len(self._kernels)
@@ -99,18 +102,21 @@ class _Search:
             start = part.end
 
     def _in_strands(self, chain: Chain) -> Iterator[Chain]:
-        """For each end that some number of slices reaches: the fewest, and the fewest of which two fit SBUF."""
+        """For each end that some number of slices reaches: the fewest, and twice as many for as long as that gains."""
         start, limit, fewest, _ = chain
-        seen = set()
+        ends: dict[int, list[int]] = defaultdict(list)
         for slices in range(max(2, fewest), max(2 * fewest, STRANDED_SLICES_MAX) + 1):
             end = min(self._slicer.end_of_chain(start, limit, each) for each in {slices, slices * self._budget.cores})
-            kernels = set(self._kernels[start:end])
-            if end - start < 2 or (fewest > 1 and end < limit) or (end, True) in seen:
-                continue
-            kind = end, all(self._fits(kernel, inner, slices, 2) for kernel, inner in kernels)
-            if kind not in seen and any(kernel.kind in PRODUCTS for kernel, _ in kernels):
-                seen.add(kind)
-                yield Chain(start, end, slices, in_strands=True)
+            if end - start > 1 and (fewest == 1 or end == limit):
+                ends[end].append(slices)
+        for end, counts in ends.items():
+            if any(kernel.kind in PRODUCTS for kernel, _ in self._kernels[start:end]):
+                best = Chain(start, end, counts[0], in_strands=True)
+                while (finer := best._replace(slices=2 * best.slices)).slices in counts:
+                    if self._chain_ns(finer) > WORTH_FINER * self._chain_ns(best):
+                        break
+                    best = finer
+                yield best
 
     def _saved_ns(self, stranded: Chain, slices_before: int) -> float:
         before = Chain(stranded.start, stranded.end, slices_before)
@@ -118,10 +124,13 @@ class _Search:
 
     def _chain_ns(self, chain: Chain) -> float:
         start, end, slices, in_strands = chain
-        loads = [self._load(kernel, inner, slices, 1 + in_strands) for kernel, inner in self._kernels[start:end]]
-        loads = [item.load for item in items_of(self._slicer.runs[start:end], loads)]
-        saved_ns = line_up(loads * ceil_div(slices, 2), loads * (slices // 2)).saved_ns if in_strands else 0
-        return slices * sum(load.alone_ns for load in loads) - saved_ns
+        places = [place for place in range(start, end) if place not in self._slicer.borders]
+        loads = [self._load(*self._kernels[place], slices, 1 + in_strands) for place in places]
+        apart_ns = slices * sum(load.alone_ns for load in loads)
+        if not in_strands:
+            return apart_ns
+        sides = tuple(sides_of([self._slicer.runs[place] for place in places], loads, self._budget.cores))
+        return apart_ns - self._line_up(sides * ceil_div(slices, 2), sides * (slices // 2)).saved_ns
 
     def _fits(self, kernel: Kernel, inner: Marks, slices: int, at_once: int = 1) -> bool:
         sizes = [size / (FILLED * PARTITIONS * self._budget.cores * slices) for size in compress(_bytes(kernel), inner)]

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ranvier.base.affine import Affine
 from ranvier.kernel.canonical import merge_axes
 from ranvier.kernel.ir import Kernel, Kind, Load, Operand
-from ranvier.kernel.steps import Run, Tensor, with_guests
+from ranvier.kernel.steps import Company, Run, Tensor, together
 from ranvier.place.borders import border_of, with_border
 from ranvier.place.digits import Half, cut_at_rows, halve, in_hbm, own_half, space_of, with_splits
 from ranvier.place.instances import as_instances
@@ -22,7 +22,7 @@ from ranvier.target import PARTITIONS, PATTERN_STRIDE_MAX
 HOME_BYTES_MAX = 64 << 10
 """Of each partition, for one tensor."""
 WORKING_BYTES_MIN = 72 << 10
-HOST_BYTES_MIN = 32 << 10
+HOSTS_BYTES_MIN = 32 << 10
 GUESTS_BYTES_MIN = 48 << 10
 WORKING_BYTES_STEP = 8 << 10
 """A kernel's room is rounded down to this, so that equal layers stay equal."""
@@ -61,19 +61,20 @@ class Memory:
 
     def settle(self, runs: Sequence[Run]) -> list[Run]:
         """As a register allocator does, this spills what is in the way of a kernel, and goes round."""
-        groups = with_guests(runs)
+        groups = together(runs)
         moments = [moment for moment, group in enumerate(groups) for _ in group]
         wanted = self._wanted(runs, moments)
-        needs = [self._needs(tuple(run.kernel for run in group)) for group in groups]
+        companies = [Company.of(group) for group in groups]
+        limits = [self._budget.sbuf_bytes - sum(self._needs(company)) for company in companies]
         while True:
-            homes, taken = _admit(wanted, [self._budget.sbuf_bytes - sum(each) for each in needs])
+            homes, taken = _admit(wanted, limits)
             kernels = [
                 self._settled(run.kernel, tuple(homes[t].kept if t in homes else None for t in run.tensors))
                 for run in runs
             ]
             shared = as_instances(kernels)
             instances, kernels = [shared[kernel][1] for kernel in kernels], [shared[kernel][0] for kernel in kernels]
-            rooms = (room for size, each in zip(taken, needs, strict=True) for room in self._rooms(size, each))
+            rooms = (room for pair in zip(taken, companies, strict=True) for room in self._rooms(*pair))
             least: dict[Kernel, int] = {}
             for kernel, room in zip(kernels, rooms, strict=True):
                 least[kernel] = min(least.get(kernel, room), room)
@@ -104,15 +105,19 @@ class Memory:
             return False
         return time > HINDERED * self._planned_ns(replace(run, kernel=homeless))
 
-    def _needs_of(self, kernels: tuple[Kernel, ...]) -> list[int]:
-        guests = len(kernels) - 1
-        least = [HOST_BYTES_MIN, *[GUESTS_BYTES_MIN // guests] * guests] if guests else [WORKING_BYTES_MIN]
-        return [max(size, _working_bytes(kernel, self._budget)) for kernel, size in zip(kernels, least, strict=True)]
+    def _needs_of(self, company: Company) -> tuple[int, int]:
+        """The room of the hosts, and that of the guests."""
+        hosts, guests = ([_working_bytes(kernel, self._budget) for kernel in side] for side in company)
+        return (
+            (max(HOSTS_BYTES_MIN, *hosts), max(GUESTS_BYTES_MIN, *guests))
+            if guests
+            else (max(WORKING_BYTES_MIN, *hosts), 0)
+        )
 
-    def _rooms(self, taken: int, needs: Sequence[int]) -> list[int]:
-        """A pair shares what the homes leave."""
-        room = self._budget.sbuf_bytes - (taken + -taken % WORKING_BYTES_STEP)
-        return [room * need // sum(needs) for need in needs]
+    def _rooms(self, taken: int, company: Company) -> list[int]:
+        """The two sides of a pair share what the homes leave."""
+        room, needs = self._budget.sbuf_bytes - (taken + -taken % WORKING_BYTES_STEP), self._needs(company)
+        return [room * need // sum(needs) for need, side in zip(needs, company, strict=True) for _ in side]
 
     def _wanted(self, runs: Sequence[Run], moments: Sequence[int]) -> dict[Tensor, _Home]:
         users: dict[Tensor, list[tuple[int, int]]] = defaultdict(list)

@@ -49,15 +49,27 @@ class Slicer:
             for operand, tensor in enumerate(run.tensors):
                 self.uses[tensor].append((place, operand))
         self.cuts, self.slice = cache(_cuts), cache(_slice)
+        self.borders: set[int] = set()
+        """The kernels that only fill the border of a new tensor. They run whole, ahead of any chain around them."""
+        for place, run in enumerate(runs):
+            if not run.kernel.skeleton.loads and not any(
+                any(cut.steps) for cut in self.cuts(run.kernel).values() if cut.axis
+            ):
+                earlier = (at for tensor in run.tensors for at, _ in self.uses[tensor] if at < place)
+                self.borders.update([place] if self.borders.issuperset(earlier) else ())
 
     def continues(self, start: int, place: int, slices: int) -> bool:
         """Whether a kernel can join a chain: in what the chain writes, each slice must keep to its own stretches."""
+        if place in self.borders:
+            return True
         if slices not in self.cuts(self.runs[place].kernel):
             return False
         for tensor in self.runs[place].tensors:
             if len(uses := self.uses[tensor]) == 1 or tensor.recipe:
                 continue
-            within = [(self.runs[at].kernel, number) for at, number in uses if start <= at <= place]
+            within = [
+                (self.runs[at].kernel, number) for at, number in uses if start <= at <= place and at not in self.borders
+            ]
             shared = len(within) > 1 and any(number in kernel.written for kernel, number in within)
             steps = {self.cuts(kernel)[slices].steps[number] for kernel, number in within} if shared else {1}
             if len(steps) > 1 or 0 in steps:
@@ -69,12 +81,15 @@ class Slicer:
 
     def unrolled(self, chain: Chain) -> Iterator[Run]:
         start, end, slices, in_strands = chain
-        runs = self.runs[start:end]
         if slices == 1:
-            yield from runs
+            yield from self.runs[start:end]
             return
+        whole = [self.runs[place] for place in range(start, end) if place in self.borders]
+        runs = [self.runs[place] for place in range(start, end) if place not in self.borders]
+        yield from whole
         written = {run.tensors[operand] for run in runs for operand in run.kernel.written} & self._between
         local = {tensor for tensor in written if start <= self.uses[tensor][0][0] and self.uses[tensor][-1][0] < end}
+        local -= {tensor for run in whole for tensor in run.tensors}
         cuts = [self.cuts(run.kernel)[slices] for run in runs]
         for run, cut in zip(runs, cuts, strict=True):
             local -= {tensor for tensor, step in zip(run.tensors, cut.steps, strict=True) if not step}

@@ -271,7 +271,7 @@ def _kernels_of(run: Run) -> Iterator[tuple[str, tuple[Source, ...], Work]]:
         if kernel.function.endswith(_LOADER_SUFFIXES):
             loaders[kernel.function].append(call)
             continue
-        for name, suffix in itertools.product(kernel.function.split("_with_"), _LOADER_SUFFIXES):
+        for name, suffix in itertools.product(re.split("_with_|_and_", kernel.function), _LOADER_SUFFIXES):
             if waiting := loaders[_PART_SUFFIX.sub("", name) + suffix]:
                 works[call] = works[call].plus(works.pop(waiting.popleft()))
     for call, work in works.items():
