@@ -129,8 +129,9 @@ class _Search:
         apart_ns = slices * sum(load.alone_ns for load in loads)
         if not in_strands:
             return apart_ns
-        sides = tuple(sides_of([self._slicer.runs[place] for place in places], loads, self._budget.cores))
-        return apart_ns - self._line_up(sides * ceil_div(slices, 2), sides * (slices // 2)).saved_ns
+        runs, counts = [self._slicer.runs[place] for place in places], (ceil_div(slices, 2), slices // 2)
+        strands = {count: sides_of(runs * count, loads * count, self._budget.cores) for count in set(counts)}
+        return apart_ns - self._line_up(*(strands[count] for count in counts)).saved_ns
 
     def _fits(self, kernel: Kernel, inner: Marks, slices: int, at_once: int = 1) -> bool:
         sizes = [size / (FILLED * PARTITIONS * self._budget.cores * slices) for size in compress(_bytes(kernel), inner)]

@@ -13,7 +13,9 @@ UNHIDDEN = 0.6
 """The share of a host's own products that shows beside its other work."""
 RAMP_NS = 3000
 """What the ends of a kernel take, if not its products but their results keep it busy."""
-FRICTION = 1.03
+START_NS = 1000
+OVERLAP = 8
+"""The power of the norm by which the times of the engines combine."""
 WORTH_PAIRING = 0.2
 """The share of the shorter side that a pair must hide."""
 
@@ -56,18 +58,22 @@ class Load(NamedTuple):
         if clashes or not (self.can_host and guest.can_be_guest):
             return 0
         both = self.then(guest)
-        saved = both.alone_ns - FRICTION * max(both.tensor_ns, both.dma_ns, both.vector_ns + both.stall_ns)
+        saved = both.alone_ns - _overlapped(both.tensor_ns, both.dma_ns, both.vector_ns + both.stall_ns)
         return round(saved) if saved > WORTH_PAIRING * min(self.alone_ns, guest.alone_ns) else 0
 
 
 def load_of(kernel: Kernel, cost: Cost) -> Load:
     vector_ns, is_product = VECTOR_SHARE * cost.vector_ns, kernel.kind in PRODUCTS
     stall_ns = 0 if is_product else UNHIDDEN * cost.tensor_ns + RAMP_NS
-    alone_ns = max(cost.tensor_ns, cost.dma_ns, vector_ns + stall_ns)
+    alone_ns = _overlapped(cost.tensor_ns, cost.dma_ns, vector_ns + stall_ns)
     tables = _serving_both(_tables(kernel), ranges.table_sets(Chip.EXP) if kernel.kind is Kind.ATTENTION else None)
-    can_host = kernel.kind in _HOSTS and alone_ns > cost.tensor_ns
+    can_host = kernel.kind in _HOSTS and (cost.tensor_ns < vector_ns or not is_product)
     can_be_guest = is_product and cost.tensor_ns > vector_ns
     return Load(cost.tensor_ns, vector_ns, cost.dma_ns, stall_ns, alone_ns, tables, can_host, can_be_guest)
+
+
+def _overlapped(*times: float) -> float:
+    return START_NS + float(sum(time**OVERLAP for time in times) ** (1 / OVERLAP))
 
 
 @by_skeleton

@@ -28,7 +28,7 @@ class Lineup(NamedTuple):
     steps: list[Step]
 
 
-def sides_of(runs: Sequence[Run], loads: Sequence[Load], cores: int) -> list[Sides]:
+def sides_of(runs: Sequence[Run], loads: Sequence[Load], cores: int) -> tuple[Sides, ...]:
     """On two cores a side's kernels need nothing of each other, since a pair has no room for a barrier."""
     sides: list[Sides] = []
     for place, (run, load) in enumerate(zip(runs, loads, strict=True)):
@@ -41,7 +41,7 @@ def sides_of(runs: Sequence[Run], loads: Sequence[Load], cores: int) -> list[Sid
                 break
             longer.append(joined)
         sides.append((load, *longer))
-    return sides
+    return tuple(sides)
 
 
 def line_up(leader: Sequence[Sides], follower: Sequence[Sides]) -> Lineup:
@@ -90,7 +90,7 @@ def paired(runs: Sequence[Run], cost: Callable[[Kernel], Cost], cores: int) -> l
             continue
         strands = [[run for run in chain if run.strand and run.strand.follows == follows] for follows in (False, True)]
         sides = [sides_of(strand, [load(run.kernel) for run in strand], cores) for strand in strands]
-        merged += _merged(strands, sides, lineup(*map(tuple, sides)).steps)
+        merged += _merged(strands, sides, lineup(*sides).steps)
     return merged
 
 
