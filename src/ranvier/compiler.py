@@ -23,7 +23,7 @@ from ranvier.kernel.fuse import fuse
 from ranvier.kernel.hoist import hoist_scatters
 from ranvier.kernel.in_place import write_in_place
 from ranvier.kernel.ir import Kernel
-from ranvier.kernel.steps import Block, Company, Run
+from ranvier.kernel.steps import Block, Run
 from ranvier.kernel.text import block_text, kernel_lines
 from ranvier.kernel.verify import verify_kernel
 from ranvier.link.functions import Functions, make_functions
@@ -103,8 +103,11 @@ def _compile(model: Model, options: Options, observer: Observer | None) -> Compi
     )
     first_uses = _first_uses(placed)
     codes = stage("schedule", lambda: {kernel: planner.code(run) for kernel, run in first_uses.items()}, _codes_text)
+    in_strands = {run.kernel for run in placed.runs() if run.strand}
     ordered = stage(
-        "order", lambda: make_functions(placed, codes, first_uses, options.max_instructions, target), _functions_text
+        "order",
+        lambda: make_functions(codes, first_uses, in_strands, options.max_instructions, target),
+        _functions_text,
     )
     linked = stage("link", lambda: link(placed, codes, ordered, options), lambda done: steps_text(done.program.steps))
     program, launches, preparation, handwritten = linked
@@ -211,6 +214,5 @@ def _codes_text(codes: Mapping[Kernel, KernelCode]) -> str:
     return "\n".join(lines)
 
 
-def _functions_text(functions: Mapping[Company, Functions]) -> str:
-    members = dict.fromkeys(member for _, parts in functions.values() for part in parts for member in part.members)
-    return "\n\n".join("\n".join(function_lines(member)) for member in members)
+def _functions_text(functions: Mapping[Kernel, Functions]) -> str:
+    return "\n\n".join("\n".join(function_lines(part)) for _, parts in functions.values() for part in parts)

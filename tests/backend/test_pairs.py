@@ -9,6 +9,8 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from ranvier.place.loads import Load
+from ranvier.place.pairs import line_up
 
 from ranvier import timing
 from ranvier.base.affine import ZERO, Affine, Var
@@ -17,14 +19,12 @@ from ranvier.emit.body import body_lines
 from ranvier.emit.turns import Turns
 from ranvier.graph import build
 from ranvier.graph.ops import Fn
-from ranvier.kernel.ir import Kind
 from ranvier.machine import ir
 from ranvier.machine.code import Function, Invoke, LaunchCode
 from ranvier.machine.ir import Access, Buffer, Engine, Memory, whole
 from ranvier.machine.verify import verify_launch
 from ranvier.machine.weave import turns, weave
-from ranvier.place import chains, pairs
-from ranvier.place.pairs import Load, line_up
+from ranvier.place import chains, loads
 from ranvier.target import TARGETS, ranges
 from tests.backend import cases
 from tests.backend.cases import Known, check
@@ -56,9 +56,8 @@ def torch_encoder(x, scale, offset, mix, up, down):
 def eager_to_pair(monkeypatch):
     """Small kernels, which are quick to simulate, are not worth pairing."""
     monkeypatch.setattr(chains, "WORTH_STRANDS", math.inf)
-    monkeypatch.setattr(
-        pairs.Load, "saved_ns", lambda self, guest: 1000 * (guest.kind in pairs.PRODUCTS and guest != self)
-    )
+    monkeypatch.setattr(loads, "START_NS", 100_000)
+    monkeypatch.setattr(loads, "VECTOR_SHARE", 0.001)
 
 
 @pytest.mark.usefixtures("eager_to_pair")
@@ -115,12 +114,12 @@ def test_products_hide_the_norms_and_the_attention_of_the_other_half(monkeypatch
     assert paired_ns < 0.95 * latency_ns()
 
 
-PRODUCT = Load(Kind.MATMUL, 40_000, 5_000, 0, None)
-SOFTMAX = Load(Kind.ROWS, 0, 30_000, 0, ranges.table_sets("exp"))
+PRODUCT = Load(40_000, 5_000, 0, 0, 41_000, None, can_host=False, can_be_guest=True)
+SOFTMAX = Load(0, 30_000, 0, 3000, 34_000, ranges.table_sets("exp"), can_host=True, can_be_guest=False)
 
 
 def test_one_strand_lags_until_its_products_meet_the_others_rows():
-    strand = [SOFTMAX, PRODUCT] * 3
+    strand = [(SOFTMAX,), (PRODUCT,)] * 3
     assert line_up(strand, strand).steps == [(1, 0), *[(1, 1)] * 5, (0, 1)]
 
 
@@ -194,10 +193,10 @@ def test_the_verifier_holds_a_pair_to_its_rules():
         launch = LaunchCode(((128, DType.F32),) * 3, 1, (Invoke(pair, tensors),), ())
         return {fault.rule for fault in verify_launch(launch, 1000, TARGETS["trn2"])}
 
-    sound = weave(_member("host", 4), [_member("guest", 4)], TARGETS["trn2"])
+    sound = weave([_member("host", 4)], [_member("guest", 4)], TARGETS["trn2"])
     assert not faults(sound)
-    assert faults(sound, tensors=(1, 1)) == faults(replace(sound, paced=sound.paced[:-1])) == {"pair"}
-    assert faults(weave(_member("host", 5), [_member("guest", 4)], TARGETS["trn2"])) == {"capacity"}
+    assert faults(sound, tensors=(1, 1)) == faults(replace(sound, paced=(sound.paced[0][:-1],))) == {"pair"}
+    assert faults(weave([_member("host", 5)], [_member("guest", 4)], TARGETS["trn2"])) == {"capacity"}
 
 
 def windows(x, mix, table):

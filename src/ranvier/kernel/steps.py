@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from enum import Enum, auto
 from typing import NamedTuple
 
 from ranvier.base.dtypes import DType
@@ -33,15 +32,6 @@ class Tensor:
         return self.size * self.dtype.bytes
 
 
-class Role(Enum):
-    """A pair is some hosts, one after another, and some guests that run meanwhile, also one after another."""
-
-    FIRST = auto()
-    """Alone, or the first host of a pair."""
-    HOST = auto()
-    GUEST = auto()
-
-
 class Strand(NamedTuple):
     """The even or the odd slices of a chain. Neither strand needs anything of the other."""
 
@@ -55,8 +45,11 @@ class Run:
     tensors: tuple[Tensor, ...]
     sources: tuple[Source, ...]
     strand: Strand | None = None
-    role: Role = Role.FIRST
     instance: int = 0
+
+    @property
+    def written(self) -> list[Tensor]:
+        return [self.tensors[operand] for operand in self.kernel.written]
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,23 +80,12 @@ class Block:
                     yield from block.runs()
 
 
-class Company(NamedTuple):
-    """The kernels of a pair, or one that runs alone."""
-
-    hosts: tuple[Kernel, ...]
-    guests: tuple[Kernel, ...] = ()
-
-    @staticmethod
-    def of(runs: Sequence[Run]) -> Company:
-        hosts = tuple(run.kernel for run in runs if run.role is not Role.GUEST)
-        return Company(hosts, tuple(run.kernel for run in runs[len(hosts) :]))
+def are_independent(one: Run, other: Run) -> bool:
+    return set(one.written).isdisjoint(other.tensors) and set(other.written).isdisjoint(one.tensors)
 
 
-def together(runs: Iterable[Run]) -> list[list[Run]]:
-    """The runs, with those of each pair in one group."""
-    groups: list[list[Run]] = []
+def marked(runs: Iterable[Run], tensors: Iterable[Tensor]) -> Iterator[tuple[int, int]]:
+    """For each run, a bit for each of `tensors` that it uses, and one for each that it writes."""
+    bits = {tensor: 1 << number for number, tensor in enumerate(dict.fromkeys(tensors))}
     for run in runs:
-        if run.role is Role.FIRST:
-            groups.append([])
-        groups[-1].append(run)
-    return groups
+        yield sum(bits.get(each, 0) for each in run.tensors), sum(bits.get(each, 0) for each in run.written)

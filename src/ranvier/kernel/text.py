@@ -21,7 +21,7 @@ from ranvier.kernel.ir import (
     ScaledContract,
     Scan,
 )
-from ranvier.kernel.steps import Block, Role, Run, Tensor
+from ranvier.kernel.steps import Block, Run, Tensor
 
 INDENT = "  "
 
@@ -55,8 +55,8 @@ def _block_lines(block: Block, numbers: dict[Tensor, int]) -> Iterator[str]:
                 yield f"# {sources!a}"
             if step.kernel.instances > 1:
                 yield f"# Instance {step.instance} of {step.kernel.instances}"
-            if step.role is not Role.FIRST:
-                yield f"# A {step.role.name.lower()} in the same pair"
+            if step.strand:
+                yield f"# In the {'second' if step.strand.follows else 'first'} strand"
             for name, operand in zip(names, step.kernel.operands, strict=True):
                 if operand.home:
                     yield f"# {name} is in SBUF, as {operand.size // operand.home} rows of {operand.home}"

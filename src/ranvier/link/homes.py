@@ -84,7 +84,7 @@ class Homes:
         if _is_tiny(held) and self._target.hardware_dge:
             restore = tuple(ir.Dma(Engine.DMA, near, far, issuer=Engine.SCALAR) for near, far in pairs)
         else:
-            restore = order(tuple(ir.Dma(Engine.DMA, near, far) for near, far in pairs), self._target, 0)
+            restore, _ = order(tuple(ir.Dma(Engine.DMA, near, far) for near, far in pairs), self._target, 0)
         save = tuple(ir.Dma(Engine.DMA, far, near) for near, far in pairs)
         number, self._shapes = self._shapes, self._shapes + 1
         return {

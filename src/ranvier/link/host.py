@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import cache
 from typing import NamedTuple
 
 from ranvier.base.dtypes import DType
@@ -11,16 +12,18 @@ from ranvier.graph import build, ops
 from ranvier.graph.handwritten import Handwritten
 from ranvier.graph.ir import Graph, Node, located
 from ranvier.kernel.ir import Kernel
-from ranvier.kernel.steps import Block, Company, Control, Role, Run, Tensor, together
+from ranvier.kernel.steps import Block, Control, Run, Tensor
 from ranvier.link.cuts import Item, cut
 from ranvier.link.functions import Functions, bulk
 from ranvier.link.hbm import check_addressable, check_fits
 from ranvier.link.homes import Homes
 from ranvier.link.launch import Use, wire
+from ranvier.link.pairs import Company, Pairing
 from ranvier.link.prefetch import fetch_ahead, keep_weights
 from ranvier.machine.code import Function, KernelCode, LaunchCode, Packing
 from ranvier.machine.cost import busiest_ns
 from ranvier.machine.ir import Buffer, Memory
+from ranvier.machine.weave import weave
 from ranvier.options import Options
 from ranvier.runtime import program
 from ranvier.runtime.program import Call, KernelCall, Launch, Program, Release, Rename, Step
@@ -38,7 +41,7 @@ class Linked(NamedTuple):
 def link(
     block: Block,
     codes: Mapping[Kernel, KernelCode],
-    functions: Mapping[Company, Functions],
+    functions: Mapping[Kernel, Functions],
     options: Options,
 ) -> Linked:
     return _Linker(codes, functions, options).link(block)
@@ -46,7 +49,7 @@ def link(
 
 class _Linker:
     def __init__(
-        self, codes: Mapping[Kernel, KernelCode], functions: Mapping[Company, Functions], options: Options
+        self, codes: Mapping[Kernel, KernelCode], functions: Mapping[Kernel, Functions], options: Options
     ) -> None:
         self.codes, self.functions, self.options, self.target = codes, functions, options, TARGETS[options.target]
         self.names: dict[Tensor, str] = {}
@@ -56,15 +59,13 @@ class _Linker:
         self.handwritten: dict[Handwritten, str] = {}
         self.identities: dict[tuple[Function, tuple[int, ...]], int] = {}
         self.items: dict[Function, Item] = {}
-        for (hosts, guests), (_, parts) in functions.items():
-            kernels = *hosts, *guests
-            pieces = [piece for kernel in kernels for piece in codes[kernel].pieces]
-            time = busiest_ns(pieces, self.target) / self.target.launch_ns / len(parts)
-            overhead = sum(codes[kernel].overhead for kernel in kernels)
+        for kernel, (_, parts) in functions.items():
+            time = busiest_ns(codes[kernel].pieces, self.target) / self.target.launch_ns / len(parts)
             for function in parts:
                 barriers = len(function.operands) if options.lnc > 1 else 0
-                size = bulk(function.body, options.max_instructions, self.target) + overhead + barriers
+                size = bulk(function.body, options.max_instructions, self.target) + codes[kernel].overhead + barriers
                 self.items[function] = Item(0, size, time)
+        self.pairing, self.weave = Pairing(codes, functions, options), cache(weave)
         self.homes = Homes(self.target, options.lnc)
         self.token = Tensor(1, DType.S32, Source(), build.full([1], 0, DType.S32))
         self.live: dict[Tensor, None] = {}
@@ -101,32 +102,31 @@ class _Linker:
         if total > self.peak[0]:
             self.peak = total, (*self.live, *scratch)
 
-    def _units(self, runs: Sequence[Run]) -> Iterator[list[Use]]:
-        """Each part of a kernel or a pair, after the loads of its weights. No launch ends between those."""
-        company = Company.of(runs)
-        if company not in self.functions:
-            yield from (unit for run in runs for unit in self._units([replace(run, role=Role.FIRST)]))
-            return
-        ahead, parts = self.functions[company]
+    def _units(self, company: Company) -> Iterator[list[Use]]:
+        """A pair, or each part of a kernel, after the loads of its weights. No launch ends between those."""
+        runs = *company.hosts, *company.guests
         sources = tuple(dict.fromkeys(source for run in runs for source in run.sources))
         instances = tuple(run.instance for run in runs if run.kernel.instances > 1)
+        parts = self.functions[runs[0].kernel].parts
+        if company.guests:
+            hosts, guests = (tuple(self.functions[run.kernel].parts[0] for run in side) for side in company)
+            parts = (self.weave(hosts, guests, self.target),)
         for function in parts:
             unit: list[Use] = []
             tensors: list[Tensor] = []
-            for run, steps, member in zip(runs, ahead, function.members, strict=True):
+            for run, member in zip(runs, function.members, strict=True):
                 bound = dict(self._bound(run))
                 check_addressable(bound.values())
-                unit += (
-                    Use(step, tuple(bound[each] for each in step.operands), run.sources, is_fetch=True)
-                    for step in steps
-                )
+                for step in self.functions[run.kernel].ahead:
+                    unit.append(Use(step, tuple(bound[each] for each in step.operands), run.sources, is_fetch=True))
                 tensors += (bound[each] for each in member.operands)
             yield [*unit, Use(function, tuple(tensors), sources, instances=instances)]
 
     def _item(self, use: Use) -> Item:
         """A launch repeats another only if it calls the same instances."""
         identity = self.identities.setdefault((use.function, use.instances), len(self.identities))
-        return self.items[use.function]._replace(identity=identity)
+        members = [self.items[member] for member in use.function.members]
+        return Item(identity, sum(member.instructions for member in members), sum(member.time for member in members))
 
     def _bound(self, run: Run) -> Iterator[tuple[Buffer, Tensor]]:
         for tensor, held in zip(run.tensors, run.kernel.operands, strict=True):
@@ -150,8 +150,8 @@ class _Linker:
         groups: list[list[Use] | Control] = []
         for is_run, steps in itertools.groupby(block.steps, key=lambda step: isinstance(step, Run)):
             if is_run:
-                companies = together(run for run in steps if isinstance(run, Run))
-                units = [unit for runs in companies for unit in self._units(runs)]
+                companies = self.pairing.companies([run for run in steps if isinstance(run, Run)])
+                units = [unit for company in companies for unit in self._units(company)]
                 remaining = iter(units)
                 counts = cut([self._item(unit[-1]) for unit in units], self.options.max_instructions)
                 launches = [[use for unit in itertools.islice(remaining, count) for use in unit] for count in counts]

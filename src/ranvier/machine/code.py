@@ -77,6 +77,8 @@ class Function:
     summary: tuple[str, ...] = ()
     """The lines of its docstring."""
     instances: int = 1
+    time_ns: float = 0
+    """About how long it takes by itself, if that is known."""
 
     @property
     def members(self) -> tuple["Function", ...]:

@@ -41,8 +41,8 @@ SLACK_NS = 500
 _ADDRESSING = {Engine.GPSIMD, Engine.SYNC}
 
 
-def order(body: Body, target: Target, sbuf_bytes: int, psum_banks: int = PSUM_BANKS) -> Body:
-    """The same work, in the order in which it should run, with its tiles in this much room."""
+def order(body: Body, target: Target, sbuf_bytes: int, psum_banks: int = PSUM_BANKS) -> tuple[Body, float]:
+    """The same work in the order in which it should run, with its tiles in this much room, and about its time."""
     queued = with_queues(_with_tables_ahead(body), target)
     free, balanced = Footprint(sbuf_bytes, psum_banks, 0), balance(queued, target)
     if not target.fast_vector_modes:
@@ -59,7 +59,7 @@ def order(body: Body, target: Target, sbuf_bytes: int, psum_banks: int = PSUM_BA
             if (ns := ordering.play(ordering.cuts, 1).done_ns) < best_ns:
                 best, best_ns = ordering, ns
     assert best is not None
-    return best.laid_out()[0]
+    return best.laid_out()[0], best_ns
 
 
 def _with_tables_ahead(body: Body) -> Body:

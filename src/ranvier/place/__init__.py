@@ -1,7 +1,7 @@
 """Gives each tensor a home, by cost and before any kernel is planned.
 
 Some `chains` of kernels are first cut into slices. A home is then three choices, made in turn: the `layouts`, the split
-between two `cores`, and the `memory`. Before the last, kernels of two slices are put in `pairs` that run at once.
+between two `cores`, and the `memory`.
 """
 
 import itertools
@@ -16,7 +16,6 @@ from ranvier.place.cores import Splitter
 from ranvier.place.instances import from_the_start
 from ranvier.place.layouts import Layouts
 from ranvier.place.memory import HOME_BYTES_MAX, Memory
-from ranvier.place.pairs import paired
 from ranvier.schedule.choose import roughly, sketch
 from ranvier.schedule.cost import Cost
 from ranvier.schedule.plan import Budget
@@ -44,10 +43,10 @@ def place(block: Block, budget: Budget, planned_ns: Callable[[Run], float]) -> B
 
     def settled(runs: list[Run]) -> list[Run]:
         if budget.cores == 1:
-            return memory.settle(paired(runs, cost, budget.cores))
-        halves = memory.settle(paired(splitter.split(runs, may_overlap=True), cost, budget.cores))
+            return memory.settle(runs)
+        halves = memory.settle(splitter.split(runs, may_overlap=True))
         if any(_stores_twice(run.kernel) for run in halves):
-            return memory.settle(paired(splitter.split(runs, may_overlap=False), cost, budget.cores))
+            return memory.settle(splitter.split(runs, may_overlap=False))
         return halves
 
     def placed(block: Block) -> Block:

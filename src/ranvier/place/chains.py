@@ -12,18 +12,18 @@ from itertools import accumulate, compress
 from typing import NamedTuple
 
 from ranvier.base.affine import ceil_div
+from ranvier.graph.ops import Chip
 from ranvier.kernel.canonical import merge_axes
-from ranvier.kernel.ir import Kernel, Reduction
-from ranvier.kernel.steps import Run, Tensor
+from ranvier.kernel.ir import Apply, Kernel, Kind, Reduction
+from ranvier.kernel.steps import Run, Tensor, are_independent, marked
+from ranvier.machine.lineup import Load, line_up, overlapped, sides_of, tables_for
 from ranvier.place.digits import cut_at_rows
-from ranvier.place.loads import PRODUCTS, Load, load_of
-from ranvier.place.memory import HOME_BYTES_MAX, WORKING_BYTES_MIN
-from ranvier.place.pairs import line_up, sides_of
+from ranvier.place.memory import HOME_BYTES_MAX, STRAND_BYTES_MIN, WORKING_BYTES_MIN
 from ranvier.place.slices import Chain, Marks, Slicer
-from ranvier.schedule.cost import Cost, pass_ns, round_trip_ns
+from ranvier.schedule.cost import VECTOR_SHARE, Cost, pass_ns, round_trip_ns
 from ranvier.schedule.plan import Budget
 from ranvier.schedule.tiles import extents, volume
-from ranvier.target import DMA_ENGINES, PARTITIONS
+from ranvier.target import DMA_ENGINES, PARTITIONS, ranges
 
 KERNEL_NS = 3000
 """What starting and ending one more kernel costs."""
@@ -35,6 +35,12 @@ WORTH_STRANDS = 0.95
 WORTH_FINER = 0.98
 STRANDED_SLICES_MAX = 8
 """Unless the chain needs more than half as many for its room."""
+START_NS = 1000
+OWN_PRODUCTS_UNHIDDEN = 0.6
+"""The share of a norm's or an attention's own products that shows beside its other work."""
+
+_PRODUCTS = (Kind.MATMUL, Kind.CONVOLUTION)
+_TABULATED = frozenset(fn for fn in Chip if fn is not Chip.RECIPROCAL and any(fn in each for each in ranges.TABLE_SETS))
 
 
 class _Path(NamedTuple):
@@ -68,7 +74,7 @@ class _Search:
         if all(self._fits(kernel, inner, 1) for kernel, inner in set(self._kernels)):
             return [Chain(0, length, 1)]
         changes = [0] * (length + 1)
-        for tensor in {run.tensors[operand] for run in slicer.runs for operand in run.kernel.written}:
+        for tensor in {tensor for run in slicer.runs for tensor in run.written}:
             changes[slicer.uses[tensor][0][0] + 1] += tensor.bytes
             changes[slicer.uses[tensor][-1][0] + 1] -= tensor.bytes
         paths = {1: _Path(0, 0, 1, None)}
@@ -102,7 +108,7 @@ class _Search:
             start = part.end
 
     def _in_strands(self, chain: Chain) -> Iterator[Chain]:
-        """For each end that some number of slices reaches: the fewest, and twice as many for as long as that gains."""
+        """For each end that some number of slices reaches: the fewest that spill no more, doubled while that gains."""
         start, limit, fewest, _ = chain
         ends: dict[int, list[int]] = defaultdict(list)
         for slices in range(max(2, fewest), max(2 * fewest, STRANDED_SLICES_MAX) + 1):
@@ -110,8 +116,11 @@ class _Search:
             if end - start > 1 and (fewest == 1 or end == limit):
                 ends[end].append(slices)
         for end, counts in ends.items():
-            if any(kernel.kind in PRODUCTS for kernel, _ in self._kernels[start:end]):
-                best = Chain(start, end, counts[0], in_strands=True)
+            kernels = set(self._kernels[start:end])
+            staying = [(kernel, inner) for kernel, inner in kernels if self._fits(kernel, inner, fewest)]
+            roomy = [slices for slices in counts if all(self._fits(*each, slices, 2) for each in staying)]
+            if roomy and any(kernel.kind in _PRODUCTS for kernel, _ in kernels):
+                best = Chain(start, end, roomy[0], in_strands=True)
                 while (finer := best._replace(slices=2 * best.slices)).slices in counts:
                     if self._chain_ns(finer) > WORTH_FINER * self._chain_ns(best):
                         break
@@ -123,19 +132,24 @@ class _Search:
         return WORTH_STRANDS * self._chain_ns(before) - self._chain_ns(stranded)
 
     def _chain_ns(self, chain: Chain) -> float:
-        start, end, slices, in_strands = chain
-        places = [place for place in range(start, end) if place not in self._slicer.borders]
+        places, (_, _, slices, in_strands) = self._slicer.sliced(chain), chain
         loads = [self._load(*self._kernels[place], slices, 1 + in_strands) for place in places]
         apart_ns = slices * sum(load.alone_ns for load in loads)
         if not in_strands:
             return apart_ns
-        runs, counts = [self._slicer.runs[place] for place in places], (ceil_div(slices, 2), slices // 2)
-        strands = {count: sides_of(runs * count, loads * count, self._budget.cores) for count in set(counts)}
-        return apart_ns - self._line_up(*(strands[count] for count in counts)).saved_ns
+        runs, local = [self._slicer.runs[place] for place in places], self._slicer.local(chain)
+        marks = marked(runs, (tensor for run in runs for tensor in run.written if tensor not in local))
+        loads = [load._replace(uses=uses, writes=writes) for load, (uses, writes) in zip(loads, marks, strict=True)]
+
+        def may_follow(one: int, other: int) -> bool:
+            return self._budget.cores == 1 or are_independent(runs[one % len(runs)], runs[other % len(runs)])
+
+        leader = sides_of(loads * ceil_div(slices, 2), may_follow)
+        return apart_ns - self._line_up(leader, leader[: len(loads) * (slices // 2)]).saved_ns
 
     def _fits(self, kernel: Kernel, inner: Marks, slices: int, at_once: int = 1) -> bool:
         sizes = [size / (FILLED * PARTITIONS * self._budget.cores * slices) for size in compress(_bytes(kernel), inner)]
-        room = self._budget.sbuf_bytes - WORKING_BYTES_MIN
+        room = self._budget.sbuf_bytes - (WORKING_BYTES_MIN if at_once == 1 else STRAND_BYTES_MIN)
         return max(sizes, default=0) <= HOME_BYTES_MAX and at_once * sum(sizes) <= room
 
     def _moving_ns(self, kernel: Kernel, inner: Marks, slices: int, at_once: int) -> float:
@@ -174,7 +188,17 @@ class _Search:
         pairs = zip(kernel.operands, inner, strict=True)
         operands = tuple(operand._replace(packable=operand.packable or is_free) for operand, is_free in pairs)
         cost = self._cost(cut_at_rows(merge_axes(kernel.with_operands(operands))))
-        return load_of(kernel, Cost(dma_ns, cost.tensor_ns / cores, cost.vector_ns / cores))
+        return _load(kernel, cost.tensor_ns / cores, VECTOR_SHARE * cost.vector_ns / cores, dma_ns)
+
+
+def _load(kernel: Kernel, tensor_ns: float, vector_ns: float, dma_ns: float) -> Load:
+    is_product = kernel.kind in _PRODUCTS
+    stalled_ns = 0 if is_product else OWN_PRODUCTS_UNHIDDEN * tensor_ns + KERNEL_NS
+    functions = [op.fn for op, _, _ in kernel.values if isinstance(op, Apply) and op.fn in _TABULATED]
+    tables = tables_for([*functions, Chip.EXP] if kernel.kind is Kind.ATTENTION else functions)
+    is_dense = is_product and tensor_ns > vector_ns
+    alone_ns = START_NS + overlapped(tensor_ns, dma_ns, vector_ns + stalled_ns)
+    return Load(alone_ns, tensor_ns, vector_ns, 0, dma_ns, tables, can_host=not is_dense, can_be_guest=is_dense)
 
 
 def _bytes(kernel: Kernel) -> list[int]:

@@ -1,8 +1,9 @@
 """Budgets SBUF over the tensors' lifetimes. What is left at each kernel is that kernel's to work in."""
 
+import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
@@ -10,20 +11,20 @@ from typing import NamedTuple
 from ranvier.base.affine import Affine
 from ranvier.kernel.canonical import merge_axes
 from ranvier.kernel.ir import Kernel, Kind, Load, Operand
-from ranvier.kernel.steps import Company, Run, Tensor, together
+from ranvier.kernel.steps import Run, Tensor
 from ranvier.place.borders import border_of, with_border
 from ranvier.place.digits import Half, cut_at_rows, halve, in_hbm, own_half, space_of, with_splits
 from ranvier.place.instances import as_instances
 from ranvier.schedule.attention import plans as attention
 from ranvier.schedule.plan import Budget
-from ranvier.schedule.seats import home_columns, seat_of, sent_part
+from ranvier.schedule.seats import home_bytes, home_columns, seat_of, sent_part
 from ranvier.target import PARTITIONS, PATTERN_STRIDE_MAX
 
 HOME_BYTES_MAX = 64 << 10
 """Of each partition, for one tensor."""
 WORKING_BYTES_MIN = 72 << 10
-HOSTS_BYTES_MIN = 32 << 10
-GUESTS_BYTES_MIN = 48 << 10
+STRAND_BYTES_MIN = 48 << 10
+"""The same in a strand, where homes count twice and so are seldom all there at once."""
 WORKING_BYTES_STEP = 8 << 10
 """A kernel's room is rounded down to this, so that equal layers stay equal."""
 BLOCKS_AT_ONCE = 4
@@ -39,6 +40,8 @@ class _Home(NamedTuple):
     border: int
     bytes: int
     life: range
+    is_private: bool
+    """Whether just one strand uses it."""
 
     @property
     def kept(self) -> Half | int:
@@ -57,24 +60,21 @@ class Memory:
     ) -> None:
         self._budget, self._sketch_ns, self._planned_ns = budget, sketch_ns, planned_ns
         self._settled, self._held, self._border = cache(_settled), cache(_held), cache(border_of)
-        self._needs = cache(self._needs_of)
+        self._working = cache(self._working_bytes)
 
     def settle(self, runs: Sequence[Run]) -> list[Run]:
         """As a register allocator does, this spills what is in the way of a kernel, and goes round."""
-        groups = together(runs)
-        moments = [moment for moment, group in enumerate(groups) for _ in group]
-        wanted = self._wanted(runs, moments)
-        companies = [Company.of(group) for group in groups]
-        limits = [self._budget.sbuf_bytes - sum(self._needs(company)) for company in companies]
+        wanted = self._wanted(runs)
+        limits = [self._budget.sbuf_bytes - self._working(run.kernel, run.strand is not None) for run in runs]
         while True:
-            homes, taken = _admit(wanted, limits)
+            homes = _admit(wanted, limits)
             kernels = [
                 self._settled(run.kernel, tuple(homes[t].kept if t in homes else None for t in run.tensors))
                 for run in runs
             ]
             shared = as_instances(kernels)
             instances, kernels = [shared[kernel][1] for kernel in kernels], [shared[kernel][0] for kernel in kernels]
-            rooms = (room for pair in zip(taken, companies, strict=True) for room in self._rooms(*pair))
+            rooms = map(self._room, _taken(homes.values(), runs))
             least: dict[Kernel, int] = {}
             for kernel, room in zip(kernels, rooms, strict=True):
                 least[kernel] = min(least.get(kernel, room), room)
@@ -84,10 +84,10 @@ class Memory:
                 for run, kernel, instance in zip(runs, kernels, instances, strict=True)
             ]
             spilled: set[Tensor] = set()
-            for moment, run in zip(moments, settled, strict=True):
+            for place, run in enumerate(settled):
                 if self._is_hindered(run):
                     own = [tensor for tensor in run.tensors if tensor in homes]
-                    spilled.update(own or (tensor for tensor, home in homes.items() if moment in home.life))
+                    spilled.update(own or (tensor for tensor, home in homes.items() if place in home.life))
             if not spilled:
                 return settled
             wanted = {tensor: home for tensor, home in wanted.items() if tensor not in spilled}
@@ -105,21 +105,14 @@ class Memory:
             return False
         return time > HINDERED * self._planned_ns(replace(run, kernel=homeless))
 
-    def _needs_of(self, company: Company) -> tuple[int, int]:
-        """The room of the hosts, and that of the guests."""
-        hosts, guests = ([_working_bytes(kernel, self._budget) for kernel in side] for side in company)
-        return (
-            (max(HOSTS_BYTES_MIN, *hosts), max(GUESTS_BYTES_MIN, *guests))
-            if guests
-            else (max(WORKING_BYTES_MIN, *hosts), 0)
-        )
+    def _working_bytes(self, kernel: Kernel, in_strand: bool) -> int:
+        return max(STRAND_BYTES_MIN if in_strand else WORKING_BYTES_MIN, _needed_bytes(kernel, self._budget))
 
-    def _rooms(self, taken: int, company: Company) -> list[int]:
-        """The two sides of a pair share what the homes leave."""
-        room, needs = self._budget.sbuf_bytes - (taken + -taken % WORKING_BYTES_STEP), self._needs(company)
-        return [room * need // sum(needs) for need, side in zip(needs, company, strict=True) for _ in side]
+    def _room(self, taken: int) -> int:
+        return self._budget.sbuf_bytes - (taken + -taken % WORKING_BYTES_STEP)
 
-    def _wanted(self, runs: Sequence[Run], moments: Sequence[int]) -> dict[Tensor, _Home]:
+    def _wanted(self, runs: Sequence[Run]) -> dict[Tensor, _Home]:
+        chains = _chains(runs)
         users: dict[Tensor, list[tuple[int, int]]] = defaultdict(list)
         for place, run in enumerate(runs):
             for number, (tensor, operand) in enumerate(zip(run.tensors, run.kernel.operands, strict=True)):
@@ -130,28 +123,50 @@ class Memory:
             half, *others = {own_half(runs[place].kernel, number) for place, number in uses}
             half = None if others else half
             held = [self._held(runs[place].kernel, number, half) for place, number in uses]
-            if all(held) and held[0]:
-                columns = home_columns(held[0])
-                size = columns * tensor.dtype.bytes
-                if columns <= PATTERN_STRIDE_MAX and size <= HOME_BYTES_MAX:
-                    border = 0 if half else self._border(tuple((runs[place].kernel, number) for place, number in uses))
-                    life = range(moments[uses[0][0]], moments[uses[-1][0]] + 1)
-                    homes[tensor] = _Home(half, border, size + -size % 4, life)
+            if not (all(held) and held[0]):
+                continue
+            if home_columns(held[0]) <= PATTERN_STRIDE_MAX and home_bytes(held[0]) <= HOME_BYTES_MAX:
+                border = 0 if half else self._border(tuple((runs[place].kernel, number) for place, number in uses))
+                (strand, *more), first, last = {runs[place].strand for place, _ in uses}, uses[0][0], uses[-1][0]
+                is_private = strand is not None and not more
+                life = range(first, last + 1) if is_private else range(chains[first].start, chains[last].stop)
+                homes[tensor] = _Home(half, border, home_bytes(held[0]), life, is_private)
         return homes
 
 
-def _admit(wanted: dict[Tensor, _Home], limits: Sequence[int]) -> tuple[dict[Tensor, _Home], list[int]]:
-    """Those that fit, and the bytes that they take at each moment. The shortest lives come first."""
+def _chains(runs: Sequence[Run]) -> list[range]:
+    """For each kernel, the places among which it may move when strands are merged."""
+    chains: list[range] = []
+    for number, group in itertools.groupby(runs, key=lambda run: run.strand and run.strand.chain):
+        places = range(len(chains), len(chains) + len(list(group)))
+        chains += (range(place, place + 1) if number is None else places for place in places)
+    return chains
+
+
+def _admit(wanted: dict[Tensor, _Home], limits: Sequence[int]) -> dict[Tensor, _Home]:
+    """Those that fit. The shortest lives come first, and one strand leaves the other as much as it takes."""
     homes, taken = {}, [0] * len(limits)
     for tensor, home in sorted(wanted.items(), key=lambda pair: len(pair[1].life)):
-        if all(taken[moment] + home.bytes <= limits[moment] for moment in home.life):
+        size = 2 * home.bytes if home.is_private else home.bytes
+        if all(taken[place] + size <= limits[place] for place in home.life):
             homes[tensor] = home
-            for moment in home.life:
-                taken[moment] += home.bytes
-    return homes, taken
+            for place in home.life:
+                taken[place] += size
+    return homes
 
 
-def _working_bytes(kernel: Kernel, budget: Budget) -> int:
+def _taken(homes: Iterable[_Home], runs: Sequence[Run]) -> list[int]:
+    """The bytes of the homes at each kernel. The other strand may be at its fullest."""
+    taken, private, chains = [0] * len(runs), [0] * len(runs), _chains(runs)
+    for home in homes:
+        for place in home.life:
+            taken[place] += home.bytes
+            private[place] += home.bytes if home.is_private else 0
+    fullest = {chain: max(private[chain.start : chain.stop]) for chain in set(chains)}
+    return [size + fullest[chain] for size, chain in zip(taken, chains, strict=True)]
+
+
+def _needed_bytes(kernel: Kernel, budget: Budget) -> int:
     """A product of two large tensors, neither of them packed, needs room for large blocks."""
     needed = 0
     if kernel.kind is Kind.ATTENTION:

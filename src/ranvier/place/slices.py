@@ -40,7 +40,7 @@ class Chain(NamedTuple):
 class Slicer:
     def __init__(self, runs: Sequence[Run], kept_whole: Collection[Tensor]) -> None:
         self.runs = runs
-        self._between = {run.tensors[operand] for run in runs for operand in run.kernel.written}.difference(kept_whole)
+        self._between = {tensor for run in runs for tensor in run.written}.difference(kept_whole)
         self.inner = [tuple(tensor in self._between for tensor in run.tensors) for run in runs]
         """For each kernel, the operands that could stay in SBUF."""
         self.uses: dict[Tensor, list[tuple[int, int]]] = defaultdict(list)
@@ -79,20 +79,32 @@ class Slicer:
     def end_of_chain(self, start: int, limit: int, slices: int) -> int:
         return next((place for place in range(start, limit) if not self.continues(start, place, slices)), limit)
 
+    def sliced(self, chain: Chain) -> list[int]:
+        return [place for place in range(chain.start, chain.end) if place not in self.borders]
+
+    def local(self, chain: Chain) -> set[Tensor]:
+        """The tensors of which each slice has one of its own."""
+        places = self.sliced(chain)
+        within = set(places)
+
+        def is_local(tensor: Tensor) -> bool:
+            uses = self.uses[tensor]
+            return all(
+                at in within and self.cuts(self.runs[at].kernel)[chain.slices].steps[number] for at, number in uses
+            )
+
+        return set(
+            filter(is_local, self._between.intersection(tensor for at in places for tensor in self.runs[at].written))
+        )
+
     def unrolled(self, chain: Chain) -> Iterator[Run]:
         start, end, slices, in_strands = chain
         if slices == 1:
             yield from self.runs[start:end]
             return
-        whole = [self.runs[place] for place in range(start, end) if place in self.borders]
-        runs = [self.runs[place] for place in range(start, end) if place not in self.borders]
-        yield from whole
-        written = {run.tensors[operand] for run in runs for operand in run.kernel.written} & self._between
-        local = {tensor for tensor in written if start <= self.uses[tensor][0][0] and self.uses[tensor][-1][0] < end}
-        local -= {tensor for run in whole for tensor in run.tensors}
+        yield from (self.runs[place] for place in range(start, end) if place in self.borders)
+        runs, local = [self.runs[place] for place in self.sliced(chain)], self.local(chain)
         cuts = [self.cuts(run.kernel)[slices] for run in runs]
-        for run, cut in zip(runs, cuts, strict=True):
-            local -= {tensor for tensor, step in zip(run.tensors, cut.steps, strict=True) if not step}
         for number in range(slices):
             own = {tensor: replace(tensor, size=tensor.size // slices) for tensor in local}
             strand = Strand(start, follows=number % 2 == 1) if in_strands else None

@@ -34,6 +34,11 @@ def home_columns(operand: Operand) -> int:
     return ceil_div(operand.size // operand.home, PARTITIONS) * operand.home
 
 
+def home_bytes(operand: Operand) -> int:
+    size = home_columns(operand) * operand.dtype.bytes
+    return size + -size % 4
+
+
 def seat_of(kernel: Kernel, reference: Reference) -> Seat | None:
     """None for a tensor in HBM, and for a walk that is no plain pattern in the home."""
     length = kernel.operands[reference.operand].home
