@@ -9,8 +9,6 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from ranvier.place.loads import Load
-from ranvier.place.pairs import line_up
 
 from ranvier import timing
 from ranvier.base.affine import ZERO, Affine, Var
@@ -19,12 +17,14 @@ from ranvier.emit.body import body_lines
 from ranvier.emit.turns import Turns
 from ranvier.graph import build
 from ranvier.graph.ops import Fn
+from ranvier.link import pairs
 from ranvier.machine import ir
 from ranvier.machine.code import Function, Invoke, LaunchCode
 from ranvier.machine.ir import Access, Buffer, Engine, Memory, whole
+from ranvier.machine.lineup import Load, line_up
 from ranvier.machine.verify import verify_launch
 from ranvier.machine.weave import turns, weave
-from ranvier.place import chains, loads
+from ranvier.place import chains
 from ranvier.target import TARGETS, ranges
 from tests.backend import cases
 from tests.backend.cases import Known, check
@@ -56,8 +56,8 @@ def torch_encoder(x, scale, offset, mix, up, down):
 def eager_to_pair(monkeypatch):
     """Small kernels, which are quick to simulate, are not worth pairing."""
     monkeypatch.setattr(chains, "WORTH_STRANDS", math.inf)
-    monkeypatch.setattr(loads, "START_NS", 100_000)
-    monkeypatch.setattr(loads, "VECTOR_SHARE", 0.001)
+    monkeypatch.setattr(pairs, "NEARLY", 1e-9)
+    monkeypatch.setattr(Load, "saved_ns", lambda host, guest: 1000 * host.can_take(guest))
 
 
 @pytest.mark.usefixtures("eager_to_pair")
@@ -96,7 +96,8 @@ def torch_projections(x, scale, offset, *weights):
 
 @pytest.mark.usefixtures("eager_to_pair")
 @pytest.mark.parametrize("chip", CHIPS, ids=str)
-def test_one_host_takes_several_guests(chip):
+def test_one_host_takes_several_guests(chip, monkeypatch):
+    monkeypatch.setattr(Load, "saved_ns", lambda host, guest: round(guest.tensor_ns) * host.can_take(guest))
     package = check(
         projections, torch_projections, [4, 200, 256], *[Known([256])] * 2, *[Known([256, 256])] * 3, **chip
     )
@@ -114,8 +115,8 @@ def test_products_hide_the_norms_and_the_attention_of_the_other_half(monkeypatch
     assert paired_ns < 0.95 * latency_ns()
 
 
-PRODUCT = Load(40_000, 5_000, 0, 0, 41_000, None, can_host=False, can_be_guest=True)
-SOFTMAX = Load(0, 30_000, 0, 3000, 34_000, ranges.table_sets("exp"), can_host=True, can_be_guest=False)
+PRODUCT = Load(41_000, 40_000, 5_000, 0, 0, None, can_host=False, can_be_guest=True)
+SOFTMAX = Load(34_000, 0, 30_000, 20_000, 0, ranges.table_sets("exp"), can_host=True, can_be_guest=False)
 
 
 def test_one_strand_lags_until_its_products_meet_the_others_rows():
@@ -126,6 +127,12 @@ def test_one_strand_lags_until_its_products_meet_the_others_rows():
 def test_kernels_that_would_reload_each_others_tables_stay_apart():
     assert SOFTMAX.saved_ns(PRODUCT._replace(tables=ranges.table_sets("tanh"))) > 0
     assert SOFTMAX.saved_ns(PRODUCT._replace(tables=ranges.table_sets("gelu"))) == 0
+
+
+def test_kernels_that_share_a_result_or_outgrow_psum_stay_apart():
+    assert SOFTMAX._replace(uses=1).saved_ns(PRODUCT._replace(uses=1)) > 0
+    assert SOFTMAX._replace(uses=1).saved_ns(PRODUCT._replace(uses=1, writes=1)) == 0
+    assert SOFTMAX._replace(psum_banks=7).saved_ns(PRODUCT._replace(psum_banks=2)) == 0
 
 
 @st.composite

@@ -172,23 +172,28 @@ class _Search:
         return max(times) + UNHIDDEN * min(times) + slices * KERNEL_NS
 
     def _load_of(self, kernel: Kernel, inner: Marks, slices: int, at_once: int) -> Load:
-        """Of one slice on one core, were its tensors to lie as suits it."""
+        """Of one slice, on one core."""
         cut, cores = self._slicer.cuts(kernel)[slices], self._budget.cores
         dma_ns = (
             self._moving_ns(kernel, inner, slices, at_once) / slices + (cores - 1) * cut.repeated / self._bytes_per_ns
         )
+        # A slice is no more efficient than the whole, though its sketch may come upon a better arrangement.
+        part, whole = self._sketch(kernel, inner, slices), self._sketch(kernel, inner, 1)
+        tensor_ns, vector_ns = (
+            max(part.tensor_ns, whole.tensor_ns / slices),
+            max(part.vector_ns, whole.vector_ns / slices),
+        )
+        return _load(kernel, tensor_ns / cores, VECTOR_SHARE * vector_ns / cores, dma_ns)
+
+    def _sketch(self, kernel: Kernel, inner: Marks, slices: int) -> Cost:
+        """Of one slice, were its tensors to lie as suits it."""
+        cut = self._slicer.cuts(kernel)[slices]
         if cut.axis:
-            kernel = self._slicer.slice(
-                kernel,
-                cut.axis,
-                slices,
-                0,
-                tuple(free and step > 0 for free, step in zip(inner, cut.steps, strict=True)),
-            )
+            shrunk = tuple(is_free and step > 0 for is_free, step in zip(inner, cut.steps, strict=True))
+            kernel = self._slicer.slice(kernel, cut.axis, slices, 0, shrunk)
         pairs = zip(kernel.operands, inner, strict=True)
-        operands = tuple(operand._replace(packable=operand.packable or is_free) for operand, is_free in pairs)
-        cost = self._cost(cut_at_rows(merge_axes(kernel.with_operands(operands))))
-        return _load(kernel, cost.tensor_ns / cores, VECTOR_SHARE * cost.vector_ns / cores, dma_ns)
+        operands = (operand._replace(packable=operand.packable or is_free) for operand, is_free in pairs)
+        return self._cost(cut_at_rows(merge_axes(kernel.with_operands(operands))))
 
 
 def _load(kernel: Kernel, tensor_ns: float, vector_ns: float, dma_ns: float) -> Load:
