@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 
 from ranvier.base.affine import ceil_div
+from ranvier.base.dtypes import DType
 from ranvier.graph import build, ops
 from ranvier.graph.ir import Node
 from ranvier.target import MATMUL_MOVING_MAX, PARTITIONS
@@ -17,7 +18,7 @@ THIN_CHANNELS = 32
 """With fewer channels than this, taps join the channels on the partitions."""
 NARROW_CHANNELS_MAX = PARTITIONS // 2
 NARROW_PLACES_MIN = 1024
-NARROW_STRIP_MAX = 16384
+NARROW_STRIP_MAX = 1 << 15
 NARROW_STEPS_MAX = 200
 """With no more elements in the rows under one window, and no more matmuls for one row, some plan always fits."""
 
@@ -26,7 +27,9 @@ def is_narrow(conv: Node) -> bool:
     """Whether a convolution leaves half of the array's rows empty, and has images large enough to take in strips."""
     assert isinstance(conv.op, ops.Conv)
     windows, (features, channels, *taps) = conv.op.windows, conv.args[1].shape
-    if len(windows) != 2 or conv.op.groups > 1 or channels > NARROW_CHANNELS_MAX or conv.args[1].dtype.bytes != 2:
+    if len(windows) != 2 or conv.op.groups > 1 or channels > NARROW_CHANNELS_MAX:
+        return False
+    if conv.args[1].dtype not in (DType.BF16, DType.F16, DType.F32):
         return False
     steps = math.prod(taps) * ceil_div(conv.shape[3], MATMUL_MOVING_MAX) * ceil_div(features, PARTITIONS)
     return (

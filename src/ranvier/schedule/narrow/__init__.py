@@ -1,6 +1,6 @@
 """Convolutions of few channels over large images, and a pooling that follows one.
 
-A matmul of such a layer would fill a corner of the array. So the image is cut into strips, and several lie on
+A matmul of such a layer would fill a corner of the array. So the image is cut into strips, and a round of them lies on
 different partitions, each beside its own rows of the array. The array's columns take different groups of a strip's
 rows, which land in one bank and leave it together. No image is ever multiplied by a zero that the model lacks.
 """
@@ -12,26 +12,31 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ranvier.base.affine import ZERO, Affine
-from ranvier.base.dtypes import DType
-from ranvier.kernel.ir import Axis, Load
-from ranvier.machine.ir import Access, Engine, Matmul, Memory, Piece
+from ranvier.machine.ir import Engine, Piece
 from ranvier.schedule.builder import Builder, runs
-from ranvier.schedule.builder.evaluate import Evaluator
-from ranvier.schedule.builder.halo import stage_halo
-from ranvier.schedule.narrow.image import load_strip, zeros
 from ranvier.schedule.narrow.layer import Layer
-from ranvier.schedule.narrow.results import Results, Strip, repeated
-from ranvier.schedule.narrow.strips import Band, Sharing, bands, moving_tile, own_columns
+from ranvier.schedule.narrow.products import multiply, stage_image, stage_weights
+from ranvier.schedule.narrow.results import Results
+from ranvier.schedule.narrow.strips import Sharing, bands, moving_tile
 from ranvier.schedule.operands import Operands
 from ranvier.schedule.plan import Budget
-from ranvier.schedule.tiles import Box, Frame, Panel, Sizes, Span, box_of, even, sizes_text, tile_count, volume
-from ranvier.target import MATMUL_MOVING_MAX, PARTITIONS
+from ranvier.schedule.tiles import Box, Panel, Sizes, Span, box_of, even, sizes_text, tile_count
 
 UNROLLED_ROUNDS = 2
 
 
+class _Region(NamedTuple):
+    """A part of the result whose rounds are all built alike."""
+
+    box: Box
+    round: Sizes
+    in_a_group: int
+    columns: list[Span]
+    """Those of the strips that lie side by side."""
+
+
 class _Round(NamedTuple):
-    """The strips that share the array, ready to be multiplied."""
+    """Strips that are ready to be multiplied."""
 
     parts: list[Box]
     in_a_group: int
@@ -43,11 +48,10 @@ class _Round(NamedTuple):
 class NarrowPlan:
     layer: Layer
     sharing: Sharing
-    in_a_group: int
-    """Rows of the result."""
-    images: Sizes
-    in_an_image: int
-    """So many strips of each of these images are multiplied at once."""
+    group: Sizes
+    """Its rows and columns of the result."""
+    together: Sizes
+    """The strips of one round, along each axis."""
     in_one_piece: bool
     rounds_in_a_piece: int
     """The batch is cut so that no piece needs a loop on the device, whose transfers are slow to issue."""
@@ -57,7 +61,7 @@ class NarrowPlan:
         sharing = self.sharing
         return (
             f"One matmul sums {sizes_text(self.layer.depth(sharing.stacked))} in {sharing.height} x {sharing.width} "
-            f"of the array. A strip is {sharing.groups} x {self.in_a_group} of {self.layer.rows.place.name}."
+            f"of the array. A strip is {sharing.groups} times {sizes_text(self.group)}."
         )
 
     def build(self, operands: Operands, budget: Budget) -> list[Piece]:
@@ -72,144 +76,72 @@ class NarrowPlan:
             for _ in builder.grid({}, {}):
                 self._in_one_piece(builder)
             return builder.pieces
-        for band, region in self._regions():
-            for box in builder.grid(region, self._sizes(band)):
-                self._multiply(builder, self._round(builder, box, band))
+        for region in self._regions():
+            for box in builder.grid(region.box, region.round):
+                self._finish(builder, self._stage(builder, box, region))
         return builder.pieces
-
-    def _sizes(self, band: Band) -> Sizes:
-        return dict.fromkeys(reversed(self.layer.batch), 1) | self.images | {self.layer.rows.place: band.at_once}
 
     def _in_one_piece(self, builder: Builder) -> None:
         """No loop's pipeline overlaps rounds that differ, so each of those is staged before the last is multiplied."""
         staged: list[_Round] = []
-        for band, region in self._regions():
-            sizes = self._sizes(band)
-            if tile_count({axis: region[axis].size for axis in sizes}, sizes) <= UNROLLED_ROUNDS:
-                for box in builder.cover(region, sizes, unroll=UNROLLED_ROUNDS):
-                    staged.append(self._round(builder, box, band))
+        for region in self._regions():
+            if tile_count({axis: region.box[axis].size for axis in region.round}, region.round) <= UNROLLED_ROUNDS:
+                for box in builder.cover(region.box, region.round, unroll=UNROLLED_ROUNDS):
+                    staged.append(self._stage(builder, box, region))
                     if staged[1:]:
-                        self._multiply(builder, staged.pop(0))
+                        self._finish(builder, staged.pop(0))
                 continue
             if staged:
-                self._multiply(builder, staged.pop())
-            for box in builder.cover(region, sizes):
-                self._multiply(builder, self._round(builder, box, band))
+                self._finish(builder, staged.pop())
+            for box in builder.cover(region.box, region.round):
+                self._finish(builder, self._stage(builder, box, region))
         if staged:
-            self._multiply(builder, staged.pop())
+            self._finish(builder, staged.pop())
 
-    def _regions(self) -> Iterator[tuple[Band, Box]]:
-        """Shifted rows may overhang the tensor's ends, where they need more transfers. Those images are set apart."""
-        layer, everything = self.layer, box_of(self.layer.kernel.axes)
-        head, tail = layer.rows.edges()
-        for band in bands(layer.rows, self.in_a_group, self.sharing.groups, self.in_an_image):
-            region = everything | {layer.rows.place: band.rows}
-            if not layer.batch:
-                yield band, region
-                continue
-            start, axis = band.rows.start.constant, layer.batch[-1]
-            is_top, is_bottom = start < head, start + band.rows.size > layer.rows.place.extent - tail
-            ends = {"head": is_top, "tail": is_bottom} if self.sharing.stacked else {}
-            for run in runs(axis.extent, self.images.get(axis, 1), **ends):
-                most = max(1, self.rounds_in_a_piece * band.at_once // band.rows.size)
-                end, step = run.start + run.count * run.size, even(run.count, most) * run.size
-                for first in range(run.start, end, step):
-                    yield band, region | {axis: Span(Affine(first), min(step, end - first))}
+    def _regions(self) -> Iterator[_Region]:
+        """Where strips do not divide the columns, the last repeats a few of its neighbour's."""
+        layer, (rows, columns) = self.layer, self.group
+        width, abreast = self.group[columns], self.together.get(columns, 1)
+        spans = [Span(Affine(min(start, columns.extent - width)), width) for start in range(0, columns.extent, width)]
+        images = {axis: self.together.get(axis, 1) for axis in reversed(layer.batch)}
+        for band in bands(layer.rows, self.group[rows], self.sharing.groups, self.together.get(rows, 1)):
+            for batch in self._batches(band.rows, band.rows.size // band.at_once):
+                box = box_of(layer.kernel.axes) | batch | {rows: band.rows}
+                for first in range(0, len(spans), abreast):
+                    yield _Region(box, images | {rows: band.at_once}, band.in_a_group, spans[first : first + abreast])
 
-    def _round(self, builder: Builder, box: Box, band: Band) -> _Round:
-        sharing = self.sharing
-        weights = builder.once("weights", {}, lambda: self._weights(builder))
-        sizes = dict.fromkeys(self.images, 1) | {self.layer.rows.place: sharing.groups * band.in_a_group}
-        parts = list(builder.cover(box, sizes, unroll=sharing.strips))
-        images = [self._image(builder, part, number * sharing.height) for number, part in enumerate(parts)]
-        return _Round(parts, band.in_a_group, images, weights)
+    def _batches(self, rows: Span, rounds: int) -> Iterator[Box]:
+        """Shifted rows may overhang the tensor's ends, where they need another transfer. Those images are set apart."""
+        layer, (head, tail), start = self.layer, self.layer.rows.edges(), rows.start.constant
+        if not layer.batch:
+            yield {}
+            return
+        axis = layer.batch[-1]
+        ends = {"head": start < head, "tail": start + rows.size > layer.rows.place.extent - tail}
+        for run in runs(axis.extent, self.together.get(axis, 1), **(ends if self.sharing.stacked else {})):
+            end = run.start + run.count * run.size
+            step = even(run.count, max(1, self.rounds_in_a_piece // rounds)) * run.size
+            for first in range(run.start, end, step):
+                yield {axis: Span(Affine(first), min(step, end - first))}
 
-    def _multiply(self, builder: Builder, staged: _Round) -> None:
-        layer, sharing, place = self.layer, self.sharing, self.layer.rows.place
-        parts, in_a_group, images, weights = staged
-        tile = dict.fromkeys(layer.features, 1) | layer.lanes
-        for features in builder.cover(box_of(layer.features), tile):
-            strips = [
-                Strip(part | features | {place: Span(part[place].start, in_a_group)}, part[place].size // in_a_group)
-                for part in parts
-            ]
-            results = [Results(builder, layer, sharing, strip) for strip in strips]
-            lines = {layer.rows.line: Span(ZERO, layer.rows.line_count(in_a_group))}
-            lines[layer.columns.line] = own_columns(layer.columns)
-            for some in builder.cover(lines, moving_tile(layer, in_a_group)):
-                self._tile(builder, weights.over(weights.box | features), some, strips, images, results)
+    def _stage(self, builder: Builder, box: Box, region: _Region) -> _Round:
+        layer, sharing, (rows, columns) = self.layer, self.sharing, self.group
+        weights = builder.once("weights", {}, lambda: stage_weights(builder, layer, sharing))
+        sizes = dict.fromkeys(layer.batch, 1) | {rows: sharing.groups * region.in_a_group}
+        whole_rows = builder.cover(box, sizes, unroll=sharing.strips)
+        parts = [part | {columns: span} for part in whole_rows for span in region.columns]
+        images = [
+            stage_image(builder, layer, sharing, part, place * sharing.height) for place, part in enumerate(parts)
+        ]
+        return _Round(parts, region.in_a_group, images, weights)
+
+    def _finish(self, builder: Builder, staged: _Round) -> None:
+        layer, sharing, (parts, in_a_group, images, weights) = self.layer, self.sharing, staged
+        lines = layer.lines(self.group | {layer.rows.place: in_a_group})
+        for features in builder.cover(box_of(layer.features), dict.fromkeys(layer.features, 1) | layer.lanes):
+            results = [Results(builder, layer, sharing, part | features, in_a_group) for part in parts]
+            strips = list(zip(images, results, strict=True))
+            for some in builder.cover({line: Span(ZERO, size) for line, size in lines.items()}, moving_tile(lines)):
+                multiply(builder, layer, sharing, weights.over(weights.box | features), some, strips)
             for each in results:
                 each.store()
-
-    def _weights(self, builder: Builder) -> Panel:
-        """A copy beside each part of the array's rows."""
-        layer, sharing = self.layer, self.sharing
-        lanes, depth = repeated(layer, sharing), layer.depth(sharing.stacked)
-        frame = Frame(box_of((*depth, *sharing.steps(layer), *layer.features, *lanes)), depth, tuple(lanes))
-        op, _, dtype = layer.kernel.values[layer.weights]
-        evaluator = Evaluator(builder)
-        is_packed = isinstance(op, Load) and layer.kernel.operands[op.operand].packable
-        if is_packed and volume(depth) == sharing.height and sharing.repeats == 1 and len(layer.features) == 1:
-            copies = Axis("strip", sharing.strips)
-            everywhere = Frame(box_of([copies]) | frame.box, {copies: copies.extent} | depth, frame.free)
-            return evaluator.operand(layer.weights, everywhere, stationary=True)._replace(box=frame.box, lanes=depth)
-        panel = builder.panel("weights", dtype, frame)
-        evaluator.stage(layer.weights, frame, panel)
-        for strip in range(1, sharing.strips):
-            builder.copy(panel._replace(first_partition=strip * sharing.height), panel, frame.box, any_zero=True)
-        return panel
-
-    def _image(self, builder: Builder, part: Box, first_partition: int) -> Panel:
-        layer = self.layer
-        box = {axis: part[axis] for axis in layer.batch} | box_of(layer.depth(len(layer.sides)))
-        box |= {
-            layer.rows.line: layer.rows.lines(part[layer.rows.place]),
-            layer.columns.line: own_columns(layer.columns),
-        }
-        if layer.plain_load:
-            return load_strip(builder, layer, self.sharing, box, first_partition)
-        return stage_halo(Evaluator(builder), layer.halo, layer.image, Frame(box, layer.depth(0), ()), first_partition)
-
-    def _tile(
-        self,
-        builder: Builder,
-        weights: Panel,
-        lines: Box,
-        strips: list[Strip],
-        images: list[Panel],
-        results: list[Results],
-    ) -> None:
-        """The same `lines` of every group. Neighbouring matmuls take different parts of the array, and so overlap."""
-        layer, sharing, row = self.layer, self.sharing, self.layer.rows.line
-        height, width = sharing.height % PARTITIONS, sharing.width % PARTITIONS
-        firsts = [lines | {row: Span(image.box[row].start + lines[row].start, lines[row].size)} for image in images]
-        frames = [each.frame(first) for each, first in zip(results, firsts, strict=True)]
-        banks = [builder.panel("psum", DType.F32, frame, Memory.PSUM) for frame in frames]
-        sums = [bank.access(frame) for bank, frame in zip(banks, frames, strict=True)]
-        is_opened = sharing.is_opened(layer)
-        for image, dst in zip(images, sums, strict=True) if is_opened else ():
-            zero = zeros(builder, image.dtype, MATMUL_MOVING_MAX).buffer
-            left, right = (
-                Access(zero, zero.dtype, ZERO, ((1, count),), 1, Affine(image.first_partition))
-                for count in (dst.partitions, dst.count)
-            )
-            builder.emit(Matmul(Engine.TENSOR, dst, left, right, ZERO, rows=height))
-        steps, pitch = sharing.steps(layer), strips[0].box[layer.rows.place].size * layer.rows.pool.stride
-        for step in builder.cover(box_of(steps), dict.fromkeys(steps, 1)):
-            progress = Affine.combine([(span.start, 1) for span in step.values()], is_opened)
-            stationary = weights.access(Frame(weights.box | step, weights.lanes, ()))
-            for group in sorted(range(sharing.groups), key=lambda group: -(group % sharing.overlaid)):
-                start = group // sharing.overlaid * sharing.width
-                for strip, image, first, dst, each in zip(strips, images, firsts, sums, results, strict=True):
-                    if group >= strip.groups:
-                        continue
-                    is_widest = (group + 1) % sharing.overlaid == 0
-                    end = start + sharing.width if is_widest else sharing.first_partition(group) + each.features
-                    count = min(end, dst.partitions) - start
-                    box = image.box | step | first | {row: Span(first[row].start + group * pitch, first[row].size)}
-                    left = stationary._replace(dims=((1, count),), first_partition=Affine(image.first_partition))
-                    right = image.access(Frame(box, image.lanes, tuple(lines)))
-                    part = dst._replace(partitions=count, first_partition=Affine(start))
-                    builder.emit(Matmul(Engine.TENSOR, part, left, right, progress, columns=width, rows=height))
-        for each, frame, bank in zip(results, frames, banks, strict=True):
-            each.take(frame, bank)

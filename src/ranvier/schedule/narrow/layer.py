@@ -1,13 +1,15 @@
 """Reads a kernel as a convolution over rows and columns, with perhaps a pooling after it."""
 
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from ranvier.base.affine import Affine, ceil_div
+from ranvier.base.dtypes import DType
 from ranvier.graph.ops import Chip, Window
 from ranvier.kernel.ir import Apply, Axes, Axis, Contract, Fold, Halo, Kernel, Kind, Load
-from ranvier.schedule.tiles import Lanes, Span, by_stride, extents, fill, volume
+from ranvier.schedule.plan import Budget
+from ranvier.schedule.tiles import Lanes, Sizes, Span, by_stride, extents, fill, volume
 from ranvier.target import PARTITIONS
 
 
@@ -58,8 +60,8 @@ class Layer:
     """The features that one matmul gives."""
     image: int
     weights: int
-    before_pooling: int | None
-    """The value that is pooled."""
+    evicted: int
+    """The value that leaves PSUM: the one that is pooled, or else the next."""
     by_channel: int
     """The last value that takes only one number for each channel, and through which all later ones go."""
 
@@ -67,13 +69,13 @@ class Layer:
     def sides(self) -> tuple[Side, Side]:
         return self.rows, self.columns
 
-    @property
+    @cached_property
     def halo(self) -> Halo:
         """The image under the lines of the convolution."""
         positions = tuple((side.inner, side.position) for side in self.sides)
         return Halo(positions, 0, tuple(side.core_step for side in self.sides))
 
-    @property
+    @cached_property
     def plain_load(self) -> Load | None:
         """The image, if transfers alone can bring its rows to any partitions."""
         op = self.kernel.values[self.image].op
@@ -87,12 +89,23 @@ class Layer:
     def ends_by_channel(self) -> bool:
         return [store.value for store in self.kernel.stores] == [self.by_channel]
 
-    @property
+    @cached_property
     def leaves_at_once(self) -> bool:
         """Whether one transfer can store all the groups of a strip."""
         store = self.kernel.stores[0]
         in_rows = store.index.terms.get(self.columns.place) == 1 and not self.kernel.operands[store.operand].home
         return self.ends_by_channel and in_rows and len(self.lanes) <= 1
+
+    @property
+    def is_pooled(self) -> bool:
+        return len(self.kernel.reductions) > 1
+
+    def rounds_to_tfloat(self, budget: Budget) -> bool:
+        return budget.tfloat and self.kernel.values[self.weights].dtype is DType.F32
+
+    def lines(self, places: Sizes) -> Sizes:
+        """Those that so many rows and columns of the result pool."""
+        return {side.line: side.line_count(places[side.place]) for side in self.sides}
 
     def depth(self, stacked: int) -> Lanes:
         """The channels, and the taps of so many sides."""
@@ -107,7 +120,7 @@ def layer_of(kernel: Kernel) -> Layer | None:
     contract, (pixels, weights), _ = kernel.values[product]
     halo = kernel.values[pixels].op
     assert isinstance(contract, Contract)
-    if not isinstance(halo, Halo) or len(halo.positions) != 2 or kernel.values[weights].dtype.bytes != 2:
+    if not isinstance(halo, Halo) or len(halo.positions) != 2 or kernel.values[weights].dtype.bytes == 1:
         return None
     rows, columns = (_side(kernel, contract, halo, number) for number in range(2))
     if rows is None or columns is None:
@@ -118,6 +131,7 @@ def layer_of(kernel: Kernel) -> Layer | None:
     channels = tuple(axis for axis in contract.over if axis not in kernel.window_axes)
     if any(axis in theirs for axis in features) or volume(extents(channels)) > PARTITIONS:
         return None
+    by_channel = _last_by_channel(kernel, features)
     return Layer(
         kernel=kernel,
         rows=rows,
@@ -128,8 +142,8 @@ def layer_of(kernel: Kernel) -> Layer | None:
         lanes=fill(features, extents(features), PARTITIONS, most=2, balanced=False),
         image=kernel.values[pixels].args[0],
         weights=weights,
-        before_pooling=kernel.values[kernel.values[folds[0]].args[0]].args[0] if folds else None,
-        by_channel=_last_by_channel(kernel, features),
+        evicted=kernel.values[kernel.values[folds[0]].args[0]].args[0] if folds else by_channel,
+        by_channel=by_channel,
     )
 
 

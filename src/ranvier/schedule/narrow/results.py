@@ -1,7 +1,5 @@
 """Takes a strip from PSUM to its tensor. While the steps go by channel, all its groups share each instruction."""
 
-from typing import NamedTuple
-
 from ranvier.base.affine import ZERO, Affine
 from ranvier.base.dtypes import DType
 from ranvier.graph.ops import Chip
@@ -13,15 +11,10 @@ from ranvier.schedule.builder.evaluate import Evaluator
 from ranvier.schedule.builder.transfer import close_store, in_hbm, open_store, transfer
 from ranvier.schedule.narrow.layer import Layer, pooling_of
 from ranvier.schedule.narrow.strips import Sharing
-from ranvier.schedule.tiles import Box, Frame, Lanes, Panel, Span, box_of, start_of
+from ranvier.schedule.tiles import Box, Frame, Panel, Span, box_of, start_of
 from ranvier.target import PARTITIONS
 
 _LANE = Axis("lane", PARTITIONS)
-
-
-def repeated(layer: Layer, sharing: Sharing) -> Lanes:
-    """The features of one part of the array."""
-    return ({Axis("repeat", sharing.repeats): sharing.repeats} if sharing.repeats > 1 else {}) | layer.lanes
 
 
 class _ByChannel(Evaluator):
@@ -31,7 +24,7 @@ class _ByChannel(Evaluator):
         super().__init__(builder)
         if sharing.is_dense:
             sharing = sharing._replace(width=PARTITIONS, overlaid=sharing.groups)
-        self._lanes, self._width = repeated(layer, sharing), sharing.width
+        self._lanes, self._width = sharing.repeated(layer), sharing.width
         self._features = box_of(self._lanes) | features
 
     def value(self, number: int, frame: Frame) -> Operand:
@@ -55,29 +48,25 @@ class _ByChannel(Evaluator):
         return builder.once(("column", source, *part.box.values()), part.box, make)._replace(lanes=frame.lanes)
 
 
-class Strip(NamedTuple):
-    box: Box
-    """The part of the result, with the rows of its first group only."""
-    groups: int
-
-
 class Results:
     """Those of one strip, for one tile of features."""
 
-    def __init__(self, builder: Builder, layer: Layer, sharing: Sharing, strip: Strip) -> None:
-        self._builder, self._layer, self._sharing, self._strip = builder, layer, sharing, strip
-        kernel, features = layer.kernel, {axis: strip.box[axis] for axis in layer.features}
+    def __init__(self, builder: Builder, layer: Layer, sharing: Sharing, strip: Box, in_a_group: int) -> None:
+        self._builder, self._layer, self._sharing = builder, layer, sharing
+        kernel, rows, features = layer.kernel, layer.rows.place, {axis: strip[axis] for axis in layer.features}
+        self.groups = strip[rows].size // in_a_group
+        self.pitch = in_a_group * layer.rows.pool.stride
+        """In lines, from one group to the next."""
+        self._first_group = strip | {rows: Span(strip[rows].start, in_a_group)}
         self._evaluator = _ByChannel(builder, layer, sharing, features)
-        self.features = Frame(features, layer.lanes, ()).partitions
-        self.partitions = sharing.first_partition(strip.groups - 1) + self.features
-        self._lanes = {_LANE: self.partitions}
+        self._features = Frame(features, layer.lanes, ()).partitions
+        self._lanes = {_LANE: sharing.first_partition(self.groups - 1) + self._features}
         self._places = tuple(side.place for side in layer.sides)
-        self._box = {axis: Span(ZERO, 1) for axis in kernel.axes_of[kernel.reductions[0]]} | strip.box
+        self._box = {axis: Span(ZERO, 1) for axis in kernel.axes_of[kernel.reductions[0]]} | self._first_group
         self._box |= {axis: Span(span.start, 1) for axis, span in features.items()}
-        self._box[_LANE] = Span(ZERO, self.partitions)
-        self._first = layer.by_channel if layer.before_pooling is None else layer.before_pooling
-        lines = {side.line: side.lines(strip.box[side.place]) for side in layer.sides}
-        self._lines = builder.panel("lines", kernel.values[self._first].dtype, self.frame(lines))
+        self._box[_LANE] = Span(ZERO, self._lanes[_LANE])
+        lines = {side.line: side.lines(self._first_group[side.place]) for side in layer.sides}
+        self._lines = builder.panel("lines", kernel.values[layer.evicted].dtype, self.frame(lines))
 
     def frame(self, lines: Box) -> Frame:
         """The evaluator knows only the kernel's axes, so the places stand in for the lines."""
@@ -86,14 +75,14 @@ class Results:
 
     def take(self, frame: Frame, product: Panel) -> None:
         self._evaluator.bind(self._layer.kernel.reductions[0], frame, product)
-        self._evaluator.write(self._first, frame, self._lines)
+        self._evaluator.write(self._layer.evicted, frame, self._lines)
 
     def store(self) -> None:
-        result = self._lines if self._layer.before_pooling is None else self._pooled()
+        result = self._pooled() if self._layer.is_pooled else self._lines
         if self._layer.leaves_at_once:
             self._store_at_once(result)
         else:
-            for group in range(self._strip.groups):
+            for group in range(self.groups):
                 self._store_group(result, group)
 
     def _pooled(self) -> Panel:
@@ -105,7 +94,7 @@ class Results:
             start, size = lines.box[side.place]
             before = 0 if start.terms else -start.constant
             after = 0 if start.terms else start.constant + size - side.line.extent
-            only = {_LANE: Span(ZERO, self.features)} if side is layer.rows else {}
+            only = {_LANE: Span(ZERO, self._features)} if side is layer.rows else {}
             for border in Span(start, before), Span(start + (size - after), after):
                 if border.size > 0:
                     builder.copy(lines, padding.fill, lines.box | only | {side.place: border})
@@ -125,13 +114,13 @@ class Results:
         return result
 
     def _of_group(self, result: Panel, group: int) -> Panel:
-        place, box = self._layer.rows.place, self._strip.box
+        place, box = self._layer.rows.place, self._first_group
         box = box | {place: Span(box[place].start + group * box[place].size, box[place].size)}
         return result._replace(box=box, lanes=self._layer.lanes, first_partition=self._sharing.first_partition(group))
 
     def _store_at_once(self, result: Panel) -> None:
         """In one transfer for each run of groups that has no spare partitions."""
-        sharing, groups, (store,) = self._sharing, self._strip.groups, self._layer.kernel.stores
+        sharing, groups, (store,) = self._sharing, self.groups, self._layer.kernel.stores
         together = groups if sharing.is_dense else sharing.overlaid
         for first in range(0, groups, together):
             near, axis = self._of_group(result, first), Axis("group", min(together, groups - first))

@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ranvier.base.affine import Affine, ceil_div
+from ranvier.kernel.ir import Axis
 from ranvier.schedule.builder import runs
 from ranvier.schedule.narrow.layer import Layer, Side
-from ranvier.schedule.tiles import Sizes, Span, even, volume
+from ranvier.schedule.tiles import Lanes, Sizes, Span, even, volume
 from ranvier.target import MATMUL_MOVING_MAX, PARTITIONS
 
 
@@ -39,6 +40,10 @@ class Sharing(NamedTuple):
     def repeats(self) -> int:
         """How often a part holds the features. Spare partitions repeat them, so that none holds garbage."""
         return ceil_div(self.width, self.features) if self.width < PARTITIONS else self.overlaid
+
+    def repeated(self, layer: Layer) -> Lanes:
+        """The features of one part of the array."""
+        return ({Axis("repeat", self.repeats): self.repeats} if self.repeats > 1 else {}) | layer.lanes
 
     def first_partition(self, group: int) -> int:
         part, place = divmod(group, self.overlaid)
@@ -84,12 +89,8 @@ def bands(side: Side, in_a_group: int, groups: int, together: int) -> Iterator[B
         start += size
 
 
-def own_columns(side: Side) -> Span:
-    """The columns of the convolution that the result needs."""
-    return Span(Affine(), side.line_count(side.place.extent) - side.pool.low - side.pool.high)
-
-
-def moving_tile(layer: Layer, in_a_group: int) -> Sizes:
-    columns = even(own_columns(layer.columns).size, MATMUL_MOVING_MAX)
-    rows = even(layer.rows.line_count(in_a_group), MATMUL_MOVING_MAX // columns)
-    return {layer.rows.line: rows, layer.columns.line: columns}
+def moving_tile(lines: Sizes) -> Sizes:
+    """The lines of one matmul."""
+    rows, columns = lines
+    width = even(lines[columns], MATMUL_MOVING_MAX)
+    return {rows: even(lines[rows], MATMUL_MOVING_MAX // width), columns: width}
