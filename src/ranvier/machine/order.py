@@ -302,7 +302,7 @@ class _Ordering:
         best, best_ns, patience = self.cuts, played.done_ns, 2
         while patience and len(self.cuts) + 1 < STAGES_MAX and WORTH_A_STAGE * best_ns > floor + SLACK_NS:
             longest = heapq.nlargest(STALLS_SEEN, played.stalls)
-            places = (place for ns, place in longest if ns > 0 and self._can_cut(place))
+            places = filter(self._can_cut, (self._start_of_sum(place) for ns, place in longest if ns > 0))
             options = [sorted([*self.cuts, place]) for place in itertools.islice(places, STALLS_TRIED)]
             if not options:
                 break
@@ -314,13 +314,22 @@ class _Ordering:
                 best, best_ns, patience = self.cuts, played.done_ns, 2
         self.cuts = best
 
+    def _start_of_sum(self, place: int) -> int:
+        """A cut within a sum would hold its bank for a whole step more."""
+        task = self.tasks[place]
+        while place and task.holds.keys() == self.tasks[place - 1].holds.keys() == {Engine.TENSOR}:
+            if not self.tasks[place - 1].writes <= task.writes:
+                break
+            place -= 1
+        return place
+
     def _loosen(self, trips: int) -> None:
         """An engine that waits long within a step holds up its later work, and with that the tiles that others need."""
         played = self.play(self.cuts, trips)
         for ns, place in heapq.nlargest(STALLS_SEEN, played.stalls):
             long_wait = ns > max(SLACK_NS, LONG_WAIT * played.done_ns / trips)
             if long_wait and place in played.tight and len(self.cuts) + 1 < STAGES_MAX:
-                self._try_cut(place)
+                self._try_cut(self._start_of_sum(place))
 
     def laid_out(self) -> tuple[Body, tuple[int, ...]]:
         """The statements, each tile allocated where it is first used, and the places of the cuts among them."""
