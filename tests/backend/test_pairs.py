@@ -1,7 +1,6 @@
 """Kernels that run at the same time: their values, their order, and what the verifier holds them to."""
 
 import itertools
-import math
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -17,7 +16,6 @@ from ranvier.emit.body import body_lines
 from ranvier.emit.turns import Turns
 from ranvier.graph import build
 from ranvier.graph.ops import Fn
-from ranvier.link import pairs
 from ranvier.machine import ir
 from ranvier.machine.code import Function, Invoke, LaunchCode
 from ranvier.machine.ir import Access, Buffer, Engine, Memory, whole
@@ -50,14 +48,6 @@ def torch_encoder(x, scale, offset, mix, up, down):
         x = x + torch.nn.functional.scaled_dot_product_attention(heads, heads, heads)
         x = x + torch.tanh(cases.torch_layer_norm(x, scale, offset) @ up / 16) @ down / 32
     return x
-
-
-@pytest.fixture
-def eager_to_pair(monkeypatch):
-    """Small kernels, which are quick to simulate, are not worth pairing."""
-    monkeypatch.setattr(chains, "WORTH_STRANDS", math.inf)
-    monkeypatch.setattr(pairs, "NEARLY", 1e-9)
-    monkeypatch.setattr(Load, "saved_ns", lambda host, guest: 1000 * host.can_take(guest))
 
 
 @pytest.mark.usefixtures("eager_to_pair")
