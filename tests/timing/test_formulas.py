@@ -6,24 +6,14 @@ from ranvier import compiler, timing
 from ranvier.frontends import hlo
 from ranvier.machine import cost
 from ranvier.machine.code import Invoke
-from ranvier.machine.ir import Dma, Piece, instructions
+from ranvier.machine.ir import Piece
 from ranvier.options import Options
-from ranvier.target import PARTITIONS, TARGETS
+from ranvier.target import TARGETS
 from ranvier.timing import describe
 from ranvier.timing.engines import TABLES
 from tests.fuzz.generate import generate
 
 pytestmark = pytest.mark.filterwarnings("ignore::ranvier.errors.Notice")
-
-
-def further_runs(pieces):
-    """The machine IR prices GpSimd's issue of a static transfer as if it had one run for each of 128 partitions."""
-    return sum(
-        times * (cost.descriptors((dma,)) - PARTITIONS)
-        for piece in pieces
-        for dma, times in instructions(piece.statements())
-        if isinstance(dma, Dma) and dma.issuer == "gpsimd" and cost.descriptors((dma,))
-    )
 
 
 @pytest.mark.parametrize("seed", [*range(16), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(16, 200))])
@@ -40,7 +30,6 @@ def test_busy_times_agree(seed, monkeypatch):
         calls = [step for step in code_of[launch.name].steps if isinstance(step, Invoke)]
         pieces = [Piece(call.function.body, (), ()) for call in calls]
         priced = cost.busy_ns(pieces, target)
-        priced["gpsimd"] += further_runs(pieces) * target.costs.software_run_ns
         traced = dict(launch.work.engine_busy_ns)
         traced["scalar"] -= launch.work.chores_ns.get(("scalar", TABLES), 0)
         assert traced.pop("dma") == pytest.approx(priced["dma"], rel=0.02, abs=1)

@@ -78,7 +78,8 @@ def issue(dma: ir.Dma | ir.Swap, target: Target) -> tuple[Engine, float]:
     shifted = [side for side in (dma.dst, dma.src) if side.shift]
     rows = max(dma.dst.partitions, dma.src.partitions) if any(side.pitch for side in shifted) else 0
     engine = dma.issuer if isinstance(dma, ir.Dma) else Engine.GPSIMD
-    return engine, cycles.issue_ns(engine, target, dynamic=bool(shifted), indexed_rows=rows)
+    runs = max(_runs(dma.dst), _runs(dma.src))
+    return engine, cycles.issue_ns(engine, target, dynamic=bool(shifted), indexed_rows=rows, runs=runs)
 
 
 def busy_ns(pieces: Iterable[Piece], target: Target, cores: int = 1) -> Counter[Engine]:
@@ -107,12 +108,16 @@ def descriptors(body: ir.Body) -> int:
         if isinstance(statement, ir.Loop):
             total += descriptors(statement.body) * (1 if statement.on_device else statement.var.extent)
         elif isinstance(statement, ir.Dma) and not (statement.dst.shift or statement.src.shift):
-            total += max(max(1, side.partitions) * side.count // _run(side) for side in (statement.dst, statement.src))
+            total += max(_runs(statement.dst), _runs(statement.src))
     return total
 
 
 def busiest_ns(pieces: Iterable[Piece], target: Target) -> float:
     return max(busy_ns(pieces, target).values(), default=0)
+
+
+def _runs(access: Access) -> int:
+    return max(1, access.partitions) * access.count // _run(access)
 
 
 def _run(access: Access) -> int:
