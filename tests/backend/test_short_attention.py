@@ -72,7 +72,9 @@ class Layer(nn.Module):
 
 
 @pytest.mark.parametrize("chip", CHIPS)
-@pytest.mark.parametrize(("batch", "heads", "length", "depth"), [(10, 6, 49, 32), (4, 5, 128, 64), (2, 4, 160, 64)])
+@pytest.mark.parametrize(
+    ("batch", "heads", "length", "depth"), [(10, 6, 49, 32), (4, 5, 128, 64), (2, 4, 160, 64), (9, 3, 30, 64)]
+)
 def test_heads_are_multiplied_where_they_lie(chip, batch, heads, length, depth):
     torch.manual_seed(0)
     layer = Layer(heads, depth).bfloat16()
@@ -80,6 +82,7 @@ def test_heads_are_multiplied_where_they_lie(chip, batch, heads, length, depth):
     inputs = 2 * halves(batch, length, heads * depth), is_token
     traced, source = compiled(layer, inputs, chip)
     assert chip != "--lnc 1" or f"tile_size=({depth}, " in source
+    assert chip != "--lnc 1" or length > 64 or "nl.log" in source
     inputs[0][-1, 5, 0] = math.nan
     assert_near(traced, Layer.float(layer), *inputs)
 

@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from ranvier.base.affine import ceil_div
 from ranvier.base.dtypes import DType
 from ranvier.kernel.ir import Attend, Axis, Kernel
-from ranvier.schedule.attention import AttentionPlan, short_plans
+from ranvier.schedule.attention import AttentionPlan
 from ranvier.schedule.attention.band import ROW_MAX, Band, band_of
 from ranvier.schedule.attention.biases import bias_cost, linear_form
 from ranvier.schedule.attention.roles import Roles
+from ranvier.schedule.attention.short import plans as short
 from ranvier.schedule.builder.transpose import can_turn_by_dma
 from ranvier.schedule.contraction.plans import matmuls_ns
 from ranvier.schedule.cost import Cost, pass_ns, product_ns
@@ -38,7 +39,7 @@ def propose(kernel: Kernel, budget: Budget) -> Iterator[Plan]:
     searches = _searches(kernel, budget)
     if banded := searches[0].banded():
         yield banded
-    yield from short_plans.propose(kernel, budget)
+    yield from short.propose(kernel, budget)
     plans = [plan for search in searches for keys in search.key_blocks() for plan in search.plans(keys)]
     yield from sorted(plans, key=lambda plan: plan.estimated_ns)[:6]
 
@@ -48,7 +49,7 @@ def sketches(kernel: Kernel, budget: Budget) -> Iterator[Cost]:
     for search in _searches(kernel, budget):
         per_keys, per_block, per_both = search.costs(extents(kernel.axes), extents(search.keys))
         yield per_keys.plus(per_block).plus(per_both, search.density)
-    yield from short_plans.sketches(kernel, budget)
+    yield from short.sketches(kernel, budget)
 
 
 def _searches(kernel: Kernel, budget: Budget) -> list["_Search"]:

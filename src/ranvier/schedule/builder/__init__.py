@@ -236,6 +236,16 @@ class Builder:
 
         return self.once((repr(value), dtype, *lanes.items()), {}, make)
 
+    def ones(self, dtype: DType, partitions: int, count: int) -> Access:
+        """A stationary operand that sums over the partitions."""
+
+        def make() -> Panel:
+            ones = self.buffer("ones", dtype, count)
+            self.emit(Memset(Engine.VECTOR, whole(ones, partitions), 1.0))
+            return Panel(ones, dtype, {}, {}, {})
+
+        return whole(self.once(("ones", dtype, partitions, count), {}, make).buffer, partitions)
+
 
 def _reach(access: Access) -> int:
     return 1 + sum(stride * (count - 1) for stride, count in access.dims)

@@ -13,7 +13,7 @@ from ranvier.base.affine import Affine, ceil_div
 from ranvier.base.dtypes import DType
 from ranvier.graph.ops import Chip, Fn
 from ranvier.kernel.ir import Apply, Axes, Fold, Index, Kernel, Kind, Literal, Store
-from ranvier.machine.ir import Engine, Matmul, Memory, Memset, Piece, whole
+from ranvier.machine.ir import Engine, Matmul, Memory, Piece
 from ranvier.schedule.builder import Builder
 from ranvier.schedule.builder.arithmetic import Arithmetic, Operand
 from ranvier.schedule.builder.evaluate import Evaluator
@@ -145,13 +145,7 @@ class _Columns:
         if not isinstance(terms, Panel) or terms.dtype not in _SUMMED_AS_THEY_ARE or terms.buffer.memory is Memory.PSUM:
             terms = Arithmetic(builder, self.whole).typed(terms, DType.F32)
         dtype, height = terms.dtype, volume(lanes)
-
-        def make_ones() -> Panel:
-            ones = builder.buffer("ones", dtype, height)
-            builder.emit(Memset(Engine.VECTOR, whole(ones, height), 1.0))
-            return Panel(ones, dtype, {}, {}, {})
-
-        ones = whole(builder.once(("ones", dtype), {}, make_ones).buffer, height)
+        ones = builder.ones(dtype, height, height)
         total = builder.panel("sum", DType.F32, self.statistics, Memory.PSUM)
         for box in builder.cover(self.whole.box, self.slab):
             step = Affine.combine((box[axis].start.exactly_over(tile), 1) for axis, tile in self.slab.items())

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import lru_cache
 
 from ranvier.base.affine import Affine, ceil_div
@@ -9,16 +10,19 @@ from ranvier.base.dtypes import DType
 from ranvier.kernel.ir import Axis, Kernel, Load
 from ranvier.schedule.attention.biases import bias_cost, linear_form
 from ranvier.schedule.attention.roles import Roles
-from ranvier.schedule.attention.short import Packing, Part, ShortPlan, in_a_bank, turned_from
+from ranvier.schedule.attention.short import Part, ShortPlan
+from ranvier.schedule.attention.short.packing import Packing, in_a_bank, turned_from
 from ranvier.schedule.cost import VECTOR_SHARE, Cost, activation_ns, pass_ns, product_ns
 from ranvier.schedule.estimate import block_cost, duration, staging_cost
 from ranvier.schedule.plan import Budget
 from ranvier.schedule.seats import seat_of
 from ranvier.schedule.tiles import Lanes, Sizes, extents, fill, tile_count, volume
-from ranvier.target import MATMUL_MOVING_MAX, PARTITIONS, PSUM_BANK_BYTES, QUADRANT
+from ranvier.target import MATMUL_MOVING_MAX, PARTITIONS, PSUM_BANK_BYTES, QUADRANT, Target
 
 BANKS = 3
 """For one group's scores. The next group's take as many, and the later phases take the rest."""
+CENTRED_MAX = 96
+"""Over a longer row, starting Scalar once for each takes less than a pass of Vector."""
 UNEVEN = 1.15
 """Vector and Scalar share their work no more evenly than this."""
 CROWDING = 0.25
@@ -36,13 +40,15 @@ def propose(kernel: Kernel, budget: Budget) -> Iterator[ShortPlan]:
 def sketches(kernel: Kernel, budget: Budget) -> Iterator[Cost]:
     """As if one block held everything."""
     for choices in _arrangements(kernel, budget):
-        cost = Cost()
-        for *_, packing in choices:
-            block = extents(packing.roles.kernel.axes)
-            group = _group(packing, block, BANKS)
-            cost = cost.plus(_keys_cost(packing, block, budget)).plus(_queries_cost(packing, block, budget))
-            cost = cost.plus(_group_cost(packing, group, budget), _groups(block, group))
-        yield cost
+        for upright in {some[-1].upright for some in choices} | {False}:
+            cost = Cost()
+            for some in choices:
+                packing = next(each for each in reversed(some) if upright or not each.upright)
+                block = extents(packing.roles.kernel.axes)
+                group = _group(packing, block, BANKS)
+                cost = cost.plus(_keys_cost(packing, block, budget)).plus(_queries_cost(packing, block, budget))
+                cost = cost.plus(_group_cost(packing, group, budget), _groups(block, group))
+            yield cost
 
 
 def _arrangements(kernel: Kernel, budget: Budget) -> Iterator[list[list[Packing]]]:
@@ -100,7 +106,7 @@ def _in_slabs(kernel: Kernel, axis: Axis, size: int) -> list[tuple[Kernel, list[
 
 
 def _packings(roles: Roles, layers: Lanes) -> list[Packing]:
-    """The fullest comes last."""
+    """The last is as a rule the quickest, and stands for them all in a sketch."""
     form = linear_form(roles)
     if form is None:
         return []
@@ -113,6 +119,13 @@ def _packings(roles: Roles, layers: Lanes) -> list[Packing]:
         axis = min(others, key=lambda axis: (-axis.extent % slots / axis.extent, -axis.extent))
         queries = lanes if count <= height else dict.fromkeys(lanes, height)
         found.append(Packing(roles, form, layers, {axis: slots}, queries))
+    is_tiny = volume(extents(roles.keys)) <= CENTRED_MAX and roles.kernel.values[roles.values].dtype is DType.BF16
+    if not (found and is_tiny):
+        return found
+    found.append(replace(found[-1], centres=True))
+    width = volume(roles.width)
+    if layers and count == volume(lanes) and width in (QUADRANT, 2 * QUADRANT) and volume(layers) * width <= PARTITIONS:
+        found.append(replace(found[-1], upright=True))
     return found
 
 
@@ -131,6 +144,7 @@ def _group(packing: Packing, block: Sizes, banks: int) -> Sizes:
     order = sorted(counts, key=lambda axis: (axis not in whole, -counts[axis]))
     together = fill(order, counts, most // each, 2)
     group = {axis: min(block[axis], size * together.get(axis, 1)) for axis, size in tile.items()}
+    group |= packing.layers if packing.upright else {}
     # A short last group in an inner loop would stop its pipeline. Layers take turns, since they can run at once.
     return dict(sorted(group.items(), key=lambda item: (block[item[0]] % item[1] == 0, item[0] in packing.layers)))
 
@@ -152,7 +166,7 @@ def _keys_cost(packing: Packing, block: Sizes, budget: Budget) -> Cost:
     elements = tile_count({axis: sizes[axis] for axis in kernel.axes_of[roles.values]}, roles.key_lanes)
     room = elements * kernel.values[roles.values].dtype.bytes
     cost = staging_cost(kernel, roles.values, sizes, roles.key_lanes, budget)
-    if not turned_from(kernel, roles.values, sizes, roles.key_lanes):
+    if not packing.upright and not turned_from(kernel, roles.values, sizes, roles.key_lanes):
         cost = cost.plus(Cost(vector_ns=pass_ns(elements, budget.target, narrow=True), sbuf_bytes=room, instructions=4))
     return cost.plus(staging_cost(kernel, roles.scoring.keys, sizes, packing.depth, budget))
 
@@ -163,38 +177,49 @@ def _queries_cost(packing: Packing, block: Sizes, budget: Budget) -> Cost:
     assert roles.scoring is not None
     cost = staging_cost(kernel, roles.scoring.queries, sizes, packing.depth, budget)
     cost = cost.plus(bias_cost(roles, packing.form, sizes, packing.depth, budget))
-    return cost.plus(block_cost(kernel, roles.result_loads, sizes, roles.lanes, budget))
+    return cost.plus(block_cost(kernel, roles.result_loads, sizes, packing.result_lanes, budget))
 
 
 def _group_cost(packing: Packing, group: Sizes, budget: Budget) -> Cost:
-    roles, target, length, width = packing.roles, budget.target, packing.length, volume(packing.roles.width) + 1
-    dtype = roles.kernel.values[roles.values].dtype
-    scored, mixed = packing.rows(packing.slots | packing.queries), packing.rows(roles.lanes)
-    tiles, results, turns = (
-        tile_count(group, scored),
-        tile_count(group, mixed),
-        tile_count(extents(roles.keys), roles.key_lanes),
-    )
-    banks = tile_count(group, in_a_bank(group, scored, length))
-    result_banks = tile_count(group, in_a_bank(group, mixed, width))
-
-    def product(columns: int, *, fp32: bool = dtype is DType.F32, transpose: bool = False) -> float:
-        return product_ns(PARTITIONS, PARTITIONS, columns, target, fp32=fp32, transpose=transpose)
-
+    target, length = budget.target, packing.length
+    dtype, layer = packing.roles.kernel.values[packing.roles.values].dtype, group | dict.fromkeys(packing.layers, 1)
+    scored, layers = packing.rows(packing.slots | packing.queries), volume(group) // volume(layer)
+    tiles, turns = tile_count(group, scored), tile_count(extents(packing.roles.keys), packing.roles.key_lanes)
+    banks = layers * tile_count(layer, in_a_bank(layer, scored, length))
+    tensor_ns, vector_ns, scalar_ns = _mixing_ns(packing, group, turns, target)
     biases = packing.form.matmuls + bool(packing.form.stacks or packing.has_gaps)
-    tensor_ns = tiles * (product(length) + biases * product(length, fp32=False))
-    tensor_ns += tiles * turns * product(PARTITIONS, transpose=True) + results * (turns + (turns > 1)) * product(width)
-    vector_ns = banks * pass_ns(tiles * length // banks, target) + (1 + result_banks) * pass_ns(1, target)
-    vector_ns += result_banks * pass_ns(results * width // result_banks, target)
-    shared_ns = turns * pass_ns(volume(group) * dtype.bytes // DType.F32.bytes, target)
-    scalar_ns = tiles * activation_ns(length, target)
+    tensor_ns += tiles * (_product_ns(length, dtype, target) + biases * _product_ns(length, DType.BF16, target))
+    tensor_ns += tiles * turns * product_ns(1, 1, PARTITIONS, target, fp32=dtype is DType.F32, transpose=True)
+    vector_ns += (1 + packing.centres) * banks * pass_ns(tiles * length // banks, target)
+    if packing.centres:
+        shared_ns, scalar_ns = 0.0, scalar_ns + layers * activation_ns(volume(layer), target)
+    else:
+        shared_ns = turns * pass_ns(volume(group) * dtype.bytes // DType.F32.bytes, target)
+        vector_ns, scalar_ns = vector_ns + pass_ns(1, target), scalar_ns + tiles * activation_ns(length, target)
     busier_ns = max(vector_ns, scalar_ns, UNEVEN * (vector_ns + shared_ns + scalar_ns) / 2)
+    each = volume(packing.slots) * (1 + packing.form.matmuls + turns) + 1 + turns
     return Cost(
         tensor_ns=tensor_ns,
         vector_ns=busier_ns / VECTOR_SHARE,
         sbuf_bytes=3 * dtype.bytes * (tiles * length + turns * volume(group)),
-        instructions=tiles * (volume(packing.slots) * (1 + packing.form.matmuls) + 1 + turns) + results * turns + 12,
+        instructions=tiles * each + 6 * banks,
     )
+
+
+def _mixing_ns(packing: Packing, group: Sizes, turns: int, target: Target) -> tuple[float, float, float]:
+    """What a group's results take of Tensor, Vector and Scalar."""
+    roles, dtype = packing.roles, packing.roles.kernel.values[packing.roles.values].dtype
+    tile = packing.rows(packing.layers | roles.lanes if packing.upright else roles.lanes)
+    length = volume(roles.lanes) if packing.upright else volume(roles.width) + 1
+    tiles, banks = tile_count(group, tile), tile_count(group, in_a_bank(group, tile, length))
+    each, in_bank = _product_ns(length, dtype, target), tiles * length // banks
+    if packing.upright:
+        return 2 * tiles * each, banks * pass_ns(in_bank, target), 2 * banks * activation_ns(in_bank, target)
+    return tiles * (turns + (turns > 1)) * each, banks * (pass_ns(in_bank, target) + pass_ns(1, target)), 0
+
+
+def _product_ns(columns: int, dtype: DType, target: Target) -> float:
+    return product_ns(PARTITIONS, PARTITIONS, columns, target, fp32=dtype is DType.F32)
 
 
 def _parts(packing: Packing, budget: Budget) -> Iterator[tuple[float, Part]]:
