@@ -73,7 +73,8 @@ class Layer(nn.Module):
 
 @pytest.mark.parametrize("chip", CHIPS)
 @pytest.mark.parametrize(
-    ("batch", "heads", "length", "depth"), [(10, 6, 49, 32), (4, 5, 128, 64), (2, 4, 160, 64), (9, 3, 30, 64)]
+    ("batch", "heads", "length", "depth"),
+    [(10, 6, 49, 32), (33, 7, 49, 32), (4, 5, 128, 64), (2, 4, 160, 64), (9, 3, 30, 64)],
 )
 def test_heads_are_multiplied_where_they_lie(chip, batch, heads, length, depth):
     torch.manual_seed(0)
@@ -82,7 +83,7 @@ def test_heads_are_multiplied_where_they_lie(chip, batch, heads, length, depth):
     inputs = 2 * halves(batch, length, heads * depth), is_token
     traced, source = compiled(layer, inputs, chip)
     assert chip != "--lnc 1" or f"tile_size=({depth}, " in source
-    assert chip != "--lnc 1" or length > 64 or "nl.log" in source
+    assert chip != "--lnc 1" or heads != 7 or "nl.log" in source
     inputs[0][-1, 5, 0] = math.nan
     assert_near(traced, Layer.float(layer), *inputs)
 
@@ -103,11 +104,18 @@ def assert_near_once_spoilt(traced, function, inputs, bias):
 @pytest.mark.parametrize("chip", CHIPS)
 @pytest.mark.parametrize(
     ("length", "shapes"),
-    [(49, [(1, 3, 49, 49), (6, 1, 49, 49)]), (100, [(6, 3, 100, 100)]), (75, [(6, 1, 1, 75)]), (600, [(6, 1, 1, 600)])],
+    [
+        (49, [(1, 3, 49, 49), (6, 1, 49, 49)]),
+        (100, [(6, 3, 100, 100)]),
+        (197, [(1, 3, 197, 197)]),
+        (650, [(6, 1, 650, 650)]),
+        (75, [(6, 1, 1, 75)]),
+        (600, [(6, 1, 1, 600)]),
+    ],
 )
 def test_biases_that_hide_keys_or_spoil_rows(chip, length, shapes):
     torch.manual_seed(0)
-    inputs = *halves(3, 6, 3, length, 24), *(2 * halves(*shape) for shape in shapes)
+    inputs = *halves(3, 6, 3, length, 24), *((16 * halves(*shape)).round() / 8 for shape in shapes)
     traced, _ = compiled(attend, inputs, chip)
     assert_near(traced, attend, *inputs)
     assert_near_once_spoilt(traced, attend, inputs, inputs[-1])

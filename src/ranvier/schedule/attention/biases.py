@@ -8,23 +8,36 @@ the keys across the partitions, and meets a matrix that gives each key its digit
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from ranvier.base.affine import ZERO, Affine, coalesce
 from ranvier.base.dtypes import DType
 from ranvier.graph.ops import Chip
-from ranvier.kernel.ir import Apply, Axes, Axis, Kernel, Literal
-from ranvier.machine.ir import Access, Engine, Iota, Memset, Stage, TensorScalar, whole
+from ranvier.kernel.ir import Apply, Axes, Axis, Index, Kernel, Literal
+from ranvier.machine.ir import Access, Engine, Iota, Matmul, Memset, Stage, TensorScalar, whole
 from ranvier.schedule.attention.roles import Roles, Scoring
 from ranvier.schedule.builder.arithmetic import Arithmetic, Step
 from ranvier.schedule.builder.evaluate import Evaluator, as_load
 from ranvier.schedule.cost import Cost, pass_ns
 from ranvier.schedule.estimate import staging_cost
 from ranvier.schedule.plan import Budget
-from ranvier.schedule.tiles import Box, Frame, Lanes, Panel, Sizes, box_of, dense_strides, extents, tile_count, volume
-from ranvier.target import PARTITIONS, PATTERN_FREE_DIMS, QUADRANT
+from ranvier.schedule.tiles import (
+    Box,
+    Frame,
+    Lanes,
+    Panel,
+    Sizes,
+    Span,
+    box_of,
+    dense_strides,
+    extents,
+    tile_count,
+    volume,
+)
+from ranvier.target import PARTITIONS, PATTERN_FREE_DIMS, QUADRANT, Target
 
+STARTED = Affine(1)
+"""The step of a matmul that adds to a sum which another has started."""
 KEYS_MAX = 8192
 _SCALE_MIN = 2.0**-10
 _LOWEST = -3.3895313892515355e38
@@ -38,6 +51,7 @@ class Layer(NamedTuple):
 
     number: int
     digits: Lanes
+    """If the keys are one axis that is longer than this, each tile of them has a matmul of its own."""
     first_partition: int
 
 
@@ -66,7 +80,7 @@ class Linear(NamedTuple):
         return self.scale / self.early_scale
 
 
-def linear_form(roles: Roles) -> Linear | None:
+def linear_form(roles: Roles, target: Target) -> Linear | None:
     kernel, scoring = roles.kernel, roles.scoring
     if scoring is None or roles.matched != roles.keys or len(roles.keys) > PATTERN_FREE_DIMS:
         return None
@@ -80,7 +94,11 @@ def linear_form(roles: Roles) -> Linear | None:
     if any(kernel.values[bias].dtype is not DType.BF16 or not kernel.axes_of[bias] for bias in biases):
         return None
     shared = tuple(bias for bias in biases if roles.lanes.keys().isdisjoint(kernel.axes_of[bias]))
-    stacks = _stacked(kernel, [bias for bias in biases if bias not in shared], roles.keys[::-1])
+    sources = kernel.reach(*(bias for bias in biases if bias not in shared))
+    if any(isinstance(kernel.values[source].op, Index) for source in sources):
+        return None  # A mask of positions is better used to skip tiles, or applied by GpSimd.
+    longest = KEYS_MAX if len(roles.keys) == 1 and target.psum_holds_several_sums else PARTITIONS
+    stacks = _stacked(kernel, [bias for bias in biases if bias not in shared], roles.keys[::-1], longest)
     return None if stacks is None else Linear(max(filter(None, scales)), shared, stacks)
 
 
@@ -110,13 +128,14 @@ def _scale_of(kernel: Kernel, number: int, product: int) -> float | None:
     return factor.number if isinstance(factor, Literal) and _SCALE_MIN <= factor.number <= 1 else None
 
 
-def _stacked(kernel: Kernel, biases: list[int], keys: list[Axis]) -> tuple[Stack, ...] | None:
+def _stacked(kernel: Kernel, biases: list[int], keys: list[Axis], longest: int) -> tuple[Stack, ...] | None:
     """Biases for the same queries and heads share a matmul, as far as their digits fit the partitions."""
     stacks: list[Stack] = []
     for bias in biases:
         digits = extents(axis for axis in keys if axis in kernel.axes_of[bias])
-        if not 1 < volume(digits) <= PARTITIONS:
+        if not 1 < volume(digits) <= longest:
             return None
+        digits = {axis: min(size, PARTITIONS) for axis, size in digits.items()}
         unit = next(size for size in (QUADRANT, 2 * QUADRANT, PARTITIONS) if volume(digits) <= size)
         first = _height(stacks[-1]) + -_height(stacks[-1]) % unit if stacks else PARTITIONS
         if first < PARTITIONS and set(kernel.axes_of[bias]) ^ set(kernel.axes_of[stacks[-1][0].number]) <= set(keys):
@@ -128,6 +147,10 @@ def _stacked(kernel: Kernel, biases: list[int], keys: list[Axis]) -> tuple[Stack
 
 def _height(stack: Stack) -> int:
     return stack[-1].first_partition + volume(stack[-1].digits)
+
+
+def _key_tile(stack: Stack) -> Sizes:
+    return {axis: size for axis, size in stack[0].digits.items() if size < axis.extent}
 
 
 def bias_cost(roles: Roles, form: Linear, sizes: Sizes, depth: Lanes, budget: Budget) -> Cost:
@@ -143,7 +166,7 @@ def bias_cost(roles: Roles, form: Linear, sizes: Sizes, depth: Lanes, budget: Bu
     for number in form.shared:
         cost = cost.plus(staging_cost(kernel, number, sizes, {}, budget))
     for stack in form.stacks:
-        cost = cost.plus(Cost(fetched_bytes=DType.F16.bytes * volume(extents(roles.keys))))
+        cost = cost.plus(Cost(fetched_bytes=DType.F16.bytes * volume(extents(roles.keys) | _key_tile(stack))))
         for number, digits, _ in stack:
             cost = cost.plus(staging_cost(kernel, number, sizes, digits, budget)).plus(copied(number, digits))
     return cost.plus(copied(roles.scoring.queries, depth)) if form.early_scale != 1 else cost
@@ -169,14 +192,21 @@ class Biases:
 
         return self.builder.once(("queries", *own.box.values()), own.box, make)
 
-    def operands(self, block: Box, box: Box, height: int) -> Iterator[tuple[Access, Access]]:
-        """The stationary and the moving operand of each matmul that adds to one tile of scores."""
-        for number in self.form.shared:
-            yield self.weight(height), self.shared(number, block).access(Frame(box, {}, self.keys))
+    def add(self, block: Box, box: Box, dst: Access, *, skipped: int = 0, columns: int = 0) -> None:
+        """Adds them, but for the first few, to the sums of one tile of scores."""
+        for number in self.form.shared[skipped:]:
+            moving = self.shared(number, block).access(Frame(box, {}, self.keys))
+            self.builder.emit(Matmul(Engine.TENSOR, dst, self.weight(dst.partitions), moving, STARTED, columns=columns))
         for stack in self.form.stacks:
-            stationary = self._stack(stack, block).access(Frame(box, {}, tuple(self.lanes)))
-            moving = self._spreader(stack).access(Frame(box, {}, self.keys))
-            yield stationary._replace(partitions=_height(stack)), moving._replace(partitions=_height(stack))
+            biases, spreader, tile = self._stack(stack, block), self._spreader(stack), _key_tile(stack)
+            for part in self.builder.cover(box, tile):
+                height = min([_height(stack), *(part[axis].size for axis in tile)])
+                within = part | {axis: Span(ZERO, part[axis].size) for axis in tile}
+                stationary = biases.access(Frame(part, {}, tuple(self.lanes)))._replace(partitions=height)
+                moving = spreader.access(Frame(within, {}, self.keys))._replace(partitions=height)
+                place = Affine.combine((part[axis].start - box[axis].start, 1) for axis in tile)
+                sums = dst._replace(offset=dst.offset + place, dims=((1, moving.count),))
+                self.builder.emit(Matmul(Engine.TENSOR, sums, stationary, moving, STARTED, columns=columns))
 
     def shared(self, number: int, block: Box) -> Panel:
         return self.evaluator.operand(number, Frame(block | box_of(self.keys), {}, self.keys), stationary=False)
@@ -196,7 +226,8 @@ class Biases:
         rows = {axis: span for axis, span in block.items() if axis in (*self.kernel.axes_of[stack[0].number], *free)}
 
         def make() -> Panel:
-            panel = builder.panel("biases", DType.BF16, Frame(rows, {}, free))
+            tile = _key_tile(stack)
+            panel = builder.panel("biases", DType.BF16, Frame(rows | box_of(tile), tile, free))
             self._clear_gaps(panel, stack)
             for number, digits, first in stack:
                 frame = Frame(rows | box_of(digits), digits, free)
@@ -208,7 +239,8 @@ class Biases:
         return builder.once(("biases", stack[0].number, *rows.values()), rows, make)
 
     def _spreader(self, stack: Stack) -> Panel:
-        builder, keys = self.builder, box_of(self.keys)
+        builder, sizes = self.builder, extents(self.keys) | _key_tile(stack)
+        keys = {axis: Span(ZERO, size) for axis, size in sizes.items()}
 
         def make() -> Panel:
             panel = builder.panel("spreader", DType.F16, Frame(keys, {}, self.keys))
@@ -216,7 +248,7 @@ class Biases:
             for _, digits, first in stack:
                 places = builder.buffer("places", DType.BF16, panel.buffer.size)
                 strides, _ = dense_strides(digits, {}, tuple(digits))
-                steps = tuple(coalesce((strides.get(axis, 0), axis.extent) for axis in self.keys))
+                steps = tuple(coalesce((strides.get(axis, 0), size) for axis, size in sizes.items()))
                 source = whole(places, volume(digits))
                 builder.emit(Iota(Engine.GPSIMD, source, ZERO, steps, -1))
                 dst = whole(panel.buffer, volume(digits))._replace(first_partition=Affine(first))

@@ -80,7 +80,9 @@ class _Search(Roles):
         self.budget = budget
         self.band = _useful_band(kernel, self.scores, self.keys, self.queries) if self.scoring else None
         self.lanes = {self.band.query: PARTITIONS} if self.band else self.lanes
-        form = linear_form(self) if adds_by_tensor and not self.band else None
+        # Shorter rows share a bank, which then can hold no sum of several steps.
+        is_long = volume(extents(self.keys)) > PARTITIONS
+        form = linear_form(self, budget.target) if adds_by_tensor and is_long and not self.band else None
         self.form = form if form and form.matmuls else None
         self.steps = 1 if self.form else len(applied(kernel, [self.scores]))
         self.score_loads = [] if self.form else fetched(kernel, [self.scores])

@@ -15,7 +15,6 @@ from ranvier.kernel.ir import Axis
 from ranvier.machine.ir import (
     AffineSelect,
     Engine,
-    Matmul,
     Memory,
     Memset,
     RangeSelect,
@@ -230,6 +229,5 @@ class Scorer:
             product = builder.panel("products", DType.F32, frame, Memory.PSUM)
             for bank in builder.cover(part, self.row_tile | self.key_tile):
                 multiply(builder, queries, matched, Frame(bank, plan.lanes, free), summed, product)
-            for pair in self.biases.operands(block, part, frame.partitions):
-                builder.emit(Matmul(Engine.TENSOR, product.access(frame), *pair, Affine(1)))
+            self.biases.add(block, part, product.access(frame))
             yield frame, product

@@ -25,6 +25,8 @@ CENTRED_MAX = 96
 """Over a longer row, starting Scalar once for each takes less than a pass of Vector."""
 UNEVEN = 1.15
 """Vector and Scalar share their work no more evenly than this."""
+DRAINED = 0.5
+"""The share of one layer of a group for which the engines wait, at the ends of each block."""
 CROWDING = 0.25
 """What a plan loses by needing twice the SBUF that there is, were each block to have a second buffer."""
 
@@ -57,12 +59,12 @@ def _arrangements(kernel: Kernel, budget: Budget) -> Iterator[list[list[Packing]
     if not (target.psum_holds_several_sums and target.exact_tensor_transpose):
         return
     roles = Roles(kernel)
-    if not _is_short(roles, budget) or not (plain := _packings(roles, {})):
+    if not _is_short(roles, budget) or not (plain := _packings(roles, {}, target)):
         return
     if not (layers := _seated_layers(roles)):
         yield [plain]
         return
-    layered = [_packings(Roles(part), extents(within)) for part, within in _in_slabs(kernel, *layers)]
+    layered = [_packings(Roles(part), extents(within), target) for part, within in _in_slabs(kernel, *layers)]
     yield layered if all(layered) else [plain]
 
 
@@ -105,9 +107,9 @@ def _in_slabs(kernel: Kernel, axis: Axis, size: int) -> list[tuple[Kernel, list[
     return parts
 
 
-def _packings(roles: Roles, layers: Lanes) -> list[Packing]:
+def _packings(roles: Roles, layers: Lanes, target: Target) -> list[Packing]:
     """The last is as a rule the quickest, and stands for them all in a sketch."""
-    form = linear_form(roles)
+    form = linear_form(roles, target)
     if form is None:
         return []
     lanes, count = roles.lanes, volume(extents(roles.lanes))
@@ -243,7 +245,12 @@ def _parts(packing: Packing, budget: Budget) -> Iterator[tuple[float, Part]]:
             total = Cost().plus(per_keys, tile_count(extents(item), item)).plus(per_block, blocks)
             total = total.plus(per_group, _groups(extents(block), group))
             crowding = max(0.0, (first.room + first.sbuf_bytes) / budget.sbuf_bytes - 1)
-            draining = blocks * (per_group.tensor_ns + per_group.vector_ns)
+            draining = (
+                DRAINED
+                * blocks
+                * (per_group.tensor_ns + per_group.vector_ns)
+                / math.prod(group[a] for a in packing.layers)
+            )
             yield (
                 duration(total) * (1 + CROWDING * crowding) + draining + first.dma_ns,
                 Part(packing, item, block, group),

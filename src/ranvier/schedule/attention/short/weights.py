@@ -12,7 +12,7 @@ from ranvier.graph.ops import Chip
 from ranvier.graph.ranges import LARGEST
 from ranvier.machine import ir
 from ranvier.machine.ir import Access, Buffer, Engine, Memory, Stage, whole
-from ranvier.schedule.attention.biases import Biases
+from ranvier.schedule.attention.biases import STARTED, Biases
 from ranvier.schedule.attention.scores import tile_number
 from ranvier.schedule.attention.short.packing import Packing, banks_of, start_sums
 from ranvier.schedule.builder.arithmetic import Arithmetic
@@ -27,8 +27,6 @@ from ranvier.schedule.tiles import (
     volume,
 )
 from ranvier.target import PARTITIONS, PATTERN_FREE_DIMS
-
-_STARTED = Affine(1)
 
 
 class _Bank(NamedTuple):
@@ -85,10 +83,9 @@ class Weigher:
                 queries = Frame(slot, packing.queries, ()).partitions
                 dst = self._row(bank, tile)._replace(partitions=queries, first_partition=Affine(number * columns))
                 stationary, moving = self._operands(block, slot)
-                rows, step = moving.partitions if packing.layers else 0, _STARTED if is_started else ZERO
+                rows, step = moving.partitions if packing.layers else 0, STARTED if is_started else ZERO
                 builder.emit(ir.Matmul(Engine.TENSOR, dst, stationary, moving, step, columns=columns, rows=rows))
-                for pair in list(self.biases.operands(block, slot | self.keys, queries))[added:]:
-                    builder.emit(ir.Matmul(Engine.TENSOR, dst, *pair, _STARTED, columns=columns))
+                self.biases.add(block, slot | self.keys, dst, skipped=added, columns=columns)
         return bank
 
     def _height(self, box: Box) -> int:
