@@ -2,9 +2,10 @@
 
 Single instructions and transfers need nothing more. Whole kernels come from whichever checkouts are named:
 
-RANVIER_NKI_LIBRARY   aws-neuron/nki-library at tag 2.29
-RANVIER_NKI_AUTOTUNE  awslabs/nki-autotune at d57bcc3b
-RANVIER_NEURON_SDK    aws-neuron/aws-neuron-sdk at Neuron 2.32
+RANVIER_NKI_LIBRARY        aws-neuron/nki-library at tag 2.29
+RANVIER_NKI_LIBRARY_LATER  the same at e9ef98fc
+RANVIER_NKI_AUTOTUNE       awslabs/nki-autotune at d57bcc3b
+RANVIER_NEURON_SDK         aws-neuron/aws-neuron-sdk at Neuron 2.32
 """
 
 import argparse
@@ -19,13 +20,14 @@ from typing import NamedTuple
 if not __package__:
     sys.path.insert(0, str(Path(__file__).parent.parent))
 
-from benchmarks.measured import autotune, library, probes, tutorials
+from benchmarks.measured import autotune, library, probes, recurrent, tutorials
 from benchmarks.measured.case import HELD_OUT, Case
 from ranvier import sim, timing
 from ranvier.base.gc import collector_paused
 
 CHECKOUTS = {
     "RANVIER_NKI_LIBRARY": (library.cases, library.long_attention),
+    "RANVIER_NKI_LIBRARY_LATER": (recurrent.cases,),
     "RANVIER_NKI_AUTOTUNE": (autotune.cases,),
     "RANVIER_NEURON_SDK": (tutorials.cases,),
 }
@@ -50,8 +52,12 @@ def cases() -> Iterator[Case]:
 @collector_paused()
 def predict(case: Case) -> Result:
     trace = case.trace()
-    profiles = (timing.profile_traces([trace], reorder=reorder) for reorder in (case.reordered, False))
-    return Result(*(profile.latency_ns / 1e3 / case.measured_us for profile in profiles))
+
+    def ratio(reorder: bool | None) -> float:
+        profile = timing.profile_traces([trace], reorder=reorder)
+        return (profile.latency_ns - (0 if case.with_launch else profile.launch_overhead_ns)) / 1e3 / case.measured_us
+
+    return Result(ratio(case.reordered), ratio(False))
 
 
 def summary(results: list[Result]) -> tuple[float, float]:

@@ -21,7 +21,9 @@ class Case(NamedTuple):
     cores: int = 1
     target: str = "trn2"
     reordered: bool | None = True
-    """True if a compiler older than NKI 0.6 built it. For any other, None leaves the order to the model's default."""
+    """True if a compiler older than NKI 0.6 built it, or a profile shows reordering. None is the model's default."""
+    with_launch: bool = True
+    """Whether the measured time includes the launch's fixed time."""
 
     def trace(self) -> sim.Trace:
         # Vendor kernels log as they are traced, and use spellings that are deprecated.
