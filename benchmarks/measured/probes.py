@@ -96,7 +96,15 @@ def add(left: Any, right: Any) -> None:
 
 
 def scan() -> None:
-    nisa.tensor_tensor_scan(tile(512), tile(512), tile(512), 0.0, nl.multiply, nl.add)
+    nisa.tensor_tensor_scan(tile(512), tile(512), tile(512), tile(1), nl.multiply, nl.add)
+
+
+def scale_and_add() -> None:
+    nisa.scalar_tensor_tensor(tile(1), tile(1), nl.multiply, tile(1), nl.add, tile(1))
+
+
+def scale_rows(op: Any, columns: int) -> None:
+    nisa.activation(tile(columns), op, tile(columns), scale=tile(1))
 
 
 def reduce(data: Any) -> None:
@@ -192,6 +200,9 @@ def instructions() -> Iterator[Probe]:
     filling = lambda: nisa.memset(tile(512), 0.0, engine=nisa.engine.vector)  # noqa: E731
     yield probe("trn2", "fp32 `memset`, N = 512", NEFF, (485,), filling)
     yield probe("trn2", "Vector copy of a few elements", NEFF, (69, 81), lambda: copy(tile(1)))
+    yield probe("trn2", "A few elements on Vector, scaled by a column", NEFF, (135, 136), scale_and_add)
+    yield probe("trn2", "Scalar, scaled by a column, N = 1", NEFF, (293,), partial(scale_rows, nl.copy, 1))
+    yield probe("trn2", "The same, N = 128", NEFF, (384, 400), partial(scale_rows, nl.copy, 128))
     in_place = {
         "Vector": ((185, 190), lambda values: nisa.tensor_copy(values, values, engine=nisa.engine.vector)),
         "Scalar": ((225, 255), lambda values: nisa.activation(values, nl.copy, values)),

@@ -105,6 +105,25 @@ def test_published_cycles(name, target):
     assert (long.time_ns - short.time_ns) * ghz == pytest.approx(on_v2 if target == "trn1" else on_v3)
 
 
+BY_OPERAND = {
+    "bias": (136, lambda operand: nisa.activation(tile(512), nl.square, tile(512), bias=operand())),
+    "scale": (136, lambda operand: nisa.activation(tile(512), nl.square, tile(512), scale=operand())),
+    "tensor_scalar": (
+        64,
+        lambda operand: nisa.tensor_scalar(tile(512), tile(512), nl.add, operand(), engine=nisa.engine.vector),
+    ),
+    "scan": (64, lambda operand: nisa.tensor_tensor_scan(tile(512), tile(512), tile(512), operand(), nl.add, nl.add)),
+}
+
+
+@pytest.mark.parametrize("name", BY_OPERAND)
+def test_a_column_costs_more_than_a_constant(name):
+    more_cycles, issue = BY_OPERAND[name]
+    constant, column = work(lambda x: issue(lambda: 2.0)), work(lambda x: issue(lambda: tile(1)))
+    ghz = getattr(TRN2, f"{column.limiting_engine}_ghz")
+    assert (column.time_ns - constant.time_ns) * ghz == pytest.approx(more_cycles)
+
+
 def test_a_chain_of_one_element_instructions_takes_the_measured_189_ns_each():
     def body(x):
         value = tile(1)

@@ -137,6 +137,7 @@ def _product(instruction: ir.Instruction) -> cycles.Product:
 def _stream(instruction: ir.Instruction) -> cycles.Stream:
     op, reads_out = _OPS[type(instruction)], False
     inputs: list[ir.Scalar] = []
+    columns: list[ir.Scalar | None] = []
     operators: tuple[str, ...] = ()
     match instruction:
         case ir.Copy(src=src) | ir.Transpose(src=src) | ir.Reciprocal(src=src):
@@ -157,17 +158,22 @@ def _stream(instruction: ir.Instruction) -> cycles.Stream:
             inputs, operators = [left, right], (fn,)
         case ir.TensorScalar(src=src, stages=stages, maximum=maximum):
             inputs, operators = [src], tuple(stage.fn for stage in stages)
+            columns = [stage.operand for stage in stages]
             if maximum:
                 op, reads_out = "tensor_scalar_reduce", True
         case ir.ScalarTensorTensor(src=src, stages=(first, second)):
             inputs, operators = [src, second.operand], (first.fn, second.fn)
-        case ir.Activation(src=src, total=total):
-            inputs, reads_out = [src], total is not None
+            columns = [first.operand]
+        case ir.Activation(src=src, scale=scale, bias=bias, total=total):
+            inputs, columns, reads_out = [src], [scale, bias], total is not None
         case ir.Reduce(fn=fn, src=src):
             inputs, operators = [src], (fn,)
     accesses = [instruction.dst, *(each for each in inputs if isinstance(each, Access))]
     elements, tiles = max(access.count for access in accesses), tuple(map(_tile, accesses))
-    return cycles.Stream(op, instruction.engine, elements, tiles, operators, reads_out, instruction.dst.partitions)
+    partitions, reads_column = instruction.dst.partitions, any(isinstance(each, Access) for each in columns)
+    return cycles.Stream(
+        op, instruction.engine, elements, tiles, operators, reads_out, partitions, reads_column=reads_column
+    )
 
 
 def _tile(access: Access) -> cycles.Tile:

@@ -41,6 +41,9 @@ class Costs:
     vector_start_cycles: float
     vector_psum_start_cycles: float
     scalar_start_cycles: float
+    vector_column_cycles: float
+    scalar_column_cycles: float
+    """What an instruction pays for taking a number for each partition from a tile, in place of a constant."""
     vector_readout_ns: float
     scalar_readout_ns: float
     """Reading out a running sum or maximum."""
@@ -195,6 +198,8 @@ _TRN1 = Target(
         vector_start_cycles=45,
         vector_psum_start_cycles=45,
         scalar_start_cycles=21,
+        vector_column_cycles=0,
+        scalar_column_cycles=0,
         vector_readout_ns=57,
         scalar_readout_ns=70,
         reciprocal_cycles=8,
@@ -254,6 +259,8 @@ _TRN2 = Target(
         vector_start_cycles=60,
         vector_psum_start_cycles=100,
         scalar_start_cycles=204,
+        vector_column_cycles=64,
+        scalar_column_cycles=136,
         vector_readout_ns=84,
         scalar_readout_ns=280,
         reciprocal_cycles=6.25,

@@ -59,6 +59,8 @@ class Stream(NamedTuple):
     """Whether it also writes a running sum or maximum."""
     partitions: int = PARTITIONS
     dynamic: bool = False
+    reads_column: bool = False
+    """Whether a scale, a bias, an operand or a scan's first value is a tile of one number for each partition."""
 
 
 class Product(NamedTuple):
@@ -132,11 +134,13 @@ def stream_ns(stream: Stream, target: Target) -> float:
     cycles = stream.elements * _passes(stream, target)
     if stream.engine == "scalar":
         start, ghz, readout_ns = costs.scalar_start_cycles, target.scalar_ghz, costs.scalar_readout_ns
+        start += costs.scalar_column_cycles if stream.reads_column else 0
         if target.fast_scalar_modes and all(tile.dtype in _HALF_WIDTH for tile in stream.tiles):
             cycles /= min(2, _speedup(stream))
     else:
         in_psum = any(tile.in_psum for tile in stream.tiles)
         start = costs.vector_psum_start_cycles if in_psum else costs.vector_start_cycles
+        start += costs.vector_column_cycles if stream.reads_column else 0
         ghz, readout_ns = target.vector_ghz, costs.vector_readout_ns
         cycles /= _speedup(stream) if target.fast_vector_modes else 1
         if target.two_vector_inputs and stream.op in ("tensor_tensor", "scalar_tensor_tensor"):

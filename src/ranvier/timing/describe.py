@@ -17,6 +17,14 @@ _STREAMED_INPUTS = {
     "local_gather": (),
 }
 """Which inputs are streamed through, where that is not just the first."""
+_COLUMN_INPUTS = {
+    "activation": slice(1, 3),
+    "tensor_scalar": slice(1, 3),
+    "tensor_scalar_reduce": slice(1, 2),
+    "scalar_tensor_tensor": slice(1, 2),
+    "tensor_tensor_scan": slice(2, 3),
+}
+"""Which inputs are either constants or tiles of one number for each partition."""
 
 
 class Move(NamedTuple):
@@ -55,6 +63,7 @@ def stream(instruction: Instruction) -> cycles.Stream:
         reads_out="reduce_cmd" in options and len(instruction.writes) > 1,
         partitions=max((tensor.shape[0] for tensor in tensors), default=1),
         dynamic=any(tensor.shift for tensor in tensors),
+        reads_column=any(isinstance(operand, Access) for operand in inputs[_COLUMN_INPUTS.get(op, slice(0))]),
     )
 
 
