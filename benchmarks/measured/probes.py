@@ -203,6 +203,10 @@ def instructions() -> Iterator[Probe]:
     yield probe("trn2", "A few elements on Vector, scaled by a column", NEFF, (135, 136), scale_and_add)
     yield probe("trn2", "Scalar, scaled by a column, N = 1", NEFF, (293,), partial(scale_rows, nl.copy, 1))
     yield probe("trn2", "The same, N = 128", NEFF, (384, 400), partial(scale_rows, nl.copy, 128))
+    casting = lambda: nisa.tensor_copy(tile(128, BF16), tile(128), engine=nisa.engine.scalar)  # noqa: E731
+    yield probe("trn2", "Scalar's `tensor_copy`, N = 128", NEFF, (188, 204), casting)
+    slower = "The Llama engine's line, which the model follows, gives 171 ns"
+    yield probe("trn2", "Activation, N = 1", NEFF, (109,), lambda: activate(nl.exp, tile(1)), slower)
     in_place = {
         "Vector": ((185, 190), lambda values: nisa.tensor_copy(values, values, engine=nisa.engine.vector)),
         "Scalar": ((225, 255), lambda values: nisa.activation(values, nl.copy, values)),

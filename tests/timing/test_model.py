@@ -124,6 +124,12 @@ def test_a_column_costs_more_than_a_constant(name):
     assert (column.time_ns - constant.time_ns) * ghz == pytest.approx(more_cycles)
 
 
+def test_scalar_starts_a_copy_sooner_than_an_activation():
+    copied = work(lambda x: nisa.tensor_copy(tile(512), tile(512), engine=nisa.engine.scalar))
+    activated = work(lambda x: nisa.activation(tile(512), nl.copy, tile(512)))
+    assert (copied.time_ns, activated.time_ns) == pytest.approx(((512 + 105) / TRN2.scalar_ghz, EXP_512))
+
+
 def test_a_chain_of_one_element_instructions_takes_the_measured_189_ns_each():
     def body(x):
         value = tile(1)

@@ -41,6 +41,8 @@ class Costs:
     vector_start_cycles: float
     vector_psum_start_cycles: float
     scalar_start_cycles: float
+    scalar_copy_start_cycles: float
+    """For `tensor_copy`, which is an instruction of its own and no activation."""
     vector_column_cycles: float
     scalar_column_cycles: float
     """What an instruction pays for taking a number for each partition from a tile, in place of a constant."""
@@ -198,6 +200,7 @@ _TRN1 = Target(
         vector_start_cycles=45,
         vector_psum_start_cycles=45,
         scalar_start_cycles=21,
+        scalar_copy_start_cycles=21,
         vector_column_cycles=0,
         scalar_column_cycles=0,
         vector_readout_ns=57,
@@ -259,6 +262,7 @@ _TRN2 = Target(
         vector_start_cycles=60,
         vector_psum_start_cycles=100,
         scalar_start_cycles=204,
+        scalar_copy_start_cycles=105,
         vector_column_cycles=64,
         scalar_column_cycles=136,
         vector_readout_ns=84,

@@ -133,8 +133,9 @@ def stream_ns(stream: Stream, target: Target) -> float:
     costs = target.costs
     cycles = stream.elements * _passes(stream, target)
     if stream.engine == "scalar":
-        start, ghz, readout_ns = costs.scalar_start_cycles, target.scalar_ghz, costs.scalar_readout_ns
+        start = costs.scalar_copy_start_cycles if stream.op == "tensor_copy" else costs.scalar_start_cycles
         start += costs.scalar_column_cycles if stream.reads_column else 0
+        ghz, readout_ns = target.scalar_ghz, costs.scalar_readout_ns
         if target.fast_scalar_modes and all(tile.dtype in _HALF_WIDTH for tile in stream.tiles):
             cycles /= min(2, _speedup(stream))
     else:
