@@ -130,6 +130,13 @@ def test_scalar_starts_a_copy_sooner_than_an_activation():
     assert (copied.time_ns, activated.time_ns) == pytest.approx(((512 + 105) / TRN2.scalar_ghz, EXP_512))
 
 
+@pytest.mark.parametrize(("rows", "columns", "noted"), [(128, 1, True), (128, 2, True), (128, 4, False), (1, 1, False)])
+def test_a_store_of_many_narrow_runs_gets_a_note(rows, columns, noted):
+    stored = profile_of(lambda x: nisa.dma_copy(x[:rows, :columns], tile(columns, rows=rows)))
+    assert ["runs of at most 8 bytes" in note for note in stored.notes] == [True] * noted
+    assert not profile_of(lambda x: load(tile(columns, rows=rows), x[:rows, :columns])).notes
+
+
 def test_a_chain_of_one_element_instructions_takes_the_measured_189_ns_each():
     def body(x):
         value = tile(1)

@@ -8,6 +8,7 @@ from functools import cache, partial
 from ranvier.sim.trace import Access, Call, CoreTrace, Instruction, Loop, Register, walk
 from ranvier.target import PARTITIONS_PER_DMA_ENGINE, PSUM_BANK_BYTES, PSUM_BANKS, Target, overheads
 from ranvier.timing.back_end import sink_loads, without_dead_zeroing
+from ranvier.timing.describe import NARROW_RUN_BYTES
 from ranvier.timing.engines import COLLECTIVE, DEVICE_LOOP, ISSUING, OTHER_CORE, TRANSFERS, Engines, Span
 from ranvier.timing.memory import Pool
 from ranvier.timing.regions import Cell, Space, Spaces
@@ -16,6 +17,10 @@ from ranvier.timing.tasks import NO_ENGINE, Repetition, Tasks
 _MEETINGS = ("core_barrier", "sendrecv")
 _LONGEST_LIST = 8
 """More tasks to wait for are replaced by their join, so that edges stay linear in number."""
+_NARROW_STORE = (
+    f"Some stores write runs of at most {NARROW_RUN_BYTES} bytes. On trn2 such a store was measured to complete "
+    "2 to 20 us later than modelled here; write longer runs if anything waits for it."
+)
 
 Operands = dict[Instruction, tuple[list[Cell], list[Cell], list[Register]]]
 """The cells that each instruction reads and writes, and the registers that it uses."""
@@ -143,6 +148,8 @@ class CoreGraph:
         elif move:
             task = engines.transfer(move, op, after)
             engines.span.loads += writes[0].space.storage.on_chip and not reads[0].space.storage.on_chip
+            if move.is_narrow_store:
+                self.notes[_NARROW_STORE] = None
         elif instruction.engine == "dma":
             task = self._collective(instruction)
         elif instruction.engine == "sync":

@@ -4,7 +4,7 @@ from math import ceil
 from typing import Any, NamedTuple
 
 from ranvier.sim.trace import Access, Instruction
-from ranvier.target import DMA_ENGINES, PARTITIONS_PER_DMA_ENGINE, Target, cycles
+from ranvier.target import DMA_ENGINES, PARTITIONS, PARTITIONS_PER_DMA_ENGINE, Target, cycles
 
 _STREAMED_INPUTS = {
     "tensor_tensor": (0, 1),
@@ -25,6 +25,7 @@ _COLUMN_INPUTS = {
     "tensor_tensor_scan": slice(2, 3),
 }
 """Which inputs are either constants or tiles of one number for each partition."""
+NARROW_RUN_BYTES = 8
 
 
 class Move(NamedTuple):
@@ -36,6 +37,8 @@ class Move(NamedTuple):
     """A bit for each DMA engine that it uses."""
     occupancy: cycles.Occupancy
     hbm_bytes: int
+    is_narrow_store: bool = False
+    """Such a store was measured to complete far later than its occupancy explains."""
 
 
 def product(instruction: Instruction) -> cycles.Product:
@@ -102,7 +105,9 @@ def move(instruction: Instruction, target: Target) -> Move:
     ]
     occupancies = [cycles.transfer_occupancy(copy, target) for copy in copies]
     total = cycles.Occupancy(*map(sum, zip(*occupancies, strict=True)))
-    return Move(issuer, issue_ns, engine_bits(0, DMA_ENGINES) if tile is None else _engines(tile), total, hbm_bytes)
+    engines = engine_bits(0, DMA_ENGINES) if tile is None else _engines(tile)
+    is_narrow = run * result.itemsize <= NARROW_RUN_BYTES and result.size >= run * PARTITIONS
+    return Move(issuer, issue_ns, engines, total, hbm_bytes, is_narrow and not result.storage.on_chip)
 
 
 def engine_bits(first: int, end: int) -> int:
