@@ -21,7 +21,10 @@ STRETCH_NS = 300
 """The host works for at least this long between the guest's turns."""
 SHORT_LOOP_NS = 900
 """What a loop leaves unmatched in all its trips is made up after it, if it is less than this."""
-LEAD_NS = 1500
+SPARE_LAST = 0.45
+"""Of the guests' time that the hosts do not need, the share that comes after them. The next kernel may want their results."""
+LEAD_MAX = 0.25
+LEAD_NS = 1000
 """The guest starts this much before the host, and ends this much after it, while the kernels around them do too."""
 
 
@@ -83,8 +86,11 @@ def _paced(hosts: Sequence[Function], guests: Sequence[Function], target: Target
     name, total = name_of(guests), ticks_of(guests)
     guests_ns = busy_ns([Piece((), (), guest.body) for guest in guests], target)[Engine.TENSOR]
     hosts_ns = sum(times * _waited_ns(step, target) for host in hosts for step, times in ir.instructions(host.body))
-    lead = int(total * min(LEAD_NS / guests_ns, 1 / 4))
-    pacer = _Pacer(name, (total - 2 * lead) / max(1, hosts_ns), target)
+    own_ns = busy_ns([Piece((), (), host.body) for host in hosts], target)[Engine.TENSOR]
+    spare_ns = guests_ns + own_ns - sum(host.time_ns for host in hosts)
+    lead = int(total * min(LEAD_NS / guests_ns, LEAD_MAX))
+    tail = max(lead, int(total * SPARE_LAST * spare_ns / guests_ns))
+    pacer = _Pacer(name, (total - lead - tail) / max(1, hosts_ns), target)
     bodies = [pacer.body(host.body)[0] for host in hosts]
     bodies[0] = ir.GuestTurns(name, lead), *bodies[0]
     bodies[-1] += (ir.GuestTurns(name, total - sum(map(given_ticks, bodies))),)

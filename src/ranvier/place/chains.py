@@ -31,7 +31,7 @@ UNHIDDEN = 0.3
 """The share of the shorter of compute and transfers that the longer does not hide."""
 FILLED = 0.8
 """The share of their room that homes fill, as their rows seldom come in whole multiples of the partitions."""
-WORTH_STRANDS = 0.95
+WORTH_STRANDS = 0.92
 WORTH_FINER = 0.98
 STRANDED_SLICES_MAX = 8
 """Unless the chain needs more than half as many for its room."""
