@@ -22,7 +22,7 @@ STRETCH_NS = 300
 SHORT_LOOP_NS = 900
 """What a loop leaves unmatched in all its trips is made up after it, if it is less than this."""
 SPARE_LAST = 0.45
-"""Of the guests' time that the hosts do not need, the share that comes after them. The next kernel may want their results."""
+"""Of the guests' time that the hosts do not need, the share that comes last. The hosts' results may be wanted next."""
 LEAD_MAX = 0.25
 LEAD_NS = 1000
 """The guest starts this much before the host, and ends this much after it, while the kernels around them do too."""
