@@ -24,7 +24,7 @@ from ranvier.schedule.estimate import (
 from ranvier.schedule.plan import Budget
 from ranvier.schedule.seats import seat_of, seated_lanes
 from ranvier.schedule.tiles import Lanes, Sizes, by_stride, even, extents, fill, ladder, pick_lanes, tile_count, volume
-from ranvier.target import MATMUL_MOVING_MAX, PARTITIONS, PATTERN_FREE_DIMS, PSUM_BANK_BYTES, PSUM_BANKS
+from ranvier.target import MATMUL_MOVING_MAX, PARTITIONS, PATTERN_FREE_DIMS, PSUM_BANK_BYTES
 
 NEAR_THE_FLOOR = 1.15
 """The search for a depth ends at a plan that takes no more than this many times its matmuls' own time."""
@@ -35,8 +35,8 @@ SMALL_LOAD_SHARE = 0.1
 """A small load of the epilogue is hoisted, so about one block in ten pays for it."""
 COLUMNS_MAX = 2 * MATMUL_MOVING_MAX
 """Where a chip takes more than a bank of columns, wider tiles would leave too few banks to overlap with."""
-BANKS_AT_ONCE = PSUM_BANKS // 2
-"""While Scalar empties these, Tensor fills the others."""
+BANKS_AT_ONCE = 3
+"""While Scalar empties these, Tensor fills as many again, and two are left for transpositions."""
 SLOW_START = 0.125
 INTERLEAVED_EXTENT = 16
 SCATTERED_STRIDE = 4

@@ -15,7 +15,7 @@ from ranvier.schedule.builder import Builder
 from ranvier.schedule.builder.arithmetic import Arithmetic
 from ranvier.schedule.narrow.layer import Layer, Side
 from ranvier.schedule.narrow.strips import Sharing
-from ranvier.schedule.tiles import Box, Frame, Panel, Span, box_of, coalesce_together
+from ranvier.schedule.tiles import Box, Frame, Lanes, Panel, Span, box_of, coalesce_together
 from ranvier.target import PARTITIONS
 
 SPARE_SHARE = 0.25
@@ -34,7 +34,7 @@ class Reach(NamedTuple):
     """How much further on they lie for the last tap that has a partition."""
 
     def before(self, shift: int) -> int:
-        """How many lie before the image, for a tap that is shifted so."""
+        """How many lie before the image, if all are shifted so."""
         return 0 if self.first.terms else min(self.size, max(0, ceil_div(-self.first.constant - shift, self.step)))
 
     def until(self, shift: int) -> int:
@@ -42,8 +42,17 @@ class Reach(NamedTuple):
         return self.size if self.first.terms else min(self.size, max(0, ceil_div(left, self.step)))
 
     @property
+    def most_shifted(self) -> int:
+        """For the last tap, on the second core."""
+        return self.spread + self.side.core_step
+
+    @property
     def loaded(self) -> range:
-        return range(self.before(self.spread), self.until(0))
+        return range(self.before(self.most_shifted), self.until(0))
+
+    @property
+    def first_loaded(self) -> Affine:
+        return self.first + Affine.of(CORE, self.side.core_step) + self.loaded.start * self.step
 
 
 def reaches(layer: Layer, stacked: int, rows: Span, columns: Span) -> tuple[Reach, Reach]:
@@ -72,63 +81,70 @@ def load_strip(builder: Builder, layer: Layer, sharing: Sharing, box: Box, first
     assert load is not None
     rows, columns = reaches(layer, sharing.stacked, box[layer.rows.line], box[layer.columns.line])
     pitch, run = row_pitch(load, rows, columns)
-    source, steps = builder.operands.own[load.operand], load.index.terms
-    buffer = builder.buffer("strip", source.dtype, rows.size * pitch)
+    buffer = builder.buffer("strip", layer.kernel.values[layer.image].dtype, rows.size * pitch)
     held = box_of(depth) | {reach.side.inner: Span(ZERO, reach.size) for reach in (rows, columns)}
     strides = {layer.rows.inner: pitch, layer.columns.inner: 1}
     tile = Panel(buffer, buffer.dtype, held, depth, strides, ZERO, first_partition)
-
     if rows.loaded and columns.loaded:
-        corner = {axis: box[axis].start for axis in layer.batch} | dict.fromkeys((*layer.channels, *strides), ZERO)
-        plane = load.index.substitute(corner) + Affine.of(CORE, load.core_step)
-        starts = ((reach.first + reach.loaded.start * reach.step, steps[reach.side.inner]) for reach in (rows, columns))
-        channels = (steps.get(layer.channels[0], 0), depth[layer.channels[0]]) if layer.channels else (0, 1)
-        taps = [(side.window.dilation * steps[side.inner], side.tap.extent) for side in layer.sides[: sharing.stacked]]
-        row_step = steps[layer.rows.inner]
-        here, there = coalesce_together(
-            [[(step, len(rows.loaded)), (1, run)] for step in (pitch, row_step * rows.step)]
-        )
-        far = Access(source, source.dtype, plane + Affine.combine(starts), (channels, *taps, *there))
-        if _overhangs(far, (layer.kernel.instances - 1) * layer.kernel.operands[load.operand].instance_step):
-            far = _with_margins(
-                builder, far, plane, (layer.rows.inner.extent - 1) * row_step + layer.columns.inner.extent
-            )
-        across = coalesce(far.dims[: 1 + len(taps)]) or [(1, 1)]
-        near = tile.access(Frame(held, depth, ()), here)._replace(
-            offset=Affine(rows.loaded.start * pitch + columns.loaded.start)
-        )
-        builder.emit(Dma(Engine.DMA, near, far._replace(dims=(*across, *(there or [(1, 1)])))))
-    for reach in rows, columns:
-        _clear_padding(builder, tile, reach, sharing)
-
+        steps = pitch, rows.step * load.index.terms[layer.rows.inner]
+        here, there = coalesce_together([[(step, len(rows.loaded)), (1, run)] for step in steps])
+        near = tile.access(Frame(held, depth, ()), here)
+        near = near._replace(offset=Affine(rows.loaded.start * pitch + columns.loaded.start))
+        builder.emit(Dma(Engine.DMA, near, _source(builder, layer, load, box, (rows, columns), depth, there)))
     slid = {}
     for reach in rows, columns:
+        _clear_padding(builder, tile, reach, sharing)
         side, unit = reach.side, strides[reach.side.inner]
         slid[side.line] = side.window.stride // reach.step * unit
         slid |= {} if side.tap in depth else {side.tap: side.window.dilation * unit}
     return tile._replace(box=box, strides=slid)
 
 
+def _source(
+    builder: Builder, layer: Layer, load: Load, box: Box, held: tuple[Reach, Reach], depth: Lanes, along: list[Dim]
+) -> Access:
+    """The strip in HBM. `along` is the walk of one partition."""
+    steps, (rows, columns) = load.index.terms, (side.inner for side in layer.sides)
+    corner = {axis: box[axis].start for axis in layer.batch} | dict.fromkeys((*layer.channels, rows, columns), ZERO)
+    plane = load.index.substitute(corner) + Affine.of(CORE, load.core_step)
+    start = plane + Affine.combine((reach.first_loaded, steps[reach.side.inner]) for reach in held)
+    channels = next(((steps.get(axis, 0), axis.extent) for axis in layer.channels), (0, 1))
+    taps = [(side.window.dilation * steps[side.inner], side.tap.extent) for side in layer.sides if side.tap in depth]
+    buffer = builder.operands.own[load.operand]
+    far = Access(buffer, buffer.dtype, start, (channels, *taps, *along))
+    least, greatest = start.bounds()
+    greatest += (layer.kernel.instances - 1) * layer.kernel.operands[load.operand].instance_step
+    if least < 0 or greatest + _length(far.dims) > buffer.size:
+        far = _with_margins(builder, far, plane, (rows.extent - 1) * steps[rows] + columns.extent)
+    across = coalesce(far.dims[: 1 + len(taps)])
+    return far._replace(dims=(*(across or [(1, 1)]), *(along or [(1, 1)])))
+
+
 def _length(dims: Sequence[Dim]) -> int:
     return 1 + sum(stride * (count - 1) for stride, count in dims)
-
-
-def _overhangs(far: Access, last_instance: int) -> bool:
-    least, greatest = far.offset.bounds()
-    return least < 0 or greatest + last_instance + _length(far.dims) > far.buffer.size
 
 
 def _with_margins(builder: Builder, far: Access, plane: Affine, plane_length: int) -> Access:
     """The same walk, through a copy of what it takes from each channel's plane. What lies outside is never used."""
     (stride, channels), *within = far.dims
     start, length = far.offset - plane, _length(within)
-    before, after = max(0, -start.bounds()[0]), max(0, start.bounds()[1] + length - plane_length)
-    scratch = Buffer(builder.operands.fresh_name("margins"), Memory.HBM, far.dtype, 0, channels * length, private=True)
-    inside = (1, length - before - after)
-    dst = Access(scratch, far.dtype, Affine(before), ((length, channels), inside))
+    assert start.terms.keys() <= {CORE}, "a strip at the edge of an image is a run by itself"
+    copied, wanted = min(length, plane_length), start.bounds()
+    first, second = (min(max(0, each), plane_length - copied) for each in wanted)
+    shifts = first - wanted[0], second - wanted[1]
+    lead = max(0, -min(shifts))
+    pitch = lead + max(length, max(shifts) + copied)
+    scratch = Buffer(builder.operands.fresh_name("margins"), Memory.HBM, far.dtype, 0, channels * pitch, private=True)
+    dst = Access(
+        scratch,
+        far.dtype,
+        Affine.of(CORE, shifts[1] - shifts[0]) + (lead + shifts[0]),
+        ((pitch, channels), (1, copied)),
+    )
+    src = far._replace(offset=plane + Affine.of(CORE, second - first) + first, dims=((stride, channels), (1, copied)))
     builder.emit(Allocate(scratch))
-    builder.emit(Dma(Engine.DMA, dst, far._replace(offset=far.offset + before, dims=((stride, channels), inside))))
-    return Access(scratch, far.dtype, ZERO, ((length, channels), *within))
+    builder.emit(Dma(Engine.DMA, dst, src))
+    return Access(scratch, far.dtype, Affine(lead), ((pitch, channels), *within))
 
 
 def _clear_padding(builder: Builder, tile: Panel, reach: Reach, sharing: Sharing) -> None:
@@ -137,7 +153,7 @@ def _clear_padding(builder: Builder, tile: Panel, reach: Reach, sharing: Sharing
     for _, ends, frame in _ends(tile, reach, range(loaded.start), range(loaded.stop, reach.size)):
         builder.emit(Memset(builder.filler, ends.access(frame), 0.0))
     early = range(loaded.start, min(loaded.stop, reach.before(0)))
-    late = range(max(loaded.start, reach.until(reach.spread)), loaded.stop)
+    late = range(max(loaded.start, reach.until(reach.most_shifted)), loaded.stop)
     for some, ends, frame in _ends(tile, reach, early, late):
         tests = [(each, Chip.LESS if each is early else Chip.GREATER_EQUAL) for each in some]
         zero, mask = (
@@ -167,7 +183,8 @@ def _mask(builder: Builder, frame: Frame, reach: Reach, ends: list[tuple[range, 
     def make() -> Panel:
         offsets = builder.panel("offsets", DType.S32, one)
         mask = builder.panel("padding", DType.U8, Frame(one.box | box_of([axis]), lanes, (axis, side.inner)))
-        Arithmetic(builder, one).count(offsets, Affine(0, {side.inner: reach.step, side.tap: side.window.dilation}), 0)
+        index = Affine(0, {side.inner: reach.step} | ({side.tap: side.window.dilation} if side.tap in lanes else {}))
+        Arithmetic(builder, one).count(offsets, index, side.core_step)
         for number, (start, test) in enumerate(starts):
             end = Arithmetic(builder, one._replace(box=one.box | {axis: Span(Affine(number), 1)}))
             end.binary(mask, test, offsets, (0 if test is Chip.LESS else side.inner.extent) - start)

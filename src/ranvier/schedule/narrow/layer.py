@@ -79,8 +79,10 @@ class Layer:
     def plain_load(self) -> Load | None:
         """The image, if transfers alone can bring its rows to any partitions."""
         op = self.kernel.values[self.image].op
-        if not isinstance(op, Load) or op.pitch or self.channels[1:] or self.rows.core_step or self.columns.core_step:
+        if not isinstance(op, Load) or op.pitch or self.channels[1:] or self.columns.core_step:
             return None
+        if self.columns.window.span + self.columns.window.stride > self.columns.inner.extent:
+            return None  # A shifted row would reach past its neighbour.
         operand, strides = self.kernel.operands[op.operand], op.index.terms
         in_rows = strides.get(self.columns.inner) == 1 and self.rows.inner in strides and min(strides.values()) > 0
         return op if in_rows and not operand.home and not operand.packable else None
@@ -169,8 +171,6 @@ def _side(kernel: Kernel, contract: Contract, halo: Halo, number: int) -> Side |
         (size,) = (axis.extent for axis in pooled.terms if axis in fold.over)
         high = max(0, pooled.bounds()[1] + padding.core_steps[number] + 1 - line.extent)
         pool = Window(size, pooled.terms[place], 1, -pooled.constant, high)
-        if core_step and (pool.low or pool.high):  # Only one core would have to leave out a line.
-            return None
     stride = position.terms[place] // pool.stride
     window = Window(tap.extent, stride, position.terms[tap], -position.constant - stride * pool.low)
     return Side(place, line, tap, inner, window, pool, core_step)

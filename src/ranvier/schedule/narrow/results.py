@@ -9,7 +9,7 @@ from ranvier.schedule.builder import Builder
 from ranvier.schedule.builder.arithmetic import Arithmetic, Operand
 from ranvier.schedule.builder.evaluate import Evaluator
 from ranvier.schedule.builder.transfer import close_store, in_hbm, open_store, transfer
-from ranvier.schedule.narrow.layer import Layer, pooling_of
+from ranvier.schedule.narrow.layer import Layer, Side, pooling_of
 from ranvier.schedule.narrow.strips import Sharing
 from ranvier.schedule.tiles import Box, Frame, Panel, Span, box_of, start_of
 from ranvier.target import PARTITIONS
@@ -46,6 +46,18 @@ class _ByChannel(Evaluator):
             return Panel(column, column.dtype, {}, {}, {})
 
         return builder.once(("column", source, *part.box.values()), part.box, make)._replace(lanes=frame.lanes)
+
+
+def _is_core(builder: Builder, core: int) -> Panel:
+    frame = Frame(box_of([_LANE]), {_LANE: PARTITIONS}, ())
+
+    def make() -> Panel:
+        number, result = builder.panel("core", DType.S32, frame), builder.panel("is_core", DType.U8, frame)
+        Arithmetic(builder, frame).count(number, ZERO, core_step=1)
+        Arithmetic(builder, frame).binary(result, Chip.EQUAL, number, core)
+        return result
+
+    return builder.once(("is core", core), {}, make)
 
 
 class Results:
@@ -91,13 +103,7 @@ class Results:
         assert pooling is not None
         fold, padding = pooling
         for side in layer.sides:
-            start, size = lines.box[side.place]
-            before = 0 if start.terms else -start.constant
-            after = 0 if start.terms else start.constant + size - side.line.extent
-            only = {_LANE: Span(ZERO, self._features)} if side is layer.rows else {}
-            for border in Span(start, before), Span(start + (size - after), after):
-                if border.size > 0:
-                    builder.copy(lines, padding.fill, lines.box | only | {side.place: border})
+            self._pad(side, padding.fill)
         frame = Frame(self._box, self._lanes, self._places)
         pooled = builder.panel("pooled", kernel.values[number].dtype, frame)
         taps = {Axis(f"tap{side.place.name}", side.pool.size): lines.strides[side.place] for side in layer.sides}
@@ -112,6 +118,23 @@ class Results:
         self._evaluator.bind(number, frame, pooled)
         self._evaluator.write(layer.by_channel, frame, result)
         return result
+
+    def _pad(self, side: Side, fill: float) -> None:
+        """Lines outside the convolution are computed too, and then replaced. Such rows lie in a first group."""
+        lines, builder = self._lines, self._builder
+        start, size = lines.box[side.place]
+        if start.terms:
+            return
+        after = start.constant + side.core_step // side.window.stride + size - side.line.extent
+        only = {_LANE: Span(ZERO, self._features)} if side is self._layer.rows else {}
+        for core, border in enumerate([Span(start, -start.constant), Span(start + (size - after), after)]):
+            box = lines.box | only | {side.place: border}
+            if border.size > 0 and side.core_step:
+                Arithmetic(builder, Frame(box, self._lanes, self._places)).copy_where(
+                    lines, fill, _is_core(builder, core)
+                )
+            elif border.size > 0:
+                builder.copy(lines, fill, box)
 
     def _of_group(self, result: Panel, group: int) -> Panel:
         place, box = self._layer.rows.place, self._first_group
