@@ -20,6 +20,7 @@ ROUNDS_AT_ONCE = 3
 """The strips of one round are multiplied while those of the next arrive, and a third waits its turn."""
 STRIP_COUNTS = (1, 2, 3, 4, 7, 8, 14)
 COLUMN_COUNTS = (2, 4, 8)
+OVERLAID_MAX = 10
 PLANS_KEPT = 4
 LEAST_STRIP = 0.3
 """The share of a strip's time that does not shrink with its rows."""
@@ -82,8 +83,13 @@ def _sharings(layer: Layer, budget: Budget) -> Iterator[Sharing]:
         shares_banks = in_one_tile and (is_single or budget.target.psum_holds_several_sums)
         width = _part(features, budget) if shares_banks else PARTITIONS
         most = width // features if is_single and in_one_tile else 1
-        for overlaid in sorted({1, min(most, 2), min(most, 4)}):
+        for overlaid in sorted({min(most, 2), min(most, OVERLAID_MAX)}):
             yield Sharing(stacked, _part(depth, budget), width, features, overlaid)
+        # Parts of the array would leave gaps between the groups, and each would need a transfer of its own.
+        if is_single and in_one_tile and width % features and width < PARTITIONS:
+            yield Sharing(
+                stacked, _part(depth, budget), PARTITIONS, features, min(PARTITIONS // features, OVERLAID_MAX)
+            )
 
 
 def _rows(layer: Layer, sharing: Sharing) -> list[int]:

@@ -34,7 +34,7 @@ class Sharing(NamedTuple):
     @property
     def is_dense(self) -> bool:
         """Whether no spare partitions lie between the groups."""
-        return self.overlaid * self.features == self.width
+        return self.width in (self.overlaid * self.features, PARTITIONS)
 
     @property
     def repeats(self) -> int:
