@@ -41,6 +41,10 @@ MODELS = {
     "spare partitions": (lambda: nn.Sequential(*layer(24, 20, dilation=2), nn.MaxPool2d(3)), (3, 24, 45, 39)),
     "many features": (lambda: nn.Sequential(nn.Conv2d(4, 130, 3), nn.SiLU()), (1, 4, 35, 36)),
     "long rows": (lambda: nn.Sequential(*layer(2, 8), nn.MaxPool2d(2, ceil_mode=True)), (1, 2, 5, 1031)),
+    "one large image": (
+        lambda: nn.Sequential(*layer(3, 12, 5), nn.MaxPool2d(3, 2, 1), *layer(12, 24)),
+        (1, 3, 48, 1301),
+    ),
     "a residual": (lambda: nn.Sequential(*layer(32, 32, 1), Residual(*layer(32, 32))), (2, 32, 64, 40)),
     "channels last": (lambda: ChannelsLast(*layer(3, 16, stride=2)), (2, 67, 65, 3)),
 }
@@ -60,6 +64,20 @@ def test_values_and_what_is_not_finite_are_eagers(name, arguments, monkeypatch):
         x[0, 0, 0, 0], x[0, -1, 2, -1], x[-1, 0, 4, 0], x[-1, -1, -1, -1] = torch.inf, torch.nan, torch.inf, -torch.inf
         monkeypatch.delenv("RANVIER_STRICT", raising=False)
         torch.testing.assert_close(traced(x).float(), wide(x.float()), rtol=0.02, atol=0.02, equal_nan=True)
+
+
+@pytest.mark.parametrize("arguments", [ONE_CORE, TWO_CORES, f"{ONE_CORE} --auto-cast matmult --auto-cast-type tf32"])
+def test_weights_and_scales_may_be_computed(arguments):
+    class Layer(nn.Module):
+        def forward(self, x, filters, variance):
+            scale = (variance.exp().sum(1) + 1).rsqrt()[:, None, None]
+            y = nn.functional.conv2d(x, filters / filters.norm(), padding=1)
+            return nn.functional.max_pool2d(torch.relu(y * scale), 3, 2, 1)
+
+    torch.manual_seed(0)
+    inputs = torch.randn(1, 3, 80, 70), torch.randn(64, 3, 3, 3), torch.randn(64, 5)
+    traced = ranvier.torch.trace(Layer(), inputs, compiler_args=arguments)
+    torch.testing.assert_close(traced(*inputs), Layer()(*inputs), rtol=1e-3, atol=1e-3)
 
 
 @pytest.mark.parametrize("arguments", [ONE_CORE, TWO_CORES, INF2])

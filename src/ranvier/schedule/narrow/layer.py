@@ -134,6 +134,10 @@ def layer_of(kernel: Kernel) -> Layer | None:
     if any(axis in theirs for axis in features) or volume(extents(channels)) > PARTITIONS:
         return None
     by_channel = _last_by_channel(kernel, features)
+    # A transfer repeats weights and biases over the partitions, as a home would not.
+    repeated = (kernel.values[each].op for each in {*kernel.reach(by_channel, stop=Contract), *kernel.reach(weights)})
+    if any(isinstance(op, Load) and kernel.operands[op.operand].home for op in repeated):
+        return None
     return Layer(
         kernel=kernel,
         rows=rows,
