@@ -1,7 +1,7 @@
 """The recurrent layers of aws-neuron/nki-library that OswaldHe/neuron-neff-doc timed on trn2, under NKI 0.6.
 
 They leave their tiles and their transfers to the compiler, and the profile there shows that it reordered them.
-The shapes are those of each `manifest.json`, and the times those of `figs/data/kernels.csv`. They leave out the launch.
+The sizes and times are those of `figs/data/kernels.csv`, and the times leave out the launch.
 """
 
 import sys
