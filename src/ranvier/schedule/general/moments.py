@@ -94,7 +94,7 @@ def share_of(kernel: Kernel, rows: int, target: Target) -> Share:
 
     def time_ns(share: Share) -> float:
         here, there = vector_ns + len(found) * share.vector_ns, scalar_ns + len(found) * share.scalar_ns
-        kept = here + movable * pass_ns(length, target, narrow=True), there
+        kept = here + movable * (pass_ns(length, target, narrow=True) + latency_ns("vector", target) / rows), there
         moved = here, there + movable * activation_ns(length, target)
         return min(max(times) + TIE_BREAK * sum(times) for times in (kept, moved))
 
