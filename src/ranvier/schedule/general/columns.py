@@ -82,11 +82,11 @@ class _Columns:
         builder, evaluator, kernel = self.builder, self.evaluator, self.kernel
         wide = wide_stores(kernel)
         results = [open_store(builder, store, self.whole.box, self.plan.lanes) for store in wide]
-        spread = self._spread()[:STATISTICS_IN_PSUM_MAX]
+        spread = [] if builder.target.two_vector_inputs else self._spread()[:STATISTICS_IN_PSUM_MAX]
         for number in sorted({*kernel.reductions, *spread}):
             if number in kernel.reductions:
                 evaluator.bind(number, self.statistics, self._sum(kernel.values[number].args[0]))
-            else:  # Vector takes two operands in one cycle if one of them is in PSUM.
+            else:  # On older chips Vector takes two operands in one cycle if one of them is in PSUM.
                 frame = self.statistics.narrow(kernel.axes_of[number])
                 panel = builder.panel("statistic", DType.F32, frame, Memory.PSUM)
                 evaluator.write(number, frame, panel)
