@@ -44,6 +44,8 @@ from ranvier.target import MATMUL_MOVING_MAX, PARTITIONS, PATTERN_FREE_DIMS, PSU
 
 _SUMMED_AS_THEY_ARE = (DType.F32, DType.BF16, DType.F16)
 STATISTICS_IN_PSUM_MAX = 4
+STEPS_OF_A_STATISTIC = 4
+"""For each instruction: an activation takes in a scale and an offset, and the rows take in the last scale."""
 
 
 @dataclass(frozen=True)
@@ -205,8 +207,9 @@ def _arrangements(kernel: Kernel, budget: Budget) -> Iterator[tuple[Lanes, Sizes
                 each = cycles.product_ns(cycles.Product(height, height, width, fp32, onezero=True), target)
                 cost = cost.plus(Cost(tensor_ns=slabs * each, instructions=slabs))
             elif isinstance(op, Apply):
-                elements = width * (slabs if any(axis in columns for axis in kernel.axes_of[number]) else 1)
-                each = pass_ns(elements, target) / STEPS_IN_AN_INSTRUCTION
+                is_wide = any(axis in columns for axis in kernel.axes_of[number])
+                elements = width * (slabs if is_wide else 1)
+                each = pass_ns(elements, target) / (STEPS_IN_AN_INSTRUCTION if is_wide else STEPS_OF_A_STATISTIC)
                 if combines_tiles(kernel, number, across):
                     each = combining_ns(elements, DType.F32, target, in_psum=True)
                 elif any(kernel.axes_of[arg] and set(kernel.axes_of[arg]) <= set(columns) for arg in args):

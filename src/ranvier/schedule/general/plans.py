@@ -91,12 +91,21 @@ def _in_slabs(kernel: Kernel, order: list[Axis], walk: list[Axis], budget: Budge
     little = volume(extents(each for each in (*order, *walk) if each not in lanes)) < LITTLE
     if volume(extents(walk)) >= LONG_ROW and lanes.keys() >= set(order):
         little = _rows_together(kernel, extents(walk), GROUP_MAX) > 1
-    if axis is None or not little or axis.extent == tile or axis.extent % tile or kernel.halos:
-        return _tilings(kernel, order, walk, budget, lanes)
-    slabs, within = Axis(axis.name + "b", axis.extent // tile), Axis(axis.name + "a", tile)
+    if axis is None or not little or axis.extent < 2 * tile or kernel.halos:
+        yield from _tilings(kernel, order, walk, budget, lanes)
+        return
+    (count, rest), others = divmod(axis.extent, tile), [each for each in order if each != axis]
+    slabs, within, tail = Axis(axis.name + "b", count), Axis(axis.name + "a", tile), Axis(axis.name + "c", rest)
+
+    def renamed(new: Axis) -> Lanes:
+        sizes = {new if each is axis else each: new.extent if each is axis else size for each, size in lanes.items()}
+        return {each: size for each, size in sizes.items() if size > 1}
+
     split = kernel.substitute({axis: Affine.of(slabs, tile) + Affine.of(within)})
-    lanes = {within if each is axis else each: size for each, size in lanes.items() if size > 1}
-    return _tilings(split, [*(each for each in order if each != axis), slabs, within], walk, budget, lanes)
+    yield from _tilings(split, [*others, slabs, within], walk, budget, renamed(within))
+    if rest:
+        short = kernel.substitute({axis: Affine.of(tail) + count * tile})
+        yield from _tilings(short, [*others, tail], walk, budget, renamed(tail))
 
 
 def _rows_together(kernel: Kernel, along: Sizes, room: int) -> int:
