@@ -85,15 +85,18 @@ class Share(NamedTuple):
     scalar_ns: float
 
 
-@lru_cache(maxsize=256)
 def share_of(kernel: Kernel, rows: int, target: Target) -> Share:
     """For each of `rows` that lie side by side."""
     found = moments_of(kernel)
-    length = found[0].column.extent
-    vector_ns, scalar_ns, movable = _other_work(kernel, rows, target)
+    return _best_share(found[0].column.extent, rows, len(found), _other_work(kernel, rows, target), target)
+
+
+@lru_cache(maxsize=256)
+def _best_share(length: int, rows: int, norms: int, other_work: tuple[float, float, int], target: Target) -> Share:
+    vector_ns, scalar_ns, movable = other_work
 
     def time_ns(share: Share) -> float:
-        here, there = vector_ns + len(found) * share.vector_ns, scalar_ns + len(found) * share.scalar_ns
+        here, there = vector_ns + norms * share.vector_ns, scalar_ns + norms * share.scalar_ns
         kept = here + movable * (pass_ns(length, target, narrow=True) + latency_ns("vector", target) / rows), there
         moved = here, there + movable * activation_ns(length, target)
         return min(max(times) + TIE_BREAK * sum(times) for times in (kept, moved))

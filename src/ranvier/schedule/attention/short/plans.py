@@ -8,12 +8,13 @@ from functools import lru_cache
 from ranvier.base.affine import Affine, ceil_div
 from ranvier.base.dtypes import DType
 from ranvier.kernel.ir import Axis, Kernel, Load
-from ranvier.schedule.attention.biases import bias_cost, linear_form
+from ranvier.schedule.attention.biases import linear_form
 from ranvier.schedule.attention.roles import Roles
 from ranvier.schedule.attention.short import Part, ShortPlan
-from ranvier.schedule.attention.short.packing import Packing, in_a_bank, turned_from
-from ranvier.schedule.cost import VECTOR_SHARE, Cost, activation_ns, pass_ns, product_ns
-from ranvier.schedule.estimate import block_cost, duration, staging_cost
+from ranvier.schedule.attention.short.costs import group_cost, group_count, keys_cost, queries_cost
+from ranvier.schedule.attention.short.packing import Packing
+from ranvier.schedule.cost import Cost
+from ranvier.schedule.estimate import duration
 from ranvier.schedule.plan import Budget
 from ranvier.schedule.seats import seat_of
 from ranvier.schedule.tiles import Lanes, Sizes, extents, fill, tile_count, volume
@@ -23,8 +24,6 @@ BANKS = 3
 """For one group's scores. The next group's take as many, and the later phases take the rest."""
 CENTRED_MAX = 96
 """Over a longer row, starting Scalar once for each takes less than a pass of Vector."""
-UNEVEN = 1.15
-"""Vector and Scalar share their work no more evenly than this."""
 DRAINED = 0.5
 """The share of one layer of a group for which the engines wait, at the ends of each block."""
 CROWDING = 0.25
@@ -48,8 +47,8 @@ def sketches(kernel: Kernel, budget: Budget) -> Iterator[Cost]:
                 packing = next(each for each in reversed(some) if upright or not each.upright)
                 block = extents(packing.roles.kernel.axes)
                 group = _group(packing, block, BANKS)
-                cost = cost.plus(_keys_cost(packing, block, budget)).plus(_queries_cost(packing, block, budget))
-                cost = cost.plus(_group_cost(packing, group, budget), _groups(block, group))
+                cost = cost.plus(keys_cost(packing, block, budget)).plus(queries_cost(packing, block, budget))
+                cost = cost.plus(group_cost(packing, group, budget), group_count(block, group))
             yield cost
 
 
@@ -124,7 +123,7 @@ def _packings(roles: Roles, layers: Lanes, target: Target) -> list[Packing]:
     is_tiny = volume(extents(roles.keys)) <= CENTRED_MAX and roles.kernel.values[roles.values].dtype is DType.BF16
     if not (found and is_tiny):
         return found
-    found.append(replace(found[-1], centres=True))
+    found = [found[-1], replace(found[-1], centres=True)]
     width = volume(roles.width)
     if layers and count == volume(lanes) and width in (QUADRANT, 2 * QUADRANT) and volume(layers) * width <= PARTITIONS:
         found.append(replace(found[-1], upright=True))
@@ -151,90 +150,17 @@ def _group(packing: Packing, block: Sizes, banks: int) -> Sizes:
     return dict(sorted(group.items(), key=lambda item: (block[item[0]] % item[1] == 0, item[0] in packing.layers)))
 
 
-def _groups(block: Sizes, group: Sizes) -> float:
-    """A short one costs less than a whole one, but more than its share."""
-    return math.prod((block[axis] / size + ceil_div(block[axis], size)) / 2 for axis, size in group.items())
-
-
-def _sizes(packing: Packing, block: Sizes) -> Sizes:
-    assert packing.roles.scoring is not None
-    return block | extents((*packing.roles.keys, *packing.roles.scoring.summed))
-
-
-def _keys_cost(packing: Packing, block: Sizes, budget: Budget) -> Cost:
-    """To stage the keys and the values of one block."""
-    roles, kernel, sizes = packing.roles, packing.roles.kernel, _sizes(packing, block)
-    assert roles.scoring is not None
-    elements = tile_count({axis: sizes[axis] for axis in kernel.axes_of[roles.values]}, roles.key_lanes)
-    room = elements * kernel.values[roles.values].dtype.bytes
-    cost = staging_cost(kernel, roles.values, sizes, roles.key_lanes, budget)
-    if not packing.upright and not turned_from(kernel, roles.values, sizes, roles.key_lanes):
-        cost = cost.plus(Cost(vector_ns=pass_ns(elements, budget.target, narrow=True), sbuf_bytes=room, instructions=4))
-    return cost.plus(staging_cost(kernel, roles.scoring.keys, sizes, packing.depth, budget))
-
-
-def _queries_cost(packing: Packing, block: Sizes, budget: Budget) -> Cost:
-    """To stage the queries and the biases of one block, and to store its results."""
-    roles, kernel, sizes = packing.roles, packing.roles.kernel, _sizes(packing, block)
-    assert roles.scoring is not None
-    cost = staging_cost(kernel, roles.scoring.queries, sizes, packing.depth, budget)
-    cost = cost.plus(bias_cost(roles, packing.form, sizes, packing.depth, budget))
-    return cost.plus(block_cost(kernel, roles.result_loads, sizes, packing.result_lanes, budget))
-
-
-def _group_cost(packing: Packing, group: Sizes, budget: Budget) -> Cost:
-    target, length = budget.target, packing.length
-    dtype, layer = packing.roles.kernel.values[packing.roles.values].dtype, group | dict.fromkeys(packing.layers, 1)
-    scored, layers = packing.rows(packing.slots | packing.queries), volume(group) // volume(layer)
-    tiles, turns = tile_count(group, scored), tile_count(extents(packing.roles.keys), packing.roles.key_lanes)
-    banks = layers * tile_count(layer, in_a_bank(layer, scored, length))
-    tensor_ns, vector_ns, scalar_ns = _mixing_ns(packing, group, turns, target)
-    biases = packing.form.matmuls + bool(packing.form.stacks or packing.has_gaps)
-    tensor_ns += tiles * (_product_ns(length, dtype, target) + biases * _product_ns(length, DType.BF16, target))
-    tensor_ns += tiles * turns * product_ns(1, 1, PARTITIONS, target, fp32=dtype is DType.F32, transpose=True)
-    vector_ns += (1 + packing.centres) * banks * pass_ns(tiles * length // banks, target)
-    if packing.centres:
-        shared_ns, scalar_ns = 0.0, scalar_ns + layers * activation_ns(volume(layer), target)
-    else:
-        shared_ns = turns * pass_ns(volume(group) * dtype.bytes // DType.F32.bytes, target)
-        vector_ns, scalar_ns = vector_ns + pass_ns(1, target), scalar_ns + tiles * activation_ns(length, target)
-    busier_ns = max(vector_ns, scalar_ns, UNEVEN * (vector_ns + shared_ns + scalar_ns) / 2)
-    each = volume(packing.slots) * (1 + packing.form.matmuls + turns) + 1 + turns
-    return Cost(
-        tensor_ns=tensor_ns,
-        vector_ns=busier_ns / VECTOR_SHARE,
-        sbuf_bytes=3 * dtype.bytes * (tiles * length + turns * volume(group)),
-        instructions=tiles * each + 6 * banks,
-    )
-
-
-def _mixing_ns(packing: Packing, group: Sizes, turns: int, target: Target) -> tuple[float, float, float]:
-    """What a group's results take of Tensor, Vector and Scalar."""
-    roles, dtype = packing.roles, packing.roles.kernel.values[packing.roles.values].dtype
-    tile = packing.rows(packing.layers | roles.lanes if packing.upright else roles.lanes)
-    length = volume(roles.lanes) if packing.upright else volume(roles.width) + 1
-    tiles, banks = tile_count(group, tile), tile_count(group, in_a_bank(group, tile, length))
-    each, in_bank = _product_ns(length, dtype, target), tiles * length // banks
-    if packing.upright:
-        return 2 * tiles * each, banks * pass_ns(in_bank, target), 2 * banks * activation_ns(in_bank, target)
-    return tiles * (turns + (turns > 1)) * each, banks * (pass_ns(in_bank, target) + pass_ns(1, target)), 0
-
-
-def _product_ns(columns: int, dtype: DType, target: Target) -> float:
-    return product_ns(PARTITIONS, PARTITIONS, columns, target, fp32=dtype is DType.F32)
-
-
 def _parts(packing: Packing, budget: Budget) -> Iterator[tuple[float, Part]]:
     roles, least = packing.roles, packing.layers | packing.slots
     least = {axis: min(size, axis.extent) for axis, size in least.items()}
     seated = roles.seated_heads()
     least |= {axis: min(axis.extent, math.lcm(size, least.get(axis, 1))) for axis, size in seated.items()}
     for block in roles.blocks(least):
-        per_keys, per_block = _keys_cost(packing, block, budget), _queries_cost(packing, block, budget)
+        per_keys, per_block = keys_cost(packing, block, budget), queries_cost(packing, block, budget)
         blocks = tile_count(extents(block), block)
-        for banks in range(1, BANKS + 1):
-            group = _group(packing, block, banks)
-            per_group, groups = _group_cost(packing, group, budget), tile_count({a: block[a] for a in group}, group)
+        for items in dict.fromkeys(tuple(_group(packing, block, banks + 1).items()) for banks in range(BANKS)):
+            group = dict(items)
+            per_group, groups = group_cost(packing, group, budget), tile_count({a: block[a] for a in group}, group)
             first = per_keys.plus(per_block).plus(per_group)
             instructions = first.instructions + groups * per_group.instructions
             if first.room > budget.sbuf_bytes or instructions > budget.block_instructions:
@@ -243,15 +169,8 @@ def _parts(packing: Packing, budget: Budget) -> Iterator[tuple[float, Part]]:
             together = fill(roles.queries, counts, budget.block_instructions // instructions, len(counts))
             item = {axis: min(axis.extent, size * together.get(axis, 1)) for axis, size in block.items()}
             total = Cost().plus(per_keys, tile_count(extents(item), item)).plus(per_block, blocks)
-            total = total.plus(per_group, _groups(extents(block), group))
+            total = total.plus(per_group, group_count(extents(block), group))
             crowding = max(0.0, (first.room + first.sbuf_bytes) / budget.sbuf_bytes - 1)
-            draining = (
-                DRAINED
-                * blocks
-                * (per_group.tensor_ns + per_group.vector_ns)
-                / math.prod(group[a] for a in packing.layers)
-            )
-            yield (
-                duration(total) * (1 + CROWDING * crowding) + draining + first.dma_ns,
-                Part(packing, item, block, group),
-            )
+            drained = DRAINED * blocks / math.prod(group[axis] for axis in packing.layers)
+            waiting_ns = drained * (per_group.tensor_ns + per_group.vector_ns) + first.dma_ns
+            yield duration(total) * (1 + CROWDING * crowding) + waiting_ns, Part(packing, item, block, group)
