@@ -105,7 +105,7 @@ def _in_slabs(kernel: Kernel, order: list[Axis], walk: list[Axis], budget: Budge
     yield from _tilings(split, [*others, slabs, within], walk, budget, renamed(within))
     if rest:
         short = kernel.substitute({axis: Affine.of(tail) + count * tile})
-        yield from _tilings(short, [*others, tail], walk, budget, renamed(tail))
+        yield from _tilings(short, [*others, tail] if rest > 1 else others, walk, budget, renamed(tail))
 
 
 def _rows_together(kernel: Kernel, along: Sizes, room: int) -> int:
