@@ -220,6 +220,14 @@ class Builder:
             else:
                 self.emit(Memset(self.filler, dst.access(frame), src))
 
+    def on_first_partition(self, panel: Panel, frame: Frame) -> Panel:
+        """The inputs of one instruction must start on the same partition."""
+        if not panel.first_partition:
+            return panel
+        lowered = self.panel("lowered", panel.dtype, frame)
+        self.copy(lowered, panel, frame.box)
+        return lowered
+
     def _lowered(self, source: Access) -> Access:
         """A DMA moves single elements slowly, so it takes the gaps too, and leaves the picking to an engine."""
         run = source._replace(dims=((1, _reach(source)),))

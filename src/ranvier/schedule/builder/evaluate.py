@@ -117,6 +117,13 @@ class Evaluator:
         """Says that `panel` already holds a value over `frame`."""
         self.builder.remember(self._key(number, frame), panel)
 
+    def set_aside(self, number: int, frame: Frame) -> Panel:
+        """Computes a value into a tile of its own, from which later steps take it."""
+        panel = self.builder.panel("aside", self.kernel.values[number].dtype, frame)
+        self.write(number, frame, panel)
+        self.supply(self.skip_copies(number), frame, panel)
+        return panel
+
     def known(self, number: int, frame: Frame) -> bool:
         return self.builder.recall(self._key(number, frame)) is not None
 

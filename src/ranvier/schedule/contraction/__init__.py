@@ -6,6 +6,7 @@ as tiles leave PSUM. A convolution is the same nest, with its taps as further su
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -19,10 +20,23 @@ from ranvier.schedule.builder import Builder
 from ranvier.schedule.builder.arithmetic import Arithmetic
 from ranvier.schedule.builder.evaluate import LONG_ROW, Evaluator
 from ranvier.schedule.builder.selection import is_activation
+from ranvier.schedule.builder.shared_bank import ByChannel, across, open_bank
 from ranvier.schedule.builder.transfer import close_store, open_store
 from ranvier.schedule.operands import Operands
 from ranvier.schedule.plan import Budget
-from ranvier.schedule.tiles import Box, Frame, Lanes, Panel, Sizes, box_of, fill, sizes_text, volume
+from ranvier.schedule.tiles import (
+    Box,
+    Frame,
+    Lanes,
+    Panel,
+    Sizes,
+    box_of,
+    fill,
+    sizes_of,
+    sizes_text,
+    tile_count,
+    volume,
+)
 from ranvier.target import PARTITIONS, Target
 
 
@@ -32,7 +46,14 @@ def multiply(builder: Builder, stationary: Panel, moving: Panel, frame: Frame, s
 
 
 def _multiply_side_by_side(
-    builder: Builder, stationary: Panel, moving: Panel, tiles: list[tuple[Frame, Panel]], summed: Box, columns: int
+    builder: Builder,
+    stationary: Panel,
+    moving: Panel,
+    tiles: list[tuple[Frame, Panel]],
+    summed: Box,
+    columns: int,
+    *,
+    opened: bool = False,
 ) -> None:
     depth = stationary.lanes
     sizes = depth | {axis: 1 for axis in summed if axis not in depth}
@@ -40,7 +61,7 @@ def _multiply_side_by_side(
     pair = None if columns else _paired_axis(builder, stationary, moving, tiles[0][0], summed)
     for step in builder.cover(summed, sizes | {pair: 2 * sizes[pair]} if pair else sizes, units=depth):
         progress = Affine.combine(
-            [((step[axis].start - summed[axis].start).exactly_over(depth.get(axis, 1)), 1) for axis in summed]
+            [((step[axis].start - summed[axis].start).exactly_over(depth.get(axis, 1)), 1) for axis in summed], opened
         )
         in_pairs = pair is not None and step[pair].size > sizes[pair]
         for frame, psum in tiles:
@@ -93,8 +114,26 @@ class Sharing(NamedTuple):
     in_a_bank: Sizes = {}  # noqa: RUF012
     """These land in one bank, and leave it by one instruction. Each is a single matmul."""
     gathered: Sizes = {}  # noqa: RUF012
-    """These leave PSUM one by one, as the value `gathered_value`, and then share the rest of the kernel."""
-    gathered_value: int = 0
+    """These leave PSUM one by one, as the value `value`, and then share the rest of the kernel."""
+    value: int = 0
+    stacked: bool = False
+    """Whether the tiles that run abreast land in one bank, and leave it together as `value`."""
+    turns: int = 1
+    """This many leave PSUM as `value`, each for a tile of its own, so that Scalar and Vector can both take some."""
+
+
+def _several(block: Box, tile: Sizes, most: int) -> Sizes:
+    """Up to this many tiles."""
+    counts = {axis: ceil_div(block[axis].size, size) for axis, size in tile.items()}
+    together = fill(list(reversed(tile)), counts, most, balanced=False)
+    return {axis: size * together.get(axis, 1) for axis, size in tile.items()}
+
+
+def _parts(shared: Panel, frames: list[Frame], columns: int) -> list[tuple[Frame, Panel]]:
+    return [
+        (frame, shared._replace(box=frame.box, lanes=frame.lanes, first_partition=place * columns))
+        for place, frame in enumerate(frames)
+    ]
 
 
 @dataclass(frozen=True)
@@ -130,18 +169,15 @@ class ContractionPlan:
         """Each tile of a block, in PSUM."""
         tile, free, (abreast, in_a_bank, *_) = self._tile, tuple(self.free), self.sharing
         if abreast == 1:
-            for box in builder.cover(block, tile | in_a_bank, units=self.lanes):
+            for box in self._in_turns(builder, block, tile | in_a_bank):
                 frame = Frame(box, self.lanes, (*in_a_bank, *free))
                 psum = builder.panel("psum", DType.F32, frame, Memory.PSUM)
                 for one in builder.cover(box, tile | in_one_matmul(self.free, builder.target)):
                     multiply(builder, *operands, Frame(one, self.lanes, free), summed, psum)
                 yield frame, psum
             return
-        counts = {axis: ceil_div(block[axis].size, size) for axis, size in tile.items()}
-        together = fill(list(reversed(tile)), counts, abreast, balanced=False)
-        group, columns = {axis: size * together.get(axis, 1) for axis, size in tile.items()}, PARTITIONS // abreast
-        for box in builder.cover(block, group):
-            frames = [Frame(one, self.lanes, free) for one in builder.cover(box, tile, unroll=abreast)]
+        columns = PARTITIONS // abreast
+        for frames in self._abreast(builder, block):
             banks = [builder.panel("psum", DType.F32, frame, Memory.PSUM) for frame in frames]
             banks = [bank._replace(first_partition=place * columns) for place, bank in enumerate(banks)]
             tiles = list(zip(frames, banks, strict=True))
@@ -150,11 +186,40 @@ class ContractionPlan:
                 # The inputs of one instruction must start on the same partition.
                 yield frame, Arithmetic(builder, frame).typed(bank, DType.F32) if bank.first_partition else bank
 
+    def _in_turns(self, builder: Builder, block: Box, tile: Sizes) -> Iterator[Box]:
+        turns = self.sharing.turns
+        for box in builder.cover(block, _several(block, tile, turns), units=self.lanes):
+            yield from builder.cover(box, tile, units=self.lanes, unroll=turns)
+
+    def _abreast(self, builder: Builder, block: Box) -> Iterator[list[Frame]]:
+        tile, abreast = self._tile, self.sharing.abreast
+        for box in builder.cover(block, _several(block, tile, abreast)):
+            yield [Frame(one, self.lanes, tuple(self.free)) for one in builder.cover(box, tile, unroll=abreast)]
+
+    def _stacked(self, builder: Builder, operands: tuple[Panel, Panel], block: Box) -> Iterator[tuple[Frame, Panel]]:
+        """Each tile, as far as its steps go by channel."""
+        value, columns, summed = self.sharing.value, PARTITIONS // self.sharing.abreast, box_of(self.summed_block)
+        is_opened = tile_count(self.summed_block, self.depth) > 1 or volume(self.lanes) < columns
+        is_last = [store.value for store in self.kernel.stores] == [value]
+        for abreast in self._abreast(builder, block):
+            for _, alike in itertools.groupby(abreast, key=lambda frame: sizes_of(frame.box)):
+                first, *_ = frames = list(alike)
+                wide = across(first.box, tuple(self.lanes), (len(frames) - 1) * columns + first.partitions, first.free)
+                bank = builder.panel("psum", DType.F32, wide, Memory.PSUM)
+                if is_opened:
+                    open_bank(builder, bank.access(wide))
+                tiles = _parts(bank, frames, columns)
+                _multiply_side_by_side(builder, *operands, tiles, summed, columns, opened=is_opened)
+                evaluator = ByChannel(builder, box_of(self.lanes), self.lanes, columns)
+                evaluator.bind(self.kernel.reductions[0], wide, bank)
+                for frame, part in _parts(evaluator.set_aside(value, wide), frames, columns):
+                    yield frame, part if is_last else builder.on_first_partition(part, frame)
+
     def _gathered(
         self, evaluator: Evaluator, operands: tuple[Panel, Panel], block: Box
     ) -> Iterator[tuple[Frame, Panel]]:
         """What goes into the last steps, for several tiles at a time."""
-        builder, argument = evaluator.builder, self.sharing.gathered_value
+        builder, argument = evaluator.builder, self.sharing.value
         for box in builder.cover(block, self._tile | self.sharing.gathered, units=self.lanes):
             wide = Frame(box, self.lanes, (*self.sharing.gathered, *self.free))
             gathered = builder.panel("gathered", DType.F32, wide)
@@ -203,12 +268,17 @@ class ContractionPlan:
             tiles = ((Frame(box, self.lanes, free), sums) for box in builder.cover(block, self._tile))
         elif self.sharing.gathered:
             tiles = self._gathered(evaluator, operands(everything), block)
-            number = self.sharing.gathered_value
+            number = self.sharing.value
+        elif self.sharing.stacked:
+            tiles = self._stacked(builder, operands(everything), block)
+            number = evaluator.skip_copies(self.sharing.value)
         else:
             tiles = self._products(builder, operands(everything), block, everything)
         results = [open_store(builder, store, block, self.lanes) for store in stores]
         for frame, product in tiles:
             evaluator.bind(number, frame, product)
+            if self.sharing.turns > 1:
+                evaluator.set_aside(self.sharing.value, frame)
             for store, result in zip(stores, results, strict=True):
                 evaluator.write_store(store, frame, result)
         for store, result in zip(stores, results, strict=True):

@@ -34,6 +34,10 @@ class _Region(NamedTuple):
     columns: list[Span]
     """Those of the strips that lie side by side."""
 
+    @property
+    def is_a_loop(self) -> bool:
+        return tile_count({axis: self.box[axis].size for axis in self.round}, self.round) > UNROLLED_ROUNDS
+
 
 class _Round(NamedTuple):
     """Strips that are ready to be multiplied."""
@@ -84,19 +88,17 @@ class NarrowPlan:
     def _in_one_piece(self, builder: Builder) -> None:
         """No loop's pipeline overlaps rounds that differ, so each of those is staged before the last is multiplied."""
         staged: list[_Round] = []
-        for region in self._regions():
-            if tile_count({axis: region.box[axis].size for axis in region.round}, region.round) <= UNROLLED_ROUNDS:
-                for box in builder.cover(region.box, region.round, unroll=UNROLLED_ROUNDS):
-                    staged.append(self._stage(builder, box, region))
-                    if staged[1:]:
-                        self._finish(builder, staged.pop(0))
-                continue
-            if staged:
-                self._finish(builder, staged.pop())
+        regions = list(self._regions())
+        for region in [region for region in regions if not region.is_a_loop]:
+            for box in builder.cover(region.box, region.round, unroll=UNROLLED_ROUNDS):
+                staged.append(self._stage(builder, box, region))
+                if staged[1:]:
+                    self._finish(builder, staged.pop(0))
+        for last in staged:
+            self._finish(builder, last)
+        for region in [region for region in regions if region.is_a_loop]:
             for box in builder.cover(region.box, region.round):
                 self._finish(builder, self._stage(builder, box, region))
-        if staged:
-            self._finish(builder, staged.pop())
 
     def _regions(self) -> Iterator[_Region]:
         """Where strips do not divide the columns, the last repeats a few of its neighbour's."""

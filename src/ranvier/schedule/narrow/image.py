@@ -13,10 +13,10 @@ from ranvier.kernel.ir import Axis, Load
 from ranvier.machine.ir import CORE, Access, Allocate, Buffer, Dma, Engine, Memory, Memset
 from ranvier.schedule.builder import Builder
 from ranvier.schedule.builder.arithmetic import Arithmetic
+from ranvier.schedule.builder.shared_bank import zeros
 from ranvier.schedule.narrow.layer import Layer, Side
 from ranvier.schedule.narrow.strips import Sharing
 from ranvier.schedule.tiles import Box, Frame, Lanes, Panel, Span, box_of, coalesce_together
-from ranvier.target import PARTITIONS
 
 SPARE_SHARE = 0.25
 """So much of a row may be loaded for nothing, if that joins the rows into one run."""
@@ -116,7 +116,7 @@ def _source(
     greatest += (layer.kernel.instances - 1) * layer.kernel.operands[load.operand].instance_step
     if least < 0 or greatest + _length(far.dims) > buffer.size:
         far = _with_margins(builder, far, plane, (rows.extent - 1) * steps[rows] + columns.extent)
-    across = coalesce(far.dims[: 1 + len(taps)])
+    across = coalesce([*taps[:1], far.dims[0], *taps[1:]])
     return far._replace(dims=(*(across or [(1, 1)]), *(along or [(1, 1)])))
 
 
@@ -154,6 +154,12 @@ def _clear_padding(builder: Builder, tile: Panel, reach: Reach, sharing: Sharing
         builder.emit(Memset(builder.filler, ends.access(frame), 0.0))
     early = range(loaded.start, min(loaded.stop, reach.before(0)))
     late = range(max(loaded.start, reach.until(reach.most_shifted)), loaded.stop)
+    side = reach.side
+    if side.tap == next(iter(tile.lanes), None) and not side.core_step:
+        for place in early:
+            above = ceil_div(-reach.first.constant - place * reach.step, side.window.dilation)
+            builder.copy(tile, 0.0, tile.box | {side.tap: Span(ZERO, above), side.inner: Span(Affine(place), 1)})
+        early = range(0)
     for some, ends, frame in _ends(tile, reach, early, late):
         tests = [(each, Chip.LESS if each is early else Chip.GREATER_EQUAL) for each in some]
         zero, mask = (
@@ -193,16 +199,3 @@ def _mask(builder: Builder, frame: Frame, reach: Reach, ends: list[tuple[range, 
         return mask
 
     return builder.once(("padding", *one.box.items(), starts), {}, make)
-
-
-def zeros(builder: Builder, dtype: DType, size: int) -> Panel:
-    """On all the partitions."""
-    lanes, along = {Axis("partition", PARTITIONS): PARTITIONS}, Axis("zeros", size)
-    frame = Frame(box_of((*lanes, along)), lanes, (along,))
-
-    def make() -> Panel:
-        panel = builder.panel("zeros", dtype, frame)
-        builder.copy(panel, 0.0, frame.box)
-        return panel
-
-    return builder.once(("zeros", dtype, size), {}, make)

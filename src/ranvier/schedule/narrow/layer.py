@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from ranvier.base.affine import Affine, ceil_div
 from ranvier.base.dtypes import DType
-from ranvier.graph.ops import Chip, Window
-from ranvier.kernel.ir import Apply, Axes, Axis, Contract, Fold, Halo, Kernel, Kind, Load
+from ranvier.graph.ops import Window
+from ranvier.kernel.ir import Axes, Axis, Contract, Fold, Halo, Kernel, Kind, Load
+from ranvier.schedule.builder.shared_bank import can_repeat, last_by_channel
 from ranvier.schedule.plan import Budget
 from ranvier.schedule.tiles import Lanes, Sizes, Span, by_stride, extents, fill, volume
 from ranvier.target import PARTITIONS
@@ -110,8 +111,9 @@ class Layer:
         return {side.line: side.line_count(places[side.place]) for side in self.sides}
 
     def depth(self, stacked: int) -> Lanes:
-        """The channels, and the taps of so many sides."""
-        return extents((*self.channels, *(side.tap for side in self.sides[:stacked])))
+        """The channels, and the taps of so many sides. Those that lie above an image then have the first partitions."""
+        taps = [side.tap for side in self.sides[:stacked]]
+        return extents((*taps[:1], *self.channels, *taps[1:]))
 
 
 @lru_cache(maxsize=1024)
@@ -133,10 +135,8 @@ def layer_of(kernel: Kernel) -> Layer | None:
     channels = tuple(axis for axis in contract.over if axis not in kernel.window_axes)
     if any(axis in theirs for axis in features) or volume(extents(channels)) > PARTITIONS:
         return None
-    by_channel = _last_by_channel(kernel, features)
-    # A transfer repeats weights and biases over the partitions, as a home would not.
-    repeated = (kernel.values[each].op for each in {*kernel.reach(by_channel, stop=Contract), *kernel.reach(weights)})
-    if any(isinstance(op, Load) and kernel.operands[op.operand].home for op in repeated):
+    by_channel = last_by_channel(kernel, features)
+    if not can_repeat(kernel, by_channel, weights):
         return None
     return Layer(
         kernel=kernel,
@@ -178,22 +178,3 @@ def _side(kernel: Kernel, contract: Contract, halo: Halo, number: int) -> Side |
     stride = position.terms[place] // pool.stride
     window = Window(tap.extent, stride, position.terms[tap], -position.constant - stride * pool.low)
     return Side(place, line, tap, inner, window, pool, core_step)
-
-
-def _last_by_channel(kernel: Kernel, features: Axes) -> int:
-    last = kernel.reductions[-1]
-    stored = {store.value for store in kernel.stores}
-    steps = {last}
-    for number in range(last + 1, len(kernel.values)):
-        op, args, _ = kernel.values[number]
-        if steps.isdisjoint(args):
-            continue
-        if not all(arg in steps or set(kernel.axes_of[arg]) <= set(features) for arg in args):
-            break
-        needed_later = stored.union(*(value.args for value in kernel.values[number + 1 :]))
-        # Later arithmetic would look through a copy, for its source.
-        is_copy = isinstance(op, Apply) and op.fn is Chip.COPY and stored != {number}
-        if steps.isdisjoint(needed_later) and not is_copy:
-            last = number
-        steps.add(number)
-    return last

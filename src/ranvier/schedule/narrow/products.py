@@ -9,17 +9,18 @@ from ranvier.machine.ir import Access, Copy, Engine, Matmul, Memory
 from ranvier.schedule.builder import Builder
 from ranvier.schedule.builder.evaluate import Evaluator
 from ranvier.schedule.builder.halo import stage_halo
-from ranvier.schedule.narrow.image import load_strip, zeros
+from ranvier.schedule.builder.shared_bank import open_bank, repeated
+from ranvier.schedule.narrow.image import load_strip
 from ranvier.schedule.narrow.layer import Layer
 from ranvier.schedule.narrow.results import Results
 from ranvier.schedule.narrow.strips import Sharing
 from ranvier.schedule.tiles import Box, Frame, Panel, Span, box_of, volume
-from ranvier.target import MATMUL_MOVING_MAX, PARTITIONS
+from ranvier.target import PARTITIONS
 
 
 def stage_weights(builder: Builder, layer: Layer, sharing: Sharing) -> Panel:
     """A copy beside each part of the array's rows."""
-    lanes, depth = sharing.repeated(layer), layer.depth(sharing.stacked)
+    lanes, depth = repeated(layer.lanes, sharing.repeats), layer.depth(sharing.stacked)
     frame = Frame(box_of((*depth, *sharing.steps(layer), *layer.features, *lanes)), depth, tuple(lanes))
     op, _, dtype = layer.kernel.values[layer.weights]
     is_packed = isinstance(op, Load) and layer.kernel.operands[op.operand].packable
@@ -68,7 +69,7 @@ def multiply(
         parts.append((image, results, first, frame, builder.panel("psum", DType.F32, frame, Memory.PSUM)))
     is_opened, steps = sharing.is_opened(layer), sharing.steps(layer)
     for image, _, _, frame, bank in parts if is_opened else ():
-        _open(builder, bank.access(frame), image.first_partition, sharing)
+        open_bank(builder, bank.access(frame), image.first_partition, sharing.height % PARTITIONS)
     # Neighbouring matmuls take different parts of the array, and so overlap. The widest of a part goes first.
     groups = sorted(range(sharing.groups), key=lambda group: -(group % sharing.overlaid))
     for step in builder.cover(box_of(steps), dict.fromkeys(steps, 1)):
@@ -93,15 +94,6 @@ def multiply(
                     builder.emit(Matmul(Engine.TENSOR, dst, left, right, progress, columns=width, rows=height))
     for _, results, _, frame, bank in parts:
         results.take(frame, bank)
-
-
-def _open(builder: Builder, bank: Access, first_partition: int, sharing: Sharing) -> None:
-    zero = zeros(builder, DType.BF16, MATMUL_MOVING_MAX).buffer
-    left, right = (
-        Access(zero, zero.dtype, ZERO, ((1, count),), 1, Affine(first_partition))
-        for count in (bank.partitions, bank.count)
-    )
-    builder.emit(Matmul(Engine.TENSOR, bank, left, right, ZERO, rows=sharing.height % PARTITIONS))
 
 
 def _part_of_bank(bank: Access, sharing: Sharing, group: int) -> Access:

@@ -1,55 +1,22 @@
 """Takes a strip from PSUM to its tensor. While the steps go by channel, all its groups share each instruction."""
 
-from ranvier.base.affine import ZERO, Affine
+from ranvier.base.affine import ZERO
 from ranvier.base.dtypes import DType
 from ranvier.graph.ops import Chip
-from ranvier.kernel.ir import Axis, Literal
-from ranvier.machine.ir import Copy, Engine, whole
+from ranvier.kernel.ir import Axis
 from ranvier.schedule.builder import Builder
-from ranvier.schedule.builder.arithmetic import Arithmetic, Operand
+from ranvier.schedule.builder.arithmetic import Arithmetic
 from ranvier.schedule.builder.evaluate import Evaluator
+from ranvier.schedule.builder.shared_bank import LANE, ByChannel, across
 from ranvier.schedule.builder.transfer import close_store, in_hbm, open_store, transfer
 from ranvier.schedule.narrow.layer import Layer, Side, pooling_of
 from ranvier.schedule.narrow.strips import Sharing
 from ranvier.schedule.tiles import Box, Frame, Panel, Span, box_of, start_of
 from ranvier.target import PARTITIONS
 
-_LANE = Axis("lane", PARTITIONS)
-
-
-class _ByChannel(Evaluator):
-    """Works on all groups at once. What does not come from the product is a column, laid out as the groups are."""
-
-    def __init__(self, builder: Builder, layer: Layer, sharing: Sharing, features: Box) -> None:
-        super().__init__(builder)
-        if sharing.is_dense:
-            sharing = sharing._replace(width=PARTITIONS, overlaid=sharing.groups)
-        self._lanes, self._width = sharing.repeated(layer), sharing.width
-        self._features = box_of(self._lanes) | features
-
-    def value(self, number: int, frame: Frame) -> Operand:
-        source = self.skip_copies(number)
-        if self.pinned[source] or isinstance(self.kernel.values[source].op, Literal):
-            return super().value(number, frame)
-        builder, part = self.builder, Frame(self._features, self._lanes, ())
-
-        def make() -> Panel:
-            given = Evaluator(builder).value(source, part)
-            assert isinstance(given, Panel)
-            if given.dtype is DType.F32 and self._width == PARTITIONS:
-                return Panel(given.buffer, given.dtype, {}, {}, {}, given.start(part.box))
-            column = builder.buffer("column", DType.F32 if given.dtype.is_float else given.dtype, 1)
-            height = min(self._width, part.partitions)
-            for first in range(0, PARTITIONS, self._width):
-                dst = whole(column, height)._replace(first_partition=Affine(first))
-                builder.emit(Copy(Engine.VECTOR, dst, given.access(part)._replace(partitions=height)))
-            return Panel(column, column.dtype, {}, {}, {})
-
-        return builder.once(("column", source, *part.box.values()), part.box, make)._replace(lanes=frame.lanes)
-
 
 def _is_core(builder: Builder, core: int) -> Panel:
-    frame = Frame(box_of([_LANE]), {_LANE: PARTITIONS}, ())
+    frame = Frame(box_of([LANE]), {LANE: PARTITIONS}, ())
 
     def make() -> Panel:
         number, result = builder.panel("core", DType.S32, frame), builder.panel("is_core", DType.U8, frame)
@@ -70,13 +37,11 @@ class Results:
         self.pitch = in_a_group * layer.rows.pool.stride
         """In lines, from one group to the next."""
         self._first_group = strip | {rows: Span(strip[rows].start, in_a_group)}
-        self._evaluator = _ByChannel(builder, layer, sharing, features)
+        self._evaluator = ByChannel(builder, features, layer.lanes, sharing.width)
         self._features = Frame(features, layer.lanes, ()).partitions
-        self._lanes = {_LANE: sharing.first_partition(self.groups - 1) + self._features}
-        self._places = tuple(side.place for side in layer.sides)
-        self._box = {axis: Span(ZERO, 1) for axis in kernel.axes_of[kernel.reductions[0]]} | self._first_group
-        self._box |= {axis: Span(span.start, 1) for axis, span in features.items()}
-        self._box[_LANE] = Span(ZERO, self._lanes[_LANE])
+        box = {axis: Span(ZERO, 1) for axis in kernel.axes_of[kernel.reductions[0]]} | self._first_group
+        partitions, places = sharing.first_partition(self.groups - 1) + self._features, (rows, layer.columns.place)
+        self._box, self._lanes, self._places = across(box, layer.features, partitions, places)
         lines = {side.line: side.lines(self._first_group[side.place]) for side in layer.sides}
         self._lines = builder.panel("lines", kernel.values[layer.evicted].dtype, self.frame(lines))
 
@@ -126,7 +91,7 @@ class Results:
         if start.terms:
             return
         after = start.constant + side.core_step // side.window.stride + size - side.line.extent
-        only = {_LANE: Span(ZERO, self._features)} if side is self._layer.rows else {}
+        only = {LANE: Span(ZERO, self._features)} if side is self._layer.rows else {}
         for core, border in enumerate([Span(start, -start.constant), Span(start + (size - after), after)]):
             box = lines.box | only | {side.place: border}
             if border.size > 0 and side.core_step:
@@ -155,10 +120,7 @@ class Results:
     def _store_group(self, result: Panel, group: int) -> None:
         builder, layer, part = self._builder, self._layer, self._of_group(result, group)
         frame, evaluator = Frame(part.box, layer.lanes, self._places), Evaluator(builder)
-        if part.first_partition and not layer.ends_by_channel:  # The inputs of an instruction start on one partition.
-            lowered = builder.panel("lowered", part.dtype, frame)
-            builder.copy(lowered, part, part.box)
-            part = lowered
+        part = part if layer.ends_by_channel else builder.on_first_partition(part, frame)
         evaluator.block = part.box
         evaluator.bind(layer.by_channel, frame, part)
         stores = layer.kernel.stores

@@ -4,10 +4,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ranvier.base.affine import Affine, ceil_div
-from ranvier.kernel.ir import Axis
 from ranvier.schedule.builder import runs
 from ranvier.schedule.narrow.layer import Layer, Side
-from ranvier.schedule.tiles import Lanes, Sizes, Span, even, volume
+from ranvier.schedule.tiles import Sizes, Span, even, volume
 from ranvier.target import MATMUL_MOVING_MAX, PARTITIONS
 
 
@@ -40,10 +39,6 @@ class Sharing(NamedTuple):
     def repeats(self) -> int:
         """How often a part holds the features. Spare partitions repeat them, so that none holds garbage."""
         return ceil_div(self.width, self.features) if self.width < PARTITIONS else self.overlaid
-
-    def repeated(self, layer: Layer) -> Lanes:
-        """The features of one part of the array."""
-        return ({Axis("repeat", self.repeats): self.repeats} if self.repeats > 1 else {}) | layer.lanes
 
     def first_partition(self, group: int) -> int:
         part, place = divmod(group, self.overlaid)
