@@ -10,7 +10,7 @@ from ranvier.schedule.cost import VECTOR_SHARE, Cost, pass_ns, product_ns, trans
 from ranvier.schedule.estimate import STEPS_IN_A_PASS, applied, block_cost, fetched, staging_cost
 from ranvier.schedule.narrow.image import reaches, row_pitch
 from ranvier.schedule.narrow.layer import Layer
-from ranvier.schedule.narrow.strips import Sharing, moving_tile
+from ranvier.schedule.narrow.strips import Sharing, moving_tile, pools_at_once
 from ranvier.schedule.plan import Budget
 from ranvier.schedule.routes import can_start
 from ranvier.schedule.tiles import Sizes, Span, extents, tile_count, volume
@@ -88,9 +88,10 @@ def _leaving(layer: Layer, sharing: Sharing, group: Sizes, groups: int, budget: 
     evicted, dtype = (kernel.values[number].dtype for number in (layer.evicted, layer.by_channel))
     cost, step_ns = Cost(sbuf_bytes=_room(volume(layer.lines(group)), evicted, budget)), pass_ns(rows * columns, target)
     if layer.is_pooled:
-        row_ns = _copy_ns(2 * columns * layer.rows.pool.size * layer.columns.pool.size, evicted, budget)
-        vector_ns = rows * row_ns + _passes(kernel, layer.by_channel) * step_ns
-        cost = cost.plus(Cost(vector_ns=vector_ns, sbuf_bytes=2 * rows * columns * dtype.bytes, instructions=rows + 4))
+        parts = 1 if pools_at_once(layer, layer.lines(group)) else rows
+        read = rows // parts * columns * layer.rows.pool.size * layer.columns.pool.size
+        vector_ns = parts * _copy_ns(2 * read, evicted, budget) + _passes(kernel, layer.by_channel) * step_ns
+        cost = cost.plus(Cost(vector_ns=vector_ns, sbuf_bytes=2 * rows * columns * dtype.bytes, instructions=parts + 4))
     if layer.leaves_at_once:
         transfers = 1 if sharing.is_dense else ceil_div(groups, sharing.overlaid)
         count, run = (

@@ -103,6 +103,12 @@ class Layer:
     def is_pooled(self) -> bool:
         return len(self.kernel.reductions) > 1
 
+    @property
+    def pool_taps(self) -> Axes:
+        """For the rows, and for the columns."""
+        pooling = pooling_of(self.kernel)
+        return pooling[0].over if pooling else ()
+
     def rounds_to_tfloat(self, budget: Budget) -> bool:
         return budget.tfloat and self.kernel.values[self.weights].dtype is DType.F32
 

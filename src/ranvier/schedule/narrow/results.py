@@ -10,8 +10,8 @@ from ranvier.schedule.builder.evaluate import Evaluator
 from ranvier.schedule.builder.shared_bank import LANE, ByChannel, across
 from ranvier.schedule.builder.transfer import close_store, in_hbm, open_store, transfer
 from ranvier.schedule.narrow.layer import Layer, Side, pooling_of
-from ranvier.schedule.narrow.strips import Sharing
-from ranvier.schedule.tiles import Box, Frame, Panel, Span, box_of, start_of
+from ranvier.schedule.narrow.strips import Sharing, pools_at_once
+from ranvier.schedule.tiles import Box, Frame, Panel, Span, box_of, sizes_of, start_of
 from ranvier.target import PARTITIONS
 
 
@@ -43,12 +43,20 @@ class Results:
         partitions, places = sharing.first_partition(self.groups - 1) + self._features, (rows, layer.columns.place)
         self._box, self._lanes, self._places = across(box, layer.features, partitions, places)
         lines = {side.line: side.lines(self._first_group[side.place]) for side in layer.sides}
-        self._lines = builder.panel("lines", kernel.values[layer.evicted].dtype, self.frame(lines))
+        self._taps = layer.pool_taps
+        self._at_once = pools_at_once(layer, sizes_of(lines))
+        frame = self.frame(lines)
+        order = (self._taps[0], *self._places) if self._at_once else frame.free
+        self._lines = builder.panel("lines", kernel.values[layer.evicted].dtype, frame._replace(free=order))
 
     def frame(self, lines: Box) -> Frame:
         """The evaluator knows only the kernel's axes, so the places stand in for the lines."""
         box = self._box | {side.place: lines[side.line] for side in self._layer.sides}
-        return Frame(box, self._lanes, self._places)
+        if not self._at_once:
+            return Frame(box, self._lanes, self._places)
+        (rows, columns), tap = self._places, self._taps[0]
+        box |= {rows: Span(box[rows].start.exactly_over(tap.extent), box[rows].size // tap.extent)} | box_of([tap])
+        return Frame(box, self._lanes, (rows, tap, columns))
 
     def take(self, frame: Frame, product: Panel) -> None:
         self._evaluator.bind(self._layer.kernel.reductions[0], frame, product)
@@ -68,15 +76,19 @@ class Results:
         assert pooling is not None
         fold, padding = pooling
         for side in layer.sides:
-            self._pad(side, padding.fill)
+            if side.pool.low or side.pool.high:
+                self._pad(side, padding.fill)
         frame = Frame(self._box, self._lanes, self._places)
         pooled = builder.panel("pooled", kernel.values[number].dtype, frame)
-        taps = {Axis(f"tap{side.place.name}", side.pool.size): lines.strides[side.place] for side in layer.sides}
-        strides = {side.place: side.pool.stride * lines.strides[side.place] for side in layer.sides}
-        windows = lines._replace(box=self._box | box_of(taps), strides=strides | taps)
-        for row in builder.cover(windows.box, {layer.rows.place: 1}):
-            along = Frame(row, self._lanes, (layer.columns.place, *taps))
-            Arithmetic(builder, along).reduce(pooled, Chip(fold.fn), windows, len(taps))
+        steps = [lines.strides.get(place, 0) for place in self._places]
+        strides = dict(zip(self._taps, steps, strict=True))
+        strides |= {side.place: side.pool.stride * step for side, step in zip(layer.sides, steps, strict=True)}
+        if self._at_once:
+            strides |= {layer.rows.place: steps[0], self._taps[0]: lines.strides[self._taps[0]]}
+        windows = lines._replace(box=self._box | box_of(self._taps), strides=strides)
+        for rows in builder.cover(windows.box, {} if self._at_once else {layer.rows.place: 1}):
+            along = Frame(rows, self._lanes, (*self._places, *self._taps))
+            Arithmetic(builder, along).reduce(pooled, Chip(fold.fn), windows, len(self._taps))
         if layer.by_channel == number:
             return pooled
         result = builder.panel("result", kernel.values[layer.by_channel].dtype, frame)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ranvier.base.affine import Affine, ceil_div
+from ranvier.graph.ops import Window
 from ranvier.schedule.builder import runs
 from ranvier.schedule.narrow.layer import Layer, Side
 from ranvier.schedule.tiles import Sizes, Span, even, volume
@@ -89,3 +90,9 @@ def moving_tile(lines: Sizes) -> Sizes:
     rows, columns = lines
     width = even(lines[columns], MATMUL_MOVING_MAX)
     return {rows: even(lines[rows], MATMUL_MOVING_MAX // width), columns: width}
+
+
+def pools_at_once(layer: Layer, lines: Sizes) -> bool:
+    """Whether each matmul gives whole windows that abut. With their rows set apart, one pattern then walks them all."""
+    abut = all(side.pool == Window(side.pool.size, side.pool.size) for side in layer.sides)
+    return layer.is_pooled and abut and moving_tile(lines)[layer.rows.line] % layer.rows.pool.size == 0
