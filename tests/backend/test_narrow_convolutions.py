@@ -46,6 +46,16 @@ MODELS = {
         (1, 3, 48, 1301),
     ),
     "a residual": (lambda: nn.Sequential(*layer(32, 32, 1), Residual(*layer(32, 32))), (2, 32, 64, 40)),
+    "shallow sums": (
+        lambda: nn.Sequential(
+            *layer(40, 130, 1),
+            *layer(130, 64, 1),
+            Residual(nn.Conv2d(64, 64, 1)),
+            *layer(64, 20, 1),
+            *layer(20, 256, 1),
+        ),
+        (2, 40, 57, 59),
+    ),
     "channels last": (lambda: ChannelsLast(*layer(3, 16, stride=2)), (2, 67, 65, 3)),
 }
 

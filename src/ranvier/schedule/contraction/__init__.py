@@ -39,6 +39,9 @@ from ranvier.schedule.tiles import (
 )
 from ranvier.target import PARTITIONS, Target
 
+ABREAST = (4, 2)
+"""How many narrow tiles may run side by side in the array."""
+
 
 def multiply(builder: Builder, stationary: Panel, moving: Panel, frame: Frame, summed: Box, psum: Panel) -> None:
     """One tile of the product, summed over all of `summed`."""

@@ -7,11 +7,10 @@ from typing import NamedTuple
 
 from ranvier.base.affine import Affine, ceil_div
 from ranvier.base.dtypes import DType
-from ranvier.graph.ops import Chip
-from ranvier.kernel.ir import Apply, Axis, Contract, Kernel, Load
+from ranvier.kernel.ir import Axis, Contract, Kernel, Load
 from ranvier.schedule.builder.evaluate import is_small
-from ranvier.schedule.builder.shared_bank import can_repeat, last_by_channel
-from ranvier.schedule.contraction import ContractionPlan, Sharing, activation_argument, in_one_matmul
+from ranvier.schedule.contraction import ABREAST, ContractionPlan, Sharing, activation_argument, in_one_matmul
+from ranvier.schedule.contraction.shallow import Tiling, hastened
 from ranvier.schedule.cost import VECTOR_SHARE, Cost, pass_ns, product_ns
 from ranvier.schedule.estimate import (
     STEPS_IN_A_PASS,
@@ -25,7 +24,7 @@ from ranvier.schedule.estimate import (
 )
 from ranvier.schedule.plan import Budget
 from ranvier.schedule.seats import seat_of, seated_lanes
-from ranvier.schedule.tiles import Lanes, Sizes, by_stride, even, extents, fill, ladder, pick_lanes, tile_count, volume
+from ranvier.schedule.tiles import Lanes, Sizes, by_stride, extents, fill, ladder, pick_lanes, tile_count, volume
 from ranvier.target import MATMUL_MOVING_MAX, PARTITIONS, PATTERN_FREE_DIMS, PSUM_BANK_BYTES
 
 NEAR_THE_FLOOR = 1.15
@@ -37,23 +36,11 @@ SMALL_LOAD_SHARE = 0.1
 """A small load of the epilogue is hoisted, so about one block in ten pays for it."""
 COLUMNS_MAX = 2 * MATMUL_MOVING_MAX
 """Where a chip takes more than a bank of columns, wider tiles would leave too few banks to overlap with."""
-BANKS_AT_ONCE = 4
-"""While Scalar empties these, Tensor fills the others."""
-BANKS_IN_A_TURN = 2
-LAST_TILE_PASSES = 2
-SLOW_START = 0.125
 INTERLEAVED_EXTENT = 16
 SCATTERED_STRIDE = 4
 ACTIVATED_TILES_MAX = 6
-ABREAST = (4, 2)
 STEPS_ABREAST_MIN = 2
 """With fewer, leaving PSUM takes longer than the matmuls."""
-TURNS = 3
-"""Scalar takes two of these tiles, and Vector one."""
-
-_CLAMPS = (Chip.MAXIMUM, Chip.MINIMUM)
-_AFFINE: tuple[list[Chip], ...] = ([], [Chip.MULTIPLY], [Chip.ADD], [Chip.MULTIPLY, Chip.ADD])
-_TOTAL = {Chip.COPY, Chip.ADD, Chip.SUBTRACT, Chip.MULTIPLY, *_CLAMPS}
 
 
 def main_index(kernel: Kernel, number: int) -> Affine | None:
@@ -141,16 +128,6 @@ def _passes(kernel: Kernel, steps: list[int], free: Sizes) -> int:
     return max(1, tiles + ceil_div(len(steps) - tiles, STEPS_IN_A_PASS))
 
 
-def _steps(kernel: Kernel, last: int) -> dict[int, Chip | None]:
-    """Those between the product and a value, with their functions."""
-    steps: dict[int, Chip | None] = {}
-    for number in kernel.reach(last):
-        op, args, _ = kernel.values[number]
-        if any(arg in steps or arg in kernel.reductions for arg in args):
-            steps[number] = op.fn if isinstance(op, Apply) else None
-    return steps
-
-
 class _Side(NamedTuple):
     """A block of one operand."""
 
@@ -175,10 +152,11 @@ class Search:
         self.own = _own_axes(kernel, stationary, moving), _own_axes(kernel, moving, stationary)
         shared = [axis for axis in kernel.axes if (axis in mine) == (axis in theirs)]
         self.batch = by_stride(shared, kernel.stores[-1].index)
-        self.free = fill(self.own[1], extents(self.own[1]), min(budget.target.matmul_moving_max, COLUMNS_MAX))
-        stacked, in_turns = self._stacked(), self._in_turns()
-        if not stacked:
-            self.free = self._over_banks(BANKS_IN_A_TURN if in_turns else BANKS_AT_ONCE)
+        free = fill(self.own[1], extents(self.own[1]), min(budget.target.matmul_moving_max, COLUMNS_MAX))
+        steps = tile_count(self.summed, depth)
+        self.free, hastening = hastened(
+            Tiling(kernel, budget.target, steps, lanes, free, tuple(self.own[0]), tuple(self.own[1]))
+        )
         self.tile = self.lanes | self.free
         self.least = dict(self.tile)
         """The smallest block that stores whole tiles of each home."""
@@ -187,11 +165,11 @@ class Search:
             self.least[axis] = math.lcm(size, self.least.get(axis, 1))
         results = [store.value for store in kernel.stores]
         self.loads = fetched(kernel, results)
-        self.sharing = stacked or self._sharing()
-        if in_turns and self.sharing == Sharing():
-            self.sharing = in_turns
+        self.sharing = self._sharing()
+        if hastening and (hastening.stacked or self.sharing == Sharing()):
+            self.sharing = hastening
         self.least |= {axis: math.lcm(size, self.least.get(axis, 1)) for axis, size in self.sharing.gathered.items()}
-        if self.free and (several := max(self.sharing.turns, self.sharing.abreast * self.sharing.stacked)) > 1:
+        if (several := max(self.sharing.turns, self.sharing.abreast * self.sharing.stacked)) > 1:
             axis, size = next(iter(self.free.items()))
             self.least[axis] = math.lcm(several * size, self.least[axis])
         self.least = {axis: min(axis.extent, size) for axis, size in self.least.items()}
@@ -202,8 +180,8 @@ class Search:
         innermost = next(reversed(self.free), None)
         if innermost and any(seat.strides.get(innermost, 0) > SCATTERED_STRIDE for seat in seats):
             each_ns *= 2
-        if stacked:
-            each_ns = each_ns / stacked.abreast + pass_ns(volume(self.free), budget.target, narrow=True)
+        if self.sharing.stacked:
+            each_ns = each_ns / self.sharing.abreast + pass_ns(volume(self.free), budget.target, narrow=True)
         elif self.sharing.abreast > 1:
             each_ns *= 2 - 1 / self.sharing.abreast  # What lands on upper partitions is first copied down.
         self.eviction = Cost(vector_ns=tile_count(everything, leaving) * each_ns)
@@ -212,73 +190,15 @@ class Search:
         """For one step of one tile."""
         tensor_ns = matmuls_ns(everything | self.summed, depth, lanes, streamed, kernel.values[moving].dtype, budget)
         in_pairs = budget.target.double_row and all(kernel.values[each].dtype.bytes == 1 for each in operands)
-        if in_pairs and tile_count(self.summed, depth) > 1:
+        if in_pairs and steps > 1:
             tensor_ns /= 2
-        if stacked and (steps := tile_count(self.summed, depth)) > 1:
-            tensor_ns *= 1 + 1 / steps
+        if self.sharing.stacked and steps > 1:
+            tensor_ns *= 1 + 1 / steps  # For the product that opens the bank.
         self.work = Cost(tensor_ns=tensor_ns / self.sharing.abreast).plus(self.eviction, self.passes)
         stores = not all(kernel.operands[operand].home for operand in kernel.written)
         self.loads_wait = stores and (gathers(kernel) or not budget.target.hardware_dge)
         """Whether loads queue behind stores, so that an inner loop's first cannot start until the last has ended."""
         self._outputs: dict[tuple[int, ...], Cost] = {}
-
-    def _over_banks(self, most: int) -> Sizes:
-        """Single products that follow one another leave several banks at once, since Scalar is slow to start.
-
-        Nothing overlaps the last tile's leaving, so a short kernel takes fewer.
-        """
-        target, is_single = self.budget.target, tile_count(self.summed, self.depth) == 1
-        if not is_single or len(self.free) != 1 or target.matmul_moving_max > MATMUL_MOVING_MAX:
-            return self.free
-        start = target.costs.scalar_start_cycles + target.costs.scalar_column_cycles
-        best = math.sqrt(tile_count(extents(self.kernel.axes), self.lanes) * start / LAST_TILE_PASSES)
-        banks = min(most, max(1, round(best / MATMUL_MOVING_MAX))) if start > SLOW_START * MATMUL_MOVING_MAX else 1
-        return {axis: even(axis.extent, banks * MATMUL_MOVING_MAX) for axis in self.free}
-
-    def _leaves_slowly(self, matmuls: float) -> bool:
-        """Whether a tile takes longer to leave PSUM than this many matmuls of its size take."""
-        columns, target = min(volume(self.free), MATMUL_MOVING_MAX), self.budget.target
-        return pass_ns(columns, target) > matmuls * product_ns(PARTITIONS, PARTITIONS, columns, target, fp32=False)
-
-    def _stacked(self) -> Sharing | None:
-        kernel, target, features = self.kernel, self.budget.target, tuple(self.own[0])
-        narrow = all(kernel.values[operand].dtype.bytes == 2 for operand in self.operands)
-        if not (narrow and target.psum_holds_several_sums and self.lanes == extents(features)):
-            return None
-        abreast = next((count for count in ABREAST if count * volume(self.lanes) <= PARTITIONS), 0)
-        is_long = volume(self.free) > MATMUL_MOVING_MAX // 2 and volume(extents(self.own[1])) >= abreast * volume(
-            self.free
-        )
-        if not (abreast and is_long and volume(self.free) <= MATMUL_MOVING_MAX):
-            return None
-        if not self._leaves_slowly((tile_count(self.summed, self.depth) + 1) / abreast):
-            return None
-        value = last_by_channel(kernel, features)
-        # Spare partitions go through the same steps, and must not make a NaN.
-        is_safe = abreast * volume(self.lanes) == PARTITIONS or set(_steps(kernel, value).values()) <= _TOTAL
-        return Sharing(abreast, value=value, stacked=True) if is_safe and can_repeat(kernel, value) else None
-
-    def _in_turns(self) -> Sharing | None:
-        """Only one engine at a time writes a tensor. So Vector does, at its quick rate, from tiles that both fill."""
-        kernel, is_wide = self.kernel, volume(self.free) > MATMUL_MOVING_MAX // 2
-        if not (is_wide and self.budget.target.fast_vector_modes) or kernel.stores[1:]:
-            return None
-        if not self._leaves_slowly(tile_count(self.summed, self.depth)):
-            return None
-        result = kernel.stores[0].value
-        if result != last_by_channel(kernel, tuple(self.own[0])):
-            return None
-        steps = _steps(kernel, result)
-        clamps = [number for number, fn in steps.items() if fn in _CLAMPS]
-        value = kernel.values[clamps[0]].args[0] if clamps else result
-        affine = [fn for number, fn in steps.items() if number <= value]
-        is_simple = affine in _AFFINE and len(clamps) == len(steps) - len(affine) <= STEPS_IN_A_PASS
-        is_narrow = all(kernel.values[each].dtype.bytes == 2 for each in (value, result))
-        return (
-            Sharing(value=value, turns=TURNS)
-            if is_simple and is_narrow and value in (*steps, *kernel.reductions)
-            else None
-        )
 
     def _sharing(self) -> Sharing:
         kernel, target = self.kernel, self.budget.target
