@@ -56,8 +56,9 @@ def pass_ns(elements: int, target: Target, *, narrow: bool = False) -> float:
 
 
 @lru_cache(maxsize=4096)
-def activation_ns(elements: int, target: Target) -> float:
-    return cycles.stream_ns(cycles.Stream("activation", "scalar", elements, (cycles.Tile("float32"),) * 2), target)
+def activation_ns(elements: int, target: Target, *, reads_column: bool = False) -> float:
+    tiles = (cycles.Tile("float32"),) * 2
+    return cycles.stream_ns(cycles.Stream("activation", "scalar", elements, tiles, reads_column=reads_column), target)
 
 
 @lru_cache(maxsize=4096)

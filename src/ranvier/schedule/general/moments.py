@@ -98,7 +98,7 @@ def _best_share(length: int, rows: int, norms: int, other_work: tuple[float, flo
     def time_ns(share: Share) -> float:
         here, there = vector_ns + norms * share.vector_ns, scalar_ns + norms * share.scalar_ns
         kept = here + movable * (pass_ns(length, target, narrow=True) + latency_ns("vector", target) / rows), there
-        moved = here, there + movable * activation_ns(length, target)
+        moved = here, there + movable * activation_ns(length, target, reads_column=True)
         return min(max(times) + TIE_BREAK * sum(times) for times in (kept, moved))
 
     steps = {*(length * part // SHARES_TRIED for part in range(SHARES_TRIED)), *range(0, length, BN_STATS_MAX)}

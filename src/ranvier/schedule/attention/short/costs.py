@@ -59,10 +59,13 @@ def group_cost(packing: Packing, group: Sizes, budget: Budget) -> Cost:
     tensor_ns += tiles * turns * product_ns(1, 1, PARTITIONS, target, fp32=dtype is DType.F32, transpose=True)
     vector_ns += (1 + packing.centres) * banks * pass_ns(tiles * length // banks, target)
     if packing.centres:
-        shared_ns, scalar_ns = 0.0, scalar_ns + layers * activation_ns(volume(layer), target)
+        shared_ns, scalar_ns = 0.0, scalar_ns + layers * turns * activation_ns(volume(layer), target)
     else:
         shared_ns = turns * pass_ns(volume(group) * dtype.bytes // DType.F32.bytes, target)
-        vector_ns, scalar_ns = vector_ns + pass_ns(1, target), scalar_ns + tiles * activation_ns(length, target)
+        vector_ns, scalar_ns = (
+            vector_ns + pass_ns(1, target),
+            scalar_ns + tiles * activation_ns(length, target, reads_column=True),
+        )
     busier_ns = max(vector_ns, scalar_ns, UNEVEN * (vector_ns + shared_ns + scalar_ns) / 2)
     each = volume(packing.slots) * (1 + packing.form.matmuls + turns) + 1 + turns
     return Cost(
