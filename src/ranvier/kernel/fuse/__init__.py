@@ -135,6 +135,8 @@ class _Fusion:
         if node in self.traits.apart:
             self._load(node, uses)
             uses = []
+            if node in self.traits.kept_whole:
+                self.row_major.add(self._tensor(node))
         if node in self.traits.singled_out:
             uses = [use for use in uses if use.draft.size >= SHARED_KERNEL_MIN or not self._compute(use, node)]
         elif isinstance(op, ops.View | ops.Iota) or node in self.traits.repeatable or _is_literal(node):

@@ -10,14 +10,20 @@ from ranvier.graph.ops import Fn
 
 POOL_SPAN_MAX = 3
 STEPS_MAX = 12
+CHANNEL_BYTES_MAX = 128 << 10
 
 _FOLDS = (Fn.MAXIMUM, Fn.MINIMUM, Fn.ADD)
 
 
-def thin_images(graph: Graph) -> set[Node]:
-    """Each tap loads such an image again, so it should lie in HBM just as it is read."""
+def thin_images(graph: Graph) -> tuple[set[Node], set[Node]]:
+    """Each tap loads such an image again, so it should be stored just as it is read.
+
+    Also gives those of them that are too large to lie on their few partitions, and so stay whole in HBM.
+    """
     convolutions = (node for node in graph.nodes if isinstance(node.op, ops.Conv) and is_narrow(node))
-    return {beneath_reshapes(node.args[0]) for node in convolutions if node.args[0].shape[1] < THIN_CHANNELS}
+    images = [node.args[0] for node in convolutions if node.args[0].shape[1] < THIN_CHANNELS]
+    large = (image for image in images if image.size // image.shape[1] * image.dtype.bytes > CHANNEL_BYTES_MAX)
+    return set(map(beneath_reshapes, images)), set(map(beneath_reshapes, large))
 
 
 def pooled_layers(graph: Graph, users: Mapping[Node, int]) -> set[Node]:

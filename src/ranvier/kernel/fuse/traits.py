@@ -39,7 +39,7 @@ class Traits:
         """One of many elements of a vector. In a tensor of its own, it lets kernels that differ only in it be equal."""
         self.yielding: set[Node] = set()
         """The end of a contraction that is stored anyway, where another that need not be could take its kernel."""
-        self.apart = thin_images(graph)
+        self.apart, self.kept_whole = thin_images(graph)
         """Cheaper to load than to compute for each of its repeats, as a mask for several heads is."""
         self._from_data: set[Node] = set()
         """Not made of positions and single numbers alone, as a band is."""
