@@ -125,13 +125,17 @@ def _head(function: Function, name: str, parameters: list[str]) -> Iterator[str]
 
 
 def _docstring(summary: tuple[str, ...]) -> Iterator[str]:
-    lines = [part for line in summary for part in textwrap.wrap(line, WIDTH - 12, subsequent_indent=INDENT) or [""]]
+    lines = [part for line in summary for part in _wrapped_text(line)]
     if len(lines) == 1:
         yield f'{INDENT}"""{lines[0]}"""'
     elif lines:
         yield f'{INDENT}"""{lines[0]}'
         yield from (f"{INDENT}{line}".rstrip() for line in lines[1:])
         yield f'{INDENT}"""'
+
+
+def _wrapped_text(line: str) -> list[str]:
+    return textwrap.wrap(line, WIDTH - 12, subsequent_indent=INDENT) if len(line) > WIDTH - 12 else [line]
 
 
 def _depends_on_core(body: ir.Body) -> bool:

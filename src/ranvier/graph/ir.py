@@ -16,6 +16,8 @@ from ranvier.graph import ops
 
 Shape = tuple[int, ...]
 
+CONTROL = (ops.Repeat, ops.While, ops.If)
+
 _UNKNOWN = Source()
 _source: ContextVar[Source] = ContextVar("source", default=_UNKNOWN)
 
@@ -73,7 +75,10 @@ _DEPTH = attrgetter("depth")
 
 def _deepest_first(node: Node) -> Sequence[Node]:
     """So that a layer's short side chains stay beside that layer."""
-    return node.args if len(node.args) < 2 else sorted(node.args, key=_DEPTH, reverse=True)
+    args = node.args
+    if len(args) == 2:
+        return args if args[0].depth >= args[1].depth else args[::-1]
+    return args if len(args) < 2 else sorted(args, key=_DEPTH, reverse=True)
 
 
 def ordered(outputs: Sequence[Node], needs: Callable[[Node], Sequence[Node]] = _deepest_first) -> list[Node]:
@@ -106,6 +111,10 @@ class Graph:
     @cached_property
     def nodes(self) -> list[Node]:
         return ordered(self.outputs)
+
+    def with_outputs(self, outputs: Sequence[Node]) -> Graph:
+        """A pass that changes nothing gives back the graph, whose nodes are in order already."""
+        return self if tuple(outputs) == self.outputs else Graph(self.parameters, tuple(outputs))
 
 
 @dataclass(frozen=True, slots=True)
@@ -192,15 +201,17 @@ def replaced(
     outputs: Sequence[Node],
     choose: Callable[[Node, Mapping[Node, Node]], Node | None],
     needs: Callable[[Node], Sequence[Node]] = _deepest_first,
+    order: Sequence[Node] | None = None,
 ) -> list[Node]:
     """The one walk that rebuilds a graph, operands first. What depends on no change is not copied.
 
     `choose` is given each node and what the earlier ones became. `None` keeps the node, on its new operands.
+    `order` has the nodes, if they are known.
     """
     new: dict[Node, Node] = {}
     token = _source.set(_UNKNOWN)
     try:
-        for node in ordered(outputs, needs):
+        for node in ordered(outputs, needs) if order is None else order:
             _source.set(node.source)
             new[node] = choose(node, new) or rebuilt(node, node.op, new)
     finally:
@@ -237,7 +248,8 @@ def rewrite(graph: Graph, rule: Callable[[Node], Node | None]) -> Graph:
     def choose(node: Node, new: Mapping[Node, Node]) -> Node:
         if node in parameters:
             return node
-        current = rebuilt(node, map_nested(node.op, lambda nested: rewrite(nested, rule)), new)
+        op = map_nested(node.op, lambda nested: rewrite(nested, rule)) if isinstance(node.op, CONTROL) else node.op
+        current = rebuilt(node, op, new)
         return rule(current) or current
 
-    return Graph(graph.parameters, tuple(replaced(graph.outputs, choose)))
+    return graph.with_outputs(replaced(graph.outputs, choose, order=graph.nodes))

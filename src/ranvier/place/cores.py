@@ -11,7 +11,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache
 from typing import NamedTuple
 
 from ranvier.base.affine import Affine
@@ -19,6 +19,7 @@ from ranvier.kernel.canonical import merge_axes
 from ranvier.kernel.ir import Axis, Halo, Index, Kernel, Kind, Load, Op, Value
 from ranvier.kernel.steps import Run, Tensor
 from ranvier.place.digits import Half, cut_at_rows, halve, in_hbm, own_half
+from ranvier.place.instances import from_the_start
 from ranvier.place.memory import is_seated
 from ranvier.schedule.choose import sketch_ns
 from ranvier.schedule.cost import barrier_ns, meeting_ns
@@ -75,8 +76,12 @@ _ON_BOTH = Share(None, split=False, can_be_whole=True)
 
 class Splitter:
     def __init__(self, budget: Budget) -> None:
-        self._budget, self._target, self._cost = budget, budget.target, cache(partial(sketch_ns, budget=budget))
+        self._budget, self._target, self._cost = budget, budget.target, cache(self._cost_of)
         self._option, self._options = cache(self._option_of), cache(self._options_of)
+
+    def _cost_of(self, kernel: Kernel) -> float:
+        moved, starts = from_the_start(kernel)
+        return self._cost(moved) if any(starts) else sketch_ns(kernel, self._budget)
 
     def split(self, runs: Sequence[Run], *, may_overlap: bool) -> list[Run]:
         steps: dict[Tensor, set[int]] = defaultdict(set)

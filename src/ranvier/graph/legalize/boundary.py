@@ -27,7 +27,7 @@ def legalize(
     as_bits = {
         index: bits for index, x in enumerate(graph.outputs) if index not in aliases and (bits := float64.known_bits(x))
     }
-    graph = Graph(graph.parameters, tuple(as_bits.get(index, x) for index, x in enumerate(graph.outputs)))
+    graph = graph.with_outputs([as_bits.get(index, x) for index, x in enumerate(graph.outputs)])
     if not options.narrow_float64 and float64.has_float64(graph):
         known = lower(graph, [_input(x, index in paired)[1] for index, x in enumerate(graph.parameters)])
         graph = float64.narrowed_safely(graph, known)

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from ranvier.base.dtypes import DType
 from ranvier.errors import UnsupportedError
 from ranvier.graph import build, ops
-from ranvier.graph.ir import Graph, Node, beneath_views, map_nested, rebuilt, replaced
+from ranvier.graph.ir import CONTROL, Graph, Node, beneath_views, map_nested, rebuilt, replaced
 from ranvier.graph.ops import Fn
 
 E4M3FN, U8, U32, F32 = DType.F8E4M3FN, DType.U8, DType.U32, DType.F32
@@ -26,6 +26,8 @@ _CARRYING = (*ops.MOVES, ops.Constant, ops.Repeat, ops.While, ops.If, ops.Result
 
 def as_bits(graph: Graph) -> Graph:
     """`graph` with uint8 in the place of those types, in its parameters and outputs too."""
+    if not any(node.dtype in _AS_BITS or isinstance(node.op, CONTROL) for node in (*graph.parameters, *graph.nodes)):
+        return graph
     parameters = {x: Node(x.op, (), x.shape, U8) if x.dtype in _AS_BITS else x for x in graph.parameters}
 
     def choose(node: Node, new: Mapping[Node, Node]) -> Node:

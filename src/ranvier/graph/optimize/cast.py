@@ -14,7 +14,7 @@ from ranvier.base.dtypes import DType
 from ranvier.base.location import Source
 from ranvier.errors import notify
 from ranvier.graph import build, ops
-from ranvier.graph.ir import Graph, Node, beneath_views, map_nested, replaced, rewrite
+from ranvier.graph.ir import CONTROL, Graph, Node, beneath_views, map_nested, nested_graphs, replaced
 from ranvier.graph.ops import Fn
 from ranvier.graph.optimize.rewriter import decides, fn_of, remade
 from ranvier.options import Options
@@ -43,9 +43,8 @@ def is_kept(source: Source, options: Options) -> bool:
 
 def every_node(graph: Graph) -> list[Node]:
     """Those of nested graphs too."""
-    nodes: list[Node] = []
-    rewrite(graph, nodes.append)
-    return nodes
+    nested = (inner for node in graph.nodes if isinstance(node.op, CONTROL) for inner in nested_graphs(node.op))
+    return [*graph.nodes, *(node for inner in nested for node in every_node(inner))]
 
 
 def check_kept_layers(graph: Graph, options: Options) -> None:

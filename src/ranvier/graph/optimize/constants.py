@@ -5,9 +5,9 @@ import numpy as np
 from ranvier.base.dtypes import Array, DType
 from ranvier.graph import build, ops
 from ranvier.graph.interpret import ContractViolation, evaluate
-from ranvier.graph.ir import Graph, Node, beneath_views
+from ranvier.graph.ir import CONTROL, Graph, Node, beneath_views
 from ranvier.graph.ops import Fn
-from ranvier.graph.optimize.rewriter import CONTROL, Facts, fn_of, rule
+from ranvier.graph.optimize.rewriter import Facts, fn_of, rule
 
 _LARGEST_FOLDED = 4096
 _FOLDING_WORK = 1 << 16

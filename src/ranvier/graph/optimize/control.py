@@ -4,8 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 from ranvier.graph import build, ops
-from ranvier.graph.ir import Graph, Node, beneath_views, located, substituted
-from ranvier.graph.optimize.rewriter import CONTROL
+from ranvier.graph.ir import CONTROL, Graph, Node, beneath_views, located, substituted
 
 _LEAVES = (ops.Constant, ops.Weight, ops.Iota)
 

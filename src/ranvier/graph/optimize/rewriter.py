@@ -8,11 +8,10 @@ from functools import cache
 
 from ranvier.base.dtypes import DType
 from ranvier.graph import build, demands, ops
-from ranvier.graph.ir import Graph, Node, Shape, located, map_nested
+from ranvier.graph.ir import CONTROL, Graph, Node, Shape, located, map_nested
 from ranvier.graph.ops import Fn
 
 Kind = type[ops.Op] | Fn
-CONTROL = (ops.Repeat, ops.While, ops.If)
 
 
 @dataclass
@@ -102,12 +101,16 @@ class _Walk:
                 with located(node.source):
                     self._settle(node)
             self.facts.uses[self.final[node]] += uses[node]
-        return Graph(self.graph.parameters, tuple(self.final[output] for output in self.graph.outputs))
+        return self.graph.with_outputs([self.final[output] for output in self.graph.outputs])
 
     def _settle(self, old: Node) -> None:
+        """Its operands are settled already."""
         final, exact = self.final, old in self.exact
-        replacements: dict[Node, Node] = {}
-        stack = [old]
+        replacement = self._offer(old, self.for_old, exact)
+        if replacement in final:
+            final[old] = final[replacement]
+            return
+        replacements, stack = {old: replacement}, [old, replacement]
         while stack:
             node = stack[-1]
             if node in replacements:
@@ -116,7 +119,7 @@ class _Walk:
                 stack += unsettled
                 continue
             elif node not in final:
-                replacement = self._offer(node, self.for_old if node is old else self.for_new, exact)
+                replacement = self._offer(node, self.for_new, exact)
                 if replacement not in final:
                     replacements[node] = replacement
                     stack.append(replacement)

@@ -410,6 +410,8 @@ def _in_order(graph: Graph) -> list[Node]:
 
     Otherwise what they are made from would have to be kept until the deepest output is done.
     """
+    if len(graph.outputs) == 1:
+        return graph.nodes
     after_product: set[Node] = set()
     for node in graph.nodes:
         if isinstance(node.op, ops.Dot | ops.Conv) or not after_product.isdisjoint(node.args):

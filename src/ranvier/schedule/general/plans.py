@@ -1,12 +1,12 @@
 """Proposes tilings for the general lowering."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Hashable, Iterable, Iterator
 from itertools import accumulate
 
 from ranvier.base.affine import Affine, ceil_div
 from ranvier.base.dtypes import DType
-from ranvier.kernel.ir import Apply, Axes, Axis, Kernel, Load
+from ranvier.kernel.ir import Apply, Axes, Axis, Kernel, Load, by_skeleton
 from ranvier.schedule.builder.evaluate import LONG_ROW
 from ranvier.schedule.cost import Cost, combining_ns, pass_ns
 from ranvier.schedule.estimate import block_cost, combines_tiles, duration, fetch_cost, fetched, store_cost
@@ -54,6 +54,7 @@ def sketches(kernel: Kernel, budget: Budget) -> Iterator[Cost]:
         yield cost
 
 
+@by_skeleton
 def all_loads(kernel: Kernel) -> list[int]:
     reduced = [arg for number in kernel.reductions for arg in kernel.values[number].args]
     return fetched(kernel, [*reduced, *(store.value for store in kernel.stores)])
@@ -62,9 +63,8 @@ def all_loads(kernel: Kernel) -> list[int]:
 def _arrangements(kernel: Kernel, budget: Budget) -> Iterator[list[Tiling]]:
     """One for each order in which the large operands lie, and each way to walk a row."""
     rows, columns = row_axes(kernel)
-    indices = [
-        op.index for op, _, _ in kernel.values if isinstance(op, Load) and not kernel.operands[op.operand].packable
-    ]
+    loads = (kernel.values[number].op for number in kernel.skeleton.loads)
+    indices = [op.index for op in loads if isinstance(op, Load) and not kernel.operands[op.operand].packable]
     positions = {inner: position for halo in kernel.halos for inner, position in halo.positions}
     indices = [index.substitute(positions) for index in indices]
     indices = sorted([kernel.stores[-1].index, *indices], key=lambda index: -volume(extents(index.terms)))
@@ -119,6 +119,7 @@ def _rows_together(kernel: Kernel, along: Sizes, room: int) -> int:
     return 1 << max(1, most).bit_length() - 1
 
 
+@by_skeleton
 def _live_tiles(kernel: Kernel) -> int:
     """About how many results of instructions are alive at once."""
     last_use = {arg: number for number, value in enumerate(kernel.values) for arg in value.args}
@@ -193,27 +194,47 @@ def _work(tiling: Tiling, budget: Budget) -> Cost:
         for found in moments_of(kernel):
             together |= {found.total, found.centre, found.squares, found.spread}
             work = work.plus(Cost(vector_ns=tiles * (share.vector_ns + share.scalar_ns), instructions=4 * tiles))
-    for number, value in enumerate(kernel.values):
-        reduces = number in kernel.reductions
-        if (reduces or isinstance(value.op, Apply)) and number not in together:
-            axes = (*rows, *columns) if reduces else kernel.axes_of[number]
-            if axes not in shapes:
-                along = {axis: size for axis, size in tile.items() if axis in axes and axis not in tiling.lanes}
-                shapes[axes] = tile_count(extents((*rows, *axes)), tile), volume(along)
-            count, elements = shapes[axes][0] * max(1, len(value.args) - 1), shapes[axes][1]
-            if reduces and not tiling.along:
-                each = combining_ns(elements, DType.F32, budget.target, in_psum=sums_in_psum(tiling, number))
-            elif reduces and len(value.args) == 2:
-                each = combining_ns(elements, DType.F32, budget.target) + pass_ns(elements, budget.target)
-            elif not reduces and _takes_a_statistic(kernel, number, tiling):
-                rows_in_a_tile = volume(tiling.across)
-                each = rows_in_a_tile * pass_ns(elements // rows_in_a_tile, budget.target) / STEPS_IN_AN_INSTRUCTION
-            elif not reduces and combines_tiles(kernel, number, tiling.across | tiling.along):
-                each = combining_ns(elements, value.dtype, budget.target)
-            else:
-                each = pass_ns(elements, budget.target) / STEPS_IN_AN_INSTRUCTION
-            work = work.plus(Cost(vector_ns=count * each, instructions=count))
+    for number, times in _alike_steps(kernel, together):
+        value, reduces = kernel.values[number], number in kernel.reductions
+        axes = (*rows, *columns) if reduces else kernel.axes_of[number]
+        if axes not in shapes:
+            along = {axis: size for axis, size in tile.items() if axis in axes and axis not in tiling.lanes}
+            shapes[axes] = tile_count(extents((*rows, *axes)), tile), volume(along)
+        count, elements = times * shapes[axes][0] * max(1, len(value.args) - 1), shapes[axes][1]
+        if reduces and not tiling.along:
+            each = combining_ns(elements, DType.F32, budget.target, in_psum=sums_in_psum(tiling, number))
+        elif reduces and len(value.args) == 2:
+            each = combining_ns(elements, DType.F32, budget.target) + pass_ns(elements, budget.target)
+        elif not reduces and _takes_a_statistic(kernel, number, tiling):
+            rows_in_a_tile = volume(tiling.across)
+            each = rows_in_a_tile * pass_ns(elements // rows_in_a_tile, budget.target) / STEPS_IN_AN_INSTRUCTION
+        elif not reduces and combines_tiles(kernel, number, tiling.across | tiling.along):
+            each = combining_ns(elements, value.dtype, budget.target)
+        else:
+            each = pass_ns(elements, budget.target) / STEPS_IN_AN_INSTRUCTION
+        work = work.plus(Cost(vector_ns=count * each, instructions=count))
     return work.plus(_striding(tiling, budget))
+
+
+def _alike_steps(kernel: Kernel, left_out: Collection[int]) -> Iterable[tuple[int, int]]:
+    """One of each set of steps that cost the same, and how many it has."""
+    axes_of = kernel.axes_of
+    found: dict[Hashable, list[int]] = {}
+    for number, form, args in _steps(kernel):
+        if number not in left_out:
+            key = form, *[axes_of[arg] for arg in args]
+            found.setdefault(key, []).append(number)
+    return [
+        *((number, 1) for number in kernel.reductions if number not in left_out),
+        *((some[0], len(some)) for some in found.values()),
+    ]
+
+
+@by_skeleton
+def _steps(kernel: Kernel) -> list[tuple[int, Hashable, tuple[int, ...]]]:
+    """Each element-wise step, with its type and number of arguments, and its distinct arguments."""
+    applying = ((number, value) for number, value in enumerate(kernel.values) if isinstance(value.op, Apply))
+    return [(number, (dtype, len(args)), tuple(dict.fromkeys(args))) for number, (_, args, dtype) in applying]
 
 
 def _striding(tiling: Tiling, budget: Budget) -> Cost:
