@@ -18,26 +18,40 @@ THIN_CHANNELS = 32
 """With fewer channels than this, taps join the channels on the partitions."""
 NARROW_CHANNELS_MAX = PARTITIONS // 2
 NARROW_PLACES_MIN = 1024
-NARROW_STRIP_MAX = 1 << 15
+NARROW_STRIP_MAX = 1 << 14
+NARROW_FILTER_BYTES_MAX = 32 << 10
 NARROW_STEPS_MAX = 200
-"""With no more elements in the rows under one window, and no more matmuls for one row, some plan always fits."""
+"""With no more in a partition, and no more matmuls for one row, the smallest strip fits any budget."""
+COLUMN_PARTS_MAX = 8
+POOL_SPAN_MAX = 3
 
 
 def is_narrow(conv: Node) -> bool:
     """Whether a convolution leaves half of the array's rows empty, and has images large enough to take in strips."""
     assert isinstance(conv.op, ops.Conv)
-    windows, (features, channels, *taps) = conv.op.windows, conv.args[1].shape
-    if len(windows) != 2 or conv.op.groups > 1 or channels > NARROW_CHANNELS_MAX:
+    windows, (image, filters) = conv.op.windows, conv.args
+    if len(windows) != 2 or conv.op.groups > 1 or filters.shape[1] > NARROW_CHANNELS_MAX:
         return False
-    if conv.args[1].dtype not in (DType.BF16, DType.F16, DType.F32):
-        return False
-    steps = math.prod(taps) * ceil_div(conv.shape[3], MATMUL_MOVING_MAX) * ceil_div(features, PARTITIONS)
     return (
-        all(window.stride < window.size and max(window.low, window.high) < window.span for window in windows)
-        and min(*conv.shape[2:], *conv.args[0].shape[2:]) > 1
+        filters.dtype in (DType.BF16, DType.F16, DType.F32)
+        and all(window.stride < window.size and max(window.low, window.high) < window.span for window in windows)
+        and math.prod(window.span for window in windows) <= HALO_SPAN_MAX
+        and min(*conv.shape[2:], *image.shape[2:]) > 1
         and math.prod(conv.shape[2:]) >= NARROW_PLACES_MIN
-        and windows[0].span * (conv.args[0].shape[3] + windows[1].span) <= NARROW_STRIP_MAX
-        and steps <= NARROW_STEPS_MAX
+        and _smallest_strip_fits(conv, *windows)
+    )
+
+
+def _smallest_strip_fits(conv: Node, rows: ops.Window, columns: ops.Window) -> bool:
+    """That gives one row of a pooling, for a part of the columns."""
+    features, width, taps = conv.shape[1], conv.shape[3], rows.size * columns.size
+    part = max(min(width, MATMUL_MOVING_MAX), ceil_div(width, COLUMN_PARTS_MAX)) + POOL_SPAN_MAX
+    elements = (rows.span + (POOL_SPAN_MAX - 1) * rows.stride) * (columns.span + part * columns.stride)
+    return (
+        elements <= NARROW_STRIP_MAX
+        and taps * features * conv.args[1].dtype.bytes <= NARROW_FILTER_BYTES_MAX
+        and (taps + POOL_SPAN_MAX**2) * ceil_div(part, MATMUL_MOVING_MAX) * ceil_div(features, PARTITIONS)
+        <= NARROW_STEPS_MAX
     )
 
 

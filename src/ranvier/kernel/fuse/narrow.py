@@ -4,11 +4,10 @@ from collections import Counter
 from collections.abc import Mapping
 
 from ranvier.graph import ops
-from ranvier.graph.fit.windows import THIN_CHANNELS, is_narrow
+from ranvier.graph.fit.windows import POOL_SPAN_MAX, THIN_CHANNELS, is_narrow
 from ranvier.graph.ir import Graph, Node, beneath_reshapes
 from ranvier.graph.ops import Fn
 
-POOL_SPAN_MAX = 3
 STEPS_MAX = 12
 CHANNEL_BYTES_MAX = 128 << 10
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ranvier.base.affine import ceil_div
+from ranvier.graph.fit.windows import COLUMN_PARTS_MAX
 from ranvier.kernel.ir import Kernel, Kind
 from ranvier.schedule.cost import IMPOSSIBLE, Cost
 from ranvier.schedule.estimate import duration
@@ -19,7 +20,7 @@ from ranvier.target import MATMUL_MOVING_MAX, PARTITIONS, QUADRANT, cycles
 ROUNDS_AT_ONCE = 3
 """The strips of one round are multiplied while those of the next arrive, and a third waits its turn."""
 STRIP_COUNTS = (1, 2, 3, 4, 7, 8, 14)
-COLUMN_COUNTS = (2, 4, 8)
+COLUMN_COUNTS = (2, 4, COLUMN_PARTS_MAX)
 OVERLAID_MAX = 10
 PLANS_KEPT = 4
 LEAST_STRIP = 0.3
