@@ -1,6 +1,7 @@
 """Names a kernel's axes by its structure alone, so that kernels that do the same work compare equal."""
 
-import math
+import itertools
+from functools import lru_cache
 
 from ranvier.base.affine import ZERO, Affine
 from ranvier.kernel.ir import Axes, Axis, Kernel, Reduction
@@ -10,18 +11,14 @@ def merge_axes(kernel: Kernel) -> Kernel:
     """Joins the axes that every index walks as one, and numbers the rest."""
     groups, axes = _groups(kernel), all_axes(kernel)
     indices = [index.terms for index in kernel.indices()]
-    strides = {axis: [terms.get(axis, 0) for terms in indices] for axis in axes}
-    membership = {axis: [axis in group for group in groups] for axis in axes}
+    walks = {axis: ([terms.get(axis, 0) for terms in indices], [axis in group for group in groups]) for axis in axes}
     chains = [[axis] for axis in axes]
 
     def chain_around(inner: list[Axis]) -> list[Axis] | None:
-        wanted = [stride * inner[0].extent for stride in strides[inner[0]]]
+        (strides, membership), extent = walks[inner[0]], inner[0].extent
+        wanted = [stride * extent for stride in strides], membership
         for outer in chains:
-            if (
-                outer
-                and outer is not inner
-                and (strides[outer[-1]], membership[outer[-1]]) == (wanted, membership[inner[0]])
-            ):
+            if outer and walks[outer[-1]] == wanted and outer is not inner:
                 return outer
         return None
 
@@ -38,7 +35,7 @@ def number_axes(kernel: Kernel) -> Kernel:
 
 def all_axes(kernel: Kernel) -> list[Axis]:
     """Those that the stores cover, and then those that are reduced."""
-    return list(dict.fromkeys(axis for group in _groups(kernel) for axis in group))
+    return list(dict.fromkeys(itertools.chain(*_groups(kernel))))
 
 
 def _groups(kernel: Kernel) -> list[Axes]:
@@ -57,6 +54,14 @@ def _numbered(kernel: Kernel, chains: list[list[Axis]]) -> Kernel:
         return kernel
     renaming: dict[Axis, Affine] = {}
     for number, chain in enumerate(chains):
-        renaming |= dict.fromkeys(chain, ZERO)
-        renaming[chain[-1]] = Affine.of(Axis(f"i{number}", math.prod(axis.extent for axis in chain)))
+        extent = 1
+        for axis in chain:
+            renaming[axis] = ZERO
+            extent *= axis.extent
+        renaming[chain[-1]] = _numbered_axis(number, extent)
     return kernel.substitute(renaming)
+
+
+@lru_cache(maxsize=4096)
+def _numbered_axis(number: int, extent: int) -> Affine:
+    return Affine.of(Axis(f"i{number}", extent))

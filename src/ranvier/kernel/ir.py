@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from enum import StrEnum, auto
-from functools import cached_property, wraps
+from functools import wraps
+from operator import attrgetter
 from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
 from ranvier.base.affine import Affine, Var
 from ranvier.base.dtypes import DType
+from ranvier.base.lazy import lazy
 from ranvier.graph.ops import Chip, Collective, Fn
 
 P = ParamSpec("P")
@@ -215,6 +217,20 @@ def by_skeleton(question: Callable[Concatenate[Kernel, P], T]) -> Callable[Conca
     return remembered
 
 
+def by_kernel(question: Callable[Concatenate[Kernel, P], T]) -> Callable[Concatenate[Kernel, P], T]:
+    """Remembers the answers to a question for as long as the kernel lives. Nobody may change them."""
+
+    @wraps(question)
+    def remembered(kernel: Kernel, /, *arguments: P.args, **named: P.kwargs) -> T:
+        answers, key = kernel._answers, (question, arguments, *named.items())
+        if key not in answers:
+            answers[key] = question(kernel, *arguments, **named)
+        answer: T = answers[key]
+        return answer
+
+    return remembered
+
+
 @dataclass(frozen=True)
 class Kernel:
     kind: Kind
@@ -236,35 +252,39 @@ class Kernel:
     """What its own tiles may take of each partition, once the tensors in SBUF have their room."""
     instances: int = 1
 
-    @cached_property
+    @lazy
     def skeleton(self) -> Skeleton:
         return Skeleton(self.values, self.stores)
 
-    @cached_property
+    @lazy
+    def _answers(self) -> dict[Hashable, Any]:
+        return {}
+
+    @lazy
     def _hash(self) -> int:
         return hash((self.skeleton.hash, self.axes, self.operands, self.stores, *self.indices()))
 
     def __hash__(self) -> int:
         return self._hash
 
-    @cached_property
+    @lazy
     def references(self) -> list[list[Reference]]:
         """For each operand, its loads and stores."""
         found: list[list[Reference]] = [[] for _ in self.operands]
-        for reference in (*(self.values[number].op for number in self.skeleton.loads), *self.stores):
+        for reference in (*[self.values[number].op for number in self.skeleton.loads], *self.stores):
             assert isinstance(reference, (Load, Store))
             found[reference.operand].append(reference)
         return found
 
-    @cached_property
+    @lazy
     def written(self) -> frozenset[int]:
         return frozenset(store.operand for store in self.stores)
 
-    @cached_property
+    @lazy
     def updates_in_place(self) -> bool:
         return any(len(self.references[operand]) > 1 for operand in self.written)
 
-    @cached_property
+    @lazy
     def axes_of(self) -> list[Axes]:
         """For each value, the axes along which it varies."""
         result: list[Axes] = []
@@ -285,11 +305,11 @@ class Kernel:
     def reductions(self) -> list[int]:
         return self.skeleton.reductions
 
-    @cached_property
+    @lazy
     def halos(self) -> list[Halo]:
         return [op for number in self.skeleton.indexed if isinstance(op := self.values[number].op, Halo)]
 
-    @cached_property
+    @lazy
     def window_axes(self) -> frozenset[Axis]:
         """The axes that slide a halo. They cannot lie across partitions."""
         return frozenset(axis for halo in self.halos for _, position in halo.positions for axis in position.terms)
@@ -303,27 +323,24 @@ class Kernel:
                 needed.update(self.values[number].args)
         return sorted(needed)
 
-    def indices(self) -> Iterator[Affine]:
+    def indices(self) -> list[Affine]:
+        found = []
         for number in self.skeleton.indexed:
             if isinstance(op := self.values[number].op, (Load, Index)):
-                yield op.index
+                found.append(op.index)
             elif isinstance(op, Halo):
-                yield from (position for _, position in op.positions)
-        yield from (store.index for store in self.stores)
+                found += [position for _, position in op.positions]
+        return found + [store.index for store in self.stores]
 
     def substitute(self, values: Mapping[Axis, Affine]) -> Kernel:
         """The kernel with axes replaced by expressions of new axes."""
-
-        def index(old: Affine) -> Affine:
-            return old.substitute(values)
-
         changed = list(self.values)
         for number in self.skeleton.indexed:
             op, args, dtype = changed[number]
-            changed[number] = Value(map_op(op, index), args, dtype)
-        stores = tuple(Store(store.operand, index(store.index), *store[2:]) for store in self.stores)
+            changed[number] = Value(map_op(op, values), args, dtype)
+        stores = tuple(Store(store.operand, store.index.substitute(values), *store[2:]) for store in self.stores)
         return self._with(
-            axes=map_axes(self.axes, index), values=tuple(changed), stores=stores, along=map_axes(self.along, index)
+            axes=map_axes(self.axes, values), values=tuple(changed), stores=stores, along=map_axes(self.along, values)
         )
 
     def with_operand(self, number: int, operand: Operand, changes: Mapping[Reference, tuple[Affine, int]]) -> Kernel:
@@ -340,13 +357,18 @@ class Kernel:
         return self._with(operands=operands, values=tuple(values), stores=tuple(stores))
 
     def with_operands(self, operands: Iterable[Operand]) -> Kernel:
-        return self._with(operands=tuple(operands))
+        """What its axes and indices decide is not worked out again."""
+        return self._with(operands=tuple(operands), axes_of=self.axes_of, references=self.references, halos=self.halos)
 
     def _with(self, **changes: Any) -> Kernel:
         """For changes that keep the skeleton. This is far quicker than `replace`."""
-        kernel, own = object.__new__(Kernel), vars(self)
-        vars(kernel).update({name: own[name] for name in self.__match_args__}, skeleton=self.skeleton, **changes)
+        kernel = object.__new__(Kernel)
+        vars(kernel).update(zip(_FIELDS, _FIELDS_OF(self), strict=True), skeleton=self.skeleton, **changes)
         return kernel
+
+
+_FIELDS = Kernel.__match_args__
+_FIELDS_OF = attrgetter(*_FIELDS)
 
 
 def _varying(op: Op, of_arguments: Axes) -> Axes:
@@ -363,18 +385,25 @@ def _varying(op: Op, of_arguments: Axes) -> Axes:
     return tuple(axes)
 
 
-def map_axes(axes: Axes, index: Callable[[Affine], Affine]) -> Axes:
-    return tuple(new for axis in axes for new in index(Affine.of(axis)).terms)
+def map_axes(axes: Axes, values: Mapping[Axis, Affine]) -> Axes:
+    mapped: list[Axis] = []
+    for axis in axes:
+        if axis.extent > 1:
+            mapped += values[axis].terms if axis in values else (axis,)
+    return tuple(mapped)
 
 
-def map_op(op: Op, index: Callable[[Affine], Affine]) -> Op:
-    """`op` with `index` applied to everything in it that names an axis."""
+def map_op(op: Op, values: Mapping[Axis, Affine]) -> Op:
+    """`op` with axes replaced by expressions of new axes."""
     if isinstance(op, Load):
-        return Load(op.operand, index(op.index), op.pitch, op.core_step)
+        index = op.index.substitute(values)
+        return op if index is op.index else Load(op.operand, index, op.pitch, op.core_step)
     if isinstance(op, Index):
-        return Index(index(op.index), op.core_step)
+        return Index(op.index.substitute(values), op.core_step)
     if isinstance(op, Halo):
-        return Halo(tuple((inner, index(position)) for inner, position in op.positions), op.fill, op.core_steps)
+        positions = tuple((inner, position.substitute(values)) for inner, position in op.positions)
+        return Halo(positions, op.fill, op.core_steps)
     if isinstance(op, Reduction):
-        return replace(op, over=map_axes(op.over, index), kept=map_axes(op.kept, index))
+        over, kept = map_axes(op.over, values), map_axes(op.kept, values)
+        return op if (over, kept) == (op.over, op.kept) else replace(op, over=over, kept=kept)
     return op

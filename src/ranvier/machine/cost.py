@@ -2,13 +2,18 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import lru_cache, wraps
+from typing import TypeVar
 
-from ranvier.base.affine import ceil_div, coalesce
+from ranvier.base.affine import Dim, ceil_div, coalesce
 from ranvier.base.dtypes import DType
 from ranvier.machine import ir
 from ranvier.machine.ir import Access, Engine, Memory, Piece
 from ranvier.target import PARTITIONS, QUADRANT, Target, cycles
+
+T = TypeVar("T")
+Priced = TypeVar("Priced", bound=ir.Instruction)
 
 _OPS = {
     ir.Copy: "tensor_copy",
@@ -31,8 +36,22 @@ _OPS = {
     ir.Reciprocal: "reciprocal",
     ir.Reduce: "tensor_reduce",
 }
+_stream_ns = lru_cache(maxsize=4096)(cycles.stream_ns)
 
 
+def _remembered(price: Callable[[Priced, Target], T]) -> Callable[[Priced, Target], T]:
+    @wraps(price)
+    def remembered(instruction: Priced, target: Target) -> T:
+        prices, key = instruction.prices, (price, target)
+        if key not in prices:
+            prices[key] = price(instruction, target)
+        answer: T = prices[key]
+        return answer
+
+    return remembered
+
+
+@_remembered
 def instruction_ns(instruction: ir.Instruction, target: Target) -> float:
     """The time for which it holds its engine. For a transfer that is the DMA engines, and `issue` gives the rest."""
     if isinstance(instruction, ir.Dma | ir.Swap):
@@ -45,9 +64,10 @@ def instruction_ns(instruction: ir.Instruction, target: Target) -> float:
         parts = (instruction.rows, instruction.columns) if isinstance(instruction, ir.Matmul) else ()
         share = math.prod(part / PARTITIONS for part in parts if part)
         return cycles.product_ns(_product(instruction), target) * share
-    return cycles.stream_ns(_stream(instruction), target)
+    return _stream_ns(_stream(instruction), target)
 
 
+@_remembered
 def occupancy(dma: ir.Dma | ir.Swap, target: Target) -> cycles.Occupancy:
     if isinstance(dma, ir.TurningDma):
         item_bytes, in_hbm = dma.dst.dtype.bytes, dma.src.buffer.memory is Memory.HBM
@@ -73,6 +93,7 @@ def quadrants(dma: ir.Dma | ir.Swap) -> range:
     return range(first // QUADRANT, ceil_div(first + (tile.partitions or PARTITIONS), QUADRANT))
 
 
+@_remembered
 def issue(dma: ir.Dma | ir.Swap, target: Target) -> tuple[Engine, float]:
     """The engine that issues a transfer, and its time for that."""
     shifted = [side for side in (dma.dst, dma.src) if side.shift]
@@ -177,6 +198,10 @@ def _stream(instruction: ir.Instruction) -> cycles.Stream:
 
 
 def _tile(access: Access) -> cycles.Tile:
-    stride = next((stride for stride, count in reversed(access.dims) if count > 1), 1)
-    in_psum = access.buffer.memory is Memory.PSUM
-    return cycles.Tile(access.dtype.value, in_psum, cycles.stride_bytes(stride, access.dtype.bytes))
+    return _tile_of(access.dims, access.dtype, access.buffer.memory)
+
+
+@lru_cache(maxsize=4096)
+def _tile_of(dims: tuple[Dim, ...], dtype: DType, memory: Memory) -> cycles.Tile:
+    stride = next((stride for stride, count in reversed(dims) if count > 1), 1)
+    return cycles.Tile(dtype.value, memory is Memory.PSUM, cycles.stride_bytes(stride, dtype.bytes))

@@ -70,9 +70,9 @@ def occupancy(tiles: Iterable[Life], length: int, cuts: Sequence[int]) -> tuple[
     return list(accumulate(sbuf))[:length], list(accumulate(psum))[:length]
 
 
-def _scan(body: Body, cuts: Sequence[int]) -> tuple[Footprint, set[Buffer]]:
+def _scan(body: Body, cuts: Sequence[int]) -> tuple[Footprint, frozenset[Buffer]]:
     """The peak of the tiles that `body` allocates, and the outer buffers that it uses."""
-    used: list[set[Buffer]] = []
+    used: list[Collection[Buffer]] = []
     inner: list[Footprint] = []
     for statement in body:
         if isinstance(statement, ir.Loop):
@@ -89,7 +89,7 @@ def _scan(body: Body, cuts: Sequence[int]) -> tuple[Footprint, set[Buffer]]:
         max((mine + nested.psum_banks for mine, nested in zip(psum, inner, strict=True)), default=0),
         max((*sizes, *(nested.largest_tile for nested in inner)), default=0),
     )
-    return peak, set().union(*used) - {life.buffer for life in tiles}
+    return peak, frozenset().union(*used) - {life.buffer for life in tiles}
 
 
 def live_in_psum(body: Body) -> list[set[Buffer]]:

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass
 from enum import StrEnum, auto
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 from ranvier.base.affine import ZERO, Affine, Dim, Var
 from ranvier.base.dtypes import DType
+from ranvier.base.lazy import lazy
 from ranvier.target import GPSIMD_CORE_PARTITIONS
 
 SMALL_SWAP_BYTES = 512
@@ -73,7 +73,10 @@ class Access(NamedTuple):
 
     @property
     def count(self) -> int:  # type: ignore[override]
-        return math.prod([count for _, count in self.dims])
+        total = 1
+        for _, count in self.dims:
+            total *= count
+        return total
 
 
 def whole(buffer: Buffer, partitions: int = 0) -> Access:
@@ -92,10 +95,30 @@ class Stage(NamedTuple):
     reversed: bool = False
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Instruction:
     engine: Engine
     dst: Access
+
+    @lazy
+    def _accesses(self) -> tuple[Access, ...]:
+        found = []
+        for name in self.__match_args__:
+            value = getattr(self, name)
+            if type(value) is Access:
+                found += [value, value.shift] if value.shift else [value]
+            elif type(value) is tuple and type(value[0]) is Stage:
+                found += [stage.operand for stage in value if type(stage.operand) is Access]
+        return tuple(found)
+
+    @lazy
+    def _buffers(self) -> frozenset[Buffer]:
+        return frozenset([access.buffer for access in self._accesses])
+
+    @lazy
+    def prices(self) -> dict[Hashable, Any]:
+        """What `machine.cost` has worked out for it. Most passes ask, and few change an instruction."""
+        return {}
 
 
 @dataclass(frozen=True, slots=True)
@@ -337,7 +360,7 @@ class Allocate:
     buffer: Buffer
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Loop:
     var: Var
     body: Body
@@ -349,6 +372,14 @@ class Loop:
     @property
     def stages(self) -> list[Body]:
         return [self.body[first:end] for first, end in pairwise((0, *self.cuts, len(self.body)))]
+
+    @lazy
+    def _instructions(self) -> list[tuple[Instruction, int]]:
+        return [(instruction, times * self.var.extent) for instruction, times in instructions(self.body)]
+
+    @lazy
+    def _buffers(self) -> frozenset[Buffer]:
+        return frozenset().union(*map(buffers, self.body))
 
 
 @dataclass(frozen=True, slots=True)
@@ -381,13 +412,15 @@ def nest(counters: Sequence[Var], body: Body) -> Body:
     return body
 
 
-def instructions(body: Body, times: int = 1) -> Iterator[tuple[Instruction, int]]:
+def instructions(body: Body) -> list[tuple[Instruction, int]]:
     """Each instruction, with how often it runs."""
+    found = []
     for statement in body:
         if isinstance(statement, Instruction):
-            yield statement, times
+            found.append((statement, 1))
         elif isinstance(statement, Loop):
-            yield from instructions(statement.body, times * statement.var.extent)
+            found += statement._instructions
+    return found
 
 
 def unrolled_size(body: Body) -> int:
@@ -401,16 +434,9 @@ def unrolled_size(body: Body) -> int:
     return size
 
 
-def accesses(instruction: Instruction) -> list[Access]:
+def accesses(instruction: Instruction) -> tuple[Access, ...]:
     """Every access of an instruction, the destination first."""
-    found = []
-    for name in instruction.__match_args__:
-        value = getattr(instruction, name)
-        if type(value) is Access:
-            found += [value, value.shift] if value.shift else [value]
-        elif type(value) is tuple and type(value[0]) is Stage:
-            found += [stage.operand for stage in value if type(stage.operand) is Access]
-    return found
+    return instruction._accesses
 
 
 def scope_of(body: Body, place: int) -> Body:
@@ -422,21 +448,19 @@ def scope_of(body: Body, place: int) -> Body:
 
 def results(instruction: Instruction) -> list[Access]:
     """What an instruction writes."""
-    match instruction:
-        case TensorScalar(maximum=Access() as column) | Activation(total=Access() as column):
-            return [instruction.dst, column]
-        case RangeSelect(maximum=column):
-            return [instruction.dst, column]
-        case Dma(discard=Access() as scratch):
-            return [instruction.dst, scratch]
-    return [instruction.dst]
+    other = None
+    if isinstance(instruction, (TensorScalar, RangeSelect)):
+        other = instruction.maximum
+    elif isinstance(instruction, Activation):
+        other = instruction.total
+    elif isinstance(instruction, Dma):
+        other = instruction.discard
+    return [instruction.dst, other] if other else [instruction.dst]
 
 
-def buffers(statement: Statement) -> set[Buffer]:
+def buffers(statement: Statement) -> frozenset[Buffer]:
     """Those that a statement reads or writes."""
-    if isinstance(statement, Instruction):
-        return {access.buffer for access in accesses(statement)}
-    return {access.buffer for instruction, _ in instructions((statement,)) for access in accesses(instruction)}
+    return statement._buffers if isinstance(statement, (Instruction, Loop)) else frozenset()
 
 
 def map_instructions(body: Body, change: Callable[[Instruction], Sequence[Statement]]) -> Body:
@@ -445,7 +469,8 @@ def map_instructions(body: Body, change: Callable[[Instruction], Sequence[Statem
         if isinstance(statement, Instruction):
             changed += change(statement)
         elif isinstance(statement, Loop):
-            changed.append(replace(statement, body=map_instructions(statement.body, change)))
+            inner = map_instructions(statement.body, change)
+            changed.append(Loop(statement.var, inner, statement.on_device, statement.cuts))
         else:
             changed.append(statement)
     return tuple(changed)
@@ -468,7 +493,7 @@ def rebound(body: Body, others: Mapping[Buffer, Buffer]) -> Body:
     def change(value: Access | Affine) -> Access | Affine:
         return value if isinstance(value, Affine) else value._replace(buffer=others.get(value.buffer, value.buffer))
 
-    return _map_fields(body, change)
+    return _map_fields(body, change, others)
 
 
 def moved(body: Body, distances: Mapping[Buffer, Affine]) -> Body:
@@ -479,10 +504,12 @@ def moved(body: Body, distances: Mapping[Buffer, Affine]) -> Body:
             return value
         return value._replace(offset=value.offset + distances[value.buffer])
 
-    return _map_fields(body, change)
+    return _map_fields(body, change, distances)
 
 
-def _map_fields(body: Body, change: Callable[[Access | Affine], Any]) -> Body:
+def _map_fields(body: Body, change: Callable[[Access | Affine], Any], only: Collection[Buffer] | None = None) -> Body:
+    """With `only`, an instruction that uses none of those buffers is kept."""
+
     def changed(value: Any) -> Any:
         if type(value) is Access:
             return change(value._replace(shift=changed(value.shift)) if value.shift else value)
@@ -491,6 +518,8 @@ def _map_fields(body: Body, change: Callable[[Access | Affine], Any]) -> Body:
         return change(value) if type(value) is Affine else value
 
     def rebuilt(instruction: Instruction) -> list[Statement]:
+        if only is not None and buffers(instruction).isdisjoint(only):
+            return [instruction]
         return [type(instruction)(*(changed(getattr(instruction, name)) for name in instruction.__match_args__))]
 
     return map_instructions(body, rebuilt)

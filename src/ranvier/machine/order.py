@@ -9,7 +9,7 @@ import heapq
 import itertools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 
 from ranvier.base.dtypes import DType
@@ -20,7 +20,7 @@ from ranvier.machine.footprint import Footprint, Life, footprint, occupancy
 from ranvier.machine.interleave import interleave
 from ranvier.machine.ir import Body, Buffer, Engine, Memory
 from ranvier.machine.queues import is_load, is_store, with_queues
-from ranvier.machine.timeline import Task, Timeline, Unit, task_of, timeline
+from ranvier.machine.timeline import Script, Task, Timeline, Unit, task_of
 from ranvier.target import PARTITIONS, PSUM_BANKS, Target, cycles, ranges
 
 STAGES_MAX = 8
@@ -99,8 +99,10 @@ class _Ordering:
         self.local = {statement.buffer for statement in body if isinstance(statement, ir.Allocate)}
         work = tuple(statement for statement in body if not isinstance(statement, ir.Allocate))
         self.tasks = self._tasks(work, trips)
+        tiles = {buffer for buffer in self.local if buffer.memory in (Memory.SBUF, Memory.PSUM)}
+        self._lasting = frozenset().union(*[task.writes for task in self.tasks]) - tiles
         self.cuts: list[int] = []
-        self._played: dict[Hashable, Timeline] = {}
+        self._scripts: dict[tuple[int, ...], Script] = {}
         self._gather_tables()
         loads = self._hoist_loads()
         self._pipeline(loads, trips)
@@ -120,7 +122,7 @@ class _Ordering:
     def _try_interleaving(self, loads: int, trips: int) -> None:
         """For a body that holds several independent chains, as the edges and the remainder of a loop are."""
         tasks, cuts = self.tasks, self.cuts
-        if len(tasks) - loads < INTERLEAVED_MIN or any(map(_holds_device_loop, tasks)):
+        if len(tasks) - loads < INTERLEAVED_MIN or any(_holds_device_loop(task.statement) for task in tasks):
             return
         before_ns = self.play(cuts, trips).done_ns
         if WORTH_INTERLEAVING * before_ns < trips * max(self.busy_ns().values()) + SLACK_NS:
@@ -209,21 +211,20 @@ class _Ordering:
 
     def peak(self, tasks: Sequence[Task], cuts: Sequence[int]) -> Footprint:
         sbuf, psum = self._occupancy([task.uses for task in tasks], cuts)
-        return Footprint(
-            max((size + task.inner.sbuf_bytes for size, task in zip(sbuf, tasks, strict=True)), default=0),
-            max((banks + task.inner.psum_banks for banks, task in zip(psum, tasks, strict=True)), default=0),
-            0,
-        )
+        for place, task in enumerate(tasks):
+            sbuf[place] += task.inner.sbuf_bytes
+            psum[place] += task.inner.psum_banks
+        return Footprint(max(sbuf, default=0), max(psum, default=0), 0)
 
     def _fits(self, tasks: Sequence[Task], cuts: Sequence[int]) -> bool:
         peak = self.peak(tasks, cuts)
         return peak.sbuf_bytes <= self.free.sbuf_bytes and peak.psum_banks <= self.free.psum_banks
 
     def play(self, cuts: Sequence[int], trips: int) -> Timeline:
-        key = tuple(map(id, self.tasks)), tuple(cuts), trips
-        if key not in self._played:
-            self._played[key] = timeline(self.tasks, cuts, trips, self.local)
-        return self._played[key]
+        key = tuple(map(id, self.tasks))
+        if key not in self._scripts:
+            self._scripts[key] = Script(self.tasks, self.local)
+        return self._scripts[key].play(cuts, trips)
 
     def busy_ns(self) -> dict[Unit, float]:
         busy: dict[Unit, float] = defaultdict(float)
@@ -281,13 +282,9 @@ class _Ordering:
         """Iterations overlap at a cut, so nothing that outlives one and is written may be used on both sides."""
         if not 0 < place < len(self.tasks) or place in self.cuts:
             return False
-        before, after = (
-            frozenset().union(*(task.uses for task in side)) for side in (self.tasks[:place], self.tasks[place:])
-        )
-        written = frozenset().union(*(task.writes for task in self.tasks))
-        for buffer in before & after:
-            tile = buffer.memory in (Memory.SBUF, Memory.PSUM)
-            if buffer in written and not (tile and buffer in self.local):
+        for buffer in self._lasting:
+            places = [number for number, task in enumerate(self.tasks) if buffer in task.uses]
+            if places[0] < place <= places[-1]:
                 return False
         return self._fits(self.tasks, [*self.cuts, place])
 
@@ -358,11 +355,8 @@ def _products_task(loop: ir.Loop, target: Target) -> Task | None:
     return Task(loop, uses, writes, {Engine.TENSOR: (0, busy)}, done, {Engine.TENSOR: busy})
 
 
-def _holds_device_loop(task: Task) -> bool:
-    def within(statement: ir.Statement) -> bool:
-        return isinstance(statement, ir.Loop) and (statement.on_device or any(map(within, statement.body)))
-
-    return within(task.statement)
+def _holds_device_loop(statement: ir.Statement) -> bool:
+    return isinstance(statement, ir.Loop) and (statement.on_device or any(map(_holds_device_loop, statement.body)))
 
 
 def _uses_tables(task: Task) -> bool:

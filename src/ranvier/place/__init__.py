@@ -16,14 +16,16 @@ from ranvier.place.cores import Splitter
 from ranvier.place.instances import from_the_start
 from ranvier.place.layouts import Layouts
 from ranvier.place.memory import HOME_BYTES_MAX, Memory
-from ranvier.schedule.choose import roughly, sketch
+from ranvier.schedule.choose import sketch
 from ranvier.schedule.cost import Cost
+from ranvier.schedule.estimate import roughly
 from ranvier.schedule.plan import Budget
 from ranvier.target import PARTITIONS
 
 
 def place(block: Block, budget: Budget, planned_ns: Callable[[Run], float]) -> Block:
     """Kernels come back with their indices in the tensors' new order, and on two cores as one core's share."""
+    budgets = {unrolled: replace(budget, fetches_ahead=False, unrolled=unrolled) for unrolled in (False, True)}
 
     @cache
     def cost(kernel: Kernel) -> Cost:
@@ -33,7 +35,7 @@ def place(block: Block, budget: Budget, planned_ns: Callable[[Run], float]) -> B
             return cost(moved)
         sizes = (operand.size * operand.dtype.bytes for operand in kernel.operands if not operand.packable)
         is_large = max(sizes, default=0) >= budget.cores * PARTITIONS * HOME_BYTES_MAX
-        return sketch(kernel, replace(budget, fetches_ahead=False, unrolled=is_large))
+        return sketch(kernel, budgets[is_large])
 
     @cache
     def time_ns(kernel: Kernel) -> float:

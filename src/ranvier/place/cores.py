@@ -214,8 +214,10 @@ def _one_core(kernel: Kernel, split: Split) -> Kernel:
         return index.terms.get(axis, 0) * length
 
     def shifted(op: Op) -> Op:
-        if isinstance(op, Load | Index):
-            return replace(op, core_step=step(op.index))
+        if isinstance(op, Load):
+            return Load(op.operand, op.index, op.pitch, step(op.index))
+        if isinstance(op, Index):
+            return Index(op.index, step(op.index))
         if isinstance(op, Halo):
             return replace(op, core_steps=tuple(step(position) for _, position in op.positions))
         return op

@@ -5,6 +5,7 @@ A flat index is a number of several *digits*, each a range of strides. A layout 
 
 import math
 from collections.abc import Iterable
+from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -40,6 +41,7 @@ def row_length(front: Front, size: int) -> int:
     return size // math.prod(high // low for low, high in front)
 
 
+@lru_cache(maxsize=4096)
 def _walk(front: Front, size: int) -> list[Dim] | None:
     """Where each digit of a row-major index lands, or None if `front` does not divide the tensor."""
     cuts = sorted({1, size, *(cut for digit in front for cut in digit)})

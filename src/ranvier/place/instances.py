@@ -16,6 +16,8 @@ Starts = tuple[int, ...]
 
 def from_the_start(kernel: Kernel) -> tuple[Kernel, Starts]:
     """The kernel moved back as far as it goes in each tensor in HBM, and how far that is."""
+    if not any(index.constant for index in kernel.indices()):
+        return kernel, (0,) * len(kernel.operands)
     starts = tuple(
         0 if operand.home or operand.packable else min((each.index.constant for each in references), default=0)
         for operand, references in zip(kernel.operands, kernel.references, strict=True)

@@ -16,7 +16,7 @@ from typing import NamedTuple
 from ranvier.base.affine import ceil_div
 from ranvier.kernel.canonical import merge_axes
 from ranvier.kernel.fuse import INTERLEAVED_BYTES
-from ranvier.kernel.ir import Axes, Axis, Kernel, Kind, Operand, Reduction, Reference, Store
+from ranvier.kernel.ir import Axes, Axis, Kernel, Kind, Operand, Reduction, Reference, Store, by_kernel
 from ranvier.kernel.steps import Run, Tensor
 from ranvier.place.digits import Digit, Front, cut_at_rows, digits_of, reorder, row_length
 from ranvier.place.memory import HOME_BYTES_MAX
@@ -69,7 +69,7 @@ class Layouts:
     def __init__(self, budget: Budget, cost: Callable[[Kernel], float]) -> None:
         self._budget, self._cost = budget, cost
         self._room_bytes = budget.cores * PARTITIONS * HOME_BYTES_MAX
-        self._reordered, self._laid = cache(self._reorder), cache(self._lay)
+        self._reordered, self._merged, self._laid = cache(self._reorder), cache(self._merge), cache(self._lay)
         self._time, self._wishes = cache(self._time_of), cache(self._wishes_of)
         self._offers, self._reconsidered = cache(self._offers_for), cache(self._reconsider)
 
@@ -189,12 +189,16 @@ class Layouts:
         return reorder(earlier, len(fronts) - 1, fronts[-1]) if earlier and fronts[-1] else earlier
 
     def _moved(self, kernel: Kernel, choices: Choices) -> Kernel | None:
-        return self._reordered(kernel, tuple(layout.front if layout else () for layout in choices))
+        return self._reordered(kernel, _fronts(choices))
+
+    def _merge(self, kernel: Kernel, fronts: tuple[Front, ...]) -> Kernel:
+        moved = self._reordered(kernel, fronts)
+        assert moved is not None
+        return merge_axes(moved)
 
     def _lay(self, kernel: Kernel, choices: Choices) -> Kernel:
         """An operand whose layout is open is marked as packable: it lies in whatever order is best."""
-        moved = self._moved(kernel, choices)
-        assert moved is not None
+        merged = self._merged(kernel, _fronts(choices))
         operands = []
         for operand, layout in zip(kernel.operands, choices, strict=True):
             if layout is None:
@@ -202,7 +206,7 @@ class Layouts:
             elif layout.on_chip:
                 operand = operand._replace(home=row_length(layout.front, operand.size))
             operands.append(operand)
-        return merge_axes(moved.with_operands(operands))
+        return merged.with_operands(operands)
 
     def _time_of(self, kernel: Kernel, choices: Choices) -> float:
         if self._moved(kernel, choices) is None:
@@ -225,6 +229,15 @@ class Layouts:
         return [*fronts, *_apart(reference, moved.operands[operand].dtype.bytes)]
 
 
+def _fronts(choices: Choices) -> tuple[Front, ...]:
+    """Up to the last operand that is reordered."""
+    fronts = [layout.front if layout else () for layout in choices]
+    while fronts and not fronts[-1]:
+        fronts.pop()
+    return tuple(fronts)
+
+
+@by_kernel
 def _is_intricate(kernel: Kernel) -> bool:
     return len(kernel.values) > VALUES_MAX or sum(not operand.packable for operand in kernel.operands) > OPERANDS_MAX
 

@@ -21,7 +21,7 @@ from ranvier.schedule.builder.homes import swap_halves
 from ranvier.schedule.collective import CollectivePlan
 from ranvier.schedule.contraction import plans as contraction
 from ranvier.schedule.cost import IMPOSSIBLE, Cost
-from ranvier.schedule.estimate import duration
+from ranvier.schedule.estimate import roughly
 from ranvier.schedule.general import columns
 from ranvier.schedule.general import plans as general
 from ranvier.schedule.narrow import plans as narrow
@@ -34,8 +34,6 @@ THIN_PRODUCT = 2048
 SHRINKINGS = (1, 0.8, 0.6, 0.4, 0.2, 0.1, 0.03, 0.01)
 TOLERATED = 1.2
 """Rather than a plan that is slower than the best by more than this, a smaller version of the best is tried."""
-UNHIDDEN = 0.3
-"""In a sketch, the share of the idler engines' time that is taken to show."""
 
 _CONTRACTIONS = (Kind.MATMUL, Kind.CONVOLUTION)
 
@@ -84,15 +82,12 @@ def sketch(kernel: Kernel, budget: Budget) -> Cost:
         return best
     searches = contraction.searches(kernel, budget) if kernel.kind in _CONTRACTIONS else []
     for search in sorted(searches, key=lambda search: roughly(search.work)):
-        if roughly(search.work) < roughly(best):
-            best = min(best, search.sketch(), key=roughly)
+        if roughly(search.work) >= roughly(best):
+            break
+        best = min(best, search.sketch(), key=roughly)
     if all(search.fill < THIN_PRODUCT for search in searches):
-        best = min(best, *general.sketches(kernel, budget), *columns.sketches(kernel, budget), key=roughly)
+        best = min([general.sketch(kernel, budget, best), *columns.sketches(kernel, budget)], key=roughly)
     return best
-
-
-def roughly(cost: Cost) -> float:
-    return (1 - UNHIDDEN) * duration(cost) + UNHIDDEN * cost.serial_ns
 
 
 def schedule(kernel: Kernel, names: list[str], budget: Budget) -> KernelCode | None:
@@ -127,9 +122,9 @@ def _best_code(kernel: Kernel, names: list[str], budget: Budget) -> KernelCode |
         for plan in [plan for plan in plans[:4] if plan.estimated_ns <= TOLERATED * resizable[0].estimated_ns]:
             code = _build(kernel, plan, Operands(kernel, names), smaller)
             if _fits(code, budget):
-                built.append((plan.estimated_ns + busiest_ns(code.pieces, budget.target), code))
                 if budget.optlevel < 3:
-                    break
+                    return code
+                built.append((plan.estimated_ns + busiest_ns(code.pieces, budget.target), code))
         if built:
             return min(built, key=lambda pair: pair[0])[1]
     return None

@@ -3,23 +3,26 @@
 import math
 from collections.abc import Collection, Iterable
 from dataclasses import replace
+from functools import lru_cache
 
 from ranvier.base.affine import ceil_div
 from ranvier.base.dtypes import DType
-from ranvier.kernel.ir import Apply, Axes, Axis, Halo, Kernel, Reduction, Reference, Store, by_skeleton
+from ranvier.kernel.ir import Apply, Axes, Axis, Halo, Kernel, Operand, Reduction, Reference, Store, by_skeleton
 from ranvier.schedule.builder.evaluate import STAGING_TILE, as_load
 from ranvier.schedule.builder.halo import halo_sizes
 from ranvier.schedule.cost import VECTOR_SHARE, Cost, pass_ns
-from ranvier.schedule.packing import image_of, is_paired
+from ranvier.schedule.packing import image_at, is_paired
 from ranvier.schedule.plan import Budget
 from ranvier.schedule.routes import at_home, packed, route, route_by_rows
 from ranvier.schedule.seats import seat_of
-from ranvier.schedule.tiles import Lanes, Sizes, extents, tile_count
+from ranvier.schedule.tiles import Lanes, Pairs, Sizes, extents, tile_count
 
 OVERLAP = 6
 """The power of the norm by which the engines' times combine. Two that are equally busy cost 12% more than one."""
 TIE_BREAK = 0.002
 """Of two plans with one busiest engine, the one that leaves the others more idle wins."""
+UNHIDDEN = 0.3
+"""In a sketch, the share of the idler engines' time that is taken to show."""
 STEPS_IN_A_PASS = 2
 PANEL_ELEMENTS_MAX = 65535
 """With no more than this in a panel, every count and stride fits its field of an access pattern."""
@@ -55,7 +58,8 @@ def _applied(kernel: Kernel, *roots: int) -> list[int]:
 
 def combines_tiles(kernel: Kernel, number: int, free: Collection[Axis]) -> bool:
     """Whether two of a step's arguments vary along the partitions' own length."""
-    return sum(any(axis in free for axis in kernel.axes_of[arg]) for arg in set(kernel.values[number].args)) > 1
+    args, along = set(kernel.values[number].args), set(free)
+    return len(args) > 1 and sum([not along.isdisjoint(kernel.axes_of[arg]) for arg in args]) > 1
 
 
 def fetch_cost(kernel: Kernel, number: int, sizes: Sizes, lanes: Lanes, budget: Budget, streamed: Axes = ()) -> Cost:
@@ -86,16 +90,27 @@ def _moving(
 ) -> Cost:
     operand, storing = kernel.operands[reference.operand], isinstance(reference, Store)
     if operand.packable:
-        image = image_of(kernel, reference, lanes, streamed)
-        if not is_paired(operand, image, sizes, lanes):
-            return packed(image, sizes, lanes, operand.dtype, budget)
-        words = tile_count({axis: sizes[axis] for axis in image.order}, lanes) // DType.U32.bytes
-        pairs = image.in_pairs()
-        cost = packed(pairs, sizes | extents(pairs.order[-1:]), lanes, operand.dtype, budget)
-        return cost.plus(_passes(words, DType.U32, 1, budget, narrow=True))
+        terms, across = reference.index.terms, tuple(lanes.items())
+        form = tuple(terms.items()), reference.core_step, kernel.axes, across, streamed
+        return _weight_cost(form, tuple(map(sizes.__getitem__, terms)), operand, budget)
     if seat := seat_of(kernel, reference):
         return at_home(seat, reference.index.terms, sizes, lanes, operand.dtype, budget, storing=storing)
     return route(reference.index, sizes, lanes, operand.dtype, budget, storing=storing).cost
+
+
+@lru_cache(maxsize=8192)
+def _weight_cost(
+    form: tuple[Pairs, int, Axes, Pairs, Axes], block: tuple[int, ...], operand: Operand, budget: Budget
+) -> Cost:
+    """Placement asks again for each layout of the other operands. `block` has a size for each axis of the index."""
+    terms, _, _, across, _ = form
+    image, sizes, lanes = image_at(0, *form), dict(zip(dict(terms), block, strict=True)), dict(across)
+    if not is_paired(operand, image, sizes, lanes):
+        return packed(image, sizes, lanes, operand.dtype, budget)
+    words = tile_count({axis: sizes[axis] for axis in image.order}, lanes) // DType.U32.bytes
+    pairs = image.in_pairs()
+    cost = packed(pairs, sizes | extents(pairs.order[-1:]), lanes, operand.dtype, budget)
+    return cost.plus(_passes(words, DType.U32, 1, budget, narrow=True))
 
 
 def staging_cost(kernel: Kernel, number: int, sizes: Sizes, lanes: Lanes, budget: Budget, streamed: Axes = ()) -> Cost:
@@ -122,8 +137,14 @@ def _passes(elements: int, dtype: DType, passes: int, budget: Budget, *, narrow:
 
 def duration(total: Cost) -> float:
     """A soft maximum: an engine with time to spare costs nearly nothing, and two that are both busy get in the way."""
-    times = total.dma_ns, total.tensor_ns, VECTOR_SHARE * total.vector_ns
-    return float(sum(time**OVERLAP for time in times) ** (1 / OVERLAP)) + TIE_BREAK * sum(times)
+    dma, tensor, vector = total.dma_ns, total.tensor_ns, VECTOR_SHARE * total.vector_ns
+    norm: float = (dma**OVERLAP + tensor**OVERLAP + vector**OVERLAP) ** (1 / OVERLAP)
+    return norm + TIE_BREAK * (dma + tensor + vector)
+
+
+def roughly(cost: Cost) -> float:
+    """The time of a sketch. It never falls as a cost is added to."""
+    return (1 - UNHIDDEN) * duration(cost) + UNHIDDEN * cost.serial_ns
 
 
 def block_cost(kernel: Kernel, loads: Iterable[int], sizes: Sizes, lanes: Lanes, budget: Budget) -> Cost:

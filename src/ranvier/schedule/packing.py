@@ -4,6 +4,7 @@ The form depends on which axes lie across the partitions, and on nothing else of
 its summed axis there, so every batch size and length shares one copy.
 """
 
+from functools import lru_cache
 from typing import NamedTuple
 
 from ranvier.base.affine import Affine, ceil_div, coalesce
@@ -11,7 +12,7 @@ from ranvier.base.dtypes import DType
 from ranvier.kernel.ir import Axes, Axis, Kernel, Operand, Reference
 from ranvier.machine.code import Packing
 from ranvier.machine.ir import CORE
-from ranvier.schedule.tiles import Lanes, Sizes, extents, strides_in, tile_count, volume
+from ranvier.schedule.tiles import Lanes, Pairs, Sizes, extents, strides_in, tile_count, volume
 from ranvier.target import PARTITIONS
 
 
@@ -54,10 +55,17 @@ def image_of(kernel: Kernel, load: Reference, lanes: Lanes, streamed: Axes = ())
 
     Those are the innermost in the weight, unless instructions will run along another axis, the last of `streamed`.
     """
-    steps = (load.index + Affine.of(CORE, load.core_step)).terms
-    held = {axis: tile for axis, tile in lanes.items() if axis in steps}
+    terms = tuple(load.index.terms.items())
+    return image_at(load.index.constant, terms, load.core_step, kernel.axes, tuple(lanes.items()), streamed)
+
+
+@lru_cache(maxsize=4096)
+def image_at(offset: int, terms: Pairs, core_step: int, axes: Axes, lanes: Pairs, streamed: Axes) -> Image:
+    """`image_of`, from no more than it depends on."""
+    steps = (Affine(0, dict(terms)) + Affine.of(CORE, core_step)).terms
+    held = {axis: tile for axis, tile in lanes if axis in steps}
     free = sorted((axis for axis in steps if axis not in held), key=lambda axis: -abs(steps[axis]))
-    strips = [axis for axis in free if axis in kernel.axes or axis == CORE]
+    strips = [axis for axis in free if axis in axes or axis == CORE]
     summed = [axis for axis in free if axis not in strips]
     features: list[Axis] = []
     while strips and strips[-1] != CORE and (not features or volume(extents([*features, strips[-1]])) <= PARTITIONS):
@@ -77,12 +85,12 @@ def image_of(kernel: Kernel, load: Reference, lanes: Lanes, streamed: Axes = ())
     if spanning and spanning[0].extent % held[spanning[0]]:
         place = len(across) + len(strips)
         dims = [(steps[spanning[0]], spanning[0].extent), *across[1:], *along[: len(strips)], *along[len(strips) + 1 :]]
-        packing = Packing(load.index.constant, tuple(dims), held[spanning[0]], place)
+        packing = Packing(offset, tuple(dims), held[spanning[0]], place)
     else:
-        packing = Packing(load.index.constant, tuple(coalesce(across + along)))
+        packing = Packing(offset, tuple(coalesce(across + along)))
     mine = tuple(axis for axis in order if axis != CORE)
-    core_step = strides.pop(CORE, 0)
-    return Image(packing, mine, strides, core_step, partition_strides, size, tile_count(extents(mine), held))
+    second_core = strides.pop(CORE, 0)
+    return Image(packing, mine, strides, second_core, partition_strides, size, tile_count(extents(mine), held))
 
 
 def is_paired(operand: Operand, image: Image, sizes: Sizes, lanes: Lanes) -> bool:

@@ -12,13 +12,14 @@ from typing import NamedTuple
 
 from ranvier.base.affine import Affine, Dim, ceil_div, coalesce
 from ranvier.base.dtypes import DType
-from ranvier.kernel.ir import Axes, Axis
+from ranvier.kernel.ir import Axes
 from ranvier.schedule.cost import IMPOSSIBLE, Cost, pass_ns, product_ns, transfers_ns
 from ranvier.schedule.packing import Image
 from ranvier.schedule.plan import Budget
 from ranvier.schedule.seats import Seat
 from ranvier.schedule.tiles import (
     Lanes,
+    Pairs,
     Sizes,
     by_stride,
     even,
@@ -142,22 +143,23 @@ def _block_sizes(axes: Sizes, sizes: Sizes, lanes: Lanes) -> Sizes:
 def route(index: Affine, sizes: Sizes, lanes: Lanes, dtype: DType, budget: Budget, *, storing: bool = False) -> Route:
     """To or from HBM."""
     may_turn = budget.unrolled and budget.target.dma_transpose and dtype.bytes == 2 and not storing
-    steps = tuple((axis, stride, sizes[axis]) for axis, stride in index.terms.items())
-    return _route(steps, tuple(lanes.items()), dtype, budget.target, budget.cores, storing, may_turn)
+    terms, block = tuple(index.terms.items()), tuple(map(sizes.__getitem__, index.terms))
+    return _route(terms, block, tuple(lanes.items()), dtype, budget.target, budget.cores, storing, may_turn)
 
 
 @lru_cache(maxsize=8192)
 def _route(
-    steps: tuple[tuple[Axis, int, int], ...],
-    across: tuple[tuple[Axis, int], ...],
+    terms: Pairs,
+    block: tuple[int, ...],
+    across: Pairs,
     dtype: DType,
     target: Target,
     cores: int,
     storing: bool,
     may_turn: bool,
 ) -> Route:
-    index, lanes = Affine(0, {axis: stride for axis, stride, _ in steps}), dict(across)
-    sizes = _block_sizes(index.terms, {axis: size for axis, _, size in steps}, lanes)
+    index, lanes = Affine(0, dict(terms)), dict(across)
+    sizes = _block_sizes(index.terms, dict(zip(index.terms, block, strict=True)), lanes)
     budget = Budget(target, cores, sbuf_bytes=0, max_instructions=0, optlevel=0)
     direct = Route(lanes, False, _direct(index, sizes, lanes, dtype, budget, storing))
     backwards = any(index.terms.get(axis, 0) < 0 for axis in lanes)

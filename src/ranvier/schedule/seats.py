@@ -1,10 +1,11 @@
 """Where the elements that a load or a store touches lie, for a tensor that is at home in SBUF."""
 
 from functools import lru_cache
+from itertools import chain
 from typing import NamedTuple
 
 from ranvier.base.affine import Affine, ceil_div
-from ranvier.kernel.ir import Axis, Kernel, Operand, Reference, Store
+from ranvier.kernel.ir import Axis, Kernel, Operand, Reference, Store, by_kernel
 from ranvier.machine.ir import CORE, Buffer
 from ranvier.schedule.tiles import Box, Lanes, Panel, Sizes, box_of, volume
 from ranvier.target import PARTITIONS, PATTERN_FREE_DIMS
@@ -96,9 +97,10 @@ def sent_part(kernel: Kernel, store: Store) -> Store | None:
     return store._replace(index=store.index.substitute({axis: shorter}), core_step=within[axis] * axis.extent)
 
 
+@by_kernel
 def seated_lanes(kernel: Kernel) -> list[Lanes]:
     """The lanes over which some operand in SBUF needs no moving, those of the stores first. A DMA can walk each."""
-    references = (*kernel.stores[::-1], *(each for some in kernel.references for each in some))
-    seats = (seat_of(kernel, reference) for reference in references)
+    references = chain(kernel.stores[::-1], *kernel.references)
+    seats = [seat_of(kernel, each) for each in references if kernel.operands[each.operand].home]
     distinct = dict.fromkeys(tuple(seat.lanes.items()) for seat in seats if seat)
     return [dict(items) for items in distinct if len(items) <= PATTERN_FREE_DIMS]

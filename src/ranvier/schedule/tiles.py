@@ -26,6 +26,8 @@ Box = dict[Axis, Span]
 Sizes = dict[Axis, int]
 Lanes = Sizes
 """Outermost first. Only the first may be ragged, so a short tile is always a prefix of the partitions."""
+Pairs = tuple[tuple[Axis, int], ...]
+"""The items of some sizes or strides, as the key of a cache. Their order counts."""
 
 
 def box_of(axes: Iterable[Axis]) -> Box:

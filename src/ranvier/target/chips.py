@@ -96,8 +96,10 @@ class Costs:
     """The fixed time of a copy between host and device."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, eq=False, slots=True)
 class Target:
+    """Compared by identity: the planners' caches are keyed by a target, and hashing one shows in compile time."""
+
     name: str
     generation: int
     """The NeuronCore's version, for the simulator and for reports. A pass asks for a capability instead."""
@@ -164,10 +166,6 @@ class Target:
     """Its costs have been held against times that were measured on such a chip."""
     dma_latency_ns: float = 1300
     """From a transfer's issue to its first byte. It includes `dma_issue_ns`."""
-
-    def __hash__(self) -> int:
-        """The planners' caches are keyed by a target, and hashing all its fields shows in compile time."""
-        return hash(self.name)
 
     @property
     def dma_min_run_bytes(self) -> int:

@@ -102,7 +102,9 @@ class Draft:
                 args = tuple(map(number, use.args))
                 op = ir.Load(operand(use.tensor), use.index, use.pitch) if use.tensor else use.op
                 assert op is not None
-                numbers[use] = values.setdefault(ir.Value(ir.map_op(op, resolve), args, use.dtype), len(values))
+                numbers[use] = values.setdefault(
+                    ir.Value(ir.map_op(op, self.space.splits), args, use.dtype), len(values)
+                )
             return numbers[use]
 
         rows = {write: number(write.row) for write in self.writes if write.row}

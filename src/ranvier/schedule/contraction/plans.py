@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ranvier.base.affine import Affine, ceil_div
 from ranvier.base.dtypes import DType
-from ranvier.kernel.ir import Axis, Contract, Kernel, Load
+from ranvier.kernel.ir import Axis, Contract, Kernel, Load, by_kernel
 from ranvier.schedule.builder.evaluate import is_small
 from ranvier.schedule.contraction import ABREAST, ContractionPlan, Sharing, activation_argument, in_one_matmul
 from ranvier.schedule.contraction.shallow import Tiling, hastened
@@ -43,6 +43,7 @@ STEPS_ABREAST_MIN = 2
 """With fewer, leaving PSUM takes longer than the matmuls."""
 
 
+@by_kernel
 def main_index(kernel: Kernel, number: int) -> Affine | None:
     """The index of the largest tensor beneath a value whose order in HBM is not ours to choose."""
     ops = [kernel.values[source].op for source in kernel.reach(number)]
@@ -99,6 +100,7 @@ def with_seated(kernel: Kernel, choices: list[Lanes], axes: list[Axis]) -> list[
     return [dict(items) for items in dict.fromkeys(tuple(lanes.items()) for lanes in (*seated, *choices))]
 
 
+@by_kernel
 def _own_axes(kernel: Kernel, operand: int, other: int) -> list[Axis]:
     """The output's axes that only `operand` varies along, innermost in memory first."""
     mine, theirs = kernel.axes_of[operand], kernel.axes_of[other]

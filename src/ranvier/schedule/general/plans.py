@@ -1,20 +1,31 @@
 """Proposes tilings for the general lowering."""
 
 import math
-from collections.abc import Collection, Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from itertools import accumulate
 
 from ranvier.base.affine import Affine, ceil_div
 from ranvier.base.dtypes import DType
-from ranvier.kernel.ir import Apply, Axes, Axis, Kernel, Load, by_skeleton
+from ranvier.kernel.ir import Apply, Axes, Axis, Kernel, Load, by_kernel, by_skeleton
 from ranvier.schedule.builder.evaluate import LONG_ROW
 from ranvier.schedule.cost import Cost, combining_ns, pass_ns
-from ranvier.schedule.estimate import block_cost, combines_tiles, duration, fetch_cost, fetched, store_cost
+from ranvier.schedule.estimate import block_cost, combines_tiles, duration, fetch_cost, fetched, roughly, store_cost
 from ranvier.schedule.general import ROW_MAX, GeneralPlan, Tiling, row_axes, shared_moments, sums_in_psum
 from ranvier.schedule.general.moments import moments_of
 from ranvier.schedule.plan import Budget
 from ranvier.schedule.seats import seat_of, seated_lanes
-from ranvier.schedule.tiles import Lanes, Sizes, by_stride, doubled, extents, fill, pick_lanes, tile_count, volume
+from ranvier.schedule.tiles import (
+    Lanes,
+    Pairs,
+    Sizes,
+    by_stride,
+    doubled,
+    extents,
+    fill,
+    pick_lanes,
+    tile_count,
+    volume,
+)
 from ranvier.target import PARTITIONS, PATTERN_FREE_DIMS
 from ranvier.target.cycles import WIDE_STRIDE_BYTES
 
@@ -41,17 +52,30 @@ def propose(kernel: Kernel, budget: Budget) -> Iterator[GeneralPlan]:
         yield GeneralPlan(tuple(tiling for tiling, _ in parts), sum(time for _, time in parts))
 
 
-def sketches(kernel: Kernel, budget: Budget) -> Iterator[Cost]:
-    """As if one block held everything."""
+def sketch(kernel: Kernel, budget: Budget, best: Cost) -> Cost:
+    """The quickest arrangement as if one block held everything, or `best` if none is quicker."""
+    seen: list[list[Hashable]] = []
     for tilings in _arrangements(kernel, budget):
-        cost = Cost()
-        for tiling in tilings:
-            part = tiling.kernel
-            everything = extents(axis for axes in row_axes(part) for axis in axes)
-            cost = cost.plus(_work(tiling, budget)).plus(
-                block_cost(part, all_loads(part), everything, tiling.lanes, budget)
-            )
-        yield cost
+        shape: list[Hashable] = [(each.kernel, *_items(each)) for each in tilings]
+        if shape in seen:
+            continue
+        seen.append(shape)
+        transfers = [_whole_block(tiling, budget) for tiling in tilings]
+        if max(map(roughly, transfers)) < roughly(best):
+            cost = Cost()
+            for tiling, moving in zip(tilings, transfers, strict=True):
+                cost = cost.plus(_work(tiling, budget)).plus(moving)
+            best = min(best, cost, key=roughly)
+    return best
+
+
+def _items(tiling: Tiling) -> tuple[Pairs, Pairs, Pairs]:
+    return tuple(tiling.lanes.items()), tuple(tiling.across.items()), tuple(tiling.along.items())
+
+
+def _whole_block(tiling: Tiling, budget: Budget) -> Cost:
+    rows, columns = row_axes(tiling.kernel)
+    return block_cost(tiling.kernel, all_loads(tiling.kernel), extents(rows + columns), tiling.lanes, budget)
 
 
 @by_skeleton
@@ -194,7 +218,7 @@ def _work(tiling: Tiling, budget: Budget) -> Cost:
         for found in moments_of(kernel):
             together |= {found.total, found.centre, found.squares, found.spread}
             work = work.plus(Cost(vector_ns=tiles * (share.vector_ns + share.scalar_ns), instructions=4 * tiles))
-    for number, times in _alike_steps(kernel, together):
+    for number, times in _alike_steps(kernel, frozenset(together)):
         value, reduces = kernel.values[number], number in kernel.reductions
         axes = (*rows, *columns) if reduces else kernel.axes_of[number]
         if axes not in shapes:
@@ -216,7 +240,8 @@ def _work(tiling: Tiling, budget: Budget) -> Cost:
     return work.plus(_striding(tiling, budget))
 
 
-def _alike_steps(kernel: Kernel, left_out: Collection[int]) -> Iterable[tuple[int, int]]:
+@by_kernel
+def _alike_steps(kernel: Kernel, left_out: frozenset[int]) -> Iterable[tuple[int, int]]:
     """One of each set of steps that cost the same, and how many it has."""
     axes_of = kernel.axes_of
     found: dict[Hashable, list[int]] = {}
