@@ -65,6 +65,9 @@ def _rounding() -> Iterator[Check]:
     near_one = np.full((1, 256), 1 + 2.0**-9, np.float32)
     yield Check("running-sum-unrounded", "sum_while_narrowing", (near_one,), _row(256.5))
 
+    huge = np.repeat(1e37 * uniform(5, (SHAPE[0], 1)), SHAPE[1], axis=1)
+    yield Check("scale-rounds-first", "exp_below_scaled_maximum", (huge, 1.37), np.ones(SHAPE, np.float32), 1e-4)
+
     step = 2.0**-10
     between = _row(1 + 0.5 * step, 1 + 1.5 * step, 1 + 0.75 * step, 1 + 0.25 * step)
     nearest = _row(1, 1 + 2 * step, 1 + step, 1)

@@ -104,9 +104,6 @@ def _matmuls_of_attention(left: Array, right: Array) -> Iterator[Check]:
     lowest, spreader = np.diag(np.full(32, ml_dtypes.finfo(left.dtype).min)), 8 * np.eye(32, dtype=np.float16)
     expected = np.diag(np.full(32, -np.inf, np.float32))
     yield Check("nc_matmul of bfloat16 by float16, overflowing", "matmul_of_two_types", (lowest, spreader), expected)
-    huge = np.repeat(1e37 * uniform(5, _COLUMN), SHAPE[1], axis=1)
-    name = "activation rounding its product before it adds its bias"
-    yield Check(name, "exp_below_scaled_maximum", (huge, 1.37), np.ones(SHAPE, np.float32), _POLYNOMIAL)
 
 
 def _matmuls_of_narrow_layers(wide: Array, other: Array) -> Iterator[Check]:
