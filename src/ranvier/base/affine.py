@@ -40,13 +40,15 @@ class Affine:
     def __add__(self, other: Affine | int) -> Affine:
         if isinstance(other, int):
             return Affine(self.constant + other, self.terms)
+        if not other.terms:
+            return Affine(self.constant + other.constant, self.terms)
         return Affine.combine(((self, 1), (other, 1)))
 
     def __sub__(self, other: Affine) -> Affine:
         return Affine.combine(((self, 1), (other, -1)))
 
     def __mul__(self, factor: int) -> Affine:
-        return Affine.combine(((self, factor),))
+        return Affine(self.constant * factor, {var: c * factor for var, c in self.terms.items()} if factor else None)
 
     def exactly_over(self, divisor: int) -> Affine:
         assert self.constant % divisor == 0 and all(c % divisor == 0 for c in self.terms.values()), (self, divisor)

@@ -1,8 +1,10 @@
 """Constructors for nodes. Each infers the result's type, rejects ill-typed operands and skips what does nothing."""
 
 import math
+import struct
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import lru_cache
 
 import numpy as np
 
@@ -14,6 +16,10 @@ from ranvier.graph.ops import Chip, Fn, Window
 
 Operand = Node | float
 """A Python number takes the type of the nodes beside it."""
+
+
+_ELEMENTWISE = {fn: ops.Elementwise(fn) for fn in Fn}
+_RESHAPE, _SPLAT = ops.Reshape(), ops.Broadcast(())
 
 
 class TypeMismatch(Exception):
@@ -46,8 +52,14 @@ def scalar(value: float, dtype: DType) -> Node:
     """Integers wrap to the type's width."""
     if dtype.is_integer:
         return Node(ops.Constant((int(value) % (1 << dtype.bits)).to_bytes(dtype.bytes, "little")), (), (), dtype)
+    return Node(_rounded(struct.pack("d", float(value)), dtype), (), (), dtype)
+
+
+@lru_cache(maxsize=1024)
+def _rounded(double: bytes, dtype: DType) -> ops.Constant:
+    """Keyed by bits, which tell the zeros and the NaNs apart."""
     with np.errstate(over="ignore"):
-        return Node(ops.Constant(np.array(float(value)).astype(dtype.numpy).tobytes()), (), (), dtype)
+        return ops.Constant(np.frombuffer(double, np.float64).astype(dtype.numpy).tobytes())
 
 
 def full(shape: Sequence[int], value: float, dtype: DType) -> Node:
@@ -64,9 +76,14 @@ def splat_value(node: Node) -> float | None:
     while isinstance(node.op, ops.View):
         node = node.args[0]
     if isinstance(node.op, ops.Constant) and node.size == 1:
-        value = constant_value(node).item()
-        return float(value) if node.dtype.is_float else int(value)
+        return _number(node.op.data, node.dtype)
     return None
+
+
+@lru_cache(maxsize=1024)
+def _number(data: bytes, dtype: DType) -> float:
+    value = np.frombuffer(data, dtype.numpy).item()
+    return float(value) if dtype.is_float else int(value)
 
 
 def is_positive_zero(node: Node) -> bool:
@@ -91,7 +108,10 @@ def iota(shape: Sequence[int], axis: int, dtype: DType = DType.S32) -> Node:
 
 
 def _aligned(operands: Sequence[Operand], number_type: DType) -> list[Node]:
-    shapes = {operand.shape for operand in operands if isinstance(operand, Node)}
+    nodes = [operand for operand in operands if isinstance(operand, Node)]
+    shapes = {node.shape for node in nodes}
+    if len(shapes) == 1 and len(nodes) == len(operands):
+        return nodes
     try:
         shape = shapes.pop() if len(shapes) == 1 else np.broadcast_shapes(*shapes)
     except ValueError:
@@ -104,9 +124,11 @@ def apply(fn: Fn, *operands: Operand) -> Node:
     first_value = 1 if fn is Fn.SELECT else 0
     dtype = next(operand.dtype for operand in operands[first_value:] if isinstance(operand, Node))
     args = _aligned(operands, dtype)
-    require(all(arg.dtype is dtype for arg in args[first_value:]), f"{fn} needs operands of one type", *args)
-    require(fn is not Fn.SELECT or args[0].dtype is DType.PRED, "select needs a predicate", *args)
-    return Node(ops.Elementwise(fn), args, args[0].shape, DType.PRED if fn in ops.COMPARISONS else dtype)
+    if any(arg.dtype is not dtype for arg in args[first_value:]):
+        raise _mismatch(f"{fn} needs operands of one type", *args)
+    if first_value and args[0].dtype is not DType.PRED:
+        raise _mismatch("select needs a predicate", *args)
+    return Node(_ELEMENTWISE[fn], args, args[0].shape, DType.PRED if fn in ops.COMPARISONS else dtype)
 
 
 _TYPED_CHIP = frozenset(fn for fn in Chip if fn.startswith(("select", "exact", "bitwise")) or fn.endswith("shift"))
@@ -157,7 +179,7 @@ def reshape(x: Node, shape: Sequence[int]) -> Node:
         raise _mismatch(f"cannot reshape to {list(shape)}", x)
     if isinstance(x.op, ops.Reshape):
         x = x.args[0]
-    return x if x.shape == tuple(shape) else Node(ops.Reshape(), (x,), shape, x.dtype)
+    return x if x.shape == tuple(shape) else Node(_RESHAPE, (x,), shape, x.dtype)
 
 
 def transpose(x: Node, permutation: Sequence[int]) -> Node:
@@ -180,6 +202,8 @@ def move_axis(x: Node, source: int, destination: int) -> Node:
 
 def broadcast(x: Node, shape: Sequence[int], axes: Sequence[int]) -> Node:
     """Axis `i` of `x` becomes axis `axes[i]` of the result, and is stretched if its extent is 1."""
+    if not (x.shape or axes or isinstance(x.op, ops.View)) and math.prod(shape) != 1:
+        return Node(_SPLAT, (x,), shape, x.dtype)
     fits = len(set(axes)) == len(axes) == x.rank and all(
         0 <= axis < len(shape) and extent in (1, shape[axis]) for extent, axis in zip(x.shape, axes, strict=True)
     )

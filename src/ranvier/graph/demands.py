@@ -16,12 +16,15 @@ _CORRECTLY_ROUNDED = frozenset(
     {Fn.ADD, Fn.SUBTRACT, Fn.MULTIPLY, Fn.DIVIDE, Fn.NEGATE, Fn.ABS, Fn.MAXIMUM, Fn.MINIMUM, Fn.SELECT, Fn.SIGN}
 )
 _EXACT_IN_EAGER = frozenset({Fn.DIVIDE, Fn.SQRT, Fn.POWER})
+_TESTS = ops.COMPARISONS | {Fn.SIGN}
+_SUMS = (Fn.ADD, Fn.SUBTRACT)
+_LONG = (DType.S64, DType.U64)
 _WIDE_RANGE = (DType.BF16, DType.F32, DType.F64)
 _CARRIERS = (*ops.MOVES, ops.Convert)
 
 
 def _is_sum(node: Node) -> bool:
-    return isinstance(node.op, ops.Elementwise) and node.op.fn in (Fn.ADD, Fn.SUBTRACT) and node.dtype.is_float
+    return isinstance(node.op, ops.Elementwise) and node.op.fn in _SUMS and node.dtype.is_float
 
 
 def _added(node: Node) -> list[tuple[Node | float, bool]]:
@@ -111,7 +114,7 @@ def exact_results(graph: Graph, precise: set[Node]) -> set[Node]:
     given_out = set(shown)
     for node in reversed(graph.nodes):
         fn = node.op.fn if isinstance(node.op, ops.Elementwise) else None
-        if not (fn in ops.COMPARISONS or fn is Fn.SIGN or node in decided or node in shown or node in given_out):
+        if not (fn in _TESTS or node in decided or node in shown or node in given_out):
             continue
         floats = [arg for arg in node.args if _is_wide_float(arg)]
         if (fn in ops.COMPARISONS and not _tests_finiteness(node)) or fn is Fn.SIGN:
@@ -168,6 +171,8 @@ def narrowed_for_the_rounding(graph: Graph, narrowed: Mapping[Node, DType]) -> s
 
     Left out are those that end a stretch of float32 arithmetic on narrow data, as each op of a 16-bit model does.
     """
+    if not any(isinstance(node.op, ops.Convert) and _is_narrow(node.args[0]) for node in graph.nodes):
+        return set()
     found, from_narrow = set(), set()
     for node in graph.nodes:
         if node.dtype.is_float and node.dtype.bits >= 32 and any(x in from_narrow or _is_narrow(x) for x in node.args):
@@ -185,10 +190,6 @@ def _is_narrow(node: Node) -> bool:
     return node.dtype.is_float and node.dtype.bits < 32
 
 
-def _is_long(node: Node) -> bool:
-    return node.dtype in (DType.S64, DType.U64)
-
-
 def _reads_high_word(node: Node) -> bool:
     op = node.op
     if isinstance(op, ops.Elementwise):
@@ -204,6 +205,6 @@ def high_word_matters(graph: Graph) -> set[Node]:
     for node in reversed(graph.nodes):
         if isinstance(node.op, ops.Result):
             found.update(node.args if node in found else ())
-        elif node in found or _reads_high_word(node):
-            found.update(filter(_is_long, node.args))
+        elif (long := [arg for arg in node.args if arg.dtype in _LONG]) and (node in found or _reads_high_word(node)):
+            found.update(long)
     return found

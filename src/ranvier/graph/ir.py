@@ -23,7 +23,7 @@ _source: ContextVar[Source] = ContextVar("source", default=_UNKNOWN)
 
 
 class located:
-    """Credits the nodes made inside the block to `source`. Every pass enters one for each node, so it is kept light."""
+    """Credits the nodes made inside the block to `source`."""
 
     __slots__ = ("_source", "_token")
 
@@ -35,6 +35,10 @@ class located:
 
     def __exit__(self, *_: object) -> None:
         _source.reset(self._token)
+
+
+credit = _source.set
+"""Within a `located` block, changes the source for the rest of it. A pass that visits every node needs one block."""
 
 
 def current_source() -> Source:
@@ -178,6 +182,8 @@ class Model:
 
 
 def nested_graphs(op: ops.Op) -> tuple[Graph, ...]:
+    if type(op) not in CONTROL:
+        return ()
     if isinstance(op, ops.While):
         return op.condition, op.body
     if isinstance(op, ops.If):
@@ -221,7 +227,7 @@ def replaced(
 
 def rebuilt(node: Node, op: ops.Op, new: Mapping[Node, Node]) -> Node:
     """`node` with `op`, on what its operands became."""
-    args = tuple([new[arg] for arg in node.args])
+    args = tuple(map(new.__getitem__, node.args))
     return node if op is node.op and args == node.args else Node(op, args, node.shape, node.dtype)
 
 
@@ -232,6 +238,8 @@ def substituted(outputs: Sequence[Node], given: Mapping[Node, Node]) -> list[Nod
 
 def map_nested(op: ops.Op, change: Callable[[Graph], Graph]) -> ops.Op:
     """`op` with `change` applied to each graph nested in it."""
+    if type(op) not in CONTROL:
+        return op
     if isinstance(op, ops.Repeat):
         return replace(op, body=change(op.body))
     if isinstance(op, ops.While):

@@ -47,7 +47,9 @@ def fold_weights(graph: Graph) -> Graph:
         outputs = replaced(inner.outputs, choose, lambda node: () if node in folded else node.args)
         return Graph(inner.parameters, tuple(outputs))
 
-    return fold(graph)
+    result = fold(graph)
+    fold.cache_clear()  # It refers to itself, so it would keep the graphs until the collector runs.
+    return result
 
 
 def _rearranged_tables(graph: Graph, static: Mapping[Node, _Static]) -> set[Node]:
@@ -76,12 +78,12 @@ def _in_float64(node: Node) -> bool:
 def _static_values(graph: Graph) -> dict[Node, _Static]:
     static: dict[Node, _Static] = {}
     for node in graph.nodes:
-        if isinstance(node.op, _RUN_TIME) or not all(arg in static for arg in node.args):
+        if isinstance(node.op, _RUN_TIME) or not all(map(static.__contains__, node.args)):
             continue
         if isinstance(node.op, ops.Prepared) and node.dtype.bytes == 1:
             continue  # Codes that were set aside to stay narrow, however few they are.
         size = node.size * node.dtype.bytes
-        if isinstance(node.op, ops.Weight | ops.Prepared):
+        if isinstance(node.op, (ops.Weight, ops.Prepared)):
             static[node] = _Static(max(size, 1), size, folds=isinstance(node.op, ops.Weight))
             continue
         largest = max([static[arg].largest_weight for arg in node.args], default=0)
@@ -91,7 +93,7 @@ def _static_values(graph: Graph) -> dict[Node, _Static]:
             static[node] = _Static(0, size, folds=False)
         elif size > limit:
             continue
-        elif isinstance(node.op, ops.View | ops.Iota):
+        elif isinstance(node.op, (ops.View, ops.Iota)):
             static[node] = _Static(largest, min(size, footprint), folds=False)
         elif isinstance(node.op, _FUSING) and size > max(_SMALL_BYTES, footprint) and not _in_float64(node):
             static[node] = _Static(largest, footprint, folds=False)

@@ -197,10 +197,14 @@ class Skeleton:
         """The values whose ops name axes."""
         self.loads = [number for number in self.indexed if isinstance(values[number].op, Load)]
         self.reductions = [number for number in self.indexed if isinstance(values[number].op, Reduction)]
-        used = [arg for value in values for arg in dict.fromkeys(value.args)]
-        self.use_counts = Counter(used + [store.value for store in stores])
-        self.hash = hash(tuple(value for value in values if not isinstance(value.op, _INDEXED)))
+        self.hash = hash(tuple([value for value in values if not isinstance(value.op, _INDEXED)]))
         self.answers: dict[Hashable, Any] = {}
+        self._values, self._stores = values, stores
+
+    @lazy
+    def use_counts(self) -> Counter[int]:
+        used = [arg for value in self._values for arg in dict.fromkeys(value.args)]
+        return Counter(used + [store.value for store in self._stores])
 
 
 def by_skeleton(question: Callable[Concatenate[Kernel, P], T]) -> Callable[Concatenate[Kernel, P], T]:
@@ -301,7 +305,7 @@ class Kernel:
     def use_counts(self) -> Counter[int]:
         return self.skeleton.use_counts
 
-    @property
+    @lazy
     def reductions(self) -> list[int]:
         return self.skeleton.reductions
 

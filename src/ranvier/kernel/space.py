@@ -1,6 +1,7 @@
 """The iteration space of a kernel in the making. Its axes split on demand, so that no index needs div or mod."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 from ranvier.base.affine import ZERO, Affine, Dim, Var, coalesce, row_major
 from ranvier.graph import ops
@@ -9,8 +10,8 @@ from ranvier.kernel.ir import Axes, Axis
 
 
 class Space:
-    def __init__(self) -> None:
-        self._count = 0
+    def __init__(self, count: int = 0) -> None:
+        self._count = count
         self.splits: dict[Axis, Affine] = {}
         self.rigid: set[Axis] = set()
         """Axes that may no longer split."""
@@ -32,8 +33,10 @@ class Space:
         return tuple(sorted(terms, key=lambda axis: -abs(terms[axis])))
 
     def _split(self, axis: Axis, inner: int) -> None:
-        split = {axis: self.fresh(axis.extent // inner) * inner + self.fresh(inner)}
-        self.splits = {old: new.substitute(split) for old, new in self.splits.items()} | split
+        self._adopt({axis: self.fresh(axis.extent // inner) * inner + self.fresh(inner)})
+
+    def _adopt(self, splits: dict[Axis, Affine]) -> None:
+        self.splits = {old: new.substitute(splits) for old, new in self.splits.items()} | splits
 
     def divmod(self, index: Affine, size: int) -> tuple[Affine, Affine] | None:
         """`divmod(index, size)`, if splitting axes can make both parts affine."""
@@ -73,11 +76,33 @@ class Space:
         """Where step `index` of a strided walk lands."""
         dims = coalesce(dims)
         if len(dims) == 1:
-            return Affine.combine([(self.resolve(index), dims[0][0])], offset)
-        digits = self.digits(index, [count for _, count in dims])
-        if digits is None:
-            return None
-        return Affine.combine(zip(digits, [stride for stride, _ in dims], strict=True), offset)
+            index, stride = self.resolve(index), dims[0][0]
+            return index if stride == 1 and not offset else Affine.combine([(index, stride)], offset)
+        index = self.resolve(index)
+        landing, splits, self._count = _walked(
+            index.constant, tuple(index.terms.items()), tuple(dims), offset, self._count, frozenset(self.rigid)
+        )
+        if splits:
+            self._adopt(splits)
+        return landing
+
+
+@lru_cache(maxsize=4096)
+def _walked(
+    constant: int,
+    terms: tuple[tuple[Axis, int], ...],
+    dims: tuple[Dim, ...],
+    offset: int,
+    count: int,
+    rigid: frozenset[Axis],
+) -> tuple[Affine | None, dict[Axis, Affine], int]:
+    """Where an index lands, the splits that this takes, and the count of axes then. Equal layers walk alike."""
+    space = Space(count)
+    space.rigid.update(rigid)
+    digits = space.digits(Affine(constant, dict(terms)), [extent for _, extent in dims])
+    strides = [stride for stride, _ in dims]
+    landing = None if digits is None else Affine.combine(zip(digits, strides, strict=True), offset)
+    return landing, space.splits, space._count
 
 
 def flatten(digits: Sequence[Affine], shape: Sequence[int]) -> Affine:
@@ -101,9 +126,9 @@ def covers(index: Affine, size: int) -> bool:
 def view_walk(node: Node) -> tuple[list[Dim], int]:
     """A view as a strided walk through its flattened operand, and that walk's first element."""
     op, source = node.op, node.args[0]
-    strides, offset = row_major(source.shape), 0
     if isinstance(op, ops.Reshape):
         return [(1, node.size)], 0
+    strides, offset = row_major(source.shape), 0
     if isinstance(op, ops.Transpose):
         strides = [strides[axis] for axis in op.permutation]
     elif isinstance(op, ops.Broadcast):

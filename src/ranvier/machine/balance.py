@@ -45,7 +45,7 @@ def _as_activation(reduce: ir.Reduce) -> ir.Activation | None:
 def _on_scalar(instruction: ir.Instruction, target: Target) -> ir.Instruction | None:
     if isinstance(instruction, ir.Reduce):
         return _as_activation(instruction)
-    if not isinstance(instruction, ir.Copy | ir.TensorScalar):
+    if not isinstance(instruction, (ir.Copy, ir.TensorScalar)):
         return None
     dst, src = instruction.dst, instruction.src
     is_rounded_sum = dst.dtype is DType.S32 and src.dtype is DType.F32 and src.buffer.memory is Memory.PSUM

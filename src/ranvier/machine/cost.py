@@ -54,11 +54,11 @@ def _remembered(price: Callable[[Priced, Target], T]) -> Callable[[Priced, Targe
 @_remembered
 def instruction_ns(instruction: ir.Instruction, target: Target) -> float:
     """The time for which it holds its engine. For a transfer that is the DMA engines, and `issue` gives the rest."""
-    if isinstance(instruction, ir.Dma | ir.Swap):
+    if isinstance(instruction, (ir.Dma, ir.Swap)):
         return occupancy(instruction, target).ns()
     if isinstance(instruction, ir.LoadRegister):
         return cycles.sequencer_ns(target)
-    if isinstance(instruction, ir.Exchange | ir.Barrier):
+    if isinstance(instruction, (ir.Exchange, ir.Barrier)):
         return 0.0
     if instruction.engine is Engine.TENSOR:
         parts = (instruction.rows, instruction.columns) if isinstance(instruction, ir.Matmul) else ()
@@ -109,7 +109,7 @@ def busy_ns(pieces: Iterable[Piece], target: Target, cores: int = 1) -> Counter[
     hbm_ns, quadrants_ns = 0.0, [0.0] * (PARTITIONS // QUADRANT)
     for piece in pieces:
         for instruction, times in ir.instructions(piece.statements()):
-            if isinstance(instruction, ir.Dma | ir.Swap):
+            if isinstance(instruction, (ir.Dma, ir.Swap)):
                 held, (engine, issue_ns) = occupancy(instruction, target), issue(instruction, target)
                 # Scalar only triggers its descriptor generator, and goes on.
                 busy[engine] += times * (cycles.sequencer_ns(target) if engine is Engine.SCALAR else issue_ns)

@@ -45,18 +45,22 @@ def footprint(body: Body) -> Footprint:
 def lives(body: Body, used: Sequence[Collection[Buffer]]) -> list[Life]:
     """Those of the tiles that `body` allocates. `used` has the buffers of each statement."""
     allocated_at: dict[Buffer, int] = {}
-    found: dict[tuple[Buffer, int], Life] = {}
+    first: dict[tuple[Buffer, int], int] = {}
+    last: dict[tuple[Buffer, int], int] = {}
     for place, statement in enumerate(body):
         if isinstance(statement, ir.Allocate):
             allocated_at[statement.buffer] = place
         for buffer in used[place]:
             if buffer in allocated_at:
                 key = buffer, allocated_at[buffer]
-                found[key] = Life(buffer, found[key].first if key in found else place, place)
-    return list(found.values())
+                first.setdefault(key, place)
+                last[key] = place
+    return [Life(key[0], place, last[key]) for key, place in first.items()]
 
 
-def occupancy(tiles: Iterable[Life], length: int, cuts: Sequence[int]) -> tuple[list[int], list[int]]:
+def occupancy(
+    tiles: Iterable[tuple[Buffer, int, int]], length: int, cuts: Sequence[int]
+) -> tuple[list[int], list[int]]:
     """The bytes of SBUF and banks of PSUM that are live at each statement. A cut holds another of what crosses it."""
     sbuf, psum = [0] * (length + 1), [0] * (length + 1)
     for buffer, first, last in tiles:
@@ -72,23 +76,26 @@ def occupancy(tiles: Iterable[Life], length: int, cuts: Sequence[int]) -> tuple[
 
 def _scan(body: Body, cuts: Sequence[int]) -> tuple[Footprint, frozenset[Buffer]]:
     """The peak of the tiles that `body` allocates, and the outer buffers that it uses."""
+    if len(body) == 1 and isinstance(body[0], ir.Loop):
+        return _scan(body[0].body, body[0].cuts)
+    if all(isinstance(statement, ir.Instruction) for statement in body):
+        return _NOTHING, frozenset().union(*map(ir.buffers, body))
     used: list[Collection[Buffer]] = []
-    inner: list[Footprint] = []
-    for statement in body:
+    inner: dict[int, Footprint] = {}
+    for place, statement in enumerate(body):
         if isinstance(statement, ir.Loop):
-            nested, buffers = _scan(statement.body, statement.cuts)
+            inner[place], buffers = _scan(statement.body, statement.cuts)
         else:
-            nested, buffers = _NOTHING, ir.buffers(statement)
-        inner.append(nested)
+            buffers = ir.buffers(statement)
         used.append(buffers)
     tiles = lives(body, used)
     sbuf, psum = occupancy(tiles, len(body), cuts)
     sizes = [buffer.size for buffer, _, _ in tiles if buffer.memory is not Memory.HBM]
-    peak = Footprint(
-        max((mine + nested.sbuf_bytes for mine, nested in zip(sbuf, inner, strict=True)), default=0),
-        max((mine + nested.psum_banks for mine, nested in zip(psum, inner, strict=True)), default=0),
-        max((*sizes, *(nested.largest_tile for nested in inner)), default=0),
-    )
+    for place, nested in inner.items():
+        sbuf[place] += nested.sbuf_bytes
+        psum[place] += nested.psum_banks
+        sizes.append(nested.largest_tile)
+    peak = Footprint(max(sbuf), max(psum), max(sizes, default=0))
     return peak, frozenset().union(*used) - {life.buffer for life in tiles}
 
 

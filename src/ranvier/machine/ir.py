@@ -378,6 +378,10 @@ class Loop:
         return [(instruction, times * self.var.extent) for instruction, times in instructions(self.body)]
 
     @lazy
+    def _unrolled_size(self) -> int:
+        return unrolled_size(self.body) * (1 if self.on_device else self.var.extent)
+
+    @lazy
     def _buffers(self) -> frozenset[Buffer]:
         return frozenset().union(*map(buffers, self.body))
 
@@ -394,7 +398,7 @@ Statement = Instruction | Allocate | Loop | GuestTurns
 Body = tuple[Statement, ...]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Piece:
     """`prologue`, then `body` at each point of `grid`. Points and pieces are independent of one another."""
 
@@ -403,6 +407,10 @@ class Piece:
     body: Body
 
     def statements(self) -> Body:
+        return self._statements
+
+    @lazy
+    def _statements(self) -> Body:
         return (*self.prologue, *nest(self.grid, self.body))
 
 
@@ -430,7 +438,7 @@ def unrolled_size(body: Body) -> int:
         if isinstance(statement, Instruction):
             size += 1
         elif isinstance(statement, Loop):
-            size += unrolled_size(statement.body) * (1 if statement.on_device else statement.var.extent)
+            size += statement._unrolled_size
     return size
 
 

@@ -57,9 +57,9 @@ def operand_faults(instruction: ir.Instruction, target: Target) -> Faults:
         yield from _matmul(instruction, target)
     elif isinstance(instruction, ir.Transpose):
         yield from _transpose(instruction, target)
-    elif isinstance(instruction, ir.LargestEight | ir.StrikeOut):
+    elif isinstance(instruction, (ir.LargestEight, ir.StrikeOut)):
         yield from _search(instruction)
-    elif isinstance(instruction, ir.PartialMoments | ir.MeanAndVariance):
+    elif isinstance(instruction, (ir.PartialMoments, ir.MeanAndVariance)):
         yield from _moments(instruction)
     elif instruction.engine is not Engine.DMA:
         yield from _along_partitions(instruction, target)

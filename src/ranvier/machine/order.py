@@ -16,7 +16,7 @@ from ranvier.base.dtypes import DType
 from ranvier.machine import ir
 from ranvier.machine.balance import balance, in_words
 from ranvier.machine.cost import busiest_ns
-from ranvier.machine.footprint import Footprint, Life, footprint, occupancy
+from ranvier.machine.footprint import Footprint, footprint, occupancy
 from ranvier.machine.interleave import interleave
 from ranvier.machine.ir import Body, Buffer, Engine, Memory
 from ranvier.machine.queues import is_load, is_store, with_queues
@@ -207,7 +207,7 @@ class _Ordering:
             for buffer in self.local.intersection(buffers):
                 first.setdefault(buffer, place)
                 last[buffer] = place
-        return occupancy((Life(buffer, first[buffer], last[buffer]) for buffer in first), len(used), cuts)
+        return occupancy(zip(first, first.values(), last.values(), strict=True), len(used), cuts)
 
     def peak(self, tasks: Sequence[Task], cuts: Sequence[int]) -> Footprint:
         sbuf, psum = self._occupancy([task.uses for task in tasks], cuts)

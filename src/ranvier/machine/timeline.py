@@ -37,7 +37,7 @@ def task_of(instruction: ir.Instruction, target: Target) -> Task:
     uses = ir.buffers(instruction)
     writes = frozenset(access.buffer for access in ir.results(instruction))
     busy = cost.instruction_ns(instruction, target)
-    if isinstance(instruction, ir.Dma | ir.Swap):
+    if isinstance(instruction, (ir.Dma, ir.Swap)):
         issuer, issuing = cost.issue(instruction, target)
         return Task(
             instruction,

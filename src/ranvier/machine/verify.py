@@ -160,7 +160,7 @@ def _body(body: Body, outer: set[Buffer | Var], target: Target, no_device_loop: 
 def _instruction(instruction: ir.Instruction, defined: set[Buffer | Var], target: Target) -> Iterator[tuple[str, str]]:
     accesses = ir.accesses(instruction)
     indices: list[Affine] = [index for access in accesses for index in (access.offset, access.first_partition)]
-    if isinstance(instruction, ir.Matmul | ir.Iota):
+    if isinstance(instruction, (ir.Matmul, ir.Iota)):
         indices.append(instruction.step if isinstance(instruction, ir.Matmul) else instruction.start)
     names: list[Buffer | Var] = [access.buffer for access in accesses]
     for name in names + [var for index in indices for var in index.terms]:

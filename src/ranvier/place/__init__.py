@@ -66,7 +66,13 @@ def place(block: Block, budget: Budget, planned_ns: Callable[[Run], float]) -> B
                 steps += [replace(control, blocks=tuple(map(placed, control.blocks))) for control in controls]
         return replace(block, steps=tuple(steps))
 
-    return placed(block)
+    result = placed(block)
+    # Caches of methods are cycles, whose thousands of kernels only the collector would free, and slowly.
+    for chooser in layouts, splitter, memory:
+        vars(chooser).clear()
+    cost.cache_clear()
+    time_ns.cache_clear()
+    return result
 
 
 def _stores_twice(kernel: Kernel) -> bool:

@@ -124,8 +124,10 @@ class Splitter:
     def _extend(self, paths: Sequence[_Path], run: Run, option: Option, done: Sequence[Tensor], price: float) -> _Path:
         """The quickest path that ends with `option`."""
 
+        operands = list(zip(run.tensors, run.kernel.operands, option.shares, strict=True))
+
         def meetings(path: _Path) -> Iterator[tuple[Tensor, float]]:
-            for tensor, operand, share in zip(run.tensors, run.kernel.operands, option.shares, strict=True):
+            for tensor, operand, share in operands:
                 written = path.halves.get(tensor)
                 if written and not (share.half and share.half == written.half):
                     if not operand.home:
@@ -135,13 +137,18 @@ class Splitter:
                     elif written.split:
                         yield tensor, meeting_ns(tensor.bytes // 2, self._target)
 
-        times = [path.ns + round(sum(ns for _, ns in meetings(path))) for path in paths]
-        best = paths[times.index(min(times))]
-        halves = best.halves | {tensor: _ON_BOTH for tensor, _ in meetings(best)}
+        best, best_ns = paths[0], math.inf
+        met: list[tuple[Tensor, float]] = []
+        for path in paths:
+            if path is paths[0] or path.ns < best_ns:  # Meetings only add.
+                found = list(meetings(path))
+                if (ns := path.ns + round(sum([ns for _, ns in found]))) < best_ns or path is paths[0]:
+                    best, best_ns, met = path, ns, found
+        halves = best.halves | {tensor: _ON_BOTH for tensor, _ in met}
         halves |= {run.tensors[operand]: option.shares[operand] for operand in run.kernel.written}
         for tensor in done:
             halves.pop(tensor, None)
-        return _Path(min(times) + option.ns + round(price * option.stream_ns), option, best, halves)
+        return _Path(best_ns + option.ns + round(price * option.stream_ns), option, best, halves)
 
     def _options_of(self, kernel: Kernel, hints: tuple[tuple[int, int], ...], may_overlap: bool) -> list[Option]:
         """Each hint is an operand, and a digit by which some other kernel could halve it."""

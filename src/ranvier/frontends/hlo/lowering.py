@@ -26,7 +26,7 @@ from ranvier.frontends.hlo.values import (
     leaves,
 )
 from ranvier.graph import build as b
-from ranvier.graph.ir import SEED_SHAPE, Graph, Model, Node, located
+from ranvier.graph.ir import SEED_SHAPE, Graph, Model, Node, credit, current_source, located
 from ranvier.graph.library.complex_numbers import Complex, from_pairs, to_pairs
 
 _INLINED = ("call", "fusion")
@@ -153,13 +153,14 @@ class _Lowering:
         values = {step.id: argument for step, argument in zip(computation.parameters, arguments, strict=True)}
         sizes = {step.id: each for step, each in zip(computation.parameters, given, strict=False) if varies(each)}
         protos = {step.id: step.proto for step in (*computation.parameters, *computation.steps)}
-        for step in computation.steps:
-            operands = [values[operand] for operand in step.operands]
-            instruction = Instruction(step.proto, operands, [protos[i] for i in step.operands], step.type, self)
-            with located(self._module.source(step.proto)):
+        with located(current_source()):
+            for step in computation.steps:
+                operands = [values[operand] for operand in step.operands]
+                instruction = Instruction(step.proto, operands, [protos[i] for i in step.operands], step.type, self)
+                credit(self._module.source(step.proto))
                 values[step.id], own = self._lowered(step, instruction, sizes)
-            if own and varies(own):
-                sizes[step.id] = own
+                if own and varies(own):
+                    sizes[step.id] = own
         return Bounded(values[computation.root], sizes.get(computation.root, {}))
 
     def _applied(self, step: Step, instruction: Instruction, sizes: Mapping[int, Sizes]) -> Bounded:

@@ -11,7 +11,9 @@ def of(module: Proto | None, inputs: int, outputs: int) -> tuple[list[str], list
 
 def stated(module: Proto, inputs: int, outputs: int) -> tuple[list[str], list[str]]:
     """Each list is empty unless the module gives all those tensors a name of their own."""
-    instructions = [each for each in _entry(module).instructions if each.HasField("frontend_attributes")]
+    # Searching the bytes is far quicker than reading the attributes of every instruction one by one.
+    attributed = (each for each in _entry(module).instructions if each.HasField("frontend_attributes"))
+    instructions = [each for each in attributed if b"neff_" in each.frontend_attributes.SerializeToString()]
     parameters = sorted((x for x in instructions if x.opcode == "parameter"), key=lambda x: x.parameter_number)
     given = [name for parameter in parameters for name in _stated(parameter, "neff_input_names")]
     made = [name for instruction in instructions for name in _stated(instruction, "neff_output_names")]

@@ -13,7 +13,7 @@ from ranvier.frontends.hlo.schema import Proto, local_id
 from ranvier.frontends.hlo.values import PART_TYPES, Refusal, Type, type_of
 from ranvier.graph.build import TypeMismatch
 
-_SIDE_EFFECTS = frozenset({"infeed", "outfeed", "send", "send-done", "recv", "recv-done"})
+_KEPT = frozenset({"parameter", "infeed", "outfeed", "send", "send-done", "recv", "recv-done"})
 _WHOLE_TENSOR_CALLS = frozenset({"call", "fusion", "while", "conditional"})
 _MOST_LISTED = 40
 
@@ -82,20 +82,23 @@ class Survey:
         parameters: list[Step] = []
         steps: list[Step] = []
         needed, size, depth, draws = {root}, 0, 0, False
-        complex_ones = {local_id(x.id) for x in computation.instructions if x.shape.element_type in PART_TYPES}
-        for proto in reversed(computation.instructions):
+        shaped = [(proto, proto.shape) for proto in computation.instructions]  # Each reading of a field is slow.
+        complex_ones = {local_id(proto.id) for proto, shape in shaped if shape.element_type in PART_TYPES}
+        for proto, shape in reversed(shaped):
             identifier, opcode = local_id(proto.id), proto.opcode
-            is_kept = opcode == "parameter" or opcode in _SIDE_EFFECTS or proto.custom_call_has_side_effect
-            if identifier not in needed and not is_kept:
+            if not (identifier in needed or opcode in _KEPT or proto.custom_call_has_side_effect):
                 continue
-            operands = [local_id(operand) for operand in proto.operand_ids]
+            operands = list(map(local_id, proto.operand_ids[:]))
             needed.discard(identifier)
             needed.update(operands if opcode != "parameter" else ())
             size += 1
-            calls = list(map(self._visit, proto.called_computation_ids))
-            for called in calls:
-                size, depth = size + called.inlined_size, max(depth, called.depth)
-            calls_draw = any(called.draws for called in calls)
+            calls_draw = False
+            for called in map(self._visit, proto.called_computation_ids[:]):
+                size, depth, calls_draw = (
+                    size + called.inlined_size,
+                    max(depth, called.depth),
+                    calls_draw or called.draws,
+                )
             self.sets_sizes = self.sets_sizes or opcode == "set-dimension-size"
             draws = draws or calls_draw or opcode == "rng"
             try:
@@ -104,7 +107,7 @@ class Survey:
                         "unsupported-op", "rng in a computation on scalars", "Draw a whole tensor outside it."
                     )
                 rule = rule_for(opcode, proto, not complex_ones.isdisjoint([identifier, *operands]))
-                step = Step(proto, identifier, operands, self._type_of(proto.shape), rule)
+                step = Step(proto, identifier, operands, self._type_of(shape), rule)
                 (parameters if opcode == "parameter" else steps).append(step)
             except Refusal as refusal:
                 self._refused.setdefault(refusal.args, []).append(proto)

@@ -18,7 +18,7 @@ PARTIAL_ROW_MIN = 256
 
 def fit_to_chip(graph: Graph, cores: int) -> Graph:
     def rule(node: Node) -> Node | None:
-        if isinstance(node.op, ops.Conv | ops.ReduceWindow):
+        if isinstance(node.op, (ops.Conv, ops.ReduceWindow)):
             return pad_in_hbm(node)
         if isinstance(node.op, ops.Reduce):
             return _spread_rows(node, node.op, cores * PARTITIONS)

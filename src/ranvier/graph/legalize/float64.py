@@ -35,7 +35,8 @@ class _Need(Enum):
 
 
 def has_float64(graph: Graph) -> bool:
-    return any(node.dtype is DType.F64 or any(map(has_float64, nested_graphs(node.op))) for node in graph.nodes)
+    nested = (inner for node in graph.nodes for inner in nested_graphs(node.op))
+    return DType.F64 in {node.dtype for node in graph.nodes} or any(map(has_float64, nested))
 
 
 def known_bits(output: Node) -> Node | None:

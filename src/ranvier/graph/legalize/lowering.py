@@ -7,7 +7,7 @@ from functools import partial
 
 from ranvier.base.dtypes import DType
 from ranvier.graph import build, demands, ops, ranges
-from ranvier.graph.ir import Graph, Node, beneath_views, located
+from ranvier.graph.ir import Graph, Node, beneath_views, credit, current_source, located
 from ranvier.graph.legalize import (
     collectives,
     control,
@@ -30,9 +30,10 @@ from ranvier.graph.ranges import LIMITS
 def lower(graph: Graph, arguments: Sequence[Lowered], *, precise_outputs: bool = False) -> dict[Node, Lowered]:
     """The value of each node, given those of the parameters."""
     lowering = _Lowering(graph, arguments, precise_outputs)
-    for node in graph.nodes:
-        if node not in lowering.values:
-            with located(node.source):
+    with located(current_source()):
+        for node in graph.nodes:
+            if node not in lowering.values:
+                credit(node.source)
                 lowering.visit(node)
     return lowering.values
 
@@ -73,7 +74,7 @@ class _Lowering:
             self.values[node] = self.results[node.args[0]][op.index]
             return
         args = [self.values[arg] for arg in node.args]
-        if isinstance(op, ops.Repeat | ops.While | ops.If):
+        if isinstance(op, (ops.Repeat, ops.While, ops.If)):
             inner = partial(lower, precise_outputs=node in self.precise)
             self.results[node] = (control.branch if isinstance(op, ops.If) else control.loop)(inner, node, args)
             return
@@ -97,7 +98,7 @@ class _Lowering:
             return self._elementwise(node, op.fn, args)
         if isinstance(op, ops.Constant):
             return leaves.constant(node)
-        if isinstance(op, ops.Prepared | ops.Weight):
+        if isinstance(op, (ops.Prepared, ops.Weight)):
             return leaves.prepared(node, _prepared_range(node))
         if isinstance(op, ops.Convert):
             return conversions.convert(args[0], node.args[0].dtype, node.dtype)
@@ -107,21 +108,21 @@ class _Lowering:
             return leaves.iota(node)
         if isinstance(op, ops.Softmax):
             return reductions.softmax(node, *_narrow(args))
-        if isinstance(op, ops.Reduce | ops.ReduceWindow):
+        if isinstance(op, (ops.Reduce, ops.ReduceWindow)):
             return self._expanded(reductions.reduction(node, args[0]))
-        if isinstance(op, ops.Dot | ops.Conv):
+        if isinstance(op, (ops.Dot, ops.Conv)):
             result = self._expanded(reductions.contraction(node, args))
             if node.dtype.is_integer and node.args[0].dtype is node.dtype:
                 known = ranges.total(ranges.multiply(args[0].range, args[1].range), limbs.terms(node))
                 return integers.within(result, node.dtype, ranges.wrapped(known, node.dtype))
             return result
-        if isinstance(op, ops.Pad | ops.Concatenate | ops.Largest):
+        if isinstance(op, (ops.Pad, ops.Concatenate, ops.Largest)):
             return storage.moved(node, args)
-        if isinstance(op, ops.Gather | ops.Scatter | ops.Pick):
+        if isinstance(op, (ops.Gather, ops.Scatter, ops.Pick)):
             return storage.moved(node, args, index_position=1)
         if isinstance(op, ops.Collective):
             return self._expanded(collectives.collective(node, args[0]))
-        assert isinstance(op, ops.Attend | ops.ScaledDot | ops.Scan | ops.Native), op
+        assert isinstance(op, (ops.Attend, ops.ScaledDot, ops.Scan, ops.Native)), op
         operands = [storage.parts(x, old.dtype, x.range, old.shape)[0] for x, old in zip(args, node.args, strict=True)]
         return Value(Node(op, operands, node.shape, STORAGE[node.dtype]), LIMITS[node.dtype])
 

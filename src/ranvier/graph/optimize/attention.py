@@ -109,7 +109,7 @@ def _scores(probabilities: Node, facts: Facts) -> tuple[Node, bool] | None:
     """If the rows of `probabilities` are those of a softmax that nothing else uses: its input, laid out alike."""
     views, node = [], probabilities
     for _ in range(_LONGEST_PATH):
-        if not isinstance(node.op, ops.View | ops.Convert) or not node.dtype.is_float or not facts.private(node):
+        if not isinstance(node.op, (ops.View, ops.Convert)) or not node.dtype.is_float or not facts.private(node):
             break
         views += [node] if isinstance(node.op, ops.View) else []
         node = node.args[0]

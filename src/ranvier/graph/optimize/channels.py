@@ -30,9 +30,9 @@ def _split(node: Node, facts: Facts) -> tuple[Node, Node] | None:
 
 def _follows_a_layer(node: Node, facts: Facts) -> bool:
     for _ in range(_LONGEST_PATH):
-        if isinstance(node.op, ops.Conv | ops.Dot):
+        if isinstance(node.op, (ops.Conv, ops.Dot)):
             return node.args[1] in facts.static
-        if isinstance(node.op, ops.View | ops.Convert):
+        if isinstance(node.op, (ops.View, ops.Convert)):
             node = node.args[0]
         elif parts := _split(node, facts):
             node = parts[0]

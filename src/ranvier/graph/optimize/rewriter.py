@@ -8,7 +8,7 @@ from functools import cache
 
 from ranvier.base.dtypes import DType
 from ranvier.graph import build, demands, ops
-from ranvier.graph.ir import CONTROL, Graph, Node, Shape, located, map_nested
+from ranvier.graph.ir import Graph, Node, Shape, credit, current_source, located, map_nested
 from ranvier.graph.ops import Fn
 
 Kind = type[ops.Op] | Fn
@@ -65,7 +65,9 @@ def apply_rules(graph: Graph, rules: Sequence[Rule], tidying: Sequence[Rule] = (
     def nested(inner: Graph) -> Graph:
         return _Walk(inner, for_old, for_new, nested, outermost=inner is graph).result()
 
-    return nested(graph)
+    result = nested(graph)
+    nested.cache_clear()  # It refers to itself, so it would keep the graphs until the collector runs.
+    return result
 
 
 @cache
@@ -96,11 +98,13 @@ class _Walk:
 
     def result(self) -> Graph:
         uses = Counter([arg for node in self.graph.nodes for arg in node.args] + list(self.graph.outputs))
-        for node in self.graph.nodes:
-            if node not in self.final:
-                with located(node.source):
+        final, final_uses = self.final, self.facts.uses
+        with located(current_source()):
+            for node in self.graph.nodes:
+                if node not in final:
+                    credit(node.source)
                     self._settle(node)
-            self.facts.uses[self.final[node]] += uses[node]
+                final_uses[final[node]] = final_uses.get(final[node], 0) + uses[node]
         return self.graph.with_outputs([self.final[output] for output in self.graph.outputs])
 
     def _settle(self, old: Node) -> None:
@@ -128,15 +132,16 @@ class _Walk:
             stack.pop()
 
     def _offer(self, node: Node, rules_for: Callable[[Kind], list[Rule]], exact: bool) -> Node:
-        op = map_nested(node.op, self.nested) if isinstance(node.op, CONTROL) else node.op
-        args = tuple([self.final[arg] for arg in node.args])
+        op = map_nested(node.op, self.nested)
+        args = tuple(map(self.final.__getitem__, node.args))
         key = (op, args, node.shape, node.dtype)
         if known := self.seen.get(key):
             return known
-        node = remade(node, args, op)
+        if op is not node.op or args != node.args:
+            node = remade(node, args, op)
         if exact:
             self.facts.exact.add(node)
-        if self.facts.static.issuperset(args) and not isinstance(op, ops.Collective | ops.Custom):
+        if self.facts.static.issuperset(args) and not isinstance(op, (ops.Collective, ops.Custom)):
             self.facts.static.add(node)
         for candidate in rules_for(op.fn if type(op) is ops.Elementwise else type(op)):
             if replacement := candidate.apply(node, self.facts):
@@ -155,7 +160,10 @@ _BLURRING = (ops.Dot, ops.Conv, ops.Softmax, ops.Attend)
 
 def decides(node: Node) -> bool:
     """Whether the last bit of an operand can change `node` by much."""
-    return not node.dtype.is_float or fn_of(node) in _DECIDING or demands.undoes_a_sum(node)
+    op = node.op
+    return not node.dtype.is_float or (
+        type(op) is ops.Elementwise and (op.fn in _DECIDING or demands.undoes_a_sum(node))
+    )
 
 
 def _exact_values(graph: Graph, outermost: bool) -> set[Node]:

@@ -33,6 +33,9 @@ SHARED_KERNEL_MIN = 256
 """A smaller kernel is not worth another one that only lets it be shared."""
 
 _REDUCTIONS = (ops.Reduce, ops.ReduceWindow, ops.Dot, ops.Conv, ops.Attend)
+_CONTROLS = (ops.Repeat, ops.While, ops.If, ops.Custom)
+_APPLY = {(fn, any_zero): ir.Apply(fn, any_zero) for fn in ops.Chip for any_zero in (False, True)}
+"""Kernels that share these objects are compared quickly."""
 
 
 def fuse(graph: Graph, aliases: Mapping[int, int], *, nested: bool = False) -> Block:
@@ -139,7 +142,7 @@ class _Fusion:
                 self.row_major.add(self._tensor(node))
         if node in self.traits.singled_out:
             uses = [use for use in uses if use.draft.size >= SHARED_KERNEL_MIN or not self._compute(use, node)]
-        elif isinstance(op, ops.View | ops.Iota) or node in self.traits.repeatable or _is_literal(node):
+        elif isinstance(op, (ops.View, ops.Iota)) or node in self.traits.repeatable or _is_literal(node):
             uses = [use for use in uses if not self._compute(use, node)]
         elif uses and isinstance(op, (ops.Native, *_REDUCTIONS)) and self._fuse_into_earliest(node, uses):
             uses = [use for use in uses if use.op is None]
@@ -148,7 +151,7 @@ class _Fusion:
         elif isinstance(op, ops.Gather) and len(uses) == 1 and self._read_in_place(uses[0], node, op):
             return
         self._load(node, uses)
-        if isinstance(op, ops.Repeat | ops.While | ops.If | ops.Custom):
+        if isinstance(op, _CONTROLS):
             self._control(node, op)
         elif node in self.tensors:
             self._materialise(node, self.tensors[node])
@@ -174,9 +177,9 @@ class _Fusion:
         return True
 
     def _fuse_into_earliest(self, node: Node, uses: list[Use]) -> bool:
-        use = min(uses, key=lambda use: use.draft.position)
+        use = min(uses, key=lambda use: use.draft.position) if uses[1:] else uses[0]
         draft = use.draft
-        if any(other.draft is draft and other is not use for other in uses):
+        if uses[1:] and any(other.draft is draft and other is not use for other in uses):
             return False
         if node in self.tensors and draft.position[0] >= self.needed_at.get(self.tensors[node], math.inf):
             return False
@@ -226,13 +229,13 @@ class _Fusion:
             use.op = ir.Index(index)
         elif len(draft.answered) >= KERNEL_VALUES_MAX:
             return False
-        elif isinstance(op, ops.Native | ops.Bitcast):
-            use.op = ir.Apply(op.fn, node in self.traits.twins) if isinstance(op, ops.Native) else ir.Reinterpret()
-            use.args = tuple(self._demand(use, arg, use.index, use.role) for arg in node.args)
+        elif isinstance(op, (ops.Native, ops.Bitcast)):
+            use.op = _APPLY[op.fn, node in self.traits.twins] if isinstance(op, ops.Native) else ir.Reinterpret()
+            use.args = tuple([self._demand(draft, arg, use.index, use.role) for arg in node.args])
         elif not fuse_reduction(use, node, self._demand, self.traits.pooled):
             return False
-        draft.answered += [use, *(arg for arg in use.args if arg.op)]
-        if isinstance(op, ops.Dot | ops.Conv | ops.Attend) and op.precise:
+        draft.answered += [use, *[arg for arg in use.args if arg.op]]
+        if isinstance(op, (ops.Dot, ops.Conv, ops.Attend)) and op.precise:
             draft.precise = True
         if use.args:
             draft.sources.append(node.source)
@@ -251,15 +254,15 @@ class _Fusion:
                 offset += part.shape[op.axis] * strides[op.axis]
         elif isinstance(op, ops.Pad):
             self._pad(node, op, tensor)
-        elif isinstance(op, ops.Gather | ops.Scatter):
+        elif isinstance(op, (ops.Gather, ops.Scatter)):
             self._indirect(node, op, tensor)
-        elif isinstance(op, ops.Largest | ops.Pick | ops.Scan):
+        elif isinstance(op, (ops.Largest, ops.Pick, ops.Scan)):
             self._selection(node, tensor)
         elif isinstance(op, ops.ScaledDot):
             self._scaled_dot(node, op, tensor)
         elif isinstance(op, ops.Collective):
             self._collective(node, op, tensor)
-        elif not isinstance(op, ops.Parameter | ops.Prepared | ops.Constant):
+        elif not isinstance(op, (ops.Parameter, ops.Prepared, ops.Constant)):
             draft = self._draft(node.size, node)
             use = Use(draft, draft.root, Role.BODY, node.dtype)
             draft.writes.append(Write(tensor, draft.root, use))
@@ -426,7 +429,7 @@ def _name(node: Node) -> str:
         node = node.op.recipe
         while node.args:
             node = node.args[0]
-    return node.op.name if isinstance(node.op, ops.Parameter | ops.Weight) else ""
+    return node.op.name if isinstance(node.op, (ops.Parameter, ops.Weight)) else ""
 
 
 def _is_interleaved(node: Node) -> bool:

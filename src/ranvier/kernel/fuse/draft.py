@@ -25,6 +25,8 @@ class Role(Enum):
     SCORES = auto()
     ADDRESS = auto()
 
+    __hash__ = object.__hash__  # As for `DType`.
+
 
 @dataclass(eq=False, slots=True)
 class Use:
@@ -88,25 +90,8 @@ class Draft:
     def finish(self, tensors: dict[Tensor, Tensor], canonical: Callable[[ir.Kernel], ir.Kernel]) -> Run:
         """The finished kernel. `tensors` names the tensors that stand in for others."""
         resolve = self.space.resolve
-        operands: dict[Tensor, int] = {}
-        numbers: dict[Use, int] = {}
-        values: dict[ir.Value, int] = {}
-
-        def operand(tensor: Tensor) -> int:
-            return operands.setdefault(tensors.get(tensor, tensor), len(operands))
-
-        def number(demand: Use) -> int:
-            """Values are numbered in the order in which the stores need them, whatever order fusion met them in."""
-            use = demand.answer()
-            if use not in numbers:
-                args = tuple(map(number, use.args))
-                op = ir.Load(operand(use.tensor), use.index, use.pitch) if use.tensor else use.op
-                assert op is not None
-                numbers[use] = values.setdefault(
-                    ir.Value(ir.map_op(op, self.space.splits), args, use.dtype), len(values)
-                )
-            return numbers[use]
-
+        numbering = _Numbering(self.space, tensors)
+        number, operand, operands = numbering.number, numbering.operand, numbering.operands
         rows = {write: number(write.row) for write in self.writes if write.row}
         stored = {write: number(write.value) for write in self.writes}
         stores = [
@@ -119,9 +104,33 @@ class Draft:
             self.kind,
             self.axes,
             tuple(ir.Operand(t.size, t.dtype, t in packable, nibbles=t.nibbles) for t in operands),
-            tuple(values),
+            tuple(numbering.values),
             tuple(stores),
             self.space.axes(self.along) if self.along else (),
             self.precise,
         )
+        self.answered, self.writes = [], []  # Their uses refer to the draft, and only the collector would free them.
         return Run(canonical(kernel), tuple(operands), tuple(dict.fromkeys(reversed(self.sources))))
+
+
+class _Numbering:
+    """Numbers values and operands in the order in which the stores need them, whatever order fusion met them in."""
+
+    def __init__(self, space: Space, stand_ins: dict[Tensor, Tensor]) -> None:
+        self._splits, self._stand_ins = space.splits, stand_ins
+        self._numbers: dict[Use, int] = {}
+        self.operands: dict[Tensor, int] = {}
+        self.values: dict[ir.Value, int] = {}
+
+    def operand(self, tensor: Tensor) -> int:
+        return self.operands.setdefault(self._stand_ins.get(tensor, tensor), len(self.operands))
+
+    def number(self, demand: Use) -> int:
+        use = demand.answer()
+        if use not in self._numbers:
+            args = tuple(map(self.number, use.args))
+            op = ir.Load(self.operand(use.tensor), use.index, use.pitch) if use.tensor else use.op
+            assert op is not None
+            value = ir.Value(op if isinstance(op, ir.Apply) else ir.map_op(op, self._splits), args, use.dtype)
+            self._numbers[use] = self.values.setdefault(value, len(self.values))
+        return self._numbers[use]

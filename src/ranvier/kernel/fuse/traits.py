@@ -19,7 +19,8 @@ MASK_REPEATS_MIN = 4
 MASK_MAX = 1 << 26
 
 _POINTWISE = (ops.Native, ops.Bitcast)
-_ADDING = (ops.Native(ops.Chip.ADD), ops.Native(ops.Chip.COPY))
+_COPY = ops.Native(ops.Chip.COPY)
+_ADDING = (ops.Native(ops.Chip.ADD), _COPY)
 _CONTRACTIONS = (ops.Dot, ops.Conv, ops.Attend)
 
 
@@ -56,12 +57,12 @@ class Traits:
         self._wanted_otherwise = set(graph.outputs)
         """The nodes that something other than a product reads, directly or through views."""
         for node in reversed(graph.nodes):
-            if isinstance(node.op, ops.Attend):
-                self._wanted_otherwise.add(node.args[0])
-            elif isinstance(node.op, ops.View):
+            if isinstance(node.op, ops.View):
                 self._wanted_otherwise.update(node.args if node in self._wanted_otherwise else ())
             elif not isinstance(node.op, _CONTRACTIONS):
                 self._wanted_otherwise.update(node.args)
+            elif isinstance(node.op, ops.Attend):
+                self._wanted_otherwise.add(node.args[0])
         self._generated: dict[Node, int] = {}
         """Ops that it takes to compute a node from iotas, scalars and widely broadcast tensors."""
         self._steps: dict[Node, int] = {}
@@ -72,30 +73,32 @@ class Traits:
         self._decoded: set[Node] = set()
         """Tensors of bytes in HBM, and what is made of them and of repeated scales. Storing it would take more."""
         for node in graph.nodes:
-            is_table = node.size > 1 and isinstance(node.op, ops.Prepared | ops.Constant)
-            if is_table or isinstance(node.op, ops.Parameter) or not self._from_data.isdisjoint(node.args):
+            if not self._from_data.isdisjoint(node.args):
                 self._from_data.add(node)
-            if isinstance(node.op, ops.Attend):
-                self._find_masks(node.args[0], node.args[0].size)
-            if isinstance(node.op, ops.Reduce):
-                self.row_length[node] = node.args[0].size // node.size
-            elif isinstance(node.op, (ops.Reshape, *_POINTWISE)):
-                for arg in filter(self.row_length.__contains__, node.args):
-                    self.row_length[node] = self.row_length[arg]
             if isinstance(node.op, ops.View):
                 self._view(node)
             elif isinstance(node.op, _POINTWISE):
                 self._pointwise(node)
             else:
-                self._distinct[node] = node.size
-                if isinstance(node.op, ops.Iota) or (node.size == 1 and not node.args):
-                    self._generated[node] = 0
-                if isinstance(node.op, _CONTRACTIONS):
-                    self.epilogue.add(node)
-                elif not isinstance(node.op, ops.Reduce | ops.ReduceWindow):
-                    self._stored.add(node)
-                    if node.dtype.bytes == 1 and node.size > 1 and not isinstance(node.op, ops.Iota):
-                        self._decoded.add(node)
+                self._other(node)
+
+    def _other(self, node: Node) -> None:
+        op = node.op
+        if isinstance(op, ops.Parameter) or (node.size > 1 and isinstance(op, (ops.Prepared, ops.Constant))):
+            self._from_data.add(node)
+        elif isinstance(op, ops.Attend):
+            self._find_masks(node.args[0], node.args[0].size)
+        elif isinstance(op, ops.Reduce):
+            self.row_length[node] = node.args[0].size // node.size
+        self._distinct[node] = node.size
+        if isinstance(op, ops.Iota) or (node.size == 1 and not node.args):
+            self._generated[node] = 0
+        if isinstance(op, _CONTRACTIONS):
+            self.epilogue.add(node)
+        elif not isinstance(op, (ops.Reduce, ops.ReduceWindow)):
+            self._stored.add(node)
+            if node.dtype.bytes == 1 and node.size > 1 and not isinstance(op, ops.Iota):
+                self._decoded.add(node)
 
     def _find_masks(self, term: Node, scores: int, depth: int = 6) -> None:
         term = beneath_reshapes(term)
@@ -108,6 +111,8 @@ class Traits:
 
     def _view(self, node: Node) -> None:
         source = node.args[0]
+        if source in self.row_length and isinstance(node.op, ops.Reshape):
+            self.row_length[node] = self.row_length[source]
         self._distinct[node] = min(node.size, self._distinct[source])
         if source in self._generated:
             self._generated[node] = self._generated[source]
@@ -122,7 +127,7 @@ class Traits:
             self.normalised[node] = source.size
         elif source in self.normalised and isinstance(node.op, ops.Reshape):
             self.normalised[node] = self.normalised[source]
-        whole = isinstance(node.op, ops.Reshape | ops.Transpose)
+        whole = isinstance(node.op, (ops.Reshape, ops.Transpose))
         if whole and source in self.epilogue and self._users[source] == 1:
             self.epilogue.add(node)
         if not whole or self._in_hbm(source):
@@ -145,18 +150,21 @@ class Traits:
 
     def _pointwise(self, node: Node) -> None:
         args = set(node.args)
+        for arg in node.args:
+            if arg in self.row_length:
+                self.row_length[node] = self.row_length[arg]
         if node.size >= SPREAD_MIN:
             self._steps[node] = 1 + max([self._steps.get(beneath_reshapes(arg), 0) for arg in args])
-        self._distinct[node] = 1 if all(self._distinct[arg] == 1 for arg in args) else node.size
+        self._distinct[node] = 1 if set(map(self._distinct.__getitem__, args)) == {1} else node.size
         if args <= self._generated.keys():
             cost = 1 + sum(self._generated[arg] for arg in args)
             if cost <= GENERATED_OPS_MAX:
                 self._generated[node] = cost
                 self.repeatable.add(node)
-        copy = node.op == ops.Native(ops.Chip.COPY)
+        copy = node.op == _COPY
         if isinstance(node.op, ops.Bitcast) or (copy and node.dtype.bytes > node.args[0].dtype.bytes):
             self.repeatable.add(node)
-        has_own_product = any(arg in self.epilogue and self._users[arg] == 1 for arg in args)
+        has_own_product = 1 in map(self._users.__getitem__, args & self.epilogue)
         if has_own_product:
             self.epilogue.add(node)
         for arg in args:

@@ -59,7 +59,7 @@ def row_axes(kernel: Kernel) -> tuple[Axes, Axes]:
     if not kernel.reductions:
         return tuple(axis for axis in kernel.axes if axis not in kernel.along), kernel.along
     op = kernel.values[kernel.reductions[0]].op
-    assert isinstance(op, Fold | Contract)
+    assert isinstance(op, (Fold, Contract))
     return tuple(axis for axis in kernel.axes if axis not in op.over), op.over
 
 

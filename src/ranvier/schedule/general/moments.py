@@ -12,7 +12,7 @@ import numpy as np
 from ranvier.base.affine import Affine, ceil_div
 from ranvier.base.dtypes import DType
 from ranvier.graph.ops import Chip, Fn
-from ranvier.kernel.ir import Apply, Axis, Fold, Kernel, Literal
+from ranvier.kernel.ir import Apply, Axis, Fold, Kernel, Literal, by_kernel
 from ranvier.machine import ir
 from ranvier.machine.ir import Engine
 from ranvier.schedule.builder.arithmetic import Arithmetic, Step
@@ -48,7 +48,7 @@ class Moments(NamedTuple):
     """Whether the centre is just the total times its share."""
 
 
-@lru_cache(maxsize=256)
+@by_kernel
 def moments_of(kernel: Kernel) -> tuple[Moments, ...]:
     pairs = zip(kernel.reductions, kernel.reductions[1:], strict=False)
     return tuple(filter(None, (_moments(kernel, *pair) for pair in pairs)))

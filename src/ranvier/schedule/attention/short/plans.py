@@ -3,11 +3,10 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import lru_cache
 
 from ranvier.base.affine import Affine, ceil_div
 from ranvier.base.dtypes import DType
-from ranvier.kernel.ir import Axis, Kernel, Load
+from ranvier.kernel.ir import Axis, Kernel, Load, by_kernel
 from ranvier.schedule.attention.biases import linear_form
 from ranvier.schedule.attention.roles import Roles
 from ranvier.schedule.attention.short import Part, ShortPlan
@@ -95,7 +94,7 @@ def _seated_layers(roles: Roles) -> tuple[Axis, int] | None:
     return items[0] if has_heads and items[1:] == tuple(scoring.depth.items()) else None
 
 
-@lru_cache(maxsize=64)
+@by_kernel
 def _in_slabs(kernel: Kernel, axis: Axis, size: int) -> list[tuple[Kernel, list[Axis]]]:
     """The kernel for whole slabs of `size` heads and for the rest, each with the axis that runs within a slab."""
     count, rest = divmod(axis.extent, size)
