@@ -36,20 +36,18 @@ def fold_weights(graph: Graph) -> Graph:
     Views of a weight stay outside, since the back end packs through them.
     """
 
-    @cache
     def fold(inner: Graph) -> Graph:
         static = _static_values(inner)
         folded = {node for node, value in static.items() if value.folds} | _rearranged_tables(inner, static)
 
         def choose(node: Node, new: Mapping[Node, Node]) -> Node:
-            return _leaf(node, static[node]) if node in folded else rebuilt(node, map_nested(node.op, fold), new)
+            return _leaf(node, static[node]) if node in folded else rebuilt(node, map_nested(node.op, fold_nested), new)
 
         outputs = replaced(inner.outputs, choose, lambda node: () if node in folded else node.args)
         return Graph(inner.parameters, tuple(outputs))
 
-    result = fold(graph)
-    fold.cache_clear()  # It refers to itself, so it would keep the graphs until the collector runs.
-    return result
+    fold_nested = cache(fold)
+    return fold(graph)
 
 
 def _rearranged_tables(graph: Graph, static: Mapping[Node, _Static]) -> set[Node]:

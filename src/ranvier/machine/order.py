@@ -102,14 +102,18 @@ class _Ordering:
         tiles = {buffer for buffer in self.local if buffer.memory in (Memory.SBUF, Memory.PSUM)}
         self._lasting = frozenset().union(*[task.writes for task in self.tasks]) - tiles
         self.cuts: list[int] = []
+        # For each order of the tasks that has been tried:
         self._scripts: dict[tuple[int, ...], Script] = {}
+        self._lives_in: dict[tuple[int, ...], list[tuple[Buffer, int, int]]] = {}
+        if len(self.tasks) < 2:
+            return
         self._gather_tables()
         loads = self._hoist_loads()
         self._pipeline(loads, trips)
         self._try_interleaving(loads, trips)
         if trips > 1:
             self._try_staging_first(loads, trips)
-        if trips >= LONG_LOOP and len(self.tasks) > 1:
+        if trips >= LONG_LOOP:
             self._loosen(trips)
 
     def _pipeline(self, loads: int, trips: int, given: Sequence[int] = ()) -> None:
@@ -172,7 +176,7 @@ class _Ordering:
     def _tasks(self, work: Body, trips: int) -> list[Task]:
         if not any(isinstance(statement, ir.Loop) for statement in work):
             return [task_of(each, self.target) for each in work if isinstance(each, ir.Instruction)]
-        sbuf, psum = self._occupancy([ir.buffers(statement) for statement in work], ())
+        sbuf, psum = occupancy(self._lives([ir.buffers(statement) for statement in work]), len(work), ())
         tasks = []
         for place, statement in enumerate(work):
             if isinstance(statement, ir.Loop):
@@ -200,17 +204,20 @@ class _Ordering:
             inner.peak(inner.tasks, inner.cuts),
         )
 
-    def _occupancy(self, used: Sequence[Collection[Buffer]], cuts: Sequence[int]) -> tuple[list[int], list[int]]:
+    def _lives(self, used: Sequence[Collection[Buffer]]) -> list[tuple[Buffer, int, int]]:
         first: dict[Buffer, int] = {}
         last: dict[Buffer, int] = {}
         for place, buffers in enumerate(used):
             for buffer in self.local.intersection(buffers):
                 first.setdefault(buffer, place)
                 last[buffer] = place
-        return occupancy(zip(first, first.values(), last.values(), strict=True), len(used), cuts)
+        return list(zip(first, first.values(), last.values(), strict=True))
 
     def peak(self, tasks: Sequence[Task], cuts: Sequence[int]) -> Footprint:
-        sbuf, psum = self._occupancy([task.uses for task in tasks], cuts)
+        key = tuple(map(id, tasks))
+        if key not in self._lives_in:
+            self._lives_in[key] = self._lives([task.uses for task in tasks])
+        sbuf, psum = occupancy(self._lives_in[key], len(tasks), cuts)
         for place, task in enumerate(tasks):
             sbuf[place] += task.inner.sbuf_bytes
             psum[place] += task.inner.psum_banks

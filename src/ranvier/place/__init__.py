@@ -51,28 +51,35 @@ def place(block: Block, budget: Budget, planned_ns: Callable[[Run], float]) -> B
             return memory.settle(splitter.split(runs, may_overlap=False))
         return halves
 
-    def placed(block: Block) -> Block:
-        if all(isinstance(step, Run) for step in block.steps):
-            block = replace(block, steps=tuple(in_slices(list(block.runs()), block.row_major, budget, cost)))
-        runs = [step for step in block.steps if isinstance(step, Run)]
-        laid = iter(layouts.choose(runs, block.row_major, _across_control(block)))
-        steps: list[Run | Control] = []
-        for is_run, group in itertools.groupby(block.steps, key=lambda step: isinstance(step, Run)):
-            if is_run:
-                stretch = [next(laid) for _ in group]
-                steps += settled(stretch)
-            else:
-                controls = (step for step in group if isinstance(step, Control))
-                steps += [replace(control, blocks=tuple(map(placed, control.blocks))) for control in controls]
-        return replace(block, steps=tuple(steps))
+    def sliced(block: Block) -> list[Run]:
+        return in_slices(list(block.runs()), block.row_major, budget, cost)
 
-    result = placed(block)
+    result = _placed(block, sliced, layouts, settled)
     # Caches of methods are cycles, whose thousands of kernels only the collector would free, and slowly.
     for chooser in layouts, splitter, memory:
         vars(chooser).clear()
     cost.cache_clear()
     time_ns.cache_clear()
     return result
+
+
+def _placed(
+    block: Block, sliced: Callable[[Block], list[Run]], layouts: Layouts, settled: Callable[[list[Run]], list[Run]]
+) -> Block:
+    if all(isinstance(step, Run) for step in block.steps):
+        block = replace(block, steps=tuple(sliced(block)))
+    runs = [step for step in block.steps if isinstance(step, Run)]
+    laid = iter(layouts.choose(runs, block.row_major, _across_control(block)))
+    steps: list[Run | Control] = []
+    for is_run, group in itertools.groupby(block.steps, key=lambda step: isinstance(step, Run)):
+        if is_run:
+            stretch = [next(laid) for _ in group]
+            steps += settled(stretch)
+        else:
+            for control in (step for step in group if isinstance(step, Control)):
+                blocks = tuple(_placed(inner, sliced, layouts, settled) for inner in control.blocks)
+                steps.append(replace(control, blocks=blocks))
+    return replace(block, steps=tuple(steps))
 
 
 def _stores_twice(kernel: Kernel) -> bool:

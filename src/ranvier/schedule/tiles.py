@@ -35,7 +35,10 @@ def box_of(axes: Iterable[Axis]) -> Box:
 
 
 def extents(axes: Iterable[Axis]) -> Sizes:
-    return {axis: axis.extent for axis in axes}
+    sizes = {}
+    for axis in axes:  # A comprehension is a call of its own, and nothing is called more often than this.
+        sizes[axis] = axis.extent
+    return sizes
 
 
 def sizes_of(box: Box) -> Sizes:
@@ -195,6 +198,8 @@ def pick_lanes(order: Sequence[Axis], sizes: Sizes) -> Lanes:
         count = tile_count(sizes, lanes)
         if count < 0.9 * fewest:
             best, fewest = lanes, count
+        if 0.9 * fewest <= volume(sizes) // PARTITIONS:  # No choice takes fewer.
+            break
     return best
 
 

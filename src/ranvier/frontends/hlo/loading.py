@@ -9,6 +9,7 @@ from pathlib import Path
 from google.protobuf.message import DecodeError
 
 from ranvier.base import files
+from ranvier.base.lazy import lazy
 from ranvier.base.location import Source
 from ranvier.errors import InputError, printable
 from ranvier.frontends.hlo import limits, partial_groups, schema, xla
@@ -32,7 +33,7 @@ _WRAPPERS = 2
 """An `HloSnapshot` holds an `HloProto`, which holds the module."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Module:
     proto: Proto
     label: str
@@ -42,14 +43,23 @@ class Module:
     grid: Grid | None = None
     """Only text can state it."""
 
+    @lazy
+    def _frames(self) -> dict[int, tuple[str, int]]:
+        """The file and line of each stack frame."""
+        index = self.proto.stack_frame_index
+        return {
+            number: (_numbered(index.file_names, location.file_name_id) or "", location.line)
+            for number, frame in enumerate(index.stack_frames, 1)
+            if (location := _numbered(index.file_locations, frame.file_location_id))
+        }
+
     def source(self, instruction: Proto) -> Source:
         if not instruction.HasField("metadata"):
             return Source(instruction.name)
-        metadata, index = instruction.metadata, self.proto.stack_frame_index
+        metadata = instruction.metadata
         file, line = metadata.source_file, metadata.source_line
-        frame = None if file else _numbered(index.stack_frames, metadata.stack_frame_id)
-        if frame and (location := _numbered(index.file_locations, frame.file_location_id)):
-            file, line = _numbered(index.file_names, location.file_name_id) or "", location.line
+        if not file:
+            file, line = self._frames.get(metadata.stack_frame_id, (file, line))
         return Source(instruction.name, metadata.op_name, "" if file == xla.UNNAMED_FILE else file, line)
 
     def place(self, instruction: Proto) -> str:

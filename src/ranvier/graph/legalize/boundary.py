@@ -10,7 +10,7 @@ from ranvier.graph.ir import Graph, Node, located
 from ranvier.graph.legalize import float8, float64, storage
 from ranvier.graph.legalize.integers import STORAGE, Lowered, Wide
 from ranvier.graph.legalize.lowering import lower
-from ranvier.graph.legalize.values import U32
+from ranvier.graph.legalize.values import U32, Value, forget
 from ranvier.graph.ranges import LIMITS
 from ranvier.options import Options
 
@@ -46,6 +46,7 @@ def legalize(
         with located(old.source):
             outputs.append(unchanged.get((old, pair)) or _output(old, values[old], pair))
         output_ports.append(_port(f"output{index}", declared[index], pair))
+    forget(value for value in values.values() if isinstance(value, Value))
     input_ports = [_port(_name(index, x), x, index in paired) for index, x in enumerate(given)]
     return Graph(tuple(node for node, _ in inputs), tuple(outputs)), tuple(input_ports), tuple(output_ports)
 

@@ -7,7 +7,7 @@ So an expansion can be written once, for the worst case, and costs only what its
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
 import numpy as np
@@ -156,6 +156,16 @@ def _constant(number: float, sign: float, dtype: DType) -> Value:
 def constant(number: float, dtype: DType = F32) -> Value:
     """Integers wrap to the type's width."""
     return _constant(number, math.copysign(1, number), dtype)
+
+
+def forget(values: Iterable[Value]) -> None:
+    """Drops what was derived from values that are done with. It refers back to them, and would await the collector."""
+    pending = list(values)
+    while pending:
+        value = pending.pop()
+        if value.number is None:  # Every graph shares the constants.
+            pending += value.derived.values()
+            value.derived.clear()
 
 
 def view(x: Value, op: ops.Op, shape: Shape) -> Value:

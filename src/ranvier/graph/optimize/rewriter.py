@@ -63,11 +63,9 @@ def apply_rules(graph: Graph, rules: Sequence[Rule], tidying: Sequence[Rule] = (
 
     @cache
     def nested(inner: Graph) -> Graph:
-        return _Walk(inner, for_old, for_new, nested, outermost=inner is graph).result()
+        return _Walk(inner, for_old, for_new, nested, outermost=False).result()
 
-    result = nested(graph)
-    nested.cache_clear()  # It refers to itself, so it would keep the graphs until the collector runs.
-    return result
+    return _Walk(graph, for_old, for_new, nested, outermost=True).result()
 
 
 @cache

@@ -59,6 +59,7 @@ def matmuls_ns(sizes: Sizes, depth: Lanes, lanes: Lanes, free: Sizes, dtype: DTy
     return each * tile_count(sizes, depth | lanes | free)
 
 
+@by_kernel
 def gathers(kernel: Kernel) -> bool:
     return any(reference.pitch for some in kernel.references for reference in some)
 
@@ -76,12 +77,13 @@ def searches(kernel: Kernel, budget: Budget) -> list["Search"]:
     depths = [depth for depth in depths if tile_count(extents(order), depth) <= 4 * fewest][: 1 + budget.optlevel]
     if gathers(kernel):  # One transfer takes a row to each partition, and several partitions may share a row.
         depths.append(fill(order[::-1], extents(order), PARTITIONS, balanced=False))
+    depths = with_seated(kernel, depths, deep)
     return [
         Search(kernel, budget, (stationary, moving), depth, order, lanes)
         for stationary, moving in (args, args[::-1])
         if all(axis in op.over or axis not in kernel.window_axes for axis in kernel.axes_of[stationary])
         for lanes in _lane_choices(kernel, _own_axes(kernel, stationary, moving), main_index(kernel, stationary))
-        for depth in with_seated(kernel, depths, deep)
+        for depth in depths
     ]
 
 

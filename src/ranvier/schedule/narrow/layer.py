@@ -1,7 +1,7 @@
 """Reads a kernel as a convolution over rows and columns, with perhaps a pooling after it."""
 
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import NamedTuple
 
 from ranvier.base.affine import Affine, ceil_div
@@ -122,7 +122,6 @@ class Layer:
         return extents((*taps[:1], *self.channels, *taps[1:]))
 
 
-@lru_cache(maxsize=1024)
 def layer_of(kernel: Kernel) -> Layer | None:
     if kernel.kind is not Kind.CONVOLUTION:
         return None
