@@ -16,6 +16,7 @@ from ranvier.emit.body import body_lines
 from ranvier.emit.turns import Turns
 from ranvier.graph import build
 from ranvier.graph.ops import Fn
+from ranvier.lint import lint
 from ranvier.machine import ir
 from ranvier.machine.code import Function, Invoke, LaunchCode
 from ranvier.machine.ir import Access, Buffer, Engine, Memory, whole
@@ -92,6 +93,7 @@ def test_one_host_takes_several_guests(chip, monkeypatch):
         projections, torch_projections, [4, 200, 256], *[Known([256])] * 2, *[Known([256, 256])] * 3, **chip
     )
     assert "guest[2]" in package.source
+    assert not lint(package.source)
 
 
 def test_products_hide_the_norms_and_the_attention_of_the_other_half(monkeypatch):

@@ -69,22 +69,21 @@ def function_lines(function: Function) -> Iterator[str]:
 
 
 def _pair_lines(pair: Pair, turns_of: Mapping[Function, Turns]) -> Iterator[str]:
-    """The parameters of all but the first host have prefixes, since kernels name theirs alike."""
+    """Kernels name their operands alike, so all but the first host's get an ending that no operand has."""
     guests = [f"guest{number}" for number in range(len(pair.guests))] if pair.guests[1:] else ["guest"]
-    prefixes = ["", *(f"host{number}_" for number in range(1, len(pair.hosts))), *(f"{name}_" for name in guests)]
-    members = list(zip(prefixes, pair.members, strict=True))
-    parameters = [
-        prefix + name for names in (_operands, _instance) for prefix, member in members for name in names(member)
-    ]
-    yield from _head(pair, pair.name, parameters)
+    endings = ["", *(f"_host{number}" for number in range(1, len(pair.hosts))), *(f"_{name}" for name in guests)]
+    members = list(zip(endings, pair.members, strict=True))
+    operands = [name + ending for ending, member in members for name in _operands(member)]
+    instances = [name + ending for ending, member in members for name in _instance(member)]
+    yield from _head(pair, pair.name, operands + instances)
     for name, guest in zip(guests, pair.guests, strict=True):
-        handed = [f"{name}_{each}" for each in _parameters(guest)]
+        handed = [f"{each}_{name}" for each in _parameters(guest)]
         yield from wrapped(INDENT, f"{name} = ", [*handed, *("[]" for _ in turns_of[guest].lists)])
     if pair.guests[1:]:
         yield from wrapped(INDENT, "guest = ", guests)
     yield f"{INDENT}clock = 0"
-    for (prefix, host), body in zip(members, pair.paced, strict=False):
-        yield from (f"{INDENT}{name} = {prefix}{name}" for name in _parameters(host) if prefix)
+    for (ending, host), body in zip(members, pair.paced, strict=False):
+        yield from (f"{INDENT}{name} = {name}{ending}" for name in _parameters(host) if ending)
         yield from body_lines(body, INDENT)
 
 

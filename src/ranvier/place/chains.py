@@ -6,7 +6,7 @@ again. A search along the kernels weighs that against the trips to HBM saved, an
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import cache
 from itertools import accumulate, compress
 from typing import NamedTuple
@@ -32,6 +32,7 @@ UNHIDDEN = 0.3
 FILLED = 0.8
 """The share of their room that homes fill, as their rows seldom come in whole multiples of the partitions."""
 WORTH_STRANDS = 0.92
+"""Strands must bring the estimate of a chain down to this share, since sketches overrate what can be hidden."""
 WORTH_FINER = 0.98
 STRANDED_SLICES_MAX = 8
 """Unless the chain needs more than half as many for its room."""
@@ -99,22 +100,27 @@ class _Search:
         """The chain in strands where that pays. One that was whole may be cut, in as long parts as can be."""
         start = chain.start
         while start < chain.end:
-            options = list(self._in_strands(chain._replace(start=start)))
+            ends = self._ends(chain._replace(start=start))
+            options = self._in_strands(start, ends, chain.slices)
             saved_ns, part = max(((self._saved_ns(each, chain.slices), each) for each in options), default=(0, chain))
             if saved_ns <= 0:
-                longest = max((each.end for each in options), default=start + 1)
-                part = Chain(start, longest if chain.slices == 1 else chain.end, chain.slices)
+                part = Chain(start, max(ends, default=start + 1) if chain.slices == 1 else chain.end, chain.slices)
             yield part
             start = part.end
 
-    def _in_strands(self, chain: Chain) -> Iterator[Chain]:
-        """For each end that some number of slices reaches: the fewest that spill no more, doubled while that gains."""
+    def _ends(self, chain: Chain) -> dict[int, list[int]]:
+        """How far each number of slices reaches from the chain's start. Two cores halve each slice again."""
         start, limit, fewest, _ = chain
         ends: dict[int, list[int]] = defaultdict(list)
         for slices in range(max(2, fewest), max(2 * fewest, STRANDED_SLICES_MAX) + 1):
-            end = min(self._slicer.end_of_chain(start, limit, each) for each in {slices, slices * self._budget.cores})
+            end = self._slicer.end_of_chain(start, limit, slices * self._budget.cores)
+            end = self._slicer.end_of_chain(start, end, slices) if self._budget.cores > 1 else end
             if end - start > 1 and (fewest == 1 or end == limit):
                 ends[end].append(slices)
+        return ends
+
+    def _in_strands(self, start: int, ends: Mapping[int, list[int]], fewest: int) -> Iterator[Chain]:
+        """For each end, the fewest slices that spill no more than `fewest` do, doubled for as long as that gains."""
         for end, counts in ends.items():
             kernels = set(self._kernels[start:end])
             staying = [(kernel, inner) for kernel, inner in kernels if self._fits(kernel, inner, fewest)]

@@ -91,6 +91,8 @@ def _matmuls() -> Iterator[Check]:
         yield Check(name, "matmul_in_columns", (wide, other, width), twice, 0, generations)
     yield from _matmuls_of_narrow_layers(wide, other)
     yield from _matmuls_of_attention(wide, other)
+    product = wide.astype(np.float32).T @ other.astype(np.float32)
+    yield Check("nc_matmul in turns with another's", "matmul_in_turns", (wide, other), 3 * (product + product.T), 0)
 
 
 def _matmuls_of_attention(left: Array, right: Array) -> Iterator[Check]:

@@ -349,6 +349,31 @@ def matmul_into_parts(weight: Tensor, bias: Tensor, stationary: Tensor, moving: 
     return evict(total)
 
 
+def add_a_term(guest: tuple[Tensor, Tensor, list[Tensor]], turn: int) -> int:
+    left, right, kept = guest
+    if turn == 0:
+        kept.append(nl.ndarray((left.shape[1], right.shape[1]), dtype=nl.float32, buffer=nl.psum))
+    nisa.nc_matmul(dst=kept[0], stationary=left, moving=right, accumulate=turn > 0)
+    return turn + 1
+
+
+@nki.jit
+def matmul_in_turns(stationary: Tensor, moving: Tensor) -> Tensor:
+    """A called function keeps a sum open in a list, while its caller starts and finishes products in other banks."""
+    left, right = load(stationary), load(moving)
+    guest: tuple[Tensor, Tensor, list[Tensor]] = (left, right, [])
+    turn = 0
+    others = tile((left.shape[1], right.shape[1]), nl.float32)
+    nisa.memset(dst=others, value=0.0)
+    for _ in range(3):
+        turn = add_a_term(guest, turn)
+        product = nl.ndarray(others.shape, dtype=nl.float32, buffer=nl.psum)
+        nisa.nc_matmul(dst=product, stationary=right, moving=left, accumulate=False)
+        nisa.tensor_tensor(dst=others, data1=product, data2=others, op=nl.add)
+    nisa.tensor_tensor(dst=others, data1=guest[2][0], data2=others, op=nl.add)
+    return store(others)
+
+
 @nki.jit
 def matmul_of_two_types(stationary: Tensor, moving: Tensor) -> Tensor:
     total = nl.ndarray((stationary.shape[1], moving.shape[1]), dtype=nl.float32, buffer=nl.psum)
