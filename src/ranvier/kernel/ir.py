@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from enum import StrEnum, auto
 from functools import wraps
 from operator import attrgetter
-from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
+from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar, cast
 
 from ranvier.base.affine import Affine, Var
 from ranvier.base.dtypes import DType
@@ -201,6 +201,12 @@ class Skeleton:
         self.answers: dict[Hashable, Any] = {}
         self._values, self._stores = values, stores
 
+    def recall(self, key: Hashable, make: Callable[[], T]) -> T:
+        """`key` holds all that bears on the answer besides the skeleton. Nobody may change the answer."""
+        if (answer := self.answers.get(key)) is None:
+            answer = self.answers[key] = make()
+        return cast(T, answer)
+
     @lazy
     def use_counts(self) -> Counter[int]:
         used = [arg for value in self._values for arg in dict.fromkeys(value.args)]
@@ -301,6 +307,12 @@ class Kernel:
             result.append(_varying(op, axes) if number in indexed else axes)
         return result
 
+    @lazy
+    def geometry(self) -> Hashable:
+        """Its axes, and those of each value, as a key. A layout that splits no axis often leaves this as it is."""
+        over = [op.over for number in self.reductions if isinstance(op := self.values[number].op, Reduction)]
+        return self.axes, self.along, *over, *map(self.axes_of.__getitem__, self.skeleton.indexed)
+
     @property
     def use_counts(self) -> Counter[int]:
         return self.skeleton.use_counts
@@ -343,7 +355,7 @@ class Kernel:
             op, args, dtype = changed[number]
             changed[number] = Value(map_op(op, values), args, dtype)
         stores = tuple(Store(store.operand, store.index.substitute(values), *store[2:]) for store in self.stores)
-        return self._with(
+        return self.changed(
             axes=map_axes(self.axes, values), values=tuple(changed), stores=stores, along=map_axes(self.along, values)
         )
 
@@ -358,13 +370,15 @@ class Kernel:
             if store.operand == number and store in changes:
                 stores[place] = store._replace(index=changes[store][0], core_step=changes[store][1])
         operands = (*self.operands[:number], operand, *self.operands[number + 1 :])
-        return self._with(operands=operands, values=tuple(values), stores=tuple(stores))
+        return self.changed(operands=operands, values=tuple(values), stores=tuple(stores))
 
     def with_operands(self, operands: Iterable[Operand]) -> Kernel:
         """What its axes and indices decide is not worked out again."""
-        return self._with(operands=tuple(operands), axes_of=self.axes_of, references=self.references, halos=self.halos)
+        return self.changed(
+            operands=tuple(operands), axes_of=self.axes_of, references=self.references, halos=self.halos
+        )
 
-    def _with(self, **changes: Any) -> Kernel:
+    def changed(self, **changes: Any) -> Kernel:
         """For changes that keep the skeleton. This is far quicker than `replace`."""
         kernel = object.__new__(Kernel)
         vars(kernel).update(zip(_FIELDS, _FIELDS_OF(self), strict=True), skeleton=self.skeleton, **changes)

@@ -47,6 +47,9 @@ class Run:
     strand: Strand | None = None
     instance: int = 0
 
+    def with_kernel(self, kernel: Kernel) -> Run:
+        return Run(kernel, self.tensors, self.sources, self.strand, self.instance)
+
     @property
     def written(self) -> list[Tensor]:
         return [self.tensors[operand] for operand in self.kernel.written]

@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import NamedTuple
 
 from ranvier.base.affine import Dim
 from ranvier.base.dtypes import DType
+from ranvier.base.lazy import lazy
 from ranvier.base.location import Source
 from ranvier.machine import ir
 from ranvier.machine.cores import own_halves
@@ -50,7 +50,7 @@ class KernelCode:
     """Then gives each core the halves that the other loaded."""
     pieces: tuple[Piece, ...]
 
-    @property
+    @lazy
     def fetched_bytes(self) -> int:
         return sum(room(buffer)[0] for buffer, binding in self.bindings.items() if binding.fetched)
 
@@ -58,7 +58,7 @@ class KernelCode:
     def writes_on_chip(self) -> bool:
         return any(buffer.memory is Memory.SBUF for buffer in self.written)
 
-    @property
+    @lazy
     def overhead(self) -> int:
         """The instructions that a launch may add to one of its functions."""
         homes = [each for each, binding in self.bindings.items() if each.memory is Memory.SBUF and not binding.fetched]
@@ -84,19 +84,19 @@ class Function:
     def members(self) -> tuple["Function", ...]:
         return (self,)
 
-    @cached_property
+    @lazy
     def instructions(self) -> int:
         return ir.unrolled_size(self.body)
 
-    @cached_property
+    @lazy
     def written(self) -> frozenset[Buffer]:
         return frozenset(each.buffer for step, _ in ir.instructions(self.body) for each in ir.results(step))
 
-    @cached_property
+    @lazy
     def footprint(self) -> Footprint:
         return footprint(self.body)
 
-    @cached_property
+    @lazy
     def halves(self) -> dict[Buffer, int]:
         return own_halves(self.body)
 
@@ -114,7 +114,7 @@ class Pair(Function):
     def members(self) -> tuple[Function, ...]:
         return *self.hosts, *self.guests
 
-    @cached_property
+    @lazy
     def footprint(self) -> Footprint:
         """Any host may be at its peak while any guest is."""
         hosts, guests = (
@@ -124,11 +124,11 @@ class Pair(Function):
         largest = max(hosts.largest_tile, guests.largest_tile)
         return Footprint(hosts.sbuf_bytes + guests.sbuf_bytes, hosts.psum_banks + guests.psum_banks, largest)
 
-    @cached_property
+    @lazy
     def written(self) -> frozenset[Buffer]:
         return frozenset().union(*(member.written for member in self.members))
 
-    @cached_property
+    @lazy
     def halves(self) -> dict[Buffer, int]:
         return {buffer: half for member in self.members for buffer, half in member.halves.items()}
 
@@ -159,11 +159,11 @@ class LaunchCode:
     layers: tuple[str, ...] = field(default=(), compare=False)
     """For each step, the layer that it computes in that use."""
 
-    @cached_property
+    @lazy
     def calls(self) -> list[Invoke]:
         return [step for step in self.steps if isinstance(step, Invoke)]
 
-    @cached_property
+    @lazy
     def tiles(self) -> dict[int, Buffer]:
         """The tensors that stay in SBUF between kernels."""
         bound = (pair for call in self.calls for pair in zip(call.tensors, call.function.operands, strict=True))

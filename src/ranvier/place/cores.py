@@ -105,7 +105,7 @@ class Splitter:
             if 2 * stream_ns < kernels_ns:
                 break
         _, chosen = min(tried, key=lambda pair: pair[0])
-        return [replace(run, kernel=part) for run, option in zip(runs, chosen, strict=True) for part in option.parts]
+        return [run.with_kernel(part) for run, option in zip(runs, chosen, strict=True) for part in option.parts]
 
     def _search(self, runs: Sequence[Run], options: Sequence[list[Option]], price: float) -> tuple[float, list[Option]]:
         last = {tensor: place for place, run in enumerate(runs) for tensor in run.tensors}
@@ -153,7 +153,7 @@ class Splitter:
     def _options_of(self, kernel: Kernel, hints: tuple[tuple[int, int], ...], may_overlap: bool) -> list[Option]:
         """Each hint is an operand, and a digit by which some other kernel could halve it."""
         if kernel.kind is Kind.COLLECTIVE:
-            return [Option((replace(kernel, replicated=True),), 0, 0, (_ON_BOTH,) * len(kernel.operands))]
+            return [Option((kernel.changed(replicated=True),), 0, 0, (_ON_BOTH,) * len(kernel.operands))]
         axes = [axis for axis in kernel.axes if axis not in kernel.along]
         splits = [Split(axis, axis.extent // 2) for axis in axes]
         for operand, low in hints:
@@ -173,7 +173,7 @@ class Splitter:
         return [option for option in options if option.ns < math.inf] or options
 
     def _option_of(self, kernel: Kernel, split: Split | None) -> Option:
-        mine = _one_core(kernel, split) if split else replace(kernel, replicated=True)
+        mine = _one_core(kernel, split) if split else kernel.changed(replicated=True)
         shares, local = [], mine
         whole = cut_at_rows(mine)
         for number, operand in enumerate(mine.operands):
@@ -187,7 +187,7 @@ class Splitter:
         if mine.overlapped and not all(local.operands[operand].home for operand in mine.written):
             ns = math.inf
         elif ns == math.inf and not mine.overlapped:
-            ns = self._cost(replace(mine, operands=tuple(operand._replace(home=0) for operand in mine.operands)))
+            ns = self._cost(mine.with_operands(operand._replace(home=0) for operand in mine.operands))
         ns, stream_ns = round(ns, 0), round(self._stream_ns(mine))
         if split is None or split.overlapped or split.axis.extent % 2 == 0:
             return Option((mine,), ns, stream_ns, tuple(shares))
@@ -229,8 +229,13 @@ def _one_core(kernel: Kernel, split: Split) -> Kernel:
             return replace(op, core_steps=tuple(step(position) for _, position in op.positions))
         return op
 
-    values = tuple(Value(shifted(op), args, dtype) for op, args, dtype in kernel.values)
+    values = list(kernel.values)
+    for number in kernel.skeleton.indexed:
+        op, args, dtype = values[number]
+        values[number] = Value(shifted(op), args, dtype)
     stores = tuple(store._replace(core_step=step(store.index)) for store in kernel.stores)
     turns, within = Axis("turn", axis.extent // (2 * length)), Axis("within", length)
     share = Affine.of(Axis("within", length + 1)) if overlapped else Affine.of(turns, 2 * length) + Affine.of(within)
-    return merge_axes(replace(kernel, values=values, stores=stores, overlapped=overlapped).substitute({axis: share}))
+    return merge_axes(
+        kernel.changed(values=tuple(values), stores=stores, overlapped=overlapped).substitute({axis: share})
+    )

@@ -9,7 +9,6 @@ import math
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
@@ -114,7 +113,7 @@ class Layouts:
                 del others[tensor]
                 uses = tuple((run.kernel, choices(run, others), operand) for run, operand in users[tensor])
                 chosen[tensor] = self._reconsidered(uses, chosen[tensor], tensor not in in_hbm)
-        return [replace(run, kernel=self._laid(run.kernel, choices(run, chosen))) for run in runs]
+        return [run.with_kernel(self._laid(run.kernel, choices(run, chosen))) for run in runs]
 
     def _reconsider(self, uses: Uses, first: Layout, may_be_on_chip: bool) -> Layout:
         """A tensor's layout was chosen as if its writer could give any. Now the writer's own operands are settled."""

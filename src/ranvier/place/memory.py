@@ -4,7 +4,6 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
@@ -78,9 +77,9 @@ class Memory:
             least: dict[Kernel, int] = {}
             for kernel, room in zip(kernels, rooms, strict=True):
                 least[kernel] = min(least.get(kernel, room), room)
-            roomed = {kernel: replace(kernel, sbuf_bytes=room) for kernel, room in least.items()}
+            roomed = {kernel: kernel.changed(sbuf_bytes=room) for kernel, room in least.items()}
             settled = [
-                replace(run, kernel=roomed[kernel], instance=instance)
+                Run(roomed[kernel], run.tensors, run.sources, run.strand, instance)
                 for run, kernel, instance in zip(runs, kernels, instances, strict=True)
             ]
             spilled: set[Tensor] = set()
@@ -103,7 +102,7 @@ class Memory:
         homeless = self._settled(run.kernel, (None,) * len(run.tensors))
         if time < HINDERED * self._sketch_ns(homeless):
             return False
-        return time > HINDERED * self._planned_ns(replace(run, kernel=homeless))
+        return time > HINDERED * self._planned_ns(run.with_kernel(homeless))
 
     def _working_bytes(self, kernel: Kernel, in_strand: bool) -> int:
         return max(STRAND_BYTES_MIN if in_strand else WORKING_BYTES_MIN, _needed_bytes(kernel, self._budget))

@@ -11,7 +11,7 @@ from ranvier.machine.ir import Engine, Memory, Piece, ScaledMatmul
 from ranvier.schedule.builder import Builder
 from ranvier.schedule.builder.evaluate import Evaluator
 from ranvier.schedule.builder.transfer import close_store, open_store
-from ranvier.schedule.contraction.plans import matmuls_ns
+from ranvier.schedule.contraction.tiles import matmuls_ns
 from ranvier.schedule.cost import Cost
 from ranvier.schedule.estimate import duration, staging_cost, store_cost
 from ranvier.schedule.operands import Operands

@@ -11,7 +11,7 @@ from ranvier.schedule.attention.biases import bias_cost, linear_form
 from ranvier.schedule.attention.roles import Roles
 from ranvier.schedule.attention.short import plans as short
 from ranvier.schedule.builder.transpose import can_turn_by_dma
-from ranvier.schedule.contraction.plans import matmuls_ns
+from ranvier.schedule.contraction.tiles import matmuls_ns
 from ranvier.schedule.cost import Cost, pass_ns, product_ns
 from ranvier.schedule.estimate import applied, block_cost, duration, fetch_cost, fetched, staging_cost
 from ranvier.schedule.plan import Budget, Plan

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ranvier.base.affine import Affine
 from ranvier.kernel.ir import Attend, Axes, Contract, Kernel
-from ranvier.schedule.contraction.plans import main_index
+from ranvier.schedule.contraction.tiles import main_index
 from ranvier.schedule.estimate import fetched
 from ranvier.schedule.seats import seated_lanes
 from ranvier.schedule.tiles import Lanes, Sizes, by_stride, extents, fill, ladder, pick_lanes, volume

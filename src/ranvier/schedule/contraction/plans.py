@@ -7,25 +7,21 @@ from typing import NamedTuple
 
 from ranvier.base.affine import Affine, ceil_div
 from ranvier.base.dtypes import DType
-from ranvier.kernel.ir import Axis, Contract, Kernel, Load, by_kernel
+from ranvier.kernel.ir import Axis, Contract, Kernel, by_kernel
 from ranvier.schedule.builder.evaluate import is_small
-from ranvier.schedule.contraction import ABREAST, ContractionPlan, Sharing, activation_argument, in_one_matmul
-from ranvier.schedule.contraction.shallow import Tiling, hastened
-from ranvier.schedule.cost import VECTOR_SHARE, Cost, pass_ns, product_ns
+from ranvier.schedule.contraction import ContractionPlan
+from ranvier.schedule.contraction.tiles import main_index, own_axes, tiles_of
+from ranvier.schedule.cost import VECTOR_SHARE, Cost, pass_ns
 from ranvier.schedule.estimate import (
-    STEPS_IN_A_PASS,
-    applied,
     block_cost,
-    combines_tiles,
     duration,
     fetch_cost,
-    fetched,
     staging_cost,
 )
 from ranvier.schedule.plan import Budget
-from ranvier.schedule.seats import seat_of, seated_lanes
+from ranvier.schedule.seats import seated_lanes
 from ranvier.schedule.tiles import Lanes, Sizes, by_stride, extents, fill, ladder, pick_lanes, tile_count, volume
-from ranvier.target import MATMUL_MOVING_MAX, PARTITIONS, PATTERN_FREE_DIMS, PSUM_BANK_BYTES
+from ranvier.target import PARTITIONS
 
 NEAR_THE_FLOOR = 1.15
 """The search for a depth ends at a plan that takes no more than this many times its matmuls' own time."""
@@ -34,29 +30,7 @@ OPERAND_ROOM = 0.6
 """The most of SBUF that a block of one operand may take."""
 SMALL_LOAD_SHARE = 0.1
 """A small load of the epilogue is hoisted, so about one block in ten pays for it."""
-COLUMNS_MAX = 2 * MATMUL_MOVING_MAX
-"""Where a chip takes more than a bank of columns, wider tiles would leave too few banks to overlap with."""
 INTERLEAVED_EXTENT = 16
-SCATTERED_STRIDE = 4
-ACTIVATED_TILES_MAX = 6
-STEPS_ABREAST_MIN = 2
-"""With fewer, leaving PSUM takes longer than the matmuls."""
-
-
-@by_kernel
-def main_index(kernel: Kernel, number: int) -> Affine | None:
-    """The index of the largest tensor beneath a value whose order in HBM is not ours to choose."""
-    ops = [kernel.values[source].op for source in kernel.reach(number)]
-    indices = [op.index for op in ops if isinstance(op, Load) and not kernel.operands[op.operand].packable]
-    return max(indices, key=lambda index: volume(extents(index.terms)), default=None)
-
-
-def matmuls_ns(sizes: Sizes, depth: Lanes, lanes: Lanes, free: Sizes, dtype: DType, budget: Budget) -> float:
-    """For all of `sizes`, given the axes that lie across partitions on either side, and the moving tile."""
-    columns = {axis: sizes[axis] for axis in free}
-    width = volume(columns) // tile_count(columns, free)
-    each = product_ns(volume(depth), volume(lanes), width, budget.target, fp32=dtype is DType.F32 and not budget.tfloat)
-    return each * tile_count(sizes, depth | lanes | free)
 
 
 @by_kernel
@@ -82,7 +56,7 @@ def searches(kernel: Kernel, budget: Budget) -> list["Search"]:
         Search(kernel, budget, (stationary, moving), depth, order, lanes)
         for stationary, moving in (args, args[::-1])
         if all(axis in op.over or axis not in kernel.window_axes for axis in kernel.axes_of[stationary])
-        for lanes in _lane_choices(kernel, _own_axes(kernel, stationary, moving), main_index(kernel, stationary))
+        for lanes in _lane_choices(kernel, own_axes(kernel, stationary, moving), main_index(kernel, stationary))
         for depth in depths
     ]
 
@@ -102,13 +76,6 @@ def with_seated(kernel: Kernel, choices: list[Lanes], axes: list[Axis]) -> list[
     return [dict(items) for items in dict.fromkeys(tuple(lanes.items()) for lanes in (*seated, *choices))]
 
 
-@by_kernel
-def _own_axes(kernel: Kernel, operand: int, other: int) -> list[Axis]:
-    """The output's axes that only `operand` varies along, innermost in memory first."""
-    mine, theirs = kernel.axes_of[operand], kernel.axes_of[other]
-    return by_stride([axis for axis in kernel.axes if axis in mine and axis not in theirs], kernel.stores[-1].index)
-
-
 def _lane_choices(kernel: Kernel, own: list[Axis], loaded: Affine | None) -> list[Lanes]:
     """Short inner axes may be better walked than spread, where the output interleaves them with the other side's."""
     inner, outer = pick_lanes(own, extents(own)), pick_lanes(own[::-1], extents(own))
@@ -124,12 +91,6 @@ def _interleaves(index: Affine, batch: list[Axis], others: list[Axis]) -> bool:
     """Whether a batch axis lies inside the matrices in memory, so that small blocks of them gain by spanning it."""
     widest = max((index.terms.get(axis, 0) for axis in others), default=0)
     return any(0 < index.terms.get(axis, 0) < widest for axis in batch)
-
-
-def _passes(kernel: Kernel, steps: list[int], free: Sizes) -> int:
-    """Instructions to take a tile out of PSUM. A step whose operands both vary along it needs one to itself."""
-    tiles = sum(combines_tiles(kernel, step, free) for step in steps)
-    return max(1, tiles + ceil_div(len(steps) - tiles, STEPS_IN_A_PASS))
 
 
 class _Side(NamedTuple):
@@ -148,114 +109,30 @@ class Search:
     ) -> None:
         self.kernel, self.budget, self.operands = kernel, budget, operands
         self.depth, self.deep, self.lanes = depth, deep, lanes
-        op = kernel.values[kernel.reductions[0]].op
-        assert isinstance(op, Contract)
-        self.summed = extents(op.over)
-        stationary, moving = operands
-        mine, theirs = kernel.axes_of[stationary], kernel.axes_of[moving]
-        self.own = _own_axes(kernel, stationary, moving), _own_axes(kernel, moving, stationary)
-        shared = [axis for axis in kernel.axes if (axis in mine) == (axis in theirs)]
-        self.batch = by_stride(shared, kernel.stores[-1].index)
-        free = fill(self.own[1], extents(self.own[1]), min(budget.target.matmul_moving_max, COLUMNS_MAX))
-        steps = tile_count(self.summed, depth)
-        self.free, hastening = hastened(
-            Tiling(kernel, budget.target, steps, lanes, free, tuple(self.own[0]), tuple(self.own[1]))
-        )
-        self.tile = self.lanes | self.free
-        self.least = dict(self.tile)
-        """The smallest block that stores whole tiles of each home."""
-        seats = [seat for store in kernel.stores if (seat := seat_of(kernel, store))]
-        for axis, size in (pair for seat in seats for pair in seat.lanes.items()):
-            self.least[axis] = math.lcm(size, self.least.get(axis, 1))
-        results = [store.value for store in kernel.stores]
-        self.loads = fetched(kernel, results)
-        self.sharing = self._sharing()
-        if hastening and (hastening.stacked or self.sharing == Sharing()):
-            self.sharing = hastening
-        self.least |= {axis: math.lcm(size, self.least.get(axis, 1)) for axis, size in self.sharing.gathered.items()}
-        if (several := max(self.sharing.turns, self.sharing.abreast * self.sharing.stacked)) > 1:
-            axis, size = next(iter(self.free.items()))
-            self.least[axis] = math.lcm(several * size, self.least[axis])
-        self.least = {axis: min(axis.extent, size) for axis, size in self.least.items()}
-        leaving = self.tile | self.sharing.in_a_bank
-        self.passes = _passes(kernel, applied(kernel, results), self.sharing.in_a_bank | self.free)
-        everything = extents(kernel.axes)
-        each_ns = pass_ns(tile_count(leaving, lanes), budget.target)
-        innermost = next(reversed(self.free), None)
-        if innermost and any(seat.strides.get(innermost, 0) > SCATTERED_STRIDE for seat in seats):
-            each_ns *= 2
-        if self.sharing.stacked:
-            each_ns = each_ns / self.sharing.abreast + pass_ns(volume(self.free), budget.target, narrow=True)
-        elif self.sharing.abreast > 1:
-            each_ns *= 2 - 1 / self.sharing.abreast  # What lands on upper partitions is first copied down.
-        self.eviction = Cost(vector_ns=tile_count(everything, leaving) * each_ns)
-        streamed = in_one_matmul(self.free, budget.target)
-        self.matmuls = tile_count(self.free, streamed)
-        """For one step of one tile."""
-        tensor_ns = matmuls_ns(everything | self.summed, depth, lanes, streamed, kernel.values[moving].dtype, budget)
-        in_pairs = budget.target.double_row and all(kernel.values[each].dtype.bytes == 1 for each in operands)
-        if in_pairs and steps > 1:
-            tensor_ns /= 2
-        if self.sharing.stacked and steps > 1:
-            tensor_ns *= 1 + 1 / steps  # For the product that opens the bank.
-        self.work = Cost(tensor_ns=tensor_ns / self.sharing.abreast).plus(self.eviction, self.passes)
+        self.tiles = tiles_of(kernel, budget, operands, depth, lanes)
+        self.work, self.fill = self.tiles.work, self.tiles.fill
         stores = not all(kernel.operands[operand].home for operand in kernel.written)
         self.loads_wait = stores and (gathers(kernel) or not budget.target.hardware_dge)
         """Whether loads queue behind stores, so that an inner loop's first cannot start until the last has ended."""
         self._outputs: dict[tuple[int, ...], Cost] = {}
 
-    def _sharing(self) -> Sharing:
-        kernel, target = self.kernel, self.budget.target
-        steps, room = tile_count(self.summed, self.depth), PSUM_BANK_BYTES // DType.F32.bytes // volume(self.free)
-        if steps == 1 and (together := self._several(room, extents(kernel.axes))):
-            return Sharing(in_a_bank=together)
-        narrow = all(kernel.values[operand].dtype.bytes == 2 for operand in self.operands)
-        tiles = tile_count(extents(kernel.axes), self.tile)
-        for abreast in ABREAST if narrow and steps >= STEPS_ABREAST_MIN else ():
-            if max(volume(self.lanes), target.array_columns_min) * abreast <= PARTITIONS and tiles >= 2 * abreast:
-                return Sharing(abreast)
-        slow_to_start = target.costs.scalar_start_cycles > 2 * volume(self.free)
-        if slow_to_start and (argument := activation_argument(kernel)) is not None:
-            together = self._several(min(room, ACTIVATED_TILES_MAX), extents(kernel.axes))
-            return Sharing(gathered=together, value=argument)
-        # A single column from another kernel would have to be widened for each tile.
-        if volume(self.free) == 1 and any(main_index(kernel, number) for number in self.loads):
-            together = self._several(ACTIVATED_TILES_MAX, extents(kernel.axes))
-            return Sharing(gathered=together, value=kernel.reductions[0])
-        return Sharing()
-
-    def _several(self, tiles: int, block: Sizes) -> Sizes:
-        """Up to this many tiles of a block, along an axis that a single tile does not stream along."""
-        counts = {axis: block[axis] // self.tile.get(axis, 1) for axis in (*self.own[0], *self.batch)}
-        order = sorted(counts, key=lambda axis: -min(tiles, counts[axis]))
-        together = fill(order, counts, tiles, most=min(2, PATTERN_FREE_DIMS - len(self.free)))
-        return {axis: count * self.tile.get(axis, 1) for axis, count in together.items()}
-
-    def _sharing_in(self, block: Sizes) -> Sharing:
-        if not self.sharing.in_a_bank:
-            return self.sharing
-        return Sharing(in_a_bank=self._several(tile_count(self.sharing.in_a_bank, self.tile), block))
-
-    @property
-    def fill(self) -> int:
-        """How much of the array one matmul uses."""
-        return volume(self.depth) * max(volume(self.lanes), volume(self.free))
-
     def sketch(self) -> Cost:
         """As if one block held everything."""
         everything = extents(self.kernel.axes)
-        cost = self.work.plus(block_cost(self.kernel, self.loads, everything, self.lanes, self.budget))
-        return cost.plus(self._staging(0, everything | self.summed)).plus(self._staging(1, everything | self.summed))
+        cost = self.work.plus(block_cost(self.kernel, self.tiles.loads, everything, self.lanes, self.budget))
+        return cost.plus(self._staging(0, everything | self.tiles.summed)).plus(
+            self._staging(1, everything | self.tiles.summed)
+        )
 
     def _staging(self, side: int, sizes: Sizes) -> Cost:
-        streamed = tuple(self.free if side else self.lanes)
+        streamed = tuple(self.tiles.free if side else self.lanes)
         return staging_cost(self.kernel, self.operands[side], sizes, self.depth, self.budget, streamed)
 
     def plans(self) -> Iterator[ContractionPlan]:
         """Whole sums where they fit, since a partial sum costs Vector a pass. Otherwise the deepest blocks that do."""
         found = 0
         for summed in reversed(ladder(self.deep, self.depth)):
-            plans = list(self._with_depth(self.summed | summed))
+            plans = list(self._with_depth(self.tiles.summed | summed))
             yield from plans
             if plans:
                 found += 1
@@ -273,10 +150,16 @@ class Search:
         return sides
 
     def _with_depth(self, summed: Sizes) -> Iterator[ContractionPlan]:
-        ladders = [ladder(sorted(own, key=lambda axis: axis not in self.tile), self.least) for own in self.own]
+        ladders = [
+            ladder(sorted(own, key=lambda axis: axis not in self.tiles.tile), self.tiles.least)
+            for own in self.tiles.own
+        ]
         indices = [self.kernel.stores[-1].index, *(main_index(self.kernel, operand) for operand in self.operands)]
-        scattered = any(index and _interleaves(index, self.batch, [*self.own[0], *self.own[1]]) for index in indices)
-        for rung, batch in enumerate(ladder(self.batch, self.least)):
+        scattered = any(
+            index and _interleaves(index, self.tiles.batch, [*self.tiles.own[0], *self.tiles.own[1]])
+            for index in indices
+        )
+        for rung, batch in enumerate(ladder(self.tiles.batch, self.tiles.least)):
             options = [
                 self._sides(side, summed | batch, blocks[-1:] if rung and not scattered else blocks)
                 for side, blocks in enumerate(ladders)
@@ -305,8 +188,8 @@ class Search:
                         moving=self.operands[1],
                         depth=self.depth,
                         lanes=self.lanes,
-                        free=self.free,
-                        sharing=self._sharing_in(block),
+                        free=self.tiles.free,
+                        sharing=self.tiles.sharing_in(block),
                         item=block | sweep,
                         block=block,
                         summed_block=summed,
@@ -317,8 +200,8 @@ class Search:
         kernel, key = self.kernel, tuple(block[axis] for axis in self.kernel.axes)
         if key not in self._outputs:
             cost = block_cost(kernel, (), block, self.lanes, self.budget)
-            cost = cost.plus(Cost(sbuf_bytes=DType.F32.bytes * volume(self.free) * self.passes))
-            for number in self.loads:
+            cost = cost.plus(Cost(sbuf_bytes=DType.F32.bytes * volume(self.tiles.free) * self.tiles.passes))
+            for number in self.tiles.loads:
                 share = SMALL_LOAD_SHARE if is_small(kernel.axes_of[number], extents(kernel.axes), self.lanes) else 1
                 cost = cost.plus(fetch_cost(kernel, number, block, self.lanes, self.budget), share)
             self._outputs[key] = cost
@@ -326,23 +209,25 @@ class Search:
 
     def _unshared_ns(self, block: Sizes, tiles: int) -> float:
         """What is lost if a block cannot always find enough of its tiles to share."""
-        abreast, in_a_bank, *_ = self.sharing
+        abreast, in_a_bank, *_ = self.tiles.sharing
         if not in_a_bank:
             return self.work.tensor_ns * (-tiles % abreast) / tiles
-        wanted, found = (tile_count(each, self.tile) for each in (in_a_bank, self._sharing_in(block).in_a_bank))
-        more = tile_count(extents(self.kernel.axes), self.tile) * (1 / found - 1 / wanted)
-        return more * self.passes * pass_ns(1, self.budget.target)
+        wanted, found = (
+            tile_count(each, self.tiles.tile) for each in (in_a_bank, self.tiles.sharing_in(block).in_a_bank)
+        )
+        more = tile_count(extents(self.kernel.axes), self.tiles.tile) * (1 / found - 1 / wanted)
+        return more * self.tiles.passes * pass_ns(1, self.budget.target)
 
     def _price(
         self, batch: Sizes, summed: Sizes, resident: _Side, sweeping: _Side, output: Cost
     ) -> tuple[float, Sizes]:
         """The time of a plan, and how much of the sweep one point of its grid takes."""
         budget = self.budget
-        rounds = tile_count(self.summed, summed)
-        tiles = tile_count(batch | resident.sizes | sweeping.sizes, self.tile)
-        length = tiles * (self.matmuls * tile_count(summed, self.depth) + 2 * self.passes)
+        rounds = tile_count(self.tiles.summed, summed)
+        tiles = tile_count(batch | resident.sizes | sweeping.sizes, self.tiles.tile)
+        length = tiles * (self.tiles.matmuls * tile_count(summed, self.depth) + 2 * self.tiles.passes)
         length += output.instructions + sweeping.cost.instructions
-        partial_sums = DType.F32.bytes * tiles * volume(self.free) if rounds > 1 else 0
+        partial_sums = DType.F32.bytes * tiles * volume(self.tiles.free) if rounds > 1 else 0
         spare = budget.sbuf_bytes - resident.cost.room - sweeping.cost.room - output.room - partial_sums
         allowance = budget.block_instructions - resident.cost.instructions
         if spare < 0 or length > allowance:
@@ -358,7 +243,7 @@ class Search:
             (sweeping.cost, 1 if hoisted and sweeping.count == 1 else blocks * rounds),
             (resident.cost, 1 if hoisted and resident.count == 1 else points * rounds),
         )
-        total = self.work.plus(self.eviction, rounds) if rounds > 1 else self.work
+        total = self.work.plus(self.tiles.eviction, rounds) if rounds > 1 else self.work
         waiting = self._unshared_ns(batch | resident.sizes | sweeping.sizes, tiles)
         if self.loads_wait and (rounds > 1 or sweeping.count > 1):
             inner_loops = points if rounds == 1 else blocks

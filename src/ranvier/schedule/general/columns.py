@@ -18,7 +18,7 @@ from ranvier.schedule.builder import Builder
 from ranvier.schedule.builder.arithmetic import Arithmetic, Operand
 from ranvier.schedule.builder.evaluate import Evaluator
 from ranvier.schedule.builder.transfer import close_store, open_store
-from ranvier.schedule.contraction.plans import main_index
+from ranvier.schedule.contraction.tiles import main_index
 from ranvier.schedule.cost import Cost, combining_ns, pass_ns
 from ranvier.schedule.estimate import combines_tiles, duration, fetch_cost, store_cost
 from ranvier.schedule.general import row_axes, wide_stores

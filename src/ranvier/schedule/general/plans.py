@@ -1,17 +1,17 @@
 """Proposes tilings for the general lowering."""
 
 import math
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Collection, Hashable, Iterable, Iterator
 from itertools import accumulate
 
 from ranvier.base.affine import Affine, ceil_div
 from ranvier.base.dtypes import DType
-from ranvier.kernel.ir import Apply, Axes, Axis, Kernel, Load, by_kernel, by_skeleton
+from ranvier.kernel.ir import Apply, Axes, Axis, Kernel, Load, by_skeleton
 from ranvier.schedule.builder.evaluate import LONG_ROW
 from ranvier.schedule.cost import Cost, combining_ns, pass_ns
 from ranvier.schedule.estimate import block_cost, combines_tiles, duration, fetch_cost, fetched, roughly, store_cost
 from ranvier.schedule.general import ROW_MAX, GeneralPlan, Tiling, row_axes, shared_moments, sums_in_psum
-from ranvier.schedule.general.moments import moments_of
+from ranvier.schedule.general.moments import Moments, Share, moments_of
 from ranvier.schedule.plan import Budget
 from ranvier.schedule.seats import seat_of, seated_lanes
 from ranvier.schedule.tiles import (
@@ -26,7 +26,7 @@ from ranvier.schedule.tiles import (
     tile_count,
     volume,
 )
-from ranvier.target import PARTITIONS, PATTERN_FREE_DIMS
+from ranvier.target import PARTITIONS, PATTERN_FREE_DIMS, Target
 from ranvier.target.cycles import WIDE_STRIDE_BYTES
 
 TILE_MAX = 2048
@@ -208,17 +208,26 @@ def _split(kernel: Kernel, axis: Axis, limit: int) -> Iterator[tuple[Kernel, lis
 
 def _work(tiling: Tiling, budget: Budget) -> Cost:
     """The arithmetic of the whole kernel."""
+    kernel, share = tiling.kernel, shared_moments(tiling, budget)
+    moments = moments_of(kernel) if share else ()
+    key = _arithmetic, kernel.geometry, _items(tiling), share, moments, budget.target
+    work = kernel.skeleton.recall(key, lambda: _arithmetic(tiling, share, moments, budget.target))
+    return work.plus(_striding(tiling, budget))
+
+
+def _arithmetic(tiling: Tiling, share: Share | None, moments: tuple[Moments, ...], target: Target) -> Cost:
+    """Where the operands lie has no bearing on this part."""
     kernel, tile = tiling.kernel, tiling.lanes | tiling.across | tiling.along
     rows, columns = row_axes(kernel)
     work = Cost()
     shapes: dict[Axes, tuple[int, int]] = {}
     together: set[int] = set()
-    if share := shared_moments(tiling, budget):
+    if share:
         tiles = tile_count(extents(rows), tiling.lanes)
-        for found in moments_of(kernel):
+        for found in moments:
             together |= {found.total, found.centre, found.squares, found.spread}
             work = work.plus(Cost(vector_ns=tiles * (share.vector_ns + share.scalar_ns), instructions=4 * tiles))
-    for number, times in _alike_steps(kernel, frozenset(together)):
+    for number, times in _alike_steps(kernel, together):
         value, reduces = kernel.values[number], number in kernel.reductions
         axes = (*rows, *columns) if reduces else kernel.axes_of[number]
         if axes not in shapes:
@@ -226,22 +235,21 @@ def _work(tiling: Tiling, budget: Budget) -> Cost:
             shapes[axes] = tile_count(extents((*rows, *axes)), tile), volume(along)
         count, elements = times * shapes[axes][0] * max(1, len(value.args) - 1), shapes[axes][1]
         if reduces and not tiling.along:
-            each = combining_ns(elements, DType.F32, budget.target, in_psum=sums_in_psum(tiling, number))
+            each = combining_ns(elements, DType.F32, target, in_psum=sums_in_psum(tiling, number))
         elif reduces and len(value.args) == 2:
-            each = combining_ns(elements, DType.F32, budget.target) + pass_ns(elements, budget.target)
+            each = combining_ns(elements, DType.F32, target) + pass_ns(elements, target)
         elif not reduces and _takes_a_statistic(kernel, number, tiling):
             rows_in_a_tile = volume(tiling.across)
-            each = rows_in_a_tile * pass_ns(elements // rows_in_a_tile, budget.target) / STEPS_IN_AN_INSTRUCTION
+            each = rows_in_a_tile * pass_ns(elements // rows_in_a_tile, target) / STEPS_IN_AN_INSTRUCTION
         elif not reduces and combines_tiles(kernel, number, tiling.across | tiling.along):
-            each = combining_ns(elements, value.dtype, budget.target)
+            each = combining_ns(elements, value.dtype, target)
         else:
-            each = pass_ns(elements, budget.target) / STEPS_IN_AN_INSTRUCTION
+            each = pass_ns(elements, target) / STEPS_IN_AN_INSTRUCTION
         work = work.plus(Cost(vector_ns=count * each, instructions=count))
-    return work.plus(_striding(tiling, budget))
+    return work
 
 
-@by_kernel
-def _alike_steps(kernel: Kernel, left_out: frozenset[int]) -> Iterable[tuple[int, int]]:
+def _alike_steps(kernel: Kernel, left_out: Collection[int]) -> Iterable[tuple[int, int]]:
     """One of each set of steps that cost the same, and how many it has."""
     axes_of = kernel.axes_of
     found: dict[Hashable, list[int]] = {}
