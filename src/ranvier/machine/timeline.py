@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence, Set
 from itertools import chain, pairwise
+from operator import attrgetter
 from typing import NamedTuple
 
 from ranvier.machine import cost, ir
@@ -92,8 +93,11 @@ class Script:
                 for buffer in task.uses
                 if buffer in writers and not _follows(task, buffer, tasks[writers[buffer]])
             ]
+            # Of two results that are done at once the first one counts, so their order must not be that of a set.
+            awaited.sort(reverse=True)
+            watched = sorted(task.uses & lasting, key=attrgetter("name"))
             holds = [(unit, *span) for unit, span in task.holds.items()]
-            self._cues.append(_Cue(holds, task.done_ns, awaited, [*task.uses & lasting], [*task.writes & lasting]))
+            self._cues.append(_Cue(holds, task.done_ns, awaited, watched, [*task.writes & lasting]))
             for buffer in task.writes - lasting:
                 writers[buffer] = place
 
