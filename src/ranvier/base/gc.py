@@ -1,4 +1,4 @@
-"""Pausing Python's cycle collector."""
+"""Sparing Python's cycle collector."""
 
 import gc
 from collections.abc import Iterator
@@ -15,3 +15,9 @@ def collector_paused() -> Iterator[None]:
     finally:
         if enabled:
             gc.enable()
+
+
+def dismantle(*finished: object) -> None:
+    """Empties objects that cache their own methods. Those are cycles, which only the collector would free, slowly."""
+    for each in finished:
+        vars(each).clear()

@@ -7,6 +7,7 @@ from functools import cache
 from typing import NamedTuple
 
 from ranvier.base.dtypes import DType
+from ranvier.base.gc import dismantle
 from ranvier.base.location import Source
 from ranvier.graph import build, ops
 from ranvier.graph.handwritten import Handwritten
@@ -44,7 +45,10 @@ def link(
     functions: Mapping[Kernel, Functions],
     options: Options,
 ) -> Linked:
-    return _Linker(codes, functions, options).link(block)
+    linker = _Linker(codes, functions, options)
+    linked = linker.link(block)
+    dismantle(linker.pairing, linker.homes)
+    return linked
 
 
 class _Linker:

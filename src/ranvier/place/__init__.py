@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
 
+from ranvier.base.gc import dismantle
 from ranvier.kernel.ir import Kernel
 from ranvier.kernel.steps import Block, Control, Run, Tensor
 from ranvier.place.chains import in_slices
@@ -55,11 +56,8 @@ def place(block: Block, budget: Budget, planned_ns: Callable[[Run], float]) -> B
         return in_slices(list(block.runs()), block.row_major, budget, cost)
 
     result = _placed(block, sliced, layouts, settled)
-    # Caches of methods are cycles, whose thousands of kernels only the collector would free, and slowly.
-    for chooser in layouts, splitter, memory:
-        vars(chooser).clear()
-    cost.cache_clear()
-    time_ns.cache_clear()
+    dismantle(layouts, splitter, memory)
+    cost.cache_clear()  # It refers to itself too.
     return result
 
 

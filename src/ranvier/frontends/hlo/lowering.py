@@ -1,7 +1,7 @@
 """From a module to a graph: calls are inlined and tuples flattened."""
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 
 from ranvier.base.dtypes import DType
@@ -87,9 +87,7 @@ def _parameter(module: Module, step: Step, numbers: Iterator[int], names: Sequen
         raise UnsupportedError("dynamic-shape", f"{problem}. {advice}")
     places = itertools.count()
 
-    def made(declared: Type) -> Value:
-        if not isinstance(declared, ArrayType | ComplexType):
-            return list(map(made, declared))
+    def made(declared: ArrayType | ComplexType) -> Node:
         shape, dtype = array_types(declared)[0]
         name = step.proto.name if declared is step.type else f"{step.proto.name}.{next(places)}"
         number = next(numbers)
@@ -97,7 +95,13 @@ def _parameter(module: Module, step: Step, numbers: Iterator[int], names: Sequen
         return b.parameter(number, shape, dtype, names[number] if names else name)
 
     with located(module.source(step.proto)):
-        return made(step.type)
+        return _for_each_array(step.type, made)
+
+
+def _for_each_array(declared: Type, make: Callable[[ArrayType | ComplexType], Node]) -> Value:
+    if isinstance(declared, ArrayType | ComplexType):
+        return make(declared)
+    return [_for_each_array(element, make) for element in declared]
 
 
 def _unpacked(value: Value, declared: Type) -> Value:
