@@ -135,7 +135,15 @@ class _Search:
 
     def _saved_ns(self, stranded: Chain, slices_before: int) -> float:
         before = Chain(stranded.start, stranded.end, slices_before)
-        return WORTH_STRANDS * self._chain_ns(before) - self._chain_ns(stranded)
+        ends_ns = self._crossing_bytes(stranded) / self._bytes_per_ns if slices_before == 1 else 0
+        return WORTH_STRANDS * self._chain_ns(before) - self._chain_ns(stranded) - ends_ns
+
+    def _crossing_bytes(self, chain: Chain) -> int:
+        """A tensor that enters or leaves a chain must suit its slices, and often loses its home or its best order."""
+        places = self._slicer.sliced(chain)
+        pairs = ((self._slicer.runs[place].tensors, self._slicer.inner[place]) for place in places)
+        free = {tensor for tensors, inner in pairs for tensor in compress(tensors, inner)}
+        return sum(tensor.bytes for tensor in free - self._slicer.local(chain))
 
     def _chain_ns(self, chain: Chain) -> float:
         places, (_, _, slices, in_strands) = self._slicer.sliced(chain), chain
