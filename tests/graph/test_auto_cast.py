@@ -82,3 +82,18 @@ def test_positions_stay_exact():
         relative_error(evaluate(optimize(graph, Options(auto_cast="all")), arrays)[0], evaluate(graph, arrays)[0])
         < 0.01
     )
+
+
+def test_a_product_that_biases_attention_is_narrow_and_a_mask_is_not():
+    def attend(x, table, mask):
+        relative = b.broadcast(b.dot(x, table), (1, 32, 8, 4), (0, 1, 2))
+        scores = b.add(b.dot(x, b.transpose(x, (0, 2, 1))), b.reshape(relative, (1, 32, 32)))
+        lowest = b.multiply(b.subtract(1, mask), float(np.finfo(np.float32).min))
+        return b.dot(b.softmax(b.add(scores, lowest), 2), x)
+
+    arrays = TOKENS / 4, FIRST[:, :, :8], np.zeros(32, np.float32)
+    graph = graph_of(attend, *arrays)
+    narrow = optimize(graph, Options(auto_cast="all"))
+    assert [node.dtype for node in narrow.nodes if isinstance(node.op, ops.Dot) and node.shape[-1] == 8] == [DType.BF16]
+    (actual,), expected = simulate(graph, *arrays, auto_cast="all"), arrays[0].mean(1, keepdims=True)
+    np.testing.assert_allclose(actual, np.broadcast_to(expected, actual.shape), atol=2e-3)

@@ -1,8 +1,11 @@
 """Attributes that are worked out when they are first read."""
 
-from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from collections.abc import Callable, Hashable
+from functools import wraps
+from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
+P = ParamSpec("P")
+Subject = TypeVar("Subject")
 T = TypeVar("T")
 
 
@@ -17,3 +20,19 @@ class lazy(Generic[T]):
             return self  # type: ignore[return-value]
         value = instance.__dict__[self._name] = self._compute(instance)
         return value
+
+
+def remembered(
+    question: Callable[Concatenate[Subject, P], T], answers_of: Callable[[Subject], dict[Hashable, Any]]
+) -> Callable[Concatenate[Subject, P], T]:
+    """Keeps answers with their subject, where a module's cache would keep that alive. Nobody may change them."""
+
+    @wraps(question)
+    def asked(subject: Subject, /, *arguments: P.args, **named: P.kwargs) -> T:
+        answers, key = answers_of(subject), (question, arguments, *named.items())
+        if key not in answers:
+            answers[key] = question(subject, *arguments, **named)
+        answer: T = answers[key]
+        return answer
+
+    return asked

@@ -6,13 +6,12 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from enum import StrEnum, auto
-from functools import wraps
 from operator import attrgetter
 from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar, cast
 
 from ranvier.base.affine import Affine, Var
 from ranvier.base.dtypes import DType
-from ranvier.base.lazy import lazy
+from ranvier.base.lazy import lazy, remembered
 from ranvier.graph.ops import Chip, Collective, Fn
 
 P = ParamSpec("P")
@@ -214,31 +213,13 @@ class Skeleton:
 
 
 def by_skeleton(question: Callable[Concatenate[Kernel, P], T]) -> Callable[Concatenate[Kernel, P], T]:
-    """Remembers the answers to a question on which only the skeleton bears. Nobody may change them."""
-
-    @wraps(question)
-    def remembered(kernel: Kernel, /, *arguments: P.args, **named: P.kwargs) -> T:
-        answers, key = kernel.skeleton.answers, (question, arguments, *named.items())
-        if key not in answers:
-            answers[key] = question(kernel, *arguments, **named)
-        answer: T = answers[key]
-        return answer
-
-    return remembered
+    """Remembers the answers to a question on which only the skeleton bears."""
+    return remembered(question, attrgetter("skeleton.answers"))
 
 
 def by_kernel(question: Callable[Concatenate[Kernel, P], T]) -> Callable[Concatenate[Kernel, P], T]:
-    """Remembers the answers to a question for as long as the kernel lives. Nobody may change them."""
-
-    @wraps(question)
-    def remembered(kernel: Kernel, /, *arguments: P.args, **named: P.kwargs) -> T:
-        answers, key = kernel._answers, (question, arguments, *named.items())
-        if key not in answers:
-            answers[key] = question(kernel, *arguments, **named)
-        answer: T = answers[key]
-        return answer
-
-    return remembered
+    """Remembers the answers to a question for as long as the kernel lives."""
+    return remembered(question, attrgetter("_answers"))
 
 
 @dataclass(frozen=True)

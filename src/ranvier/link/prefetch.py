@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ranvier.base.dtypes import DType
 from ranvier.kernel.steps import Tensor
 from ranvier.link.launch import Use
-from ranvier.machine.code import Function
+from ranvier.machine.code import Function, by_function
 from ranvier.machine.cost import busiest_ns, busy_ns
 from ranvier.machine.footprint import room
 from ranvier.machine.ir import Buffer, Dma, Engine, Memory, Piece, Swap, instructions, rebound
@@ -62,7 +62,7 @@ def keep_weights(uses: Sequence[Use], target: Target) -> list[Use]:
     return [use._replace(tensors=tuple(kept.get(tensor, tensor) for tensor in use.tensors)) for use in needed]
 
 
-@lru_cache(maxsize=1024)
+@by_function
 def _loading(function: Function) -> Hashable:
     """Equal for two kernels' loaders that make the same transfers."""
     stand_ins = {
@@ -126,23 +126,23 @@ def _place_exchange(uses: Sequence[Use], place: int, earliest: int, spare_ns: di
     return max(start, earliest)
 
 
-@lru_cache(maxsize=1024)
+@by_function
 def _busy_ns(function: Function, target: Target) -> float:
     return busiest_ns([Piece((), (), function.body)], target)
 
 
-@lru_cache(maxsize=1024)
+@by_function
 def _computing_ns(function: Function, target: Target) -> float:
     return busy_ns([Piece((), (), function.body)], target)[Engine.TENSOR]
 
 
-@lru_cache(maxsize=1024)
+@by_function
 def _shares_the_queue(function: Function) -> bool:
     steps = (step for step, _ in instructions(function.body))
     return any(isinstance(step, Swap) or (isinstance(step, Dma) and step.issuer is Engine.GPSIMD) for step in steps)
 
 
-@lru_cache(maxsize=1024)
+@by_function
 def _queues(function: Function) -> set[Engine]:
     """Those through which it loads."""
     transfers = (step for step, _ in instructions(function.body) if isinstance(step, Dma))

@@ -1,17 +1,21 @@
 """A scheduled kernel, and the functions and launches that are made of it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from operator import attrgetter
+from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
 from ranvier.base.affine import Dim
 from ranvier.base.dtypes import DType
-from ranvier.base.lazy import lazy
+from ranvier.base.lazy import lazy, remembered
 from ranvier.base.location import Source
 from ranvier.machine import ir
 from ranvier.machine.cores import own_halves
 from ranvier.machine.footprint import Footprint, footprint, room
 from ranvier.machine.ir import Body, Buffer, Memory, Piece
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 HOME_INSTRUCTIONS = 5
 """What it may take to clear, restore and save a home at the ends of a launch."""
@@ -85,6 +89,10 @@ class Function:
         return (self,)
 
     @lazy
+    def answers(self) -> dict[Hashable, Any]:
+        return {}
+
+    @lazy
     def instructions(self) -> int:
         return ir.unrolled_size(self.body)
 
@@ -99,6 +107,11 @@ class Function:
     @lazy
     def halves(self) -> dict[Buffer, int]:
         return own_halves(self.body)
+
+
+def by_function(question: Callable[Concatenate[Function, P], T]) -> Callable[Concatenate[Function, P], T]:
+    """Remembers the answers to a question for as long as the function lives."""
+    return remembered(question, attrgetter("answers"))
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -12,6 +12,7 @@ from itertools import accumulate, compress
 from typing import NamedTuple
 
 from ranvier.base.affine import ceil_div
+from ranvier.base.gc import dismantle
 from ranvier.graph.ops import Chip
 from ranvier.kernel.canonical import merge_axes
 from ranvier.kernel.ir import Apply, Kernel, Kind, Reduction
@@ -58,7 +59,9 @@ def in_slices(
 ) -> list[Run]:
     slicer = Slicer(runs, kept_whole)
     search = _Search(slicer, budget, cost)
-    return [run for chain in search.for_room() for part in search.for_overlap(chain) for run in slicer.unrolled(part)]
+    chains = [part for chain in search.for_room() for part in search.for_overlap(chain)]
+    dismantle(search)
+    return [run for chain in chains for run in slicer.unrolled(chain)]
 
 
 class _Search:

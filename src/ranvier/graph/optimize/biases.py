@@ -15,7 +15,7 @@ _LONGEST_PATH = 8
 
 def keep_biases_narrow(graph: Graph) -> Graph:
     attends = (node for node in graph.nodes if isinstance(node.op, ops.Attend) and node.args[1].dtype is DType.BF16)
-    sums = {each for node in attends for each in _sums(node.args[0], _LONGEST_PATH)}
+    sums = {each for node in attends for each in sums_of(node.args[0])}
     if not sums:
         return graph
 
@@ -39,10 +39,11 @@ def keep_biases_narrow(graph: Graph) -> Graph:
     return Graph(graph.parameters, tuple(replaced(graph.outputs, change)))
 
 
-def _sums(scores: Node, depth: int) -> Iterator[Node]:
+def sums_of(scores: Node, depth: int = _LONGEST_PATH) -> Iterator[Node]:
+    """The additions in float32 that make up attention's scores."""
     is_sum = fn_of(scores) is Fn.ADD and scores.dtype is DType.F32
     if is_sum:
         yield scores
     if depth and (is_sum or isinstance(scores.op, ops.Reshape | ops.Transpose)):
         for arg in scores.args:
-            yield from _sums(arg, depth - 1)
+            yield from sums_of(arg, depth - 1)

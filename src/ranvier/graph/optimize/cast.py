@@ -4,6 +4,7 @@
 The arithmetic itself stays in float32, as it is on the chip, so constants, biases and statistics are never rounded.
 """
 
+from collections import Counter
 from collections.abc import Callable
 from difflib import get_close_matches
 from functools import cache
@@ -16,6 +17,7 @@ from ranvier.errors import notify
 from ranvier.graph import build, ops
 from ranvier.graph.ir import CONTROL, Graph, Node, beneath_views, map_nested, nested_graphs, replaced
 from ranvier.graph.ops import Fn
+from ranvier.graph.optimize.biases import sums_of
 from ranvier.graph.optimize.rewriter import decides, fn_of, remade
 from ranvier.options import Options
 
@@ -131,8 +133,21 @@ class _Caster:
                     needed.update(node.args)
                 elif node in outputs:
                     outputs.update(node.args)
-        narrowed = (needed & self._varying()) - delicate - outputs - whole
+        narrowed = ((needed - delicate | self._products_as_biases()) & self._varying()) - outputs - whole
         return {node for node in narrowed if node.dtype is DType.F32 and not self._is_exempt(node)}
+
+    def _products_as_biases(self) -> set[Node]:
+        """Such as relative positions, which attention can add on the Tensor engine once they are narrow."""
+        attends = (node for node in self.graph.nodes if isinstance(node.op, ops.Attend) and not self._is_exempt(node))
+        users = Counter(arg for node in self.graph.nodes for arg in node.args)
+        found = set()
+        for scores in (node.args[0] for node in attends):
+            for term in (term for each in sums_of(scores) for term in each.args):
+                while isinstance(term.op, ops.View) and users[term] == 1:
+                    term = term.args[0]
+                if isinstance(term.op, ops.Dot) and term.size < scores.size and users[term] == 1:
+                    found.add(term)
+        return found
 
     def _cast(self, node: Node, args: list[Node]) -> Node:
         dtype = self.stored_type if node in self.narrowed else node.dtype
