@@ -69,6 +69,13 @@ def test_convolutions_run_beside_each_other(chip):
     assert "_with_convolution" in package.source
 
 
+@pytest.mark.usefixtures("eager_to_pair")
+@pytest.mark.parametrize("chip", CHIPS[:2], ids=str)
+def test_an_odd_batch_runs_as_two_unequal_halves(chip):
+    package = check(encoder, torch_encoder, [11, 37, 136], *encoder_weights(136), **chip)
+    assert all(text in package.source for text in ("_with_matmul", "< 222,", "< 185,"))
+
+
 def projections(x, scale, offset, queries, keys, values):
     for _ in range(2):
         rows = cases.layer_norm(x, scale, offset)

@@ -73,7 +73,7 @@ def apply(layer, x, weight, rng):
 def test_a_random_stack_gives_eagers_values(seed):
     rng = random.Random(seed)
     torch.manual_seed(seed)
-    x = torch.randn(rng.choice([2, 3, 4, 4, 6, 8, 10]), rng.choice([7, 49, 128, 131]), rng.choice([40, 128, 200]))
+    x = torch.randn(rng.choice([2, 3, 4, 5, 6, 8, 11]), rng.choice([7, 49, 128, 131]), rng.choice([40, 128, 200]))
     model = Stack(seed).eval()
     with torch.no_grad():
         expected = model(x)

@@ -11,16 +11,15 @@ from functools import cache
 from itertools import accumulate, compress
 from typing import NamedTuple
 
-from ranvier.base.affine import ceil_div
 from ranvier.base.gc import dismantle
 from ranvier.graph.ops import Chip
 from ranvier.kernel.canonical import merge_axes
 from ranvier.kernel.ir import Apply, Kernel, Kind, Reduction
 from ranvier.kernel.steps import Run, Tensor, are_independent, marked
-from ranvier.machine.lineup import Load, line_up, overlapped, sides_of, tables_for
+from ranvier.machine.lineup import Load, Sides, line_up, overlapped, sides_of, tables_for
 from ranvier.place.digits import cut_at_rows
 from ranvier.place.memory import HOME_BYTES_MAX, STRAND_BYTES_MIN, WORKING_BYTES_MIN
-from ranvier.place.slices import Chain, Marks, Slicer
+from ranvier.place.slices import SLICES_MAX, Chain, Marks, Slicer
 from ranvier.schedule.cost import VECTOR_SHARE, Cost, pass_ns, round_trip_ns
 from ranvier.schedule.plan import Budget
 from ranvier.schedule.tiles import extents, volume
@@ -113,22 +112,35 @@ class _Search:
 
     def _ends(self, chain: Chain) -> dict[int, list[int]]:
         """How far each number of slices reaches from the chain's start. Two cores halve each slice again."""
-        start, limit, fewest, _ = chain
+        start, limit, fewest, *_ = chain
         ends: dict[int, list[int]] = defaultdict(list)
-        for slices in range(max(2, fewest), max(2 * fewest, STRANDED_SLICES_MAX) + 1):
+        counts = [*range(max(2, fewest), max(2 * fewest, STRANDED_SLICES_MAX) + 1)]
+        if self._may_halve(fewest):
+            counts += range(STRANDED_SLICES_MAX + 1, SLICES_MAX, 2)
+        for slices in counts:
             end = self._slicer.end_of_chain(start, limit, slices * self._budget.cores)
             end = self._slicer.end_of_chain(start, end, slices) if self._budget.cores > 1 else end
             if end - start > 1 and (fewest == 1 or end == limit):
                 ends[end].append(slices)
         return ends
 
+    def _may_halve(self, slices_before: int) -> bool:
+        """Two cores could not share an odd half evenly."""
+        return slices_before == self._budget.cores == 1
+
     def _in_strands(self, start: int, ends: Mapping[int, list[int]], fewest: int) -> Iterator[Chain]:
         """For each end, the fewest slices that spill no more than `fewest` do, doubled for as long as that gains."""
         for end, counts in ends.items():
             kernels = set(self._kernels[start:end])
+            if not any(kernel.kind in _PRODUCTS for kernel, _ in kernels):
+                continue
             staying = [(kernel, inner) for kernel, inner in kernels if self._fits(kernel, inner, fewest)]
-            roomy = [slices for slices in counts if all(self._fits(*each, slices, 2) for each in staying)]
-            if roomy and any(kernel.kind in _PRODUCTS for kernel, _ in kernels):
+            if self._may_halve(fewest) and all(slices % 2 for slices in counts):
+                halves = Chain(start, end, counts[-1], in_strands=True, halved=True)
+                if all(self._fits(*each, halves.slices / len(halves.parts[0]), 2) for each in staying):
+                    yield halves
+            few = (slices for slices in counts if slices <= max(2 * fewest, STRANDED_SLICES_MAX))
+            if roomy := [slices for slices in few if all(self._fits(*each, slices, 2) for each in staying)]:
                 best = Chain(start, end, roomy[0], in_strands=True)
                 while (finer := best._replace(slices=2 * best.slices)).slices in counts:
                     if self._chain_ns(finer) > WORTH_FINER * self._chain_ns(best):
@@ -149,30 +161,36 @@ class _Search:
         return sum(tensor.bytes for tensor in free - self._slicer.local(chain))
 
     def _chain_ns(self, chain: Chain) -> float:
-        places, (_, _, slices, in_strands) = self._slicer.sliced(chain), chain
-        loads = [self._load(*self._kernels[place], slices, 1 + in_strands) for place in places]
-        apart_ns = slices * sum(load.alone_ns for load in loads)
-        if not in_strands:
+        places, widths = self._slicer.sliced(chain), [len(part) for part in chain.parts]
+        loads = {
+            width: [self._load(*self._kernels[place], chain.slices, width, 1 + chain.in_strands) for place in places]
+            for width in set(widths)
+        }
+        apart_ns = sum(load.alone_ns for width in widths for load in loads[width])
+        if not chain.in_strands:
             return apart_ns
         runs, local = [self._slicer.runs[place] for place in places], self._slicer.local(chain)
-        marks = marked(runs, (tensor for run in runs for tensor in run.written if tensor not in local))
-        loads = [load._replace(uses=uses, writes=writes) for load, (uses, writes) in zip(loads, marks, strict=True)]
+        marks = list(marked(runs, (tensor for run in runs for tensor in run.written if tensor not in local)))
 
         def may_follow(one: int, other: int) -> bool:
             return self._budget.cores == 1 or are_independent(runs[one % len(runs)], runs[other % len(runs)])
 
-        leader = sides_of(loads * ceil_div(slices, 2), may_follow)
-        return apart_ns - self._line_up(leader, leader[: len(loads) * (slices // 2)]).saved_ns
+        @cache
+        def strand(*own: int) -> tuple[Sides, ...]:
+            pairs = (pair for width in own for pair in zip(loads[width], marks, strict=True))
+            return sides_of([load._replace(uses=uses, writes=writes) for load, (uses, writes) in pairs], may_follow)
 
-    def _fits(self, kernel: Kernel, inner: Marks, slices: int, at_once: int = 1) -> bool:
+        return apart_ns - self._line_up(strand(*widths[::2]), strand(*widths[1::2])).saved_ns
+
+    def _fits(self, kernel: Kernel, inner: Marks, slices: float, at_once: int = 1) -> bool:
         sizes = [size / (FILLED * PARTITIONS * self._budget.cores * slices) for size in compress(_bytes(kernel), inner)]
         room = self._budget.sbuf_bytes - (WORKING_BYTES_MIN if at_once == 1 else STRAND_BYTES_MIN)
         return max(sizes, default=0) <= HOME_BYTES_MAX and at_once * sum(sizes) <= room
 
-    def _moving_ns(self, kernel: Kernel, inner: Marks, slices: int, at_once: int) -> float:
+    def _moving_ns(self, kernel: Kernel, inner: Marks, slices: float, repeated: int, at_once: int) -> float:
         """For the transfers of all the slices."""
         sizes = _bytes(kernel)
-        moved = sum(sizes) + (slices - 1) * self._slicer.cuts(kernel)[slices].repeated
+        moved = sum(sizes) + (slices - 1) * repeated
         if self._fits(kernel, inner, slices, at_once):
             moved -= sum(compress(sizes, inner))
         return moved / self._bytes_per_ns
@@ -185,29 +203,27 @@ class _Search:
             if isinstance(op, Reduction) and len(args) == 2:
                 terms = math.prod(axis.extent for axis in {*op.over, *op.kept})
                 work = work.plus(Cost(tensor_ns=terms / PARTITIONS**2 / self._target.tensor_ghz))
-        times = self._moving_ns(kernel, inner, slices, 1), max(work.tensor_ns, work.vector_ns) / self._budget.cores
+        moving_ns = self._moving_ns(kernel, inner, slices, self._slicer.cuts(kernel)[slices].repeated, 1)
+        times = moving_ns, max(work.tensor_ns, work.vector_ns) / self._budget.cores
         return max(times) + UNHIDDEN * min(times) + slices * KERNEL_NS
 
-    def _load_of(self, kernel: Kernel, inner: Marks, slices: int, at_once: int) -> Load:
-        """Of one slice, on one core."""
-        cut, cores = self._slicer.cuts(kernel)[slices], self._budget.cores
-        dma_ns = (
-            self._moving_ns(kernel, inner, slices, at_once) / slices + (cores - 1) * cut.repeated / self._bytes_per_ns
-        )
+    def _load_of(self, kernel: Kernel, inner: Marks, slices: int, width: int, at_once: int) -> Load:
+        """Of `width` slices that run as one, on one core."""
+        repeated, cores, parts = self._slicer.cuts(kernel)[slices].repeated, self._budget.cores, slices / width
+        dma_ns = self._moving_ns(kernel, inner, parts, repeated, at_once) / parts
+        dma_ns += (cores - 1) * repeated / self._bytes_per_ns
         # A slice is no more efficient than the whole, though its sketch may come upon a better arrangement.
-        part, whole = self._sketch(kernel, inner, slices), self._sketch(kernel, inner, 1)
-        tensor_ns, vector_ns = (
-            max(part.tensor_ns, whole.tensor_ns / slices),
-            max(part.vector_ns, whole.vector_ns / slices),
-        )
+        part, whole = self._sketch(kernel, inner, slices, width), self._sketch(kernel, inner, 1, 1)
+        tensor_ns = max(part.tensor_ns, whole.tensor_ns / parts)
+        vector_ns = max(part.vector_ns, whole.vector_ns / parts)
         return _load(kernel, tensor_ns / cores, VECTOR_SHARE * vector_ns / cores, dma_ns)
 
-    def _sketch(self, kernel: Kernel, inner: Marks, slices: int) -> Cost:
-        """Of one slice, were its tensors to lie as suits it."""
+    def _sketch(self, kernel: Kernel, inner: Marks, slices: int, width: int) -> Cost:
+        """Of the first `width` slices, were their tensors to lie as suits them."""
         cut = self._slicer.cuts(kernel)[slices]
         if cut.axis:
             shrunk = tuple(is_free and step > 0 for is_free, step in zip(inner, cut.steps, strict=True))
-            kernel = self._slicer.slice(kernel, cut.axis, slices, 0, shrunk)
+            kernel = self._slicer.slice(kernel, cut.axis, slices, range(width), shrunk)
         pairs = zip(kernel.operands, inner, strict=True)
         operands = (operand._replace(packable=operand.packable or is_free) for operand, is_free in pairs)
         return self._cost(cut_at_rows(merge_axes(kernel.with_operands(operands))))

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
-from ranvier.base.affine import Affine
+from ranvier.base.affine import Affine, ceil_div
 from ranvier.kernel.canonical import merge_axes
 from ranvier.kernel.ir import Axis, Kernel, Kind
 from ranvier.kernel.steps import Run, Strand, Tensor
@@ -35,6 +35,15 @@ class Chain(NamedTuple):
     slices: int
     in_strands: bool = False
     """Whether two slices run at once."""
+    halved: bool = False
+    """Whether an odd number of slices is joined into two, of which the first is one longer."""
+
+    @property
+    def parts(self) -> list[range]:
+        """The slices that run as one."""
+        if self.halved:
+            return [range(ceil_div(self.slices, 2)), range(ceil_div(self.slices, 2), self.slices)]
+        return [range(number, number + 1) for number in range(self.slices)]
 
 
 class Slicer:
@@ -98,20 +107,20 @@ class Slicer:
         )
 
     def unrolled(self, chain: Chain) -> Iterator[Run]:
-        start, end, slices, in_strands = chain
+        start, end, slices, in_strands, _ = chain
         if slices == 1:
             yield from self.runs[start:end]
             return
         yield from (self.runs[place] for place in range(start, end) if place in self.borders)
         runs, local = [self.runs[place] for place in self.sliced(chain)], self.local(chain)
         cuts = [self.cuts(run.kernel)[slices] for run in runs]
-        for number in range(slices):
-            own = {tensor: replace(tensor, size=tensor.size // slices) for tensor in local}
+        for number, part in enumerate(chain.parts):
+            own = {tensor: replace(tensor, size=tensor.size // slices * len(part)) for tensor in local}
             strand = Strand(start, follows=number % 2 == 1) if in_strands else None
             for run, cut in zip(runs, cuts, strict=True):
                 assert cut.axis is not None
                 shrunk = tuple(tensor in local for tensor in run.tensors)
-                kernel = self.slice(run.kernel, cut.axis, slices, number, shrunk)
+                kernel = self.slice(run.kernel, cut.axis, slices, part, shrunk)
                 yield Run(kernel, tuple(own.get(tensor, tensor) for tensor in run.tensors), run.sources, strand)
 
 
@@ -167,16 +176,16 @@ def _within_a_round(index: Affine, length: int) -> Affine:
     return Affine(index.constant % length, {axis: stride for axis, stride in index.terms.items() if stride % length})
 
 
-def _slice(kernel: Kernel, axis: Axis, slices: int, number: int, shrunk: Marks) -> Kernel:
-    """The operands marked in `shrunk` hold only this slice."""
+def _slice(kernel: Kernel, axis: Axis, slices: int, part: range, shrunk: Marks) -> Kernel:
+    """The operands marked in `shrunk` hold only the slices of `part`."""
     length = axis.extent // slices
     steps = {place: _step(kernel, place, axis, slices) for place, is_shrunk in enumerate(shrunk) if is_shrunk}
-    kernel = kernel.substitute({axis: Affine.of(Axis("within", length)) + number * length})
+    kernel = kernel.substitute({axis: Affine.of(Axis("within", length * len(part))) + part.start * length})
     for place, step in steps.items():
         operand, changes = kernel.operands[place], {}
         for reference in kernel.references[place]:
-            index = reference.index + -number * step
+            index = reference.index + -part.start * step
             within = _within_a_round(index, step * slices)
-            changes[reference] = (index - within).exactly_over(slices) + within, 0
-        kernel = kernel.with_operand(place, operand._replace(size=operand.size // slices), changes)
+            changes[reference] = (index - within).exactly_over(slices) * len(part) + within, 0
+        kernel = kernel.with_operand(place, operand._replace(size=operand.size // slices * len(part)), changes)
     return merge_axes(kernel)
