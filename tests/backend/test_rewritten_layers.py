@@ -173,3 +173,40 @@ def test_interleaved_projections_that_start_on_no_quadrant(options):
     torch.testing.assert_close(
         ranvier.torch.trace(scores, inputs, compiler_args=options)(*inputs), scores(*inputs), rtol=1e-4, atol=1e-4
     )
+
+
+class Cropped(nn.Module):
+    def __init__(self, crop):
+        super().__init__()
+        self.layer, self.crop = nn.Linear(130, 70), crop
+
+    def forward(self, x):
+        return self.crop(self.layer(x))
+
+
+def from_windows(y):
+    return y.view(3, 3, 10, 10, -1).transpose(1, 2).reshape(30, 30, -1)[:21, :23]
+
+
+CROPS = {
+    "padded windows": (from_windows, 21 * 23),
+    "the last token": (lambda y: y.tanh()[:, -1], 9),
+    "every third token": (lambda y: (2 - y)[1:, 2::3], 8 * 33),
+    "one sequence": (lambda y: y[4], 100),
+    "columns too": (lambda y: y[:, :50, :50], None),
+    "features turned to the front": (lambda y: y[:, :70].mT[:, :9], None),
+    "rows that are also used whole": (lambda y: y[:, :3] + y.sum(1, keepdim=True), None),
+    "a scale for each row": (lambda y: (y * torch.arange(100.0)[:, None])[:, :5], None),
+}
+
+
+@pytest.mark.parametrize("name", CROPS)
+def test_rows_that_are_cropped_away_are_not_multiplied(name):
+    torch.manual_seed(0)
+    crop, rows = CROPS[name]
+    model, x = Cropped(crop).eval(), torch.randn(9, 100, 130)
+    traced = ranvier.torch.trace(model, x, compiler_args="--lnc 1")
+    torch.testing.assert_close(traced(x), model(x), rtol=1e-4, atol=1e-4)
+    if rows:
+        whole = ranvier.torch.trace(model.layer, x, compiler_args="--lnc 1")
+        assert timing.profile(traced.package).work.flops < 1.2 * rows / 900 * timing.profile(whole.package).work.flops
