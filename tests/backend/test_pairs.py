@@ -110,7 +110,8 @@ def test_products_hide_the_norms_and_the_attention_of_the_other_half(monkeypatch
         ).latency_ns
 
     paired_ns = latency_ns()
-    monkeypatch.setattr(chains, "WORTH_STRANDS", 0)
+    monkeypatch.setattr(chains, "DOUBT", 1)
+    monkeypatch.setattr(chains, "DOUBT_MIN", 1)
     assert paired_ns < 0.95 * latency_ns()
 
 

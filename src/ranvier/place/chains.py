@@ -31,8 +31,10 @@ UNHIDDEN = 0.3
 """The share of the shorter of compute and transfers that the longer does not hide."""
 FILLED = 0.8
 """The share of their room that homes fill, as their rows seldom come in whole multiples of the partitions."""
-WORTH_STRANDS = 0.92
-"""Strands must bring the estimate of a chain down to this share, since sketches overrate what can be hidden."""
+DOUBT = 0.08
+"""Strands must save this share of a chain's estimate, since sketches overrate what can be hidden."""
+DOUBT_OF_HOSTS, DOUBT_MIN = 0.25, 0.01
+"""Where little is to hide, this share of that is enough, with this share of the whole."""
 WORTH_FINER = 0.98
 STRANDED_SLICES_MAX = 8
 """Unless the chain needs more than half as many for its room."""
@@ -151,21 +153,26 @@ class _Search:
     def _saved_ns(self, stranded: Chain, slices_before: int) -> float:
         before = Chain(stranded.start, stranded.end, slices_before)
         ends_ns = self._crossing_bytes(stranded) / self._bytes_per_ns if slices_before == 1 else 0
-        return WORTH_STRANDS * self._chain_ns(before) - self._chain_ns(stranded) - ends_ns
+        before_ns, loads = self._chain_ns(before), self._loads(before, 1)
+        hidden_ns = slices_before * sum(load.alone_ns for load in loads if load.can_host)
+        doubt_ns = min(DOUBT * before_ns, DOUBT_OF_HOSTS * hidden_ns + DOUBT_MIN * before_ns)
+        return before_ns - self._chain_ns(stranded) - ends_ns - doubt_ns
 
     def _crossing_bytes(self, chain: Chain) -> int:
         """A tensor that enters or leaves a chain must suit its slices, and often loses its home or its best order."""
         places = self._slicer.sliced(chain)
         pairs = ((self._slicer.runs[place].tensors, self._slicer.inner[place]) for place in places)
         free = {tensor for tensors, inner in pairs for tensor in compress(tensors, inner)}
-        return sum(tensor.bytes for tensor in free - self._slicer.local(chain))
+        sizes = (tensor.bytes for tensor in free - self._slicer.local(chain))
+        return sum(size for size in sizes if size <= self._budget.cores * PARTITIONS * HOME_BYTES_MAX)
+
+    def _loads(self, chain: Chain, width: int) -> list[Load]:
+        kernels = (self._kernels[place] for place in self._slicer.sliced(chain))
+        return [self._load(*kernel, chain.slices, width, 1 + chain.in_strands) for kernel in kernels]
 
     def _chain_ns(self, chain: Chain) -> float:
         places, widths = self._slicer.sliced(chain), [len(part) for part in chain.parts]
-        loads = {
-            width: [self._load(*self._kernels[place], chain.slices, width, 1 + chain.in_strands) for place in places]
-            for width in set(widths)
-        }
+        loads = {width: self._loads(chain, width) for width in set(widths)}
         apart_ns = sum(load.alone_ns for width in widths for load in loads[width])
         if not chain.in_strands:
             return apart_ns

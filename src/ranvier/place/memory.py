@@ -24,6 +24,8 @@ HOME_BYTES_MAX = 64 << 10
 WORKING_BYTES_MIN = 72 << 10
 STRAND_BYTES_MIN = 48 << 10
 """The same in a strand, where homes count twice and so are seldom all there at once."""
+HOST_BYTES = 24 << 10
+"""What a product in a strand leaves for a kernel that may run beside it."""
 WORKING_BYTES_STEP = 8 << 10
 """A kernel's room is rounded down to this, so that equal layers stay equal."""
 BLOCKS_AT_ONCE = 4
@@ -73,7 +75,7 @@ class Memory:
             ]
             shared = as_instances(kernels)
             instances, kernels = [shared[kernel][1] for kernel in kernels], [shared[kernel][0] for kernel in kernels]
-            rooms = map(self._room, _taken(homes.values(), runs))
+            rooms = map(self._room, runs, _taken(homes.values(), runs))
             least: dict[Kernel, int] = {}
             for kernel, room in zip(kernels, rooms, strict=True):
                 least[kernel] = min(least.get(kernel, room), room)
@@ -107,8 +109,11 @@ class Memory:
     def _working_bytes(self, kernel: Kernel, in_strand: bool) -> int:
         return max(STRAND_BYTES_MIN if in_strand else WORKING_BYTES_MIN, _needed_bytes(kernel, self._budget))
 
-    def _room(self, taken: int) -> int:
-        return self._budget.sbuf_bytes - (taken + -taken % WORKING_BYTES_STEP)
+    def _room(self, run: Run, taken: int) -> int:
+        room = self._budget.sbuf_bytes - (taken + -taken % WORKING_BYTES_STEP)
+        may_be_guest = run.strand and run.kernel.kind in (Kind.MATMUL, Kind.CONVOLUTION)
+        leaves_enough = room - HOST_BYTES >= self._working(run.kernel, False)
+        return room - HOST_BYTES if may_be_guest and leaves_enough else room
 
     def _wanted(self, runs: Sequence[Run]) -> dict[Tensor, _Home]:
         chains = _chains(runs)
