@@ -23,11 +23,47 @@ def depthwise():
     return nn.Conv2d(CHANNELS, CHANNELS, 3, padding=1, groups=CHANNELS)
 
 
+class Excited(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gate = nn.Sequential(nn.Conv2d(CHANNELS, 8, 1), nn.SiLU(), nn.Conv2d(8, CHANNELS, 1), nn.Sigmoid())
+
+    def forward(self, x):
+        return x * self.gate(x.mean((2, 3), keepdim=True))
+
+
+class Tokens(nn.Module):
+    def forward(self, x):
+        return x.flatten(2).mT
+
+
+class Both(nn.Conv2d):
+    def forward(self, x):
+        return torch.cat([super().forward(x), x], 1)
+
+
+def pointwise(groups=1):
+    return nn.Conv2d(CHANNELS, 8, 1, groups=groups)
+
+
+def batch_norm():
+    layer = nn.BatchNorm2d(CHANNELS)
+    nn.init.normal_(layer.weight)
+    return layer
+
+
 MODELS = {
     "before a layer norm": (lambda: [depthwise(), ChannelNorm(CHANNELS)], True),
-    "between clamps": (lambda: [nn.ReLU6(), depthwise(), nn.ReLU6(), nn.Conv2d(CHANNELS, 8, 1)], True),
-    "open to infinities": (lambda: [depthwise(), nn.ReLU6(), nn.Conv2d(CHANNELS, 8, 1)], False),
+    "between clamps": (lambda: [nn.ReLU6(), depthwise(), nn.ReLU6(), pointwise()], True),
+    "open to infinities": (lambda: [depthwise(), nn.ReLU6(), pointwise()], True),
+    "before a batch norm": (lambda: [depthwise(), batch_norm(), nn.ReLU(), pointwise()], True),
+    "excited": (lambda: [depthwise(), batch_norm(), nn.SiLU(), Excited(), pointwise()], True),
+    "among tokens": (lambda: [depthwise(), Tokens(), nn.Tanh(), nn.Linear(CHANNELS, 8)], True),
+    "twice": (lambda: [depthwise(), nn.Sigmoid(), depthwise(), pointwise()], True),
     "as the last layer": (lambda: [nn.ReLU6(), depthwise()], False),
+    "before groups": (lambda: [depthwise(), pointwise(groups=2)], False),
+    "before a sum along rows": (lambda: [depthwise(), nn.Linear(13, 8)], False),
+    "also given out": (lambda: [depthwise(), Both(CHANNELS, 8, 1)], False),
 }
 
 
@@ -35,13 +71,31 @@ MODELS = {
 def test_a_depthwise_convolution_takes_the_tensor_engine_only_where_its_nans_are_eagers(name, monkeypatch):
     torch.manual_seed(0)
     layers, on_diagonals = MODELS[name]
-    model, x = nn.Sequential(*layers()).bfloat16().eval(), torch.randn(2, CHANNELS, 12, 13).bfloat16()
+    model, x = nn.Sequential(*layers()).bfloat16().eval(), torch.randn(4, CHANNELS, 12, 13).bfloat16()
     traced = ranvier.torch.trace(model, x, compiler_args="--lnc 1")
     assert (timing.profile(traced.package).work.flops >= 2 * 9 * CHANNELS * x.numel()) == on_diagonals
-    x[0, 3, 2, 2], x[1, 70, 8, 9] = torch.nan, -torch.inf
+    x[0, 3, 2, 2], x[1, 70, 8, 9], x[2, 5, 4, 3:6] = torch.nan, -torch.inf, torch.inf
     monkeypatch.delenv("RANVIER_STRICT", raising=False)
     with torch.no_grad():
         torch.testing.assert_close(traced(x), model(x), rtol=0.05, atol=0.1, equal_nan=True)
+
+
+@pytest.mark.parametrize("chip", ["--target trn1", "--lnc 2"])
+@pytest.mark.parametrize(
+    ("channels", "taps", "side"), [(32, 3, 40), (32, 5, 70), (40, 3, 12), (64, 7, 56), (200, 5, 9), (32, 13, 14)]
+)
+def test_infinities_of_either_sign_stay_in_their_own_channels(chip, channels, taps, side, monkeypatch):
+    torch.manual_seed(0)
+    spatial = nn.Conv2d(channels, channels, taps, padding="same", groups=channels)
+    model = nn.Sequential(spatial, nn.Hardtanh(), nn.Conv2d(channels, 8, 1)).bfloat16().eval()
+    x = torch.randn(3, channels, side, side).bfloat16()
+    traced = ranvier.torch.trace(model, x, compiler_args=chip)
+    x[0, :, 4, 4], x[1, 7, 2:4, 2:4] = torch.inf, -torch.inf
+    x[2] *= 1e28
+    monkeypatch.delenv("RANVIER_STRICT", raising=False)
+    with torch.no_grad():
+        expected = model.float()(x.float())
+    torch.testing.assert_close(traced(x).float(), expected, rtol=0.05, atol=0.1, equal_nan=True)
 
 
 def test_a_quantised_weight_is_widened_on_the_chip():

@@ -29,7 +29,8 @@ def _source_of_rows(node: Node) -> Node | None:
 
 @rule(ops.Slice)
 def multiply_only_the_rows_kept(node: Node, facts: Facts) -> Node | None:
-    path, product = [], node
+    path: list[Node] = []
+    product = node
     while not isinstance(product.op, ops.Dot):
         source = _source_of_rows(product)
         if source is None or not facts.private(source) or len(path) == _LONGEST_PATH:

@@ -1,27 +1,30 @@
 """Gives a depthwise convolution to the Tensor engine, as a product with a diagonal matrix for each tap.
 
 The zeros of those matrices turn one channel's Inf or NaN into a NaN in its neighbours, at the same place of the same
-image. So this is done only where what follows mixes the channels there anyway, and gives the very same NaNs.
+image. So this is done only where what follows mixes the channels there anyway, and gives the very same NaNs. An Inf
+that would not become a NaN there travels as the largest finite number, whose product with its own weight overflows.
 """
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Set
 from dataclasses import replace
 
+import ml_dtypes
+
+from ranvier.base.dtypes import DType
 from ranvier.graph import build, ops
-from ranvier.graph.fit.windows import THIN_CHANNELS, is_worth_stacking
+from ranvier.graph.fit.windows import THIN_CHANNELS, is_narrow, is_worth_stacking, slides_over_halo
 from ranvier.graph.ir import Graph, Node, located, replaced
 from ranvier.graph.ops import Fn
+from ranvier.graph.optimize.mixing import Users, infinities_are_mixed, nans_are_mixed
 from ranvier.graph.optimize.rewriter import fn_of, remade
 from ranvier.target import PARTITIONS
 
 _CHANNELS_MIN = 32
-_LONGEST_PATH = 16
-_AFFINE = (Fn.ADD, Fn.SUBTRACT, Fn.MULTIPLY)
+_LARGEST = float(ml_dtypes.finfo(DType.BF16.numpy).max)
+_ENLARGEMENT = 2.0**24
+"""Of the weights, so that even a small one overflows. Sums must then stay this far below the largest number."""
 _CLAMPS = (Fn.MAXIMUM, Fn.MINIMUM)
-
-Users = Mapping[Node, Sequence[Node | None]]
-"""None stands for the graph's caller."""
 
 
 def spread_depthwise(graph: Graph) -> Graph:
@@ -37,10 +40,27 @@ def spread_depthwise(graph: Graph) -> Graph:
     for output in graph.outputs:
         users[output].append(None)
 
+    scaling_back: dict[Node, Node] = {}
+    """The steps that take in the undoing of an enlargement, and their static factors."""
+
     def spread(old: Node, new: Mapping[Node, Node]) -> Node | None:
-        if _is_depthwise(old) and old.args[1] in static and _is_mixed(old, users):
-            return _on_diagonals(old, *(new[arg] for arg in old.args))
-        return None
+        if factor := scaling_back.get(old):
+            with located(old.source):
+                smaller = remade(factor, [build.multiply(new[factor].args[0], 1 / _ENLARGEMENT)])
+            return remade(old, [smaller if arg is factor else new[arg] for arg in old.args])
+        if not _is_depthwise(old) or old.args[1] not in static:
+            return None
+        image, filters = (new[arg] for arg in old.args)
+        keeps_nans = nans_are_mixed(old, 1, users)
+        if infinities_are_mixed(old, 1, users) or (keeps_nans and _is_clamped(old.args[0])):
+            return _on_diagonals(old, image, filters, _quickest_size(old))
+        with located(old.source):
+            enlarged = _overflowing(old, image, filters) if keeps_nans else None
+            if enlarged is None:
+                return None
+            scaling = _next_scaling(old, users, static)
+            scaling_back.update(scaling)
+            return enlarged if scaling else build.multiply(enlarged, 1 / _ENLARGEMENT)
 
     return Graph(graph.parameters, tuple(replaced(graph.outputs, spread)))
 
@@ -55,11 +75,26 @@ def _group_size(channels: int) -> int:
     return max(size for size in range(1, PARTITIONS + 1) if channels % size == 0)
 
 
-def _on_diagonals(node: Node, image: Node, filters: Node) -> Node:
+def _quickest_size(node: Node) -> int:
+    """Small groups waste less of the array, which they can fill with their taps and by running side by side."""
+    channels = node.shape[1]
+    return THIN_CHANNELS if channels % THIN_CHANNELS == 0 and is_worth_stacking(node) else _group_size(channels)
+
+
+def _overflowing(node: Node, image: Node, filters: Node) -> Node | None:
+    """The enlarged result. Each tap needs a matmul of its own, or two overflows of unlike sign might not give NaN."""
+    if filters.dtype is not DType.BF16:
+        return None
+    finite = build.maximum(build.minimum(image, _LARGEST), -_LARGEST)
+    result = _on_diagonals(node, finite, build.multiply(filters, _ENLARGEMENT), _group_size(node.shape[1]))
+    _, channels, taps, *_ = result.args[1].shape
+    may_stack_taps = is_narrow(result) and channels * taps <= PARTITIONS
+    return result if slides_over_halo(result) and not may_stack_taps else None
+
+
+def _on_diagonals(node: Node, image: Node, filters: Node, size: int) -> Node:
     assert isinstance(node.op, ops.Conv)
     channels, _, *taps = filters.shape
-    # Small groups waste less of the array, which they can fill with their taps and by running side by side.
-    size = THIN_CHANNELS if channels % THIN_CHANNELS == 0 and is_worth_stacking(node) else _group_size(channels)
     shape = [channels // size, size, size, *taps]
     with located(node.source):
         is_own = build.equal(build.iota(shape, 1), build.iota(shape, 2))
@@ -67,25 +102,6 @@ def _on_diagonals(node: Node, image: Node, filters: Node) -> Node:
         diagonals = Node(ops.Prepared(build.select(is_own, rows, 0)), (), tuple(shape), filters.dtype)
         weights = build.reshape(diagonals, [channels, size, *taps])
     return remade(node, (image, weights), replace(node.op, groups=channels // size))
-
-
-def _is_mixed(conv: Node, users: Users) -> bool:
-    """Follows the result to a layer norm, or, if no Inf can come in, to a convolution of all the channels."""
-    node, axis, no_infinities = conv, 1, _is_clamped(conv.args[0])
-    for _ in range(_LONGEST_PATH):
-        user, *others = users[node]
-        if others or user is None:
-            return _is_normalised(node, axis, users)
-        if isinstance(user.op, ops.Conv):
-            return no_infinities and axis == 1 and user.op.groups == 1 and user.args[1] is not node
-        if isinstance(user.op, ops.Transpose):
-            axis = user.op.permutation.index(axis)
-        elif not user.dtype.is_float or not (
-            isinstance(user.op, ops.Convert) or fn_of(user) in _AFFINE or (no_infinities and fn_of(user) in _CLAMPS)
-        ):
-            return False
-        node = user
-    return False
 
 
 def _is_clamped(node: Node) -> bool:
@@ -99,35 +115,14 @@ def _is_clamped(node: Node) -> bool:
         node = node.args[0]
 
 
-def _is_normalised(x: Node, axis: int, users: Users) -> bool:
-    """Whether `x` is only centred along `axis` and then scaled by a function of its variance there."""
-    total, centred = _sum_and_other(axis, users[x])
-    if not total or not centred or fn_of(centred) is not Fn.SUBTRACT or not _leads_to(total, centred, users):
-        return False
-    square, *scaled = sorted(users[centred], key=lambda user: user is None or user.args != (centred, centred))
-    if square is None or len(scaled) != 1 or scaled[0] is None:
-        return False
-    variance, other = _sum_and_other(axis, users[square])
-    multiplies = fn_of(square) is fn_of(scaled[0]) is Fn.MULTIPLY
-    return multiplies and variance is not None and other is None and _leads_to(variance, scaled[0], users)
-
-
-def _sum_and_other(axis: int, its_users: Sequence[Node | None]) -> tuple[Node | None, Node | None]:
-    sums = [user for user in its_users if user and user.op == ops.Reduce(Fn.ADD, (axis,))]
-    others = [user for user in its_users if user not in sums]
-    if len(sums) != 1 or others[1:] or None in others:
-        return None, None
-    return sums[0], others[0] if others else None
-
-
-def _leads_to(statistic: Node, end: Node, users: Users) -> bool:
-    """Whether a statistic is used nowhere but in `end`, after steps that keep a NaN."""
-    for _ in range(_LONGEST_PATH):
-        user, *others = users[statistic]
-        if user is end or others or user is None:
-            return user is end and not others
-        keeps_nan = fn_of(user) in (*_AFFINE, Fn.RSQRT) or isinstance(user.op, ops.Reshape | ops.Broadcast)
-        if not keeps_nan:
-            return False
-        statistic = user
-    return False
+def _next_scaling(node: Node, users: Users, static: Set[Node]) -> dict[Node, Node]:
+    """A batch norm's multiplication and its factor, if only conversions that keep the range come before it."""
+    while True:
+        user, *others = users[node]
+        if others or user is None or user.dtype not in (DType.BF16, DType.F32):
+            return {}
+        if not isinstance(user.op, ops.Convert):
+            factor = user.args[-1]
+            is_scaling = fn_of(user) is Fn.MULTIPLY and isinstance(factor.op, ops.Broadcast) and factor in static
+            return {user: factor} if is_scaling else {}
+        node = user
