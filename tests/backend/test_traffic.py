@@ -82,3 +82,16 @@ def test_bytes_and_instructions_do_not_creep_back(name):
     profile = profiled(function, *shapes)
     assert profile.hbm_bytes <= hbm_bytes
     assert profile.work.instructions <= instructions
+
+
+def test_a_product_over_small_windows_takes_several_at_a_time():
+    def into_windows(x, first, second):
+        rows = build.reshape(build.apply(Fn.TANH, cases.matmul(x, first)), [32, 7, 2, 7, 256])
+        windows = build.reshape(build.transpose(rows, [0, 2, 1, 3, 4]), [3136, 256])
+        return cases.matmul(build.apply(Fn.TANH, cases.matmul(windows, second)), first)
+
+    def in_order(x, first, second):
+        return cases.matmul(build.apply(Fn.TANH, two_layers(x, first, second)), first)
+
+    shapes = [3136, 256], Known([256, 256]), Known([256, 256])
+    assert profiled(into_windows, *shapes, lnc=1).latency_ns < 1.1 * profiled(in_order, *shapes, lnc=1).latency_ns

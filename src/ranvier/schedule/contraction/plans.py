@@ -87,6 +87,11 @@ def _lane_choices(kernel: Kernel, own: list[Axis], loaded: Affine | None) -> lis
     return with_seated(kernel, choices, own)
 
 
+def _layers(kernel: Kernel, tile: Sizes) -> Sizes:
+    """Images that lie one above another in a home. A block with fewer would still have to fetch them all."""
+    return {axis: size for lanes in seated_lanes(kernel) for axis, size in lanes.items() if axis not in tile}
+
+
 def _interleaves(index: Affine, batch: list[Axis], others: list[Axis]) -> bool:
     """Whether a batch axis lies inside the matrices in memory, so that small blocks of them gain by spanning it."""
     widest = max((index.terms.get(axis, 0) for axis in others), default=0)
@@ -150,10 +155,8 @@ class Search:
         return sides
 
     def _with_depth(self, summed: Sizes) -> Iterator[ContractionPlan]:
-        ladders = [
-            ladder(sorted(own, key=lambda axis: axis not in self.tiles.tile), self.tiles.least)
-            for own in self.tiles.own
-        ]
+        least = _layers(self.kernel, self.tiles.tile) | self.tiles.least
+        ladders = [ladder(sorted(own, key=lambda axis: axis not in self.tiles.tile), least) for own in self.tiles.own]
         indices = [self.kernel.stores[-1].index, *(main_index(self.kernel, operand) for operand in self.operands)]
         scattered = any(
             index and _interleaves(index, self.tiles.batch, [*self.tiles.own[0], *self.tiles.own[1]])

@@ -46,6 +46,17 @@ def own_axes(kernel: Kernel, operand: int, other: int) -> list[Axis]:
     return by_stride([axis for axis in kernel.axes if axis in mine and axis not in theirs], kernel.stores[-1].index)
 
 
+def _streamed(order: list[Axis], limit: int) -> Sizes:
+    """The innermost axes. Where an instruction can walk too few of them to fill a tile, it skips the shortest."""
+    sizes = extents(order)
+    tile = fill(order, sizes, limit)
+    if len(order) > len(tile) == PATTERN_FREE_DIMS and 2 * volume(tile) <= limit:
+        shorter = list(order)
+        shorter.remove(min(order[1 : len(tile)], key=sizes.__getitem__))
+        return max(tile, _streamed(shorter, limit), key=volume)
+    return tile
+
+
 def _passes(kernel: Kernel, steps: list[int], free: Sizes) -> int:
     """Instructions to take a tile out of PSUM. A step whose operands both vary along it needs one to itself."""
     tiles = sum(combines_tiles(kernel, step, free) for step in steps)
@@ -82,7 +93,7 @@ class Tiles:
         self.own = own_axes(kernel, stationary, moving), own_axes(kernel, moving, stationary)
         shared = [axis for axis in kernel.axes if (axis in mine) == (axis in theirs)]
         self.batch = by_stride(shared, kernel.stores[-1].index)
-        free = fill(self.own[1], extents(self.own[1]), min(budget.target.matmul_moving_max, COLUMNS_MAX))
+        free = _streamed(self.own[1], min(budget.target.matmul_moving_max, COLUMNS_MAX))
         steps = tile_count(self.summed, depth)
         self.free, hastening = hastened(
             Tiling(kernel, budget.target, steps, lanes, free, tuple(self.own[0]), tuple(self.own[1]))
