@@ -86,7 +86,7 @@ def fetch_ahead(uses: Sequence[Use], target: Target) -> list[Use]:
     taken, lives = _occupancy(uses)
     stream = Engine.SYNC if target.hardware_dge else Engine.GPSIMD
     fetching_ns = sum(_busy_ns(use.function, target) for use in uses if use.is_fetch)
-    computing_ns = sum(_computing_ns(use.function, target) for use in uses if not use.is_fetch)
+    computing_ns = sum(_working_ns(use.function, target) for use in uses if not use.is_fetch)
     is_streaming = target.hardware_dge and fetching_ns > computing_ns  # GpSimd would also hold up its own work.
     spare_ns: dict[int, float] = {}
     positions, earliest, has_begun = [], 0, False
@@ -134,6 +134,12 @@ def _busy_ns(function: Function, target: Target) -> float:
 @by_function
 def _computing_ns(function: Function, target: Target) -> float:
     return busy_ns([Piece((), (), function.body)], target)[Engine.TENSOR]
+
+
+@by_function
+def _working_ns(function: Function, target: Target) -> float:
+    busy = busy_ns([Piece((), (), function.body)], target)
+    return max(busy[engine] for engine in (Engine.TENSOR, Engine.VECTOR, Engine.SCALAR))
 
 
 @by_function
