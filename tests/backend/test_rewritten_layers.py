@@ -264,3 +264,34 @@ def test_rows_that_are_cropped_away_are_not_multiplied(name):
     if rows:
         whole = ranvier.torch.trace(model.layer, x, compiler_args="--lnc 1")
         assert timing.profile(traced.package).work.flops < 1.2 * rows / 900 * timing.profile(whole.package).work.flops
+
+
+class RelativeScores(nn.Module):
+    def __init__(self, column_of, keys):
+        super().__init__()
+        self.table, self.column_of, self.keys = nn.Parameter(torch.randn(3, 24, 21)), column_of, keys
+
+    def forward(self, queries):
+        batch, heads, tokens, _ = queries.shape
+        columns = self.column_of(torch.arange(tokens)[:, None], torch.arange(self.keys))
+        scores = torch.bmm(queries.flatten(0, 1), self.table.repeat(batch, 1, 1))
+        return scores.gather(-1, columns.expand(batch * heads, -1, -1))
+
+
+COLUMNS = {
+    "clipped": (lambda query, key: (query - key).clamp(-10, 10) + 10, True),
+    "in buckets": (lambda query, key: (key - query).abs().float().sqrt().long(), True),
+    "not by distance": (lambda query, key: (query * key) % 21, False),
+    "by distance but for one place": (lambda query, key: (query - key).abs().clamp(max=9) + (query + key == 0), False),
+}
+
+
+@pytest.mark.parametrize("name", COLUMNS)
+@pytest.mark.parametrize(("queries", "keys"), [(131, 131), (37, 150)])
+def test_scores_by_distance_need_no_gather(name, queries, keys):
+    torch.manual_seed(0)
+    column_of, is_shifted = COLUMNS[name]
+    model, x = RelativeScores(column_of, keys).eval(), torch.randn(2, 3, queries, 24)
+    traced = ranvier.torch.trace(model, x)
+    torch.testing.assert_close(traced(x), model(x), rtol=1e-4, atol=1e-4)
+    assert ("def gather" not in traced.package.source) == is_shifted

@@ -12,6 +12,7 @@ from ranvier.graph.optimize.rewriter import Facts, fn_of, rule
 _LARGEST_FOLDED = 4096
 _FOLDING_WORK = 1 << 16
 _POSITIONS_MAX = 1 << 20
+_INDEX_WORK = 1 << 28
 _MOST_NODES = 200
 
 
@@ -30,6 +31,12 @@ def known_value(node: Node, work: int) -> Array | None:
         return evaluate(Graph((), (node,)), [])[0]
     except ContractViolation:
         return None  # The node may stand in a branch that is never taken.
+
+
+def known_index(index: Node, facts: Facts) -> Array | None:
+    if index not in facts.indices:
+        facts.indices[index] = known_value(index, _INDEX_WORK) if index in facts.static else None
+    return facts.indices[index]
 
 
 def _work(node: Node) -> int:

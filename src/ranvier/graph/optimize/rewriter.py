@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 
-from ranvier.base.dtypes import DType
+from ranvier.base.dtypes import Array, DType
 from ranvier.graph import build, demands, ops
 from ranvier.graph.ir import Graph, Node, Shape, credit, current_source, located, map_nested
 from ranvier.graph.ops import Fn
@@ -23,6 +23,8 @@ class Facts:
     """Values whose last bit may decide something, such as a quotient that is then floored."""
     static: set[Node] = field(default_factory=set)
     """Values that depend on no input."""
+    indices: dict[Node, Array | None] = field(default_factory=dict)
+    """Those that a rule has tried to work out, since every layer may have the same."""
 
     def private(self, *nodes: Node) -> bool:
         return all(self.uses[node] <= 1 for node in nodes)

@@ -11,11 +11,10 @@ from ranvier.base.dtypes import DType
 from ranvier.graph import build, ops
 from ranvier.graph.ir import Node, Shape, beneath_reshapes, ordered
 from ranvier.graph.ops import Fn
-from ranvier.graph.optimize.constants import known_value
+from ranvier.graph.optimize.constants import known_index
 from ranvier.graph.optimize.placement import LONGEST_CHAIN, Placement, as_plain_view, as_view, placement, progression
 from ranvier.graph.optimize.rewriter import Facts, rule
 
-_INDEX_WORK = 1 << 27
 _TABLE_MAX = 1 << 21
 """A table this small is joined once. As a view that repeats, it would cut the rows of each kernel that reads it."""
 _MOST_DIMS = 6
@@ -121,7 +120,7 @@ def view_regular_gather(node: Node, facts: Facts) -> Node | None:
     """Nearest upsampling, slices and relative-position tables arrive as gathers by constant indices."""
     assert isinstance(node.op, ops.Gather)
     table, index = node.args
-    rows = known_value(index, _INDEX_WORK) if index in facts.static else None
+    rows = known_index(index, facts)
     if rows is None:
         return None
     starts, length = rows.astype(np.int64) * node.op.pitch, node.shape[1]
