@@ -27,15 +27,17 @@ def assert_near(traced, model, x):
 
 @pytest.mark.parametrize("chip", CHIPS)
 @pytest.mark.parametrize("dtype", TOLERANCES)
-@pytest.mark.parametrize(("rows", "width"), [(8200, 97), (2100, 384), (1030, 769), (131, 4099)])
+@pytest.mark.parametrize(("rows", "width"), [(8200, 97), (2100, 386), (1030, 769), (2051, 1282), (131, 4099)])
 def test_rows_far_from_zero(chip, dtype, rows, width):
     torch.manual_seed(0)
     model, x = norm(width).to(dtype), (torch.randn(rows, width) + 100 * torch.randn(rows, 1)).to(dtype)
     traced = ranvier.torch.trace(model, x, compiler_args=chip)
-    assert dtype is torch.float32 or chip != "--lnc 1" or "bn_stats" in traced.package.source
+    summing = "bn_stats" if width % 2 or width < 512 else "nc_matmul"
+    assert dtype is torch.float32 or chip != "--lnc 1" or summing in traced.package.source
     x[2, 0], x[-1, -1] = math.nan, math.nan
     x[4:100] = torch.randn(96, 1).bfloat16()
     x[3] *= 1e10
+    x[100, 1::2] = 0  # Seen as float32, each pair is then subnormal.
     assert_near(traced, model, x)
 
 

@@ -91,6 +91,8 @@ def _matmuls() -> Iterator[Check]:
         yield Check(name, "matmul_in_columns", (wide, other, width), twice, 0, generations)
     yield from _matmuls_of_narrow_layers(wide, other)
     yield from _matmuls_of_attention(wide, other)
+    totals = wide.astype(np.float32).sum(1, keepdims=True)
+    yield Check("nc_matmul of pairs that were transposed as float32", "sum_rows_in_pairs", (wide,), totals, 0, SINCE_V3)
     product = wide.astype(np.float32).T @ other.astype(np.float32)
     yield Check("nc_matmul in turns with another's", "matmul_in_turns", (wide, other), 3 * (product + product.T), 0)
 

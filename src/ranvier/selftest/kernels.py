@@ -416,6 +416,22 @@ def transpose_on_tensor(x: Tensor, dtype: str) -> Tensor:
 
 
 @nki.jit
+def sum_rows_in_pairs(x: Tensor) -> Tensor:
+    """Two bfloat16 are transposed, and copied by Scalar, as one float32."""
+    rows, pairs = x.shape[0], x.shape[1] // 2
+    landing = nl.ndarray((pairs, rows), dtype=nl.float32, buffer=nl.psum)
+    nisa.nc_transpose(dst=landing, data=load(x).view(nl.float32), engine=nisa.engine.tensor)
+    turned, ones = tile((pairs, rows), nl.float32), tile((pairs, 1), x.dtype)
+    nisa.tensor_copy(dst=turned, src=landing, engine=nisa.engine.scalar)
+    nisa.memset(dst=ones, value=1.0)
+    sums = nl.ndarray((rows, 1), dtype=nl.float32, buffer=nl.psum)
+    for half in range(2):
+        halves = turned.ap([[2 * rows, pairs], [2, rows]], offset=half, dtype=x.dtype)
+        nisa.nc_matmul(dst=sums, stationary=halves, moving=ones, accumulate=half > 0)
+    return evict(sums)
+
+
+@nki.jit
 def transpose_on_vector(x: Tensor) -> Tensor:
     result = tile((x.shape[1], x.shape[0]), x.dtype)
     nisa.nc_transpose(dst=result, data=load(x), engine=nisa.engine.vector)

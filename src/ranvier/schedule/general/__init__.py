@@ -19,6 +19,7 @@ from ranvier.schedule.builder.arithmetic import Arithmetic, Operand, Step
 from ranvier.schedule.builder.evaluate import LONG_ROW, Evaluator, as_load
 from ranvier.schedule.builder.transfer import close_store, open_store, store_order
 from ranvier.schedule.general.moments import Share, bind_moments, moments_of, share_of
+from ranvier.schedule.general.turned_sums import lies_in_pairs, sum_turned
 from ranvier.schedule.operands import Operands
 from ranvier.schedule.plan import Budget
 from ranvier.schedule.tiles import (
@@ -92,12 +93,12 @@ def sums_in_psum(tiling: Tiling, number: int) -> bool:
 
 
 def shared_moments(tiling: Tiling, budget: Budget) -> Share | None:
-    """How the engines share each mean and variance, if `bn_stats` has a part in those."""
+    """How the engines share each mean and variance, if `bn_stats` or Tensor has a part in those."""
     found = moments_of(tiling.kernel)
     if not found or found[0].column not in tiling.along or found[0].column.extent > ROW_MAX:
         return None
     share = share_of(tiling.kernel, volume(tiling.across), budget.target)
-    return share if share.length else None
+    return share if share.length or share.is_turned else None
 
 
 @dataclass(frozen=True)
@@ -170,7 +171,7 @@ class _Rows:
         """Each is computed in the panel from which it is stored, and so is not copied there."""
         moments = {n: each for each in moments_of(self.kernel) for n in (each.total, each.spread)}
         for number in self.kernel.reductions:
-            if self.share and number in moments:
+            if self.share and self.share.length and number in moments:
                 if number == moments[number].total:
                     bind_moments(self.evaluator, rows, moments[number], self.share.length)
                 continue
@@ -241,11 +242,18 @@ class _Rows:
         if single:
             return _frozen(terms, chunk, self.columns), None
         into = into or builder.panel("partial", dtype, rows)
-        if alone:
+        if self._is_turned(number) and lies_in_pairs(terms, chunk):
+            assert isinstance(terms, Panel)
+            sum_turned(builder, terms, chunk, into)
+        elif alone:
             emit.sum_each_row(into, terms, len(self.tiling.along))
         else:
             emit.reduce(into, fn, terms, len(self.tiling.along))
         return into, None
+
+    def _is_turned(self, number: int) -> bool:
+        is_total = any(number == each.total for each in moments_of(self.kernel))
+        return is_total and self.share is not None and self.share.is_turned
 
 
 def _frozen(x: Operand, chunk: Frame, columns: Axes) -> Operand:

@@ -1,7 +1,7 @@
 """The mean of a row and the sum of its squared deviations, shared between Vector and Scalar.
 
 `bn_stats` gives both in one pass of Vector, where Scalar takes two. So Vector takes as much of the row as it has the
-time for, and all of a short one.
+time for, and all of a short one. Or else Tensor finds the mean, by `turned_sums`.
 """
 
 from functools import lru_cache
@@ -20,12 +20,15 @@ from ranvier.schedule.builder.evaluate import Evaluator, skip_copies
 from ranvier.schedule.builder.selection import is_activation
 from ranvier.schedule.cost import VECTOR_SHARE, activation_ns, combining_ns, pass_ns
 from ranvier.schedule.estimate import combines_tiles
-from ranvier.schedule.tiles import Frame, Panel, Span, box_of, even, sizes_of, tile_count
+from ranvier.schedule.general.turned_sums import has_exact_turns, turning_ns
+from ranvier.schedule.tiles import Frame, Panel, Span, box_of, even, extents, sizes_of, tile_count, volume
 from ranvier.target import BN_STATS_MAX, Target
 from ranvier.target.cycles import latency_ns
 
 SUMMED_ROUGHLY_MIN = 3072
 """The sum of a shorter row may be wanted exactly, so it is not made from the mean."""
+TURNED_ROWS_MIN = 2048
+"""With fewer rows, the longer pipeline of a sum on Tensor takes back its gain."""
 JOINING_STEPS = 5
 BOOKKEEPING_STEPS = 3
 SHARES_TRIED = 32
@@ -83,16 +86,29 @@ class Share(NamedTuple):
     """The part of each row that Vector takes."""
     vector_ns: float
     scalar_ns: float
+    is_turned: bool = False
+    """Whether Tensor finds the sum, and Scalar all of the variance."""
 
 
 def share_of(kernel: Kernel, rows: int, target: Target) -> Share:
     """For each of `rows` that lie side by side."""
     found = moments_of(kernel)
-    return _best_share(found[0].column.extent, rows, len(found), _other_work(kernel, rows, target), target)
+    other_work, may_turn = _other_work(kernel, rows, target), _may_turn(kernel, target)
+    return _best_share(found[0].column.extent, rows, len(found), other_work, may_turn, target)
+
+
+def _may_turn(kernel: Kernel, target: Target) -> bool:
+    """A norm between homes in SBUF is likely to run beside a product, which needs the Tensor engine."""
+    found = moments_of(kernel)
+    in_pairs = all(kernel.values[each.terms].dtype is DType.BF16 and each.column.extent % 2 == 0 for each in found)
+    is_long = volume(extents(kernel.axes)) >= TURNED_ROWS_MIN * found[0].column.extent
+    return in_pairs and is_long and has_exact_turns(target) and not any(operand.home for operand in kernel.operands)
 
 
 @lru_cache(maxsize=256)
-def _best_share(length: int, rows: int, norms: int, other_work: tuple[float, float, int], target: Target) -> Share:
+def _best_share(
+    length: int, rows: int, norms: int, other_work: tuple[float, float, int], may_turn: bool, target: Target
+) -> Share:
     vector_ns, scalar_ns, movable = other_work
 
     def time_ns(share: Share) -> float:
@@ -103,7 +119,13 @@ def _best_share(length: int, rows: int, norms: int, other_work: tuple[float, flo
 
     steps = {*(length * part // SHARES_TRIED for part in range(SHARES_TRIED)), *range(0, length, BN_STATS_MAX)}
     sizes = {0, length, *(next((n for n in range(step, 1, -1) if _divides_well(length - n)), 0) for step in steps)}
-    return min((_share(size, length, rows, target) for size in sorted(sizes)), key=time_ns)
+    shares = [_share(size, length, rows, target) for size in sorted(sizes)]
+    return min([*shares, _turned_share(length, rows, target)] if may_turn else shares, key=time_ns)
+
+
+def _turned_share(length: int, rows: int, target: Target) -> Share:
+    squaring_ns = activation_ns(length, target, reads_column=True) + target.costs.scalar_readout_ns
+    return Share(0, pass_ns(1, target) * (1 + 1 / rows), turning_ns(length, target) + squaring_ns, is_turned=True)
 
 
 def _divides_well(count: int) -> bool:
