@@ -50,8 +50,11 @@ class Affine:
     def __mul__(self, factor: int) -> Affine:
         return Affine(self.constant * factor, {var: c * factor for var, c in self.terms.items()} if factor else None)
 
+    def is_multiple_of(self, divisor: int) -> bool:
+        return self.constant % divisor == 0 and all(c % divisor == 0 for c in self.terms.values())
+
     def exactly_over(self, divisor: int) -> Affine:
-        assert self.constant % divisor == 0 and all(c % divisor == 0 for c in self.terms.values()), (self, divisor)
+        assert self.is_multiple_of(divisor), (self, divisor)
         return Affine(self.constant // divisor, {var: c // divisor for var, c in self.terms.items()})
 
     def substitute(self, values: Mapping[Var, Affine]) -> Affine:

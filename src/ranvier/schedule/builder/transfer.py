@@ -59,12 +59,27 @@ def load(builder: Builder, op: Load, dtype: DType, frame: Frame) -> Panel:
 
 
 def _load_weight(builder: Builder, op: Load, dtype: DType, frame: Frame) -> Panel:
+    if not all(frame.box[axis].start.is_multiple_of(tile) for axis, tile in frame.lanes.items()):
+        return _load_between_tiles(builder, op, dtype, frame)
     image = image_of(builder.kernel, op, frame.lanes, frame.free)
     if not is_paired(builder.kernel.operands[op.operand], image, sizes_of(frame.box), frame.lanes):
         return _load_image(builder, op, dtype, frame, image)
     pairs = image.in_pairs()
     box = {axis: span for axis, span in frame.box.items() if axis != image.order[-1]} | box_of(pairs.order[-1:])
     return unpair(builder, _load_image(builder, op, dtype, frame._replace(box=box), pairs), image.order, frame.box)
+
+
+def _load_between_tiles(builder: Builder, op: Load, dtype: DType, frame: Frame) -> Panel:
+    """A block that was given lanes of its own may start on no tile of theirs. It comes from an image with no tiles."""
+    image = image_of(builder.kernel, op, {}, frame.free)
+    buffer = builder.operands.packed(op.operand, image.packing, image.size)
+    near = builder.panel("weights", dtype, frame._replace(free=image.order))
+    tiled = {axis: stride * frame.lanes.get(axis, 1) for axis, stride in image.strides.items()}
+    start = start_of(Affine(0, image.strides), frame.box) + Affine.of(CORE, image.core_step)
+    transfer(
+        builder, near, Panel(buffer, buffer.dtype, frame.box, frame.lanes, tiled, start), image.strides, storing=False
+    )
+    return near
 
 
 def _load_image(builder: Builder, op: Load, dtype: DType, frame: Frame, image: Image) -> Panel:
