@@ -7,7 +7,8 @@ import numpy as np
 
 from ranvier.base.dtypes import Array, DType
 from ranvier.graph import build as b
-from ranvier.graph.ir import Node
+from ranvier.graph.interpret import evaluate
+from ranvier.graph.ir import Graph, Node
 from ranvier.graph.library.common import element, ramp, stack, widened, with_extent
 from ranvier.graph.library.gathers import take
 from ranvier.graph.library.scatters import put_points
@@ -40,10 +41,41 @@ def resize_linear(x: Node, axis: int, size: int, *, scale: float | None = None, 
     if size == x.shape[axis] and scale in (None, 1):
         return x
     neighbours, weights = _neighbours(x.shape[axis], size, scale, mode)
+    if enlarged := _enlarged(x, axis, *evaluate(Graph((), (neighbours, weights)), [])):
+        return enlarged
     wide = widened(take(x, neighbours, axis))
     weights = b.reshape(b.convert(weights, wide.dtype), [2, size, *[1] * (x.rank - axis - 1)])
     lower, upper = (b.multiply(element(wide, axis, side), element(weights, 0, side)) for side in (0, 1))
     return b.convert(b.add(lower, upper), x.dtype)
+
+
+def _enlarged(x: Node, axis: int, neighbours: Array, weights: Array) -> Node | None:
+    """With no gather, if each gap between two elements has equally many results.
+
+    Those beyond either end lie in a gap of their own, up to a copy of whichever element they read there.
+    """
+    extent, size = x.shape[axis], neighbours.shape[1]
+    if extent < 2 or size < 2 * extent or size % extent:
+        return None
+    factor = size // extent
+    first = factor - factor // 2
+    gaps = (np.arange(size) + first) // factor
+    sources = np.concatenate([neighbours[1, :1], np.arange(extent), neighbours[0, -1:]])
+    regular = np.stack([sources[gaps], sources[gaps + 1]])
+    is_in_order = (regular == neighbours).all(0)
+    if not (is_in_order | (regular == neighbours[::-1]).all(0)).all():
+        return None
+    shares = np.pad(np.where(is_in_order, weights, weights[::-1]), [(0, 0), (first, factor - first)], mode="edge")
+    before, after = (b.slice_axis(x, axis, int(end), int(end) + 1) for end in sources[[0, -1]])
+    extended, shape = b.concatenate([before, x, after], axis), with_extent(x.shape, axis, extent + 1, factor)
+    terms = []
+    for side in 0, 1:
+        ends = b.slice_axis(extended, axis, side, side + extent + 1)
+        repeated = b.broadcast(widened(ends), shape, [a + (a > axis) for a in range(x.rank)])
+        share = b.convert(b.constant(shares[side].reshape(extent + 1, factor)), repeated.dtype)
+        terms.append(b.multiply(repeated, b.broadcast(share, shape, [axis, axis + 1])))
+    results = b.reshape(b.convert(b.add(*terms), x.dtype), with_extent(x.shape, axis, size + factor))
+    return b.slice_axis(results, axis, first, first + size)
 
 
 def resize_linear_gradient(gradient: Node, axis: int, extent: int, *, mode: Mode = "half_pixel") -> Node:

@@ -12,8 +12,8 @@ from ranvier.graph import ops
 from ranvier.graph.ir import Node, Shape
 from ranvier.graph.library.common import element, other_axes, ramp, scaled, total
 
-_SHORTEST_WORTHWHILE_ROW = 512
-"""A shorter row costs a DMA about as much as one of this many bytes."""
+_SHORTEST_WORTHWHILE_ROW = 4096
+"""Addressing a row takes about as long as moving this many bytes."""
 
 
 @dataclass(frozen=True, slots=True)
