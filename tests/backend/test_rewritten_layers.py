@@ -98,6 +98,41 @@ def test_infinities_of_either_sign_stay_in_their_own_channels(chip, channels, ta
     torch.testing.assert_close(traced(x).float(), expected, rtol=0.05, atol=0.1, equal_nan=True)
 
 
+GROUPS = {
+    "of four": (128, 128, 32),
+    "that widen": (48, 96, 24),
+    "of one that widen": (64, 192, 64),
+    "odd": (45, 30, 15),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*nki-nan")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("after", [nn.ReLU, nn.Hardtanh])
+@pytest.mark.parametrize("name", GROUPS)
+def test_small_groups_keep_what_is_not_finite_to_themselves(name, after, dtype, monkeypatch):
+    torch.manual_seed(0)
+    channels, features, groups = GROUPS[name]
+    grouped = nn.Conv2d(channels, features, 3, padding=1, groups=groups)
+    model = nn.Sequential(grouped, after(), nn.Conv2d(features, 8, 1)).to(dtype).eval()
+    x = torch.randn(4, channels, 11, 14).to(dtype)
+    traced = ranvier.torch.trace(model, x, compiler_args="--lnc 1")
+    x[0, 3, 2, 2], x[1, 40, 8, 9], x[2, 5, 4, 3] = torch.nan, -torch.inf, torch.inf
+    monkeypatch.delenv("RANVIER_STRICT", raising=False)
+    margin = 1e-4 if dtype is torch.float32 else 0.03
+    with torch.no_grad():
+        torch.testing.assert_close(traced(x).float(), model.float()(x.float()), rtol=0, atol=margin, equal_nan=True)
+
+
+def test_small_groups_share_their_matmuls():
+    def instructions(groups):
+        model = nn.Sequential(nn.Conv2d(128, 128, 3, groups=groups), nn.ReLU(), nn.Conv2d(128, 8, 1)).bfloat16()
+        traced = ranvier.torch.trace(model, torch.randn(2, 128, 14, 14).bfloat16(), compiler_args="--lnc 1")
+        return timing.profile(traced.package).work.instructions
+
+    assert instructions(32) < 2 * instructions(1)
+
+
 def test_a_quantised_weight_is_widened_on_the_chip():
     class Quantised(nn.Module):
         def __init__(self):
@@ -295,3 +330,45 @@ def test_scores_by_distance_need_no_gather(name, queries, keys):
     traced = ranvier.torch.trace(model, x)
     torch.testing.assert_close(traced(x), model(x), rtol=1e-4, atol=1e-4)
     assert ("def gather" not in traced.package.source) == is_shifted
+
+
+@pytest.mark.parametrize("options", ["--target inf2", "--lnc 1"])
+def test_known_columns_of_an_input_whose_last_block_is_short(options):
+    torch.manual_seed(0)
+    inputs = torch.randn(2, 2, 7, 65), torch.randn(2, 2, 65)
+
+    def scores(queries, table):
+        columns = (torch.arange(150) - torch.arange(7)[:, None] + 3).clamp(0, 1)
+        return (queries @ table.mT).gather(-1, columns.expand(2, 2, -1, -1))
+
+    traced = ranvier.torch.trace(scores, inputs, compiler_args=options)
+    torch.testing.assert_close(traced(*inputs), scores(*inputs), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:.*nki-nan")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("factor", [2, 3, 4, 8, (2, 5)])
+@pytest.mark.parametrize("image", [(2, 2), (9, 13)])
+def test_enlarging_by_a_whole_factor_needs_no_gather(image, factor, dtype, monkeypatch):
+    torch.manual_seed(0)
+    model, x = nn.Upsample(scale_factor=factor, mode="bilinear"), torch.randn(3, 5, *image).to(dtype)
+    traced = ranvier.torch.trace(model, x)
+    assert "def gather" not in traced.package.source
+    if factor in (2, 4, 8):  # An odd factor gives weights of zero or nearly so, as eager's rounding falls.
+        x[0, 0, 0, 0], x[1, 1, -1, -1], x[2, 2, 1, 1] = torch.inf, -torch.inf, torch.nan
+    monkeypatch.delenv("RANVIER_STRICT", raising=False)
+    margin = 1e-5 if dtype is torch.float32 else 0.03
+    torch.testing.assert_close(traced(x).float(), model(x.float()), rtol=0, atol=margin, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [nn.MaxPool2d(5, 1, 2), nn.MaxPool2d((9, 7), (1, 2), (4, 3)), nn.AvgPool2d(7, 1, 3), nn.MaxPool3d(5, 1, 2)],
+    ids=repr,
+)
+def test_wide_windows_are_pooled_one_axis_at_a_time(model):
+    torch.manual_seed(0)
+    x = torch.randn(6, 50, 21, 26)
+    traced = ranvier.torch.trace(model, x, compiler_args="--lnc 1")
+    torch.testing.assert_close(traced(x), model(x), rtol=1e-5, atol=1e-5)
+    assert traced.package.program.kernels > 1

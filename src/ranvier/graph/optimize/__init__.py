@@ -11,6 +11,7 @@ from ranvier.graph.optimize import (
     crops,
     microscaled,
     one_hot,
+    pooling,
     quantised,
     relative,
     rotations,
@@ -20,7 +21,7 @@ from ranvier.graph.optimize import (
 from ranvier.graph.optimize.biases import keep_biases_narrow
 from ranvier.graph.optimize.cast import auto_cast, check_kept_layers, every_node, is_kept
 from ranvier.graph.optimize.control import has_control_flow, prune_control_flow
-from ranvier.graph.optimize.depthwise import spread_depthwise
+from ranvier.graph.optimize.groups import join_groups
 from ranvier.graph.optimize.long_rows import take_in_blocks
 from ranvier.graph.optimize.rewriter import apply_rules
 from ranvier.options import Options
@@ -70,6 +71,7 @@ FUSIONS = (
     attention.recognise_attention,
     algebra.multiply_by_reciprocal,
     views.gather_once,
+    pooling.pool_axis_by_axis,
     relative.shift_instead_of_picking,
     crops.multiply_only_the_rows_kept,
     rotations.rotate_each_half,
@@ -83,7 +85,7 @@ def optimize(graph: Graph, options: Options) -> Graph:
     """Afterwards only parameters and outputs are empty."""
     check_kept_layers(graph, options)
     graph = auto_cast(simplify(graph), options, lambda source: is_kept(source, options))
-    graph = keep_biases_narrow(take_in_blocks(spread_depthwise(_with_narrow_weights(graph, options))))
+    graph = keep_biases_narrow(take_in_blocks(join_groups(_with_narrow_weights(graph, options))))
     if any(isinstance(node.op, ops.Afresh) for node in every_node(graph)):  # No later pass merges equal work.
         graph = rewrite(graph, lambda node: node.args[0] if isinstance(node.op, ops.Afresh) else None)
     return graph

@@ -11,14 +11,19 @@ from ranvier.graph.optimize.rewriter import fn_of
 _LONGEST_PATH = 16
 _FOLLOWED_MAX = 64
 _AFFINE = (Fn.ADD, Fn.SUBTRACT, Fn.MULTIPLY)
-_KEEPING_NANS = (*_AFFINE, Fn.DIVIDE, Fn.MAXIMUM, Fn.MINIMUM, Fn.TANH, Fn.SIGMOID, Fn.SILU, Fn.GELU, Fn.GELU_TANH)
+_BOUNDING = (Fn.DIVIDE, Fn.MINIMUM, Fn.TANH, Fn.SIGMOID)
+"""These may make a finite number of +Inf."""
+_KEEPING_NANS = (*_AFFINE, *_BOUNDING, Fn.MAXIMUM, Fn.SILU, Fn.GELU, Fn.GELU_TANH)
 
 Users = Mapping[Node, Sequence[Node | None]]
 """None stands for the graph's caller."""
 
 
-def nans_are_mixed(x: Node, axis: int, users: Users) -> bool:
-    """Whether every use of `x` keeps its NaNs, and its channels apart, up to a sum over all of those."""
+def nans_are_mixed(x: Node, axis: int, users: Users, *, unbounded: bool = False) -> bool:
+    """Whether every use of `x` keeps its NaNs, and its channels apart, up to a sum over all of those.
+
+    If `unbounded`, each must keep +Inf too.
+    """
     pending, axes = [x], {x: axis}
     while pending:
         node = pending.pop()
@@ -29,6 +34,8 @@ def nans_are_mixed(x: Node, axis: int, users: Users) -> bool:
                 continue
             moved = _channel_axis(user, node, axes[node]) if user else None
             if not user or moved is None or axes.get(user, moved) != moved or len(axes) == _FOLLOWED_MAX:
+                return False
+            if unbounded and fn_of(user) in _BOUNDING:
                 return False
             pending += [] if user in axes else [user]
             axes[user] = moved

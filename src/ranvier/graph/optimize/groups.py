@@ -1,10 +1,11 @@
-"""Gives a depthwise convolution to the Tensor engine, as a product with a diagonal matrix for each tap.
+"""Joins the small groups of a convolution, down to single channels, along the diagonal of one matrix for each tap.
 
 The zeros of those matrices turn one channel's Inf or NaN into a NaN in its neighbours, at the same place of the same
 image. So this is done only where what follows mixes the channels there anyway, and gives the very same NaNs. An Inf
 that would not become a NaN there travels as the largest finite number, whose product with its own weight overflows.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping, Set
 from dataclasses import replace
@@ -27,8 +28,8 @@ _ENLARGEMENT = 2.0**24
 _CLAMPS = (Fn.MAXIMUM, Fn.MINIMUM)
 
 
-def spread_depthwise(graph: Graph) -> Graph:
-    if not any(map(_is_depthwise, graph.nodes)):
+def join_groups(graph: Graph) -> Graph:
+    if not any(map(_has_small_groups, graph.nodes)):
         return graph
     users: dict[Node, list[Node | None]] = defaultdict(list)
     static: set[Node] = set()
@@ -48,14 +49,14 @@ def spread_depthwise(graph: Graph) -> Graph:
             with located(old.source):
                 smaller = remade(factor, [build.multiply(new[factor].args[0], 1 / _ENLARGEMENT)])
             return remade(old, [smaller if arg is factor else new[arg] for arg in old.args])
-        if not _is_depthwise(old) or old.args[1] not in static:
+        if not _has_small_groups(old) or old.args[1] not in static:
             return None
         image, filters = (new[arg] for arg in old.args)
         keeps_nans = nans_are_mixed(old, 1, users)
         if infinities_are_mixed(old, 1, users) or (keeps_nans and _is_clamped(old.args[0])):
-            return _on_diagonals(old, image, filters, _quickest_size(old))
+            return _joined(old, image, filters, _quickest(old))
         with located(old.source):
-            enlarged = _overflowing(old, image, filters) if keeps_nans else None
+            enlarged = _overflowing(old, image, filters, users) if keeps_nans else None
             if enlarged is None:
                 return None
             scaling = _next_scaling(old, users, static)
@@ -65,43 +66,68 @@ def spread_depthwise(graph: Graph) -> Graph:
     return Graph(graph.parameters, tuple(replaced(graph.outputs, spread)))
 
 
-def _is_depthwise(node: Node) -> bool:
-    if not isinstance(node.op, ops.Conv) or node.args[1].dtype.bytes != 2 or not node.dtype.is_float:
+def _has_small_groups(node: Node) -> bool:
+    """Vector is quicker than Tensor over single channels of float32, or of windows that do not overlap."""
+    if not isinstance(node.op, ops.Conv) or node.args[1].dtype not in (DType.BF16, DType.F16, DType.F32):
         return False
-    return node.op.groups == node.shape[1] == node.args[0].shape[1] and _group_size(node.op.groups) >= _CHANNELS_MIN
+    (image, filters), channels = node.args, node.args[1].shape[1]
+    overlap = node.size * math.prod(filters.shape[2:]) > image.size
+    is_small = channels < THIN_CHANNELS and (channels > 1 or (filters.dtype.bytes == 2 and overlap))
+    return is_small and _most_joined(node) > 1 and _most_joined(node) * channels >= _CHANNELS_MIN
 
 
-def _group_size(channels: int) -> int:
-    return max(size for size in range(1, PARTITIONS + 1) if channels % size == 0)
+def _most_joined(node: Node) -> int:
+    """How many groups fit the array together."""
+    assert isinstance(node.op, ops.Conv)
+    groups = node.op.groups
+    size = max(node.args[1].shape[1], node.shape[1] // groups)
+    return max((count for count in range(1, PARTITIONS // size + 1) if groups % count == 0), default=1)
 
 
-def _quickest_size(node: Node) -> int:
+def _quickest(node: Node) -> int:
     """Small groups waste less of the array, which they can fill with their taps and by running side by side."""
-    channels = node.shape[1]
-    return THIN_CHANNELS if channels % THIN_CHANNELS == 0 and is_worth_stacking(node) else _group_size(channels)
+    assert isinstance(node.op, ops.Conv)
+    channels = node.op.groups
+    is_depthwise = node.args[1].shape[:2] == (channels, 1)
+    return (
+        THIN_CHANNELS
+        if is_depthwise and channels % THIN_CHANNELS == 0 and is_worth_stacking(node)
+        else _most_joined(node)
+    )
 
 
-def _overflowing(node: Node, image: Node, filters: Node) -> Node | None:
-    """The enlarged result. Each tap needs a matmul of its own, or two overflows of unlike sign might not give NaN."""
-    if filters.dtype is not DType.BF16:
+def _overflowing(node: Node, image: Node, filters: Node, users: Users) -> Node | None:
+    """The enlarged result.
+
+    Two overflows of unlike sign within one matmul may give Inf for NaN. So a matmul must take a single term of each
+    sum, or else nothing may bring an Inf back within bounds.
+    """
+    if filters.dtype is DType.F16:
         return None
     finite = build.maximum(build.minimum(image, _LARGEST), -_LARGEST)
-    result = _on_diagonals(node, finite, build.multiply(filters, _ENLARGEMENT), _group_size(node.shape[1]))
+    result = _joined(node, finite, build.multiply(filters, _ENLARGEMENT), _most_joined(node))
     _, channels, taps, *_ = result.args[1].shape
-    may_stack_taps = is_narrow(result) and channels * taps <= PARTITIONS
-    return result if slides_over_halo(result) and not may_stack_taps else None
+    may_stack_taps = not slides_over_halo(result) or (is_narrow(result) and channels * taps <= PARTITIONS)
+    takes_single_terms = filters.shape[1] == 1 and not may_stack_taps
+    return (
+        result
+        if takes_single_terms or (filters.shape[1] > 1 and nans_are_mixed(node, 1, users, unbounded=True))
+        else None
+    )
 
 
-def _on_diagonals(node: Node, image: Node, filters: Node, size: int) -> Node:
+def _joined(node: Node, image: Node, filters: Node, count: int) -> Node:
+    """With `count` groups as one."""
     assert isinstance(node.op, ops.Conv)
-    channels, _, *taps = filters.shape
-    shape = [channels // size, size, size, *taps]
+    (features, channels, *taps), groups = filters.shape, node.op.groups // count
+    own = [groups, count, features // node.op.groups, channels, *taps]
+    shape = [*own[:3], count, *own[3:]]
     with located(node.source):
-        is_own = build.equal(build.iota(shape, 1), build.iota(shape, 2))
-        rows = build.broadcast(build.reshape(filters, [*shape[:2], *taps]), shape, [0, 1, *range(3, len(shape))])
+        is_own = build.equal(build.iota(shape, 1), build.iota(shape, 3))
+        rows = build.broadcast(build.reshape(filters, own), shape, [0, 1, 2, *range(4, len(shape))])
         diagonals = Node(ops.Prepared(build.select(is_own, rows, 0)), (), tuple(shape), filters.dtype)
-        weights = build.reshape(diagonals, [channels, size, *taps])
-    return remade(node, (image, weights), replace(node.op, groups=channels // size))
+        weights = build.reshape(diagonals, [features, count * channels, *taps])
+    return remade(node, (image, weights), replace(node.op, groups=groups))
 
 
 def _is_clamped(node: Node) -> bool:
