@@ -64,3 +64,26 @@ def test_a_variance_that_overflows_leaves_the_bias(chip, down_the_partitions):
     expected[5] = layer.bias
     actual = ranvier.torch.trace(model, turn(x).contiguous(), compiler_args=chip)(turn(x).contiguous())
     torch.testing.assert_close(turn(actual), expected, rtol=0.02, atol=0.02)
+
+
+class BetweenLayers(nn.Module):
+    """Products leave their results, and want their inputs, with the features across the partitions."""
+
+    def __init__(self, layer, width):
+        super().__init__()
+        self.first, self.norm, self.last = nn.Linear(width, width), layer, nn.Linear(width, width)
+
+    def forward(self, x):
+        return self.last(self.norm(self.first(x.mT).tanh())).mT.contiguous()
+
+
+@pytest.mark.parametrize("chip", CHIPS)
+@pytest.mark.parametrize("dtype", TOLERANCES)
+@pytest.mark.parametrize(("rows", "width"), [(3136, 32), (2131, 96), (1568, 192), (97, 320), (500, 700)])
+@pytest.mark.parametrize("kind", [norm, nn.RMSNorm])
+def test_a_norm_between_two_products(kind, rows, width, dtype, chip, monkeypatch):
+    torch.manual_seed(0)
+    model, x = BetweenLayers(kind(width), width).to(dtype), torch.randn(width, rows).to(dtype)
+    traced = ranvier.torch.trace(model, x, compiler_args=chip)
+    x[3, 5], x[-1, -1] = math.nan, math.nan
+    assert_near(traced, model, x)

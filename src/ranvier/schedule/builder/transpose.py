@@ -1,6 +1,8 @@
 """Moves a panel's values from one set of lanes to another."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 
 from ranvier.base.affine import ZERO, coalesce
 from ranvier.base.dtypes import DType
@@ -13,13 +15,23 @@ from ranvier.target import PARTITIONS, PATTERN_STRIDE_MAX, PSUM_BANK_BYTES, VECT
 
 _WORD = Axis("word", 2)
 
+Leave = Callable[[Panel, Box], None]
+
 
 def transpose(
-    builder: Builder, source: Panel, frame: Frame, *, into: Panel | None = None, finite: bool = False, unroll: int = 1
+    builder: Builder,
+    source: Panel,
+    frame: Frame,
+    *,
+    into: Panel | None = None,
+    finite: bool = False,
+    unroll: int = 1,
+    leave: Leave | None = None,
 ) -> Panel:
     """The values of `source` over `frame.box`, across `frame.lanes`, which share no axis with its own.
 
     Some chips transpose by a product with the identity, which spreads Inf and NaN. `finite` promises there are none.
+    `leave` stands in for the copy of each part to the result.
     """
     old, new, dtype = source.lanes, frame.lanes, source.dtype
     result = into or room_for_turned(builder, dtype, old, frame)
@@ -31,7 +43,7 @@ def transpose(
         words = _as_words(result)
         _by_tiles(builder, words, _as_words(source), frame.box | box_of({_WORD} & words.box.keys()), turn, unroll)
     else:
-        _by_tiles(builder, result, source, frame.box, turn, unroll)
+        _by_tiles(builder, result, source, frame.box, turn, unroll, leave)
     return result
 
 
@@ -72,7 +84,9 @@ def _as_words(panel: Panel) -> Panel:
     return panel._replace(dtype=DType.U16, box=panel.box | box_of([_WORD]), strides=strides, offset=panel.offset * 2)
 
 
-def _by_tiles(builder: Builder, result: Panel, source: Panel, box: Box, turn: Turn, unroll: int) -> None:
+def _by_tiles(
+    builder: Builder, result: Panel, source: Panel, box: Box, turn: Turn, unroll: int, leave: Leave | None = None
+) -> None:
     old, new = source.lanes, result.lanes
     keeps_type = turn is Turn.SQUARES or (turn is Turn.TENSOR and builder.target.exact_tensor_transpose)
     landing_type = source.dtype if keeps_type else DType.F32
@@ -107,7 +121,7 @@ def _by_tiles(builder: Builder, result: Panel, source: Panel, box: Box, turn: Tu
                 _by_squares(builder, dst, src)
             else:
                 builder.emit(Transpose(Engine.TENSOR, dst, src))
-        builder.copy(result, landing, part)
+        (leave or partial(builder.copy, result))(landing, part)
 
 
 def _in_whole_words(count: int, dtype: DType) -> int:

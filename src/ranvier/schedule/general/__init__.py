@@ -18,6 +18,7 @@ from ranvier.schedule.builder import Builder
 from ranvier.schedule.builder.arithmetic import Arithmetic, Operand, Step
 from ranvier.schedule.builder.evaluate import LONG_ROW, Evaluator, as_load
 from ranvier.schedule.builder.transfer import close_store, open_store, store_order
+from ranvier.schedule.general.late_steps import close_late, late_steps
 from ranvier.schedule.general.moments import Share, bind_moments, moments_of, share_of
 from ranvier.schedule.general.turned_sums import lies_in_pairs, sum_turned
 from ranvier.schedule.operands import Operands
@@ -153,6 +154,7 @@ class _Rows:
         builder, tiling, stores = self.builder, self.tiling, self.kernel.stores
         wide = wide_stores(self.kernel)
         streamed = [] if tiling.resident else wide
+        late = late_steps(self.kernel, builder.target) if tiling.resident else {}
         whole = block | box_of(self.columns)
         panels = {store: open_store(builder, store, whole, tiling.lanes) for store in stores if store not in streamed}
         for rows in builder.cover(block, self.row_tile):
@@ -161,11 +163,17 @@ class _Rows:
             for chunk in self._chunks(frame) if wide else ():
                 for store in wide:
                     panel = panels.get(store) or open_store(builder, store, chunk.box, tiling.lanes)
-                    self.evaluator.write_store(store, chunk, panel)
+                    if store in late:
+                        self.evaluator.write(late[store].turned, chunk, panel)
+                    else:
+                        self.evaluator.write_store(store, chunk, panel)
                     if store in streamed:
                         close_store(builder, store, panel)
         for store, panel in panels.items():
-            close_store(builder, store, panel)
+            if store in late:
+                close_late(builder, store, late[store], panel)
+            else:
+                close_store(builder, store, panel)
 
     def _statistics(self, rows: Frame, pending: dict[Store, Panel]) -> None:
         """Each is computed in the panel from which it is stored, and so is not copied there."""

@@ -15,7 +15,7 @@ from ranvier.graph.ops import Chip, Fn
 from ranvier.kernel.ir import Apply, Axes, Fold, Index, Kernel, Kind, Literal, Store
 from ranvier.machine.ir import Engine, Matmul, Memory, Piece
 from ranvier.schedule.builder import Builder
-from ranvier.schedule.builder.arithmetic import Arithmetic, Operand
+from ranvier.schedule.builder.arithmetic import Arithmetic
 from ranvier.schedule.builder.evaluate import Evaluator
 from ranvier.schedule.builder.transfer import close_store, open_store
 from ranvier.schedule.contraction.tiles import main_index
@@ -75,6 +75,9 @@ class _Columns:
         self.slab = {axis: plan.lanes.get(axis, 1) for axis in self.columns}
         slabs = tuple(axis for axis in self.columns if self.slab[axis] < axis.extent)
         self.whole = Frame(block | box_of(self.columns), plan.lanes, (*slabs, *plan.across))
+        full = {axis: axis.extent - axis.extent % tile for axis, tile in plan.lanes.items()}
+        self.parts = [self.whole._replace(box=box) for box in self.builder.cover(self.whole.box, full)]
+        """The whole slabs, and then any that fills fewer partitions."""
         self.statistics = self.whole.narrow(self.rows)
         evaluator.block = self.whole.box
         if tile_count(extents(self.columns), self.slab) <= volume(plan.across):
@@ -97,7 +100,8 @@ class _Columns:
             if store not in wide:
                 self._store_statistic(store)
         for store, result in zip(wide, results, strict=True):
-            evaluator.write_store(store, self.whole, result)
+            for part in self.parts:
+                evaluator.write_store(store, part, result)
             close_store(builder, store, result)
 
     def _store_statistic(self, store: Store) -> None:
@@ -138,24 +142,27 @@ class _Columns:
 
     def _sum(self, number: int) -> Panel:
         builder, lanes = self.builder, self.plan.lanes
-        terms: Operand
-        if _may_round(self.kernel, number):
-            terms = builder.panel("squares", DType.BF16, self.whole)
-            self.evaluator.write(number, self.whole, terms)
-        else:
-            terms = self.evaluator.value(number, self.whole)
-        if not isinstance(terms, Panel) or terms.dtype not in _SUMMED_AS_THEY_ARE or terms.buffer.memory is Memory.PSUM:
-            terms = Arithmetic(builder, self.whole).typed(terms, DType.F32)
-        dtype, height = terms.dtype, volume(lanes)
-        ones = builder.ones(dtype, height, height)
+        terms = [self._terms(number, part) for part in self.parts]
         total = builder.panel("sum", DType.F32, self.statistics, Memory.PSUM)
-        for box in builder.cover(self.whole.box, self.slab):
-            step = Affine.combine((box[axis].start.exactly_over(tile), 1) for axis, tile in self.slab.items())
-            moving = terms.access(Frame(box, lanes, tuple(self.plan.across)))
-            builder.emit(
-                Matmul(Engine.TENSOR, total.access(self.statistics), ones, moving, step, by_ones=dtype is DType.F32)
-            )
+        dst = total.access(self.statistics)
+        for part, panel in zip(self.parts, terms, strict=True):
+            ones = builder.ones(panel.dtype, part.partitions, volume(lanes))
+            for box in builder.cover(part.box, self.slab):
+                step = Affine.combine((box[axis].start.exactly_over(tile), 1) for axis, tile in self.slab.items())
+                moving = panel.access(Frame(box, lanes, tuple(self.plan.across)))
+                builder.emit(Matmul(Engine.TENSOR, dst, ones, moving, step, by_ones=panel.dtype is DType.F32))
         return total
+
+    def _terms(self, number: int, part: Frame) -> Panel:
+        """In a form that a matmul takes."""
+        if _may_round(self.kernel, number):
+            squares = self.builder.panel("squares", DType.BF16, part)
+            self.evaluator.write(number, part, squares)
+            return squares
+        terms = self.evaluator.value(number, part)
+        if isinstance(terms, Panel) and terms.dtype in _SUMMED_AS_THEY_ARE and terms.buffer.memory is Memory.SBUF:
+            return terms
+        return Arithmetic(self.builder, part).typed(terms, DType.F32)
 
 
 def _may_round(kernel: Kernel, number: int) -> bool:
@@ -181,7 +188,7 @@ def _arrangements(kernel: Kernel, budget: Budget) -> Iterator[tuple[Lanes, Sizes
     natural = fill(along, extents(along), PARTITIONS, balanced=False)
     for items in dict.fromkeys(tuple(lanes.items()) for lanes in (*seated_lanes(kernel), natural)):
         lanes = dict(items)
-        if not lanes or any(axis not in columns or axis.extent % tile for axis, tile in items):
+        if not lanes or any(axis not in columns for axis in lanes):
             continue
         slabs, dims = tile_count(extents(columns), lanes), sum(lanes.get(axis, 1) < axis.extent for axis in columns)
         if slabs > PSUM_ELEMENTS_MAX or dims >= PATTERN_FREE_DIMS:

@@ -11,6 +11,7 @@ from ranvier.schedule.builder.evaluate import LONG_ROW
 from ranvier.schedule.cost import Cost, combining_ns, pass_ns
 from ranvier.schedule.estimate import block_cost, combines_tiles, duration, fetch_cost, fetched, roughly, store_cost
 from ranvier.schedule.general import ROW_MAX, GeneralPlan, Tiling, row_axes, shared_moments, sums_in_psum
+from ranvier.schedule.general.late_steps import late_steps
 from ranvier.schedule.general.moments import Moments, Share, moments_of
 from ranvier.schedule.plan import Budget
 from ranvier.schedule.seats import seat_of, seated_lanes
@@ -105,15 +106,23 @@ def _arrangements(kernel: Kernel, budget: Budget) -> Iterator[list[Tiling]]:
         for lanes in seated_lanes(kernel):
             if all(axis in rows for axis in lanes):
                 yield list(_in_slabs(kernel, stored, walk, budget, lanes))
+        if walk and len(rows) == 1 and any(lanes and lanes.keys() <= set(columns) for lanes in seated_lanes(kernel)):
+            yield list(_in_slabs(kernel, stored, walk, budget, {rows[0]: _even_lanes(rows[0].extent)}))
         for order in list(orders)[: budget.optlevel]:
             yield list(_tilings(kernel, list(order), walk, budget))
+
+
+def _even_lanes(rows: int) -> int:
+    """For rows that are transposed anyway. Leaving a few partitions idle is quicker than a tile for a remainder."""
+    sizes = range(PARTITIONS, int(WELL_FILLED * PARTITIONS), -1)
+    return next((size for size in sizes if rows % size == 0), min(rows, PARTITIONS))
 
 
 def _in_slabs(kernel: Kernel, order: list[Axis], walk: list[Axis], budget: Budget, lanes: Lanes) -> Iterator[Tiling]:
     """Where each tile of lanes has little in its partitions, one instruction takes several such tiles."""
     axis, tile = next(iter(lanes.items()), (None, 1))
     little = volume(extents(each for each in (*order, *walk) if each not in lanes)) < LITTLE
-    if volume(extents(walk)) >= LONG_ROW and lanes.keys() >= set(order):
+    if walk and not little and lanes.keys() >= set(order):
         little = _rows_together(kernel, extents(walk), GROUP_MAX) > 1
     if axis is None or not little or axis.extent < 2 * tile or kernel.halos:
         yield from _tilings(kernel, order, walk, budget, lanes)
@@ -210,18 +219,21 @@ def _work(tiling: Tiling, budget: Budget) -> Cost:
     """The arithmetic of the whole kernel."""
     kernel, share = tiling.kernel, shared_moments(tiling, budget)
     moments = moments_of(kernel) if share else ()
-    key = _arithmetic, kernel.geometry, _items(tiling), share, moments, budget.target
-    work = kernel.skeleton.recall(key, lambda: _arithmetic(tiling, share, moments, budget.target))
+    free = tuple(step for late in late_steps(kernel, budget.target).values() for step in late.steps)
+    key = _arithmetic, kernel.geometry, _items(tiling), share, moments, free, budget.target
+    work = kernel.skeleton.recall(key, lambda: _arithmetic(tiling, share, moments, free, budget.target))
     return work.plus(_striding(tiling, budget))
 
 
-def _arithmetic(tiling: Tiling, share: Share | None, moments: tuple[Moments, ...], target: Target) -> Cost:
-    """Where the operands lie has no bearing on this part."""
+def _arithmetic(
+    tiling: Tiling, share: Share | None, moments: tuple[Moments, ...], free: Iterable[int], target: Target
+) -> Cost:
+    """Where the operands lie has no bearing on this part, but for the steps that are `free`."""
     kernel, tile = tiling.kernel, tiling.lanes | tiling.across | tiling.along
     rows, columns = row_axes(kernel)
     work = Cost()
     shapes: dict[Axes, tuple[int, int]] = {}
-    together: set[int] = set()
+    together = set(free)
     if share:
         tiles = tile_count(extents(rows), tiling.lanes)
         for found in moments:
