@@ -123,6 +123,8 @@ class Sharing(NamedTuple):
     """Whether the tiles that run abreast land in one bank, and leave it together as `value`."""
     turns: int = 1
     """This many leave PSUM as `value`, each for a tile of its own, so that Scalar and Vector can both take some."""
+    ends_directly: bool = False
+    """Whether Vector instead takes the last of each turn straight to the result."""
 
 
 def _several(block: Box, tile: Sizes, most: int) -> Sizes:
@@ -278,9 +280,10 @@ class ContractionPlan:
         else:
             tiles = self._products(builder, operands(everything), block, everything)
         results = [open_store(builder, store, block, self.lanes) for store in stores]
-        for frame, product in tiles:
+        for turn, (frame, product) in enumerate(tiles, start=1):
             evaluator.bind(number, frame, product)
-            if self.sharing.turns > 1:
+            is_direct = self.sharing.ends_directly and turn % self.sharing.turns == 0
+            if self.sharing.turns > 1 and not is_direct:
                 evaluator.set_aside(self.sharing.value, frame)
             for store, result in zip(stores, results, strict=True):
                 evaluator.write_store(store, frame, result)

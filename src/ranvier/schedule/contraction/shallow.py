@@ -94,7 +94,10 @@ def _in_turns(tiling: Tiling) -> Sharing | None:
     is_narrow = all(kernel.values[number].dtype.bytes == 2 for number in (value, store.value))
     if not (is_simple and is_narrow) or len(clamps) > STEPS_IN_A_PASS:
         return None
-    return Sharing(value=value, turns=TURNS) if last_by_channel(kernel, tiling.features) == store.value else None
+    if last_by_channel(kernel, tiling.features) != store.value:
+        return None
+    is_one_step = len(steps) <= STEPS_IN_A_PASS
+    return Sharing(value=value, turns=2 if is_one_step else TURNS, ends_directly=is_one_step)
 
 
 def _steps(kernel: Kernel, last: int) -> dict[int, Chip | None]:

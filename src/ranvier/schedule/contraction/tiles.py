@@ -111,8 +111,8 @@ class Tiles:
             self.sharing = hastening
         self.least |= {axis: math.lcm(size, self.least.get(axis, 1)) for axis, size in self.sharing.gathered.items()}
         if (several := max(self.sharing.turns, self.sharing.abreast * self.sharing.stacked)) > 1:
-            axis, size = next(iter(self.free.items()))
-            self.least[axis] = math.lcm(several * size, self.least[axis])
+            axis = next((axis for axis in self.own[1] if self.free.get(axis, 1) < axis.extent), next(iter(self.free)))
+            self.least[axis] = math.lcm(several * self.free.get(axis, 1), self.least.get(axis, 1))
         self.least = {axis: min(axis.extent, size) for axis, size in self.least.items()}
         leaving = self.tile | self.sharing.in_a_bank
         self.passes = _passes(kernel, applied(kernel, results), self.sharing.in_a_bank | self.free)
