@@ -87,3 +87,27 @@ def test_a_norm_between_two_products(kind, rows, width, dtype, chip, monkeypatch
     traced = ranvier.torch.trace(model, x, compiler_args=chip)
     x[3, 5], x[-1, -1] = math.nan, math.nan
     assert_near(traced, model, x)
+
+
+class MergedPatches(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.first, self.norm, self.last = nn.Linear(width, width), norm(4 * width), nn.Linear(4 * width, 70)
+
+    def forward(self, x):
+        x = self.first(x).tanh()
+        return self.last(self.norm(torch.cat([x[:, row::2, column::2] for column in (0, 1) for row in (0, 1)], -1)))
+
+
+@pytest.mark.parametrize("chip", CHIPS)
+@pytest.mark.parametrize(("side", "width"), [(28, 96), (18, 128), (10, 200), (26, 37)])
+def test_a_norm_of_merged_patches(side, width, chip):
+    torch.manual_seed(0)
+    model, x = MergedPatches(width).bfloat16(), torch.randn(3, side, side, width).bfloat16()
+    assert_near(ranvier.torch.trace(model, x, compiler_args=chip), model, x)
+
+
+def test_a_norm_from_rows_across_the_partitions_to_columns_across_them():
+    torch.manual_seed(0)
+    model, x = nn.Sequential(nn.Linear(16, 160), nn.GELU(), norm(160), nn.Linear(160, 160)), torch.randn(1428, 16)
+    assert_near(ranvier.torch.trace(model, x, compiler_args="--lnc 1"), model, x)

@@ -218,6 +218,7 @@ class Layouts:
         moved = self._moved(kernel, choices)
         assert moved is not None
         groups = _axes_by_role(moved)
+        groups += [moved.along[-1:]] if moved.kind is Kind.ROWS and moved.along[1:] else []
         for number, layout in enumerate(choices):
             if layout and layout.front:
                 length = row_length(layout.front, moved.operands[number].size)

@@ -285,6 +285,8 @@ class ContractionPlan:
             is_direct = self.sharing.ends_directly and turn % self.sharing.turns == 0
             if self.sharing.turns > 1 and not is_direct:
                 evaluator.set_aside(self.sharing.value, frame)
+            elif stores[1:] and len({store.value for store in stores}) == 1:
+                evaluator.set_aside(stores[0].value, frame)  # Reading one result would hold up its next tile.
             for store, result in zip(stores, results, strict=True):
                 evaluator.write_store(store, frame, result)
         for store, result in zip(stores, results, strict=True):

@@ -44,6 +44,7 @@ from ranvier.target import MATMUL_MOVING_MAX, PARTITIONS, PATTERN_FREE_DIMS, PSU
 
 _SUMMED_AS_THEY_ARE = (DType.F32, DType.BF16, DType.F16)
 STATISTICS_IN_PSUM_MAX = 4
+PARTS_MAX = 4
 STEPS_OF_A_STATISTIC = 4
 """For each instruction: an activation takes in a scale and an offset, and the rows take in the last scale."""
 
@@ -74,10 +75,13 @@ class _Columns:
         self.rows, self.columns = row_axes(self.kernel)
         self.slab = {axis: plan.lanes.get(axis, 1) for axis in self.columns}
         slabs = tuple(axis for axis in self.columns if self.slab[axis] < axis.extent)
-        self.whole = Frame(block | box_of(self.columns), plan.lanes, (*slabs, *plan.across))
-        full = {axis: axis.extent - axis.extent % tile for axis, tile in plan.lanes.items()}
-        self.parts = [self.whole._replace(box=box) for box in self.builder.cover(self.whole.box, full)]
-        """The whole slabs, and then any that fills fewer partitions."""
+        free = (*slabs, *plan.across)[-PATTERN_FREE_DIMS:]
+        self.whole = Frame(block | box_of(self.columns), plan.lanes, free)
+        sizes = {axis: axis.extent - axis.extent % size if axis in free else size for axis, size in self.slab.items()}
+        self.parts = [
+            self.whole._replace(box=box) for box in self.builder.cover(self.whole.box, sizes, unroll=PARTS_MAX)
+        ]
+        """As many slabs as one instruction can walk. One that fills fewer partitions goes by itself."""
         self.statistics = self.whole.narrow(self.rows)
         evaluator.block = self.whole.box
         if tile_count(extents(self.columns), self.slab) <= volume(plan.across):
@@ -190,11 +194,14 @@ def _arrangements(kernel: Kernel, budget: Budget) -> Iterator[tuple[Lanes, Sizes
         lanes = dict(items)
         if not lanes or any(axis not in columns for axis in lanes):
             continue
-        slabs, dims = tile_count(extents(columns), lanes), sum(lanes.get(axis, 1) < axis.extent for axis in columns)
+        walked = [axis for axis in columns if lanes.get(axis, 1) < axis.extent]
+        slabs, dims = tile_count(extents(columns), lanes), len(walked)
         if slabs > PSUM_ELEMENTS_MAX or dims >= PATTERN_FREE_DIMS:
             continue
         wanted = max(PARTITIONS, ceil_div(volume(extents(rows)), PIPELINE_DEPTH))
         most = min(MATMUL_MOVING_MAX, PSUM_ELEMENTS_MAX // slabs)
+        if dims > 1 and tile_count(extents(walked[:1]), lanes) <= PARTS_MAX:
+            dims -= 1  # Each part of that axis has instructions of its own.
         across = fill(
             order,
             extents(order),

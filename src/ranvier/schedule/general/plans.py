@@ -106,10 +106,17 @@ def _arrangements(kernel: Kernel, budget: Budget) -> Iterator[list[Tiling]]:
         for lanes in seated_lanes(kernel):
             if all(axis in rows for axis in lanes):
                 yield list(_in_slabs(kernel, stored, walk, budget, lanes))
-        if walk and len(rows) == 1 and any(lanes and lanes.keys() <= set(columns) for lanes in seated_lanes(kernel)):
+        if walk and len(rows) == 1 and _lies_in_columns(kernel):
             yield list(_in_slabs(kernel, stored, walk, budget, {rows[0]: _even_lanes(rows[0].extent)}))
         for order in list(orders)[: budget.optlevel]:
             yield list(_tilings(kernel, list(order), walk, budget))
+
+
+def _lies_in_columns(kernel: Kernel) -> bool:
+    """Whether its homes have columns across the partitions, and no rows."""
+    seats = (seat_of(kernel, each) for some in kernel.references for each in some)
+    seated = {axis for seat in seats if seat for axis in seat.lanes}
+    return bool(seated) and seated <= set(row_axes(kernel)[1])
 
 
 def _even_lanes(rows: int) -> int:
