@@ -372,3 +372,11 @@ def test_wide_windows_are_pooled_one_axis_at_a_time(model):
     traced = ranvier.torch.trace(model, x, compiler_args="--lnc 1")
     torch.testing.assert_close(traced(x), model(x), rtol=1e-5, atol=1e-5)
     assert traced.package.program.kernels > 1
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_mish_is_one_activation(dtype):
+    x = torch.cat([torch.linspace(-30, 30, 1001), torch.tensor([1e30, -1e30, torch.inf, torch.nan])]).to(dtype)
+    traced = ranvier.torch.trace(F.mish, x)
+    torch.testing.assert_close(traced(x), F.mish(x), equal_nan=True)
+    assert "nl.mish" in traced.package.source and "nl.exp" not in traced.package.source

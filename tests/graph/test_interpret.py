@@ -59,6 +59,7 @@ def test_float_functions_are_xlas():
         Fn.ERF: lax.erf,
         Fn.SIGMOID: lax.logistic,
         Fn.SILU: jax.nn.silu,
+        Fn.MISH: jax.nn.mish,
         Fn.GELU: lambda x: jax.nn.gelu(x, approximate=False),
         Fn.GELU_TANH: jax.nn.gelu,
         Fn.GELU_GRADIENT: jax.vmap(jax.grad(lambda x: jax.nn.gelu(x, approximate=False))),

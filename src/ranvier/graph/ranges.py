@@ -194,7 +194,7 @@ def _between(low: float, high: float) -> Callable[[Range], Range]:
 
 
 def _rectified(a: Range) -> Range:
-    return loosened(Range(-0.3, max(a.high, 0), a.nan or a.low == -INF), _ACTIVATION_ERROR)
+    return loosened(Range(-0.31, max(a.high, 0), a.nan or a.low == -INF), _ACTIVATION_ERROR)
 
 
 def _exp(x: float) -> float:
@@ -242,6 +242,7 @@ ARITHMETIC: dict[Chip, Callable[..., Range]] = {
     Chip.ERF: _rising(math.erf),
     Chip.SIGMOID: _rising(lambda x: 1 / (1 + _exp(-x))),
     Chip.SILU: _rectified,
+    Chip.MISH: _rectified,
     Chip.GELU: _rectified,
     Chip.GELU_APPRX_TANH: _rectified,
     Chip.GELU_DX: _between(-0.2, 1.2),

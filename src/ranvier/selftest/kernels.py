@@ -42,6 +42,7 @@ OPERATORS = {
     "erf": nl.erf,
     "sigmoid": nl.sigmoid,
     "silu": nl.silu,
+    "mish": nl.mish,
     "gelu": nl.gelu,
     "gelu_apprx_tanh": nl.gelu_apprx_tanh,
     "gelu_dx": nl.gelu_dx,

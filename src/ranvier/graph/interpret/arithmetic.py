@@ -170,6 +170,7 @@ FLOAT_FUNCTIONS: dict[Fn, Callable[..., Array]] = {
     Fn.ERF: lambda x: _each(math.erf, x),
     Fn.SIGMOID: _sigmoid,
     Fn.SILU: lambda x: x * _sigmoid(x),
+    Fn.MISH: lambda x: x * np.tanh(np.logaddexp(x.astype(np.float64), 0)),
     Fn.GELU: lambda x: x * _normal_cdf(x),
     Fn.GELU_TANH: _gelu_tanh,
     Fn.GELU_GRADIENT: _gelu_gradient,

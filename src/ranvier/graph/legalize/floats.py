@@ -13,7 +13,7 @@ _DIRECT = {
     fn: Chip(fn)
     for fn in (
         *(Fn.ADD, Fn.SUBTRACT, Fn.MULTIPLY, Fn.MAXIMUM, Fn.MINIMUM, Fn.SIGN, *COMPARISONS),
-        *(Fn.EXP, Fn.TANH, Fn.ERF, Fn.SIGMOID, Fn.SILU, Fn.GELU),
+        *(Fn.EXP, Fn.TANH, Fn.ERF, Fn.SIGMOID, Fn.SILU, Fn.MISH, Fn.GELU),
     )
 } | {Fn.GELU_TANH: Chip.GELU_APPRX_TANH, Fn.GELU_GRADIENT: Chip.GELU_DX}
 

@@ -13,7 +13,7 @@ _FOLLOWED_MAX = 64
 _AFFINE = (Fn.ADD, Fn.SUBTRACT, Fn.MULTIPLY)
 _BOUNDING = (Fn.DIVIDE, Fn.MINIMUM, Fn.TANH, Fn.SIGMOID)
 """These may make a finite number of +Inf."""
-_KEEPING_NANS = (*_AFFINE, *_BOUNDING, Fn.MAXIMUM, Fn.SILU, Fn.GELU, Fn.GELU_TANH)
+_KEEPING_NANS = (*_AFFINE, *_BOUNDING, Fn.MAXIMUM, Fn.SILU, Fn.MISH, Fn.GELU, Fn.GELU_TANH)
 
 Users = Mapping[Node, Sequence[Node | None]]
 """None stands for the graph's caller."""

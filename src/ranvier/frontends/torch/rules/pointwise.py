@@ -45,6 +45,7 @@ _FUNCTIONS = {
     Fn.ERF: (aten.erf,),
     Fn.SIGMOID: (aten.sigmoid,),
     Fn.SILU: (aten.silu,),
+    Fn.MISH: (aten.mish,),
 }
 COMPARISON_OPS = {
     Fn.EQUAL: "eq",
