@@ -380,3 +380,28 @@ def test_mish_is_one_activation(dtype):
     traced = ranvier.torch.trace(F.mish, x)
     torch.testing.assert_close(traced(x), F.mish(x), equal_nan=True)
     assert "nl.mish" in traced.package.source and "nl.exp" not in traced.package.source
+
+
+UPSAMPLERS = {
+    "to an image": (lambda: [nn.ConvTranspose2d(64, 3, 4, 2, 1), nn.Tanh()], (5, 64, 32, 31)),
+    "with a batch norm": (
+        lambda: [nn.ConvTranspose2d(64, CHANNELS, 4, 2, 1), batch_norm(), nn.ReLU()],
+        (1, 64, 37, 40),
+    ),
+    "to few channels": (lambda: [nn.ConvTranspose2d(64, 32, 4, 2, 1), nn.ReLU()], (1, 64, 64, 64)),
+    "of sound": (lambda: [nn.ConvTranspose1d(128, 64, 4, 2, 1), nn.LeakyReLU()], (1, 128, 4099)),
+    "of a volume": (lambda: [nn.ConvTranspose3d(64, 32, 2, 2)], (1, 64, 5, 24, 32)),
+    "by shuffling": (lambda: [nn.Conv2d(32, 9, 3, padding=1), nn.PixelShuffle(3)], (1, 32, 90, 101)),
+}
+
+
+@pytest.mark.parametrize("name", UPSAMPLERS)
+def test_an_upsampled_result_is_stored_in_long_runs(name):
+    torch.manual_seed(0)
+    layers, shape = UPSAMPLERS[name]
+    model, x = nn.Sequential(*layers()).bfloat16().eval(), torch.randn(shape).bfloat16()
+    traced = ranvier.torch.trace(model, x, compiler_args="--lnc 1")
+    expected = model.float()(x.float()).detach()
+    torch.testing.assert_close(traced(x).float(), expected, rtol=0.03, atol=0.03)
+    issuing_ns = timing.profile(traced.package).work.engine_busy_ns["gpsimd"]
+    assert issuing_ns < 0.2 * expected.numel()

@@ -78,6 +78,7 @@ FUSIONS = (
     channels.merge_scales_and_shifts,
     channels.scale_the_weights,
     channels.merge_group_and_channel_scales,
+    crops.crop_last,
 )
 
 

@@ -1,10 +1,14 @@
-"""A rule that spares a linear layer the rows that are cropped from its result, such as the padding of windows."""
+"""Rules that move a crop: ahead of a linear layer, or behind the steps that follow a transposed convolution."""
 
 from ranvier.graph import build, ops
-from ranvier.graph.ir import Node, located
-from ranvier.graph.optimize.rewriter import Facts, rule
+from ranvier.graph.ir import Node, beneath_reshapes, located
+from ranvier.graph.ops import Fn
+from ranvier.graph.optimize.rewriter import Facts, fn_of, rule
 
 _LONGEST_PATH = 12
+_KEPT_MIN = 0.75
+_HARMLESS = (Fn.ADD, Fn.SUBTRACT, Fn.MULTIPLY, Fn.MAXIMUM, Fn.MINIMUM, Fn.TANH, Fn.SIGMOID, Fn.SILU, Fn.GELU)
+"""These make no NaN of the finite values that are cropped away."""
 
 
 def _moves_whole_rows(view: Node) -> bool:
@@ -57,3 +61,55 @@ def multiply_only_the_rows_kept(node: Node, facts: Facts) -> Node | None:
 
 def _repeated(row: Node, like: Node) -> Node:
     return build.broadcast(row.args[0], like.shape, [like.rank - 1] * row.args[0].rank)
+
+
+def _is_by_channel(node: Node) -> bool:
+    return isinstance(node.op, ops.Broadcast) and node.op.axes in ((), (1,))
+
+
+def _before_step(node: Node, facts: Facts) -> Node | None:
+    """The one operand of a harmless step that is not a number for each channel, if nothing else uses that."""
+    if not node.dtype.is_float or not (fn_of(node) in _HARMLESS or isinstance(node.op, ops.Convert)):
+        return None
+    varying = [arg for arg in node.args if not _is_by_channel(arg)]
+    return varying[0] if len(varying) == 1 and facts.private(*varying) else None
+
+
+def _is_interleaved_product(node: Node, facts: Facts) -> bool:
+    for _ in range(2 * _LONGEST_PATH):
+        if isinstance(node.op, ops.Transpose):
+            return isinstance(beneath_reshapes(node.args[0]).op, ops.Conv)
+        source = node.args[0] if isinstance(node.op, ops.Reshape) else _before_step(node, facts)
+        if source is None:
+            break
+        node = source
+    return False
+
+
+@rule(ops.Convert, *_HARMLESS)
+def crop_last(node: Node, facts: Facts) -> Node | None:
+    """The steps can then join the kernel that stores the image, which is stored in their narrower type."""
+    path: list[Node] = []
+    crop = node
+    while not isinstance(crop.op, ops.Slice):
+        source = _before_step(crop, facts)
+        if source is None or len(path) == _LONGEST_PATH:
+            return None
+        path.append(crop)
+        crop = source
+    (whole,) = crop.args
+    is_trimmed = crop.shape[:2] == whole.shape[:2] and crop.size >= _KEPT_MIN * whole.size
+    if (
+        not is_trimmed
+        or node.dtype.bytes > whole.dtype.bytes
+        or not facts.private(whole)
+        or not _is_interleaved_product(whole, facts)
+    ):
+        return None
+    for step in reversed(path):
+        with located(step.source):
+            args = [
+                Node(arg.op, arg.args, whole.shape, arg.dtype) if _is_by_channel(arg) else whole for arg in step.args
+            ]
+            whole = Node(step.op, args, whole.shape, step.dtype)
+    return Node(crop.op, (whole,), node.shape, node.dtype)

@@ -1,5 +1,6 @@
 """What fusion does differently around a convolution of few channels."""
 
+import math
 from collections import Counter
 from collections.abc import Mapping
 
@@ -12,6 +13,8 @@ STEPS_MAX = 12
 CHANNEL_BYTES_MAX = 128 << 10
 
 _FOLDS = (Fn.MAXIMUM, Fn.MINIMUM, Fn.ADD)
+SPREAD_MIN = 1 << 14
+SPREAD_FACTOR_MAX = 4
 
 
 def thin_images(graph: Graph) -> tuple[set[Node], set[Node]]:
@@ -62,3 +65,32 @@ def _layer_before(pooling: Node, users: Mapping[Node, int]) -> set[Node]:
             return set()
         layer.add(node)
     return layer if convolutions == 1 and all(read[node] == users[node] for node in layer) else set()
+
+
+def spread_features(graph: Graph) -> set[Node]:
+    """The results of convolutions whose features become neighbouring places, with few channels left.
+
+    Features lie across the partitions, so a store in that order would move single elements. They are stored as they
+    are instead, and a copy that has whole rows in each partition interleaves them.
+    """
+    found: set[Node] = set()
+    convolved: set[Node] = set()
+    for node in graph.nodes:
+        follows = isinstance(node.op, ops.Native | ops.Reshape) and not convolved.isdisjoint(node.args)
+        if follows or isinstance(node.op, ops.Conv):
+            convolved.add(node)
+        elif isinstance(node.op, ops.Transpose) and node.args[0] in convolved and _spreads_few(node, node.op):
+            found.add(beneath_reshapes(node.args[0]))
+    return found
+
+
+def _spreads_few(node: Node, op: ops.Transpose) -> bool:
+    (split,), places = node.args, beneath_reshapes(node.args[0]).shape[2:]
+    ends_with_features = math.prod(split.shape[op.permutation[-1] + 1 :]) >= math.prod(places) > 1
+    channels = node.shape[op.permutation.index(1)] if op.permutation[-1] > 1 else 1
+    return (
+        ends_with_features
+        and channels < THIN_CHANNELS
+        and node.shape[-1] <= SPREAD_FACTOR_MAX
+        and node.size >= SPREAD_MIN
+    )

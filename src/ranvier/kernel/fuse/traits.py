@@ -5,7 +5,7 @@ from collections import Counter
 from ranvier.base.dtypes import DType
 from ranvier.graph import ops
 from ranvier.graph.ir import Graph, Node, beneath_reshapes
-from ranvier.kernel.fuse.narrow import pooled_layers, thin_images
+from ranvier.kernel.fuse.narrow import pooled_layers, spread_features, thin_images
 
 GENERATED_OPS_MAX = 6
 REPEATS_MIN = 64
@@ -42,6 +42,7 @@ class Traits:
         """The end of a contraction that is stored anyway, where another that need not be could take its kernel."""
         self.apart, self.kept_whole = thin_images(graph)
         """Cheaper to load than to compute for each of its repeats, as a mask for several heads is."""
+        self.apart |= spread_features(graph)
         self._from_data: set[Node] = set()
         """Not made of positions and single numbers alone, as a band is."""
         self._twinned: set[Node] = set()

@@ -82,9 +82,17 @@ def _lane_choices(kernel: Kernel, own: list[Axis], loaded: Affine | None) -> lis
     interleaved = outer.keys() != inner.keys() and own[0].extent < INTERLEAVED_EXTENT
     by_rows = loaded is not None and any(axis not in loaded.terms for axis in outer)
     choices = [inner, outer] if interleaved or by_rows else [inner]
+    if own[1:] and own[0].extent < INTERLEAVED_EXTENT and own[0] in outer and _is_between(kernel, *own[:2]):
+        choices.append(pick_lanes(own[1:], extents(own)))
     if loaded and own[2:]:
         choices.append(pick_lanes(by_stride(own, loaded), extents(own)))
     return with_seated(kernel, choices, own)
+
+
+def _is_between(kernel: Kernel, inner: Axis, outer: Axis) -> bool:
+    """Whether the result is contiguous along `inner`, and has some other axis between the two."""
+    strides = kernel.stores[-1].index.terms
+    return strides.get(inner) == 1 and strides.get(outer, 0) > inner.extent
 
 
 def _layers(kernel: Kernel, tile: Sizes) -> Sizes:
