@@ -405,3 +405,11 @@ def test_an_upsampled_result_is_stored_in_long_runs(name):
     torch.testing.assert_close(traced(x).float(), expected, rtol=0.03, atol=0.03)
     issuing_ns = timing.profile(traced.package).work.engine_busy_ns["gpsimd"]
     assert issuing_ns < 0.2 * expected.numel()
+
+
+def test_a_widely_dilated_depthwise_convolution_is_not_a_product_for_each_channel():
+    torch.manual_seed(0)
+    model, x = nn.Conv2d(128, 128, 3, padding=12, dilation=12, groups=128), torch.randn(2, 128, 33, 33)
+    traced = ranvier.torch.trace(model, x, compiler_args="--lnc 1")
+    torch.testing.assert_close(traced(x), model(x).detach(), rtol=1e-5, atol=1e-5)
+    assert "nc_matmul" not in traced.package.source

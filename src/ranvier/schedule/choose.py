@@ -29,8 +29,6 @@ from ranvier.schedule.operands import Operands
 from ranvier.schedule.plan import Budget, Plan
 from ranvier.schedule.seats import seat_of, sent_part
 
-THIN_PRODUCT = 2048
-"""A contraction that fills less of the array than this may be quicker on the Vector engine."""
 SHRINKINGS = (1, 0.8, 0.6, 0.4, 0.2, 0.1, 0.03, 0.01)
 TOLERATED = 1.2
 """Rather than a plan that is slower than the best by more than this, a smaller version of the best is tried."""
@@ -39,7 +37,7 @@ _CONTRACTIONS = (Kind.MATMUL, Kind.CONVOLUTION)
 
 
 def _is_thin(kernel: Kernel, budget: Budget) -> bool:
-    return all(search.fill < THIN_PRODUCT for search in contraction.searches(kernel, budget))
+    return all(search.is_thin for search in contraction.searches(kernel, budget))
 
 
 def _proposals(kernel: Kernel, budget: Budget) -> Iterator[Plan]:
@@ -85,7 +83,7 @@ def sketch(kernel: Kernel, budget: Budget) -> Cost:
         if roughly(search.work) >= roughly(best):
             break
         best = min(best, search.sketch(), key=roughly)
-    if all(search.fill < THIN_PRODUCT for search in searches):
+    if all(search.is_thin for search in searches):
         best = min([general.sketch(kernel, budget, best), *columns.sketches(kernel, budget)], key=roughly)
     return best
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ranvier.base.affine import Affine, ceil_div
 from ranvier.base.dtypes import DType
-from ranvier.kernel.ir import Axis, Contract, Kernel, by_kernel
+from ranvier.kernel.ir import Axis, Contract, Kernel, Kind, by_kernel
 from ranvier.schedule.builder.evaluate import is_small
 from ranvier.schedule.contraction import ContractionPlan
 from ranvier.schedule.contraction.tiles import main_index, own_axes, tiles_of
@@ -31,6 +31,7 @@ OPERAND_ROOM = 0.6
 SMALL_LOAD_SHARE = 0.1
 """A small load of the epilogue is hoisted, so about one block in ten pays for it."""
 INTERLEAVED_EXTENT = 16
+THIN_PRODUCT = 2048
 
 
 @by_kernel
@@ -123,7 +124,10 @@ class Search:
         self.kernel, self.budget, self.operands = kernel, budget, operands
         self.depth, self.deep, self.lanes = depth, deep, lanes
         self.tiles = tiles_of(kernel, budget, operands, depth, lanes)
-        self.work, self.fill = self.tiles.work, self.tiles.fill
+        self.work = self.tiles.work
+        is_depthwise = kernel.kind is Kind.CONVOLUTION and not all(self.tiles.own) and bool(self.tiles.batch)
+        self.is_thin = self.tiles.fill < THIN_PRODUCT or is_depthwise
+        """Whether it fills so little of the array that the Vector engine may be quicker."""
         stores = not all(kernel.operands[operand].home for operand in kernel.written)
         self.loads_wait = stores and (gathers(kernel) or not budget.target.hardware_dge)
         """Whether loads queue behind stores, so that an inner loop's first cannot start until the last has ended."""
