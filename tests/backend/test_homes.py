@@ -5,6 +5,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
+import ranvier.torch
 from ranvier import timing
 from ranvier.base.dtypes import DType
 from ranvier.graph import build
@@ -97,3 +98,12 @@ def test_a_nan_stays_in_its_row_through_every_transposition(dtype, chip):
     package = compile_graph(Model(cases.graph_of(layers, shapes, dtype), weights=named), **chip)
     (result,) = package.run(x, device="sim")
     assert np.flatnonzero(np.isnan(result.astype(np.float32)).any(1)).tolist() == [5, 150]
+
+
+def test_a_tensor_that_loses_its_home_does_not_keep_an_order_that_only_suits_sbuf():
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Conv1d(24, 24, 1), torch.nn.ReLU(), torch.nn.Conv1d(24, 24, 1, stride=2))
+    model, x = model.bfloat16().eval(), torch.randn(2, 24, 41666).bfloat16()
+    whole, first = (ranvier.torch.trace(each, x, compiler_args="--lnc 1") for each in (model, model[:2]))
+    torch.testing.assert_close(whole(x), model(x), rtol=0.02, atol=0.02)
+    assert timing.profile(whole.package).latency_ns < 2.5 * timing.profile(first.package).latency_ns

@@ -5,6 +5,7 @@ between two `cores`, and the `memory`.
 """
 
 import itertools
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
@@ -23,61 +24,85 @@ from ranvier.schedule.estimate import roughly
 from ranvier.schedule.plan import Budget
 from ranvier.target import PARTITIONS
 
+MISJUDGED = 2.5
+"""A plan that takes this many times its sketch cannot use its layouts as the sketch supposed."""
+WORTH_ANOTHER_ROUND = 0.1
+"""The share of a block's time that such a kernel must take."""
+WORTH_ANOTHER_ROUND_NS = 50_000
+
 
 def place(block: Block, budget: Budget, planned_ns: Callable[[Run], float]) -> Block:
     """Kernels come back with their indices in the tensors' new order, and on two cores as one core's share."""
-    budgets = {unrolled: replace(budget, fetches_ahead=False, unrolled=unrolled) for unrolled in (False, True)}
-
-    @cache
-    def cost(kernel: Kernel) -> Cost:
-        """A load that transposes looks free in a sketch, and would draw tensors out of SBUF that could stay there."""
-        moved, starts = from_the_start(kernel)
-        if any(starts):
-            return cost(moved)
-        sizes = (operand.size * operand.dtype.bytes for operand in kernel.operands if not operand.packable)
-        is_large = max(sizes, default=0) >= budget.cores * PARTITIONS * HOME_BYTES_MAX
-        return sketch(kernel, budgets[is_large])
-
-    @cache
-    def time_ns(kernel: Kernel) -> float:
-        return roughly(cost(kernel))
-
-    layouts, splitter, memory = Layouts(budget, time_ns), Splitter(budget), Memory(budget, time_ns, planned_ns)
-
-    def settled(runs: list[Run]) -> list[Run]:
-        if budget.cores == 1:
-            return memory.settle(runs)
-        halves = memory.settle(splitter.split(runs, may_overlap=True))
-        if any(_stores_twice(run.kernel) for run in halves):
-            return memory.settle(splitter.split(runs, may_overlap=False))
-        return halves
-
-    def sliced(block: Block) -> list[Run]:
-        return in_slices(list(block.runs()), block.row_major, budget, cost)
-
-    result = _placed(block, sliced, layouts, settled)
-    dismantle(layouts, splitter, memory)
-    cost.cache_clear()  # It refers to itself too.
+    placer = _Placer(budget, planned_ns)
+    result = placer.block(block)
+    dismantle(placer.layouts, placer.splitter, placer.memory, placer)
     return result
 
 
-def _placed(
-    block: Block, sliced: Callable[[Block], list[Run]], layouts: Layouts, settled: Callable[[list[Run]], list[Run]]
-) -> Block:
-    if all(isinstance(step, Run) for step in block.steps):
-        block = replace(block, steps=tuple(sliced(block)))
-    runs = [step for step in block.steps if isinstance(step, Run)]
-    laid = iter(layouts.choose(runs, block.row_major, _across_control(block)))
-    steps: list[Run | Control] = []
-    for is_run, group in itertools.groupby(block.steps, key=lambda step: isinstance(step, Run)):
-        if is_run:
-            stretch = [next(laid) for _ in group]
-            steps += settled(stretch)
-        else:
-            for control in (step for step in group if isinstance(step, Control)):
-                blocks = tuple(_placed(inner, sliced, layouts, settled) for inner in control.blocks)
-                steps.append(replace(control, blocks=blocks))
-    return replace(block, steps=tuple(steps))
+class _Placer:
+    def __init__(self, budget: Budget, planned_ns: Callable[[Run], float]) -> None:
+        self._budget, self._planned_ns = budget, planned_ns
+        self._budgets = {each: replace(budget, fetches_ahead=False, unrolled=each) for each in (False, True)}
+        self._cost, self._time = cache(self._cost_of), cache(self._time_of)
+        self.layouts, self.splitter = Layouts(budget, self._time), Splitter(budget)
+        self.memory = Memory(budget, self._time, planned_ns)
+
+    def _cost_of(self, kernel: Kernel) -> Cost:
+        """A load that transposes looks free in a sketch, and would draw tensors out of SBUF that could stay there."""
+        moved, starts = from_the_start(kernel)
+        if any(starts):
+            return self._cost(moved)
+        sizes = (operand.size * operand.dtype.bytes for operand in kernel.operands if not operand.packable)
+        is_large = max(sizes, default=0) >= self._budget.cores * PARTITIONS * HOME_BYTES_MAX
+        return sketch(kernel, self._budgets[is_large])
+
+    def _time_of(self, kernel: Kernel) -> float:
+        return roughly(self._cost(kernel))
+
+    def block(self, block: Block) -> Block:
+        if all(isinstance(step, Run) for step in block.steps):
+            runs = in_slices(list(block.runs()), block.row_major, self._budget, self._cost)
+            return replace(block, steps=tuple(self._straight(runs, block.row_major)))
+        runs = [step for step in block.steps if isinstance(step, Run)]
+        laid = iter(self.layouts.choose(runs, block.row_major, _across_control(block)))
+        steps: list[Run | Control] = []
+        for is_run, group in itertools.groupby(block.steps, key=lambda step: isinstance(step, Run)):
+            if is_run:
+                steps += self._settled([next(laid) for _ in group])
+            else:
+                for control in (step for step in group if isinstance(step, Control)):
+                    steps.append(replace(control, blocks=tuple(map(self.block, control.blocks))))
+        return replace(block, steps=tuple(steps))
+
+    def _straight(self, runs: list[Run], row_major: frozenset[Tensor]) -> list[Run]:
+        """Where a layout in HBM turns out far worse than it was judged, the tensor's own order is tried too."""
+        first = self._settled(self.layouts.choose(runs, row_major, ()))
+        doubted = self._misjudged(first) - row_major
+        if not doubted:
+            return first
+        second = self._settled(self.layouts.choose(runs, row_major | doubted, ()))
+        return min(first, second, key=lambda settled: sum(map(self._planned_ns, settled)))
+
+    def _misjudged(self, runs: list[Run]) -> set[Tensor]:
+        """The tensors in HBM of the kernels that are much slower than their sketches."""
+        spent: dict[Kernel, float] = defaultdict(float)
+        for run in runs:
+            spent[run.kernel] += self._planned_ns(run)
+        least_ns = max(WORTH_ANOTHER_ROUND_NS, WORTH_ANOTHER_ROUND * sum(spent.values()))
+        found: set[Tensor] = set()
+        for run in runs:
+            if spent[run.kernel] > least_ns and self._planned_ns(run) > MISJUDGED * self._time(run.kernel):
+                pairs = zip(run.tensors, run.kernel.operands, strict=True)
+                found.update(tensor for tensor, operand in pairs if not operand.home and not tensor.recipe)
+        return found
+
+    def _settled(self, runs: list[Run]) -> list[Run]:
+        if self._budget.cores == 1:
+            return self.memory.settle(runs)
+        halves = self.memory.settle(self.splitter.split(runs, may_overlap=True))
+        if any(_stores_twice(run.kernel) for run in halves):
+            return self.memory.settle(self.splitter.split(runs, may_overlap=False))
+        return halves
 
 
 def _stores_twice(kernel: Kernel) -> bool:
