@@ -13,7 +13,7 @@ from functools import cache
 from ranvier.base.gc import dismantle
 from ranvier.kernel.ir import Kernel
 from ranvier.kernel.steps import Block, Control, Run, Tensor
-from ranvier.place.chains import in_slices
+from ranvier.place.chains import in_slices, touched_bytes
 from ranvier.place.cores import Splitter
 from ranvier.place.instances import from_the_start
 from ranvier.place.layouts import Layouts
@@ -22,10 +22,10 @@ from ranvier.schedule.choose import sketch
 from ranvier.schedule.cost import Cost
 from ranvier.schedule.estimate import roughly
 from ranvier.schedule.plan import Budget
-from ranvier.target import PARTITIONS
+from ranvier.target import DMA_ENGINES, PARTITIONS
 
 MISJUDGED = 2.5
-"""A plan that takes this many times its sketch cannot use its layouts as the sketch supposed."""
+"""A plan that takes this many times what could be hoped is held back by its layouts."""
 WORTH_ANOTHER_ROUND = 0.1
 """The share of a block's time that such a kernel must take."""
 WORTH_ANOTHER_ROUND_NS = 50_000
@@ -84,17 +84,23 @@ class _Placer:
         return min(first, second, key=lambda settled: sum(map(self._planned_ns, settled)))
 
     def _misjudged(self, runs: list[Run]) -> set[Tensor]:
-        """The tensors in HBM of the kernels that are much slower than their sketches."""
+        """The tensors in HBM of the kernels that are much slower than could be hoped."""
         spent: dict[Kernel, float] = defaultdict(float)
         for run in runs:
             spent[run.kernel] += self._planned_ns(run)
         least_ns = max(WORTH_ANOTHER_ROUND_NS, WORTH_ANOTHER_ROUND * sum(spent.values()))
         found: set[Tensor] = set()
         for run in runs:
-            if spent[run.kernel] > least_ns and self._planned_ns(run) > MISJUDGED * self._time(run.kernel):
+            if spent[run.kernel] > least_ns and self._planned_ns(run) > MISJUDGED * self._hoped_ns(run.kernel):
                 pairs = zip(run.tensors, run.kernel.operands, strict=True)
                 found.update(tensor for tensor, operand in pairs if not operand.home and not tensor.recipe)
         return found
+
+    def _hoped_ns(self, kernel: Kernel) -> float:
+        """Its sketch, with transfers at no less than full speed."""
+        cost, target = self._cost(kernel), self._budget.target
+        moving_ns = sum(touched_bytes(kernel)) / (DMA_ENGINES * target.dma_engine_bytes_per_ns)
+        return roughly(replace(cost, dma_ns=min(cost.dma_ns, moving_ns)))
 
     def _settled(self, runs: list[Run]) -> list[Run]:
         if self._budget.cores == 1:

@@ -190,13 +190,16 @@ class _Search:
         return apart_ns - self._line_up(strand(*widths[::2]), strand(*widths[1::2])).saved_ns
 
     def _fits(self, kernel: Kernel, inner: Marks, slices: float, at_once: int = 1) -> bool:
-        sizes = [size / (FILLED * PARTITIONS * self._budget.cores * slices) for size in compress(_bytes(kernel), inner)]
+        sizes = [
+            size / (FILLED * PARTITIONS * self._budget.cores * slices)
+            for size in compress(touched_bytes(kernel), inner)
+        ]
         room = self._budget.sbuf_bytes - (WORKING_BYTES_MIN if at_once == 1 else STRAND_BYTES_MIN)
         return max(sizes, default=0) <= HOME_BYTES_MAX and at_once * sum(sizes) <= room
 
     def _moving_ns(self, kernel: Kernel, inner: Marks, slices: float, repeated: int, at_once: int) -> float:
         """For the transfers of all the slices."""
-        sizes = _bytes(kernel)
+        sizes = touched_bytes(kernel)
         moved = sum(sizes) + (slices - 1) * repeated
         if self._fits(kernel, inner, slices, at_once):
             moved -= sum(compress(sizes, inner))
@@ -246,7 +249,7 @@ def _load(kernel: Kernel, tensor_ns: float, vector_ns: float, dma_ns: float) -> 
     return Load(alone_ns, tensor_ns, vector_ns, 0, dma_ns, tables, can_host=not is_dense, can_be_guest=is_dense)
 
 
-def _bytes(kernel: Kernel) -> list[int]:
+def touched_bytes(kernel: Kernel) -> list[int]:
     """What a kernel touches of each operand."""
     return [
         min(operand.size, sum(volume(extents(each.index.terms)) for each in references)) * operand.dtype.bytes
