@@ -53,20 +53,26 @@ class BandedAttention(Attention):
         for held in key_blocks:
             self.scorer.resident = {band.key: _span(held)}
             self.evaluator.item = item | self.scorer.resident
-            groups = builder.cover(block, self.plan.lanes, unroll=len(queries))
-            rows = [
-                (group, range(max(seen.start, held.start), min(seen.stop, held.stop)), seen.stop <= held.stop)
-                for group, seen in zip(groups, band.rows(queries), strict=True)
-            ]
-            # The shortest rows come last, since what follows waits for them to drain.
-            rows.sort(key=lambda row: -len(row[1]))
-            _overlapped(
-                self._phases(block, group, keys, running, results if is_last else None)
-                for group, keys, is_last in rows
-                if keys
-            )
+            for head in builder.cover(block, self.plan.group):
+                self._rows_of(block, head, queries, held, running, results)
         for store, result in zip(self.kernel.stores, results, strict=True):
             close_store(builder, store, result)
+
+    def _rows_of(
+        self, block: Box, head: Box, queries: range, held: range, running: Weights | None, results: list[Panel]
+    ) -> None:
+        groups = self.builder.cover(head, self.plan.lanes, unroll=len(queries))
+        rows = [
+            (group, range(max(seen.start, held.start), min(seen.stop, held.stop)), seen.stop <= held.stop)
+            for group, seen in zip(groups, self.band.rows(queries), strict=True)
+        ]
+        # The shortest rows come last, since what follows waits for them to drain.
+        rows.sort(key=lambda row: -len(row[1]))
+        _overlapped(
+            self._phases(block, group, keys, running, results if is_last else None)
+            for group, keys, is_last in rows
+            if keys
+        )
 
     def _phases(
         self, block: Box, group: Box, seen: range, running: Weights | None, results: list[Panel] | None

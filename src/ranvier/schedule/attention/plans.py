@@ -37,8 +37,7 @@ CROWDING = 0.25
 
 def propose(kernel: Kernel, budget: Budget) -> Iterator[Plan]:
     searches = _searches(kernel, budget)
-    if banded := searches[0].banded():
-        yield banded
+    yield from searches[0].banded()
     yield from short.propose(kernel, budget)
     plans = [plan for search in searches for keys in search.key_blocks() for plan in search.plans(keys)]
     yield from sorted(plans, key=lambda plan: plan.estimated_ns)[:6]
@@ -93,15 +92,19 @@ class _Search(Roles):
         rows = self.band.rows() if self.band else []
         return sum(map(len, rows)) / len(rows) / self.band.key.extent if self.band else 1
 
-    def banded(self) -> AttentionPlan | None:
-        band, keys = self.band, extents(self.keys)
-        if band is None or self.matched != self.keys:
-            return None
+    def banded(self) -> Iterator[AttentionPlan]:
+        if self.band and self.matched == self.keys:
+            yield self._banded(self.band, {})
+            if seated := self.seated_heads():
+                yield self._banded(self.band, seated)
+
+    def _banded(self, band: Band, heads: Sizes) -> AttentionPlan:
+        keys = extents(self.keys)
         one_head = dict.fromkeys((*self.queries, *self.heads), 1) | {band.query: len(band.query_blocks()[0])}
-        block = dict(reversed((self.width | one_head).items()))
+        block = dict(reversed((self.width | one_head | heads).items()))
         per_keys, per_block, per_both = self.costs(block, keys)
         blocks = tile_count(extents(block), block)
-        total = Cost().plus(per_keys, tile_count(extents(self.heads), {})).plus(per_block, blocks)
+        total = Cost().plus(per_keys, tile_count(extents(self.heads), heads)).plus(per_block, blocks)
         return AttentionPlan(
             kernel=self.kernel,
             scoring=self.scoring,
@@ -113,7 +116,7 @@ class _Search(Roles):
             key_block=keys,
             item=block | extents(self.queries) | {band.query: block[band.query]},
             block=block,
-            group=block,
+            group=block | dict.fromkeys(heads, 1),
             turns_by_dma=self._turns_by_dma({band.key: band.longest}),
             band=band,
             estimated_ns=duration(total.plus(per_both, blocks * self.density)),
@@ -166,11 +169,15 @@ class _Search(Roles):
         return long_rows and can_turn_by_dma(self.lanes, self.key_lanes, dtype, self.budget.target)
 
     def _group(self, block: Sizes, keys: Sizes) -> Sizes:
-        """As many tiles of queries as have about one long row of scores between them."""
+        """As many tiles of queries as have about one long row of scores between them.
+
+        Transfers that transpose into one tile would wait for each other.
+        """
         tile = self.lanes | self.width
         counts = {axis: ceil_div(size, tile.get(axis, 1)) for axis, size in block.items()}
         scores = min(GROUP_SCORES, max(MATMUL_MOVING_MAX, volume(counts) * volume(keys) // GROUPS_MIN))
-        at_once = fill(list(reversed(block)), counts, scores // volume(keys), len(block))
+        most = 1 if self._turns_by_dma(keys) and volume(keys) > MATMUL_MOVING_MAX else scores // volume(keys)
+        at_once = fill(list(reversed(block)), counts, most, len(block))
         return {axis: min(size, tile.get(axis, 1) * at_once.get(axis, 1)) for axis, size in block.items()}
 
     def costs(self, block: Sizes, keys: Sizes) -> tuple[Cost, Cost, Cost]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -100,11 +101,18 @@ class Attention:
         builder, plan, keys = self.builder, self.plan, box_of(self.plan.key_block)
         running = None if plan.single_pass else self._online(block, keys)
         results = [open_store(builder, store, block, plan.lanes) for store in self.kernel.stores]
-        for group in builder.cover(block, plan.block if running else plan.group):
+        for group in [block] if running else self._groups(block):
             weights = running or self._weigh(block, group, keys)
             self._finish(block, group, keys, weights, results)
         for store, result in zip(self.kernel.stores, results, strict=True):
             close_store(builder, store, result)
+
+    def _groups(self, block: Box) -> Iterator[Box]:
+        """The short ones of all heads come last, since one in an inner loop would stop its pipeline."""
+        group = self.plan.group
+        whole = {axis: max(size, block[axis].size - block[axis].size % size) for axis, size in group.items()}
+        for part in self.builder.cover(block, whole):
+            yield from self.builder.cover(part, group)
 
     def _finish(self, block: Box, group: Box, keys: Box, weights: Weights, results: list[Panel]) -> None:
         plan = self.plan
