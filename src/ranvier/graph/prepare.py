@@ -8,6 +8,7 @@ from ranvier.base.dtypes import DType
 from ranvier.graph import build, ops
 from ranvier.graph.interpret import evaluate
 from ranvier.graph.ir import Graph, Node, beneath_reshapes, beneath_views, map_nested, rebuilt, replaced
+from ranvier.target import PARTITIONS
 
 _SMALL_BYTES = 1 << 18
 """Loading this much costs less than a kernel that computes it."""
@@ -38,7 +39,8 @@ def fold_weights(graph: Graph) -> Graph:
 
     def fold(inner: Graph) -> Graph:
         static = _static_values(inner)
-        folded = {node for node, value in static.items() if value.folds} | _rearranged_tables(inner, static)
+        folded = {node for node, value in static.items() if value.folds} - _bands(inner)
+        folded |= _rearranged_tables(inner, static)
 
         def choose(node: Node, new: Mapping[Node, Node]) -> Node:
             return _leaf(node, static[node]) if node in folded else rebuilt(node, map_nested(node.op, fold_nested), new)
@@ -48,6 +50,19 @@ def fold_weights(graph: Graph) -> Graph:
 
     fold_nested = cache(fold)
     return fold(graph)
+
+
+def _bands(graph: Graph) -> set[Node]:
+    """The comparisons of positions that mask attention's scores. Left to be seen, they let it skip whole tiles."""
+    scores = (beneath_reshapes(node.args[0]) for node in graph.nodes if isinstance(node.op, ops.Attend))
+    masks = (beneath_views(each.args[0]) for each in scores if each.op == ops.Elementwise(ops.Fn.SELECT))
+    return {
+        mask
+        for mask in masks
+        if mask.size > PARTITIONS**2
+        and mask.args
+        and all(isinstance(beneath_views(arg).op, ops.Iota) for arg in mask.args)
+    }
 
 
 def _rearranged_tables(graph: Graph, static: Mapping[Node, _Static]) -> set[Node]:

@@ -74,7 +74,7 @@ def transpose_by_dma(builder: Builder, source: Panel, frame: Frame) -> Panel:
         else:
             transferred.append(part)
     # These come last, since an engine would wait for them before it wrote its own part.
-    sizes = dict.fromkeys(frame.box, 1) | source.lanes | {columns: whole[columns]}
+    sizes = dict.fromkeys(frame.box, 1) | source.lanes | frame.lanes | {columns: whole[columns]}
     for box in (box for part in transferred for box in builder.cover(part, sizes)):
         tiles = box[columns].size // length
         src = source.access(Frame(box, source.lanes, ()), [(1, 1), (PARTITIONS, tiles), (1, PARTITIONS)])
