@@ -111,3 +111,11 @@ def test_a_norm_from_rows_across_the_partitions_to_columns_across_them():
     torch.manual_seed(0)
     model, x = nn.Sequential(nn.Linear(16, 160), nn.GELU(), norm(160), nn.Linear(160, 160)), torch.randn(1428, 16)
     assert_near(ranvier.torch.trace(model, x, compiler_args="--lnc 1"), model, x)
+
+
+@pytest.mark.parametrize("chip", CHIPS[1:])
+@pytest.mark.parametrize(("rows", "width"), [(1025, 384), (1153, 96), (2049, 192)])
+def test_a_single_row_left_over_from_a_transposed_norm(rows, width, chip):
+    torch.manual_seed(0)
+    model, x = BetweenLayers(norm(width), width).bfloat16(), torch.randn(width, rows).bfloat16()
+    assert_near(ranvier.torch.trace(model, x, compiler_args=chip), model, x)

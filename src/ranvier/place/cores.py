@@ -32,6 +32,7 @@ WAITING = 1.3
 """How much longer small kernels take than their sketches say, since each engine waits for the one before."""
 SMALL_KERNEL_NS = 20_000
 """Only a shorter kernel may be better left whole, or split unevenly, to save a meeting."""
+FINE_RUN_BYTES, FINE_RUNS_MIN = 32, 256
 OVERLAP = 4
 """The power of the norm by which the times of the kernels and of the stream combine."""
 
@@ -161,6 +162,7 @@ class Splitter:
                 divides = stride > 0 and low % stride == 0 and axis.extent % (2 * low // stride) == 0
                 if divides and axis in axes and axis not in kernel.window_axes:
                     splits.append(Split(axis, low // stride))
+        splits = [split for split in splits if not _alternates_finely(kernel, split)] or splits
         options = [self._option(kernel, split) for split in dict.fromkeys(splits) if split.axis.extent % 2 == 0]
         if kernel.updates_in_place:  # Neither core may read what the other overwrites.
             return options
@@ -211,6 +213,15 @@ class Splitter:
             if operand.packable and size <= PARTITIONS * self._budget.fetch_bytes:
                 total += size
         return total / (DMA_ENGINES * self._target.dma_engine_bytes_per_ns)
+
+
+def _alternates_finely(kernel: Kernel, split: Split) -> bool:
+    """Whether the cores would exchange a home in many runs of a few bytes."""
+    for store in kernel.stores:
+        operand, run = kernel.operands[store.operand], store.index.terms.get(split.axis, 0) * split.length
+        if 0 < run * operand.dtype.bytes < FINE_RUN_BYTES and operand.home >= FINE_RUNS_MIN * run:
+            return True
+    return False
 
 
 def _one_core(kernel: Kernel, split: Split) -> Kernel:

@@ -11,7 +11,7 @@ from ranvier.schedule.builder import Builder
 from ranvier.schedule.builder.evaluate import Evaluator
 from ranvier.schedule.builder.transpose import transpose
 from ranvier.schedule.routes import Turn, turn_for
-from ranvier.schedule.seats import seat_of
+from ranvier.schedule.seats import Seat, seat_of
 from ranvier.schedule.tiles import Box, Frame, Panel, by_stride
 from ranvier.target import Target
 
@@ -39,9 +39,15 @@ def _late(kernel: Kernel, store: Store, target: Target) -> Late:
         if op == Apply(fn) and kernel.use_counts[late.turned] == 1:
             column, data = sorted(args, key=lambda arg: len(kernel.axes_of[arg]))
             is_whole = set(kernel.axes_of[data]) == set(kernel.axes) and kernel.values[data].dtype is dtype
-            if is_whole and kernel.axes_of[column] and seat.lanes.keys() >= set(kernel.axes_of[column]):
+            if is_whole and _is_by_column(kernel, column, seat):
                 late = Late(data, (late.turned, *late.steps))
     return late
+
+
+def _is_by_column(kernel: Kernel, number: int, seat: Seat) -> bool:
+    axes = set(kernel.axes_of[number])
+    is_statistic = not set(kernel.reductions).isdisjoint(kernel.reach(number))
+    return bool(axes) and axes <= seat.lanes.keys() and len(axes) < len(kernel.axes) and not is_statistic
 
 
 def close_late(builder: Builder, store: Store, late: Late, turned: Panel) -> None:
@@ -51,7 +57,7 @@ def close_late(builder: Builder, store: Store, late: Late, turned: Panel) -> Non
 
     def leave(landing: Panel, box: Box) -> None:
         for frame in builder.frames(box, seat.lanes, home):
-            evaluator.supply(late.turned, frame, landing)
+            evaluator.bind(late.turned, frame, landing)
             evaluator.write(store.value, frame, home)
 
     along = by_stride([axis for axis in home.strides if axis not in seat.lanes], store.index)
