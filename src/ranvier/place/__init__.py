@@ -16,7 +16,7 @@ from ranvier.kernel.steps import Block, Control, Run, Tensor
 from ranvier.place.chains import in_slices, touched_bytes
 from ranvier.place.cores import Splitter
 from ranvier.place.instances import from_the_start
-from ranvier.place.layouts import Layouts
+from ranvier.place.layouts import WORTH_CHANGING, Layouts
 from ranvier.place.memory import HOME_BYTES_MAX, Memory
 from ranvier.schedule.choose import sketch
 from ranvier.schedule.cost import Cost
@@ -81,7 +81,8 @@ class _Placer:
         if not doubted:
             return first
         second = self._settled(self.layouts.choose(runs, row_major | doubted, ()))
-        return min(first, second, key=lambda settled: sum(map(self._planned_ns, settled)))
+        first_ns, second_ns = (sum(map(self._planned_ns, settled)) for settled in (first, second))
+        return second if second_ns < WORTH_CHANGING * first_ns else first
 
     def _misjudged(self, runs: list[Run]) -> set[Tensor]:
         """The tensors in HBM of the kernels that are much slower than could be hoped."""
