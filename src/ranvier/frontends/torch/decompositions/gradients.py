@@ -33,6 +33,27 @@ def replication_pad_backward(gradient: Tensor, x: Tensor, padding: Sequence[int]
     return gradient
 
 
+@decomposition(
+    aten.reflection_pad1d_backward.default,
+    aten.reflection_pad2d_backward.default,
+    aten.reflection_pad3d_backward.default,
+)
+def reflection_pad_backward(gradient: Tensor, x: Tensor, padding: Sequence[int]) -> Tensor:
+    for axis, low, high in zip(reversed(range(x.ndim)), padding[::2], padding[1::2], strict=False):
+        extent = x.shape[axis]
+        uncropped = _padded(gradient, axis, max(-low, 0), max(-high, 0))
+        before, gradient, after = uncropped.split([max(low, 0), extent, max(high, 0)], axis)
+        if low > 0:
+            gradient = gradient + _padded(before.flip(axis), axis, 1, extent - 1 - low)
+        if high > 0:
+            gradient = gradient + _padded(after.flip(axis), axis, extent - 1 - high, 1)
+    return gradient
+
+
+def _padded(x: Tensor, axis: int, low: int, high: int) -> Tensor:
+    return functional.pad(x, [0, 0] * (x.ndim - 1 - axis) + [low, high])
+
+
 @decomposition(aten.masked_scatter_backward.default)
 def masked_scatter_backward(gradient: Tensor, mask: Tensor, shape: Sequence[int]) -> Tensor:
     gradient, mask = (x.flatten() for x in torch.broadcast_tensors(gradient, mask))

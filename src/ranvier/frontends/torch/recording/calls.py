@@ -58,6 +58,7 @@ class Calls(TorchFunctionMode):
             Tensor.__setitem__: self._set_item,
             Tensor.data.__set__: lambda _, tensor, value: recorder.assign_data(tensor, value),  # type: ignore[attr-defined]
             torch._assert: self._assert,
+            functional.interpolate: self._resize,
         }
 
     def __torch_function__(self, func: Function, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -85,6 +86,10 @@ class Calls(TorchFunctionMode):
         # PyTorch's decompositions in Python choose the fused ops, such as native_dropout.
         with enable_python_dispatcher():
             return func(*args, **kwargs)
+
+    def _resize(self, func: Function, /, *args: Any, **kwargs: Any) -> Any:
+        """The decompositions in Python index each element, and so their gradient would scatter to each."""
+        return func(*args, **kwargs) if torch.is_grad_enabled() else self._plainly(func, *args, **kwargs)
 
     def _in_python(self, function: Function, /, *args: Any) -> Any:
         with self:

@@ -15,6 +15,7 @@ from ranvier.frontends.torch.registry import Call, aten, rule, widened
 from ranvier.frontends.torch.rules.pooling import pool_windows, window_sizes
 from ranvier.graph import build, library
 from ranvier.graph.ir import Node
+from ranvier.graph.library.pooling_gradient import is_small_and_overlapping, max_pool_gradient
 from ranvier.graph.ops import Fn, Window
 
 Sizes = Sequence[int]
@@ -29,6 +30,8 @@ _SPARE = 2
 def max_pool_backward(count: int, call: Call, gradient: Node, x: Node, *settings: Any) -> Node:
     """Finds each window's maximum again, which is cheaper than scattering to the indices."""
     windows = pool_windows(x.shape, gradient.shape, count, *settings[:4])
+    if is_small_and_overlapping(x, windows):
+        return max_pool_gradient(x, gradient, windows)
 
     def stays(kept: Node, new: Node) -> Node:
         return build.apply(Fn.NOT, build.or_(build.greater(new, kept), build.not_equal(new, new)))
