@@ -30,6 +30,7 @@ from ranvier.schedule.tiles import (
     Box,
     Frame,
     Panel,
+    Span,
     aligned,
     box_of,
     extents,
@@ -37,7 +38,7 @@ from ranvier.schedule.tiles import (
     tile_count,
     volume,
 )
-from ranvier.target import PATTERN_FREE_DIMS
+from ranvier.target import PARTITIONS, PATTERN_FREE_DIMS
 
 if TYPE_CHECKING:
     from ranvier.schedule.attention import AttentionPlan
@@ -276,7 +277,7 @@ class Attention:
     def _exponentials(self, frame: Frame, scores: Panel, offset: Panel) -> tuple[Panel, Panel | None]:
         builder = self.builder
         total = None if self.totals_by_tensor else builder.panel("total", DType.F32, self._rows(frame.box))
-        weights = builder.panel("exp", self.kernel.values[self.values].dtype, frame)
+        weights = self._room_for_weights(frame)
         if self.centres_by_vector:
             centred = builder.panel("centred", DType.F32, frame)
             for part in builder.frames(frame.box, frame.lanes, weights):
@@ -288,6 +289,20 @@ class Attention:
                 weights, Chip.EXP, scores, self.scorer.scale, offset, total
             )
         return weights, total
+
+    def _room_for_weights(self, frame: Frame) -> Panel:
+        """A transfer transposes only whole tiles, so zeros fill the last. No matmul reads them."""
+        builder, dtype = self.builder, self.kernel.values[self.values].dtype
+        is_transferred = self.plan.turns_by_dma and not self.op.log_sums and frame.partitions == PARTITIONS
+        if not is_transferred or len(self.plan.key_lanes) > 1:
+            return builder.panel("exp", dtype, frame)
+        (key,) = self.plan.key_lanes
+        start, size = frame.box[key]
+        spare = -size % PARTITIONS
+        weights = builder.panel("exp", dtype, frame._replace(box=frame.box | {key: Span(start, size + spare)}))
+        if spare:
+            builder.copy(weights, 0.0, frame.box | {key: Span(start + size, spare)})
+        return weights
 
     def _turned(self, weights: Panel) -> Panel:
         builder, plan = self.builder, self.plan

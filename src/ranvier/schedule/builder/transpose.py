@@ -62,20 +62,13 @@ def transpose_by_dma(builder: Builder, source: Panel, frame: Frame) -> Panel:
     """As `transpose`, for a panel that is contiguous along the new lanes. Each row of tiles takes one transfer."""
     (rows, height), (columns, length) = (next(iter(lanes.items())) for lanes in (source.lanes, frame.lanes))
     result = builder.panel("turned", source.dtype, frame._replace(free=tuple(source.lanes)))
-    pitch = result.strides.get(columns, 0)
-    whole = {
-        axis: frame.box[axis].size - frame.box[axis].size % size or size
-        for axis, size in (source.lanes | frame.lanes).items()
-    }
-    transferred = []
-    for part in builder.cover(frame.box, whole):
-        if part[rows].size < height or part[columns].size < length or pitch % cycles.DMA_TRANSPOSE_COLUMNS:
-            _by_tiles(builder, result, source, part, Turn.TENSOR, unroll=1)
-        else:
-            transferred.append(part)
-    # These come last, since an engine would wait for them before it wrote its own part.
-    sizes = dict.fromkeys(frame.box, 1) | source.lanes | frame.lanes | {columns: whole[columns]}
-    for box in (box for part in transferred for box in builder.cover(part, sizes)):
+    whole = frame.box[columns].size - frame.box[columns].size % length
+    sizes = dict.fromkeys(frame.box, 1) | source.lanes | frame.lanes | {columns: whole or length}
+    for box in builder.cover(frame.box, sizes):
+        pitch = result.strides.get(columns, 0)
+        if box[rows].size < height or box[columns].size < length or pitch % cycles.DMA_TRANSPOSE_COLUMNS:
+            _by_tiles(builder, result, source, box, Turn.TENSOR, unroll=1)
+            continue
         tiles = box[columns].size // length
         src = source.access(Frame(box, source.lanes, ()), [(1, 1), (PARTITIONS, tiles), (1, PARTITIONS)])
         dst = result.access(Frame(box, frame.lanes, ()), [(1, 1), (pitch or 1, tiles), (1, PARTITIONS)])
