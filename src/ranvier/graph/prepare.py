@@ -12,6 +12,8 @@ from ranvier.target import PARTITIONS
 
 _SMALL_BYTES = 1 << 18
 """Loading this much costs less than a kernel that computes it."""
+_FOLDED_MASK_MAX = (2 * PARTITIONS) ** 2
+"""So small a mask hides at most one tile, and as a constant it lets two cores share the queries."""
 _MODEST_BYTES = 1 << 26
 """What the host may hold on the way, and the package may gain, however small the weights are."""
 _MOST_GROWTH = 8
@@ -59,7 +61,7 @@ def _bands(graph: Graph) -> set[Node]:
     return {
         mask
         for mask in masks
-        if mask.size > PARTITIONS**2
+        if mask.size > _FOLDED_MASK_MAX
         and mask.args
         and all(isinstance(beneath_views(arg).op, ops.Iota) for arg in mask.args)
     }
