@@ -99,9 +99,15 @@ def in_words(copy: ir.Instruction) -> ir.Instruction:
 def _as_words(access: Access) -> Access | None:
     *outer, (stride, count) = access.dims
     offset, buffer = access.offset, access.buffer
-    steps = (count, buffer.size, offset.constant, *offset.terms.values(), *(stride for stride, _ in outer))
+    steps = (count, buffer.size, *(stride for stride, _ in outer))
     narrow = access.dtype.bytes == buffer.dtype.bytes == 2 and buffer.memory is Memory.SBUF
-    if not narrow or stride != 1 or count < WORTH_MOVING or any(step % 2 for step in steps):
+    if (
+        not narrow
+        or stride != 1
+        or count < WORTH_MOVING
+        or not offset.is_multiple_of(2)
+        or any(step % 2 for step in steps)
+    ):
         return None
     dims = (*((stride // 2, count) for stride, count in outer), (1, count // 2))
     return access._replace(dtype=DType.U32, offset=offset.exactly_over(2), dims=dims)

@@ -41,7 +41,7 @@ def resize_linear(x: Node, axis: int, size: int, *, scale: float | None = None, 
     if size == x.shape[axis] and scale in (None, 1):
         return x
     neighbours, weights = _neighbours(x.shape[axis], size, scale, mode)
-    if enlarged := _enlarged(x, axis, *evaluate(Graph((), (neighbours, weights)), [])):
+    if enlarged := _enlarged(x, axis, neighbours, weights):
         return enlarged
     wide = widened(take(x, neighbours, axis))
     weights = b.reshape(b.convert(weights, wide.dtype), [2, size, *[1] * (x.rank - axis - 1)])
@@ -49,14 +49,15 @@ def resize_linear(x: Node, axis: int, size: int, *, scale: float | None = None, 
     return b.convert(b.add(lower, upper), x.dtype)
 
 
-def _enlarged(x: Node, axis: int, neighbours: Array, weights: Array) -> Node | None:
+def _enlarged(x: Node, axis: int, *tables: Node) -> Node | None:
     """With no gather, if each gap between two elements has equally many results.
 
     Those beyond either end lie in a gap of their own, up to a copy of whichever element they read there.
     """
-    extent, size = x.shape[axis], neighbours.shape[1]
+    extent, size = x.shape[axis], tables[0].shape[1]
     if extent < 2 or size < 2 * extent or size % extent:
         return None
+    neighbours, weights = evaluate(Graph((), tables), [])
     factor = size // extent
     first = factor - factor // 2
     gaps = (np.arange(size) + first) // factor

@@ -19,15 +19,32 @@ def _moves_whole_rows(view: Node) -> bool:
     return stays_last and view.shape[-1:] == source.shape[-1:]
 
 
-def _is_one_row(node: Node) -> bool:
-    return isinstance(node.op, ops.Broadcast) and node.op.axes in ((), (node.rank - 1,))
+def _varies_only_along(node: Node, axis: int) -> bool:
+    return isinstance(node.op, ops.Broadcast) and node.op.axes in ((), (axis,))
+
+
+def _main_operand(step: Node, axis: int) -> Node | None:
+    """The one operand that is more than a number for each place along `axis`."""
+    varying = [arg for arg in step.args if not _varies_only_along(arg, axis)]
+    return varying[0] if len(varying) == 1 else None
+
+
+def _redone(step: Node, axis: int, operand: Node, new_axis: int) -> Node:
+    """`step` on another main operand, in which `axis` has become `new_axis`."""
+    with located(step.source):
+        args = [
+            build.broadcast(arg.args[0], operand.shape, [new_axis] * arg.args[0].rank)
+            if _varies_only_along(arg, axis)
+            else operand
+            for arg in step.args
+        ]
+        return Node(step.op, args, operand.shape, step.dtype)
 
 
 def _source_of_rows(node: Node) -> Node | None:
     """The operand from one of whose rows each row of `node` is made."""
     if isinstance(node.op, ops.Elementwise | ops.Convert):
-        varying = [arg for arg in node.args if not _is_one_row(arg)]
-        return varying[0] if len(varying) == 1 else None
+        return _main_operand(node, node.rank - 1)
     return node.args[0] if isinstance(node.op, ops.View) and _moves_whole_rows(node) else None
 
 
@@ -53,26 +70,16 @@ def multiply_only_the_rows_kept(node: Node, facts: Facts) -> Node | None:
             Node(product.op, (rows, weights), (*rows.shape[:2], node.shape[-1]), product.dtype), node.shape
         )
     for step in (step for step in reversed(path) if not isinstance(step.op, ops.View)):
-        with located(step.source):
-            args = [_repeated(arg, node) if _is_one_row(arg) else result for arg in step.args]
-            result = Node(step.op, args, node.shape, step.dtype)
+        result = _redone(step, step.rank - 1, result, node.rank - 1)
     return result
-
-
-def _repeated(row: Node, like: Node) -> Node:
-    return build.broadcast(row.args[0], like.shape, [like.rank - 1] * row.args[0].rank)
-
-
-def _is_by_channel(node: Node) -> bool:
-    return isinstance(node.op, ops.Broadcast) and node.op.axes in ((), (1,))
 
 
 def _before_step(node: Node, facts: Facts) -> Node | None:
     """The one operand of a harmless step that is not a number for each channel, if nothing else uses that."""
     if not node.dtype.is_float or not (fn_of(node) in _HARMLESS or isinstance(node.op, ops.Convert)):
         return None
-    varying = [arg for arg in node.args if not _is_by_channel(arg)]
-    return varying[0] if len(varying) == 1 and facts.private(*varying) else None
+    source = _main_operand(node, 1)
+    return source if source and facts.private(source) else None
 
 
 def _is_interleaved_product(node: Node, facts: Facts) -> bool:
@@ -107,9 +114,5 @@ def crop_last(node: Node, facts: Facts) -> Node | None:
     ):
         return None
     for step in reversed(path):
-        with located(step.source):
-            args = [
-                Node(arg.op, arg.args, whole.shape, arg.dtype) if _is_by_channel(arg) else whole for arg in step.args
-            ]
-            whole = Node(step.op, args, whole.shape, step.dtype)
+        whole = _redone(step, 1, whole, 1)
     return Node(crop.op, (whole,), node.shape, node.dtype)

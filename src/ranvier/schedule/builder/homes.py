@@ -37,8 +37,7 @@ def load_from_home(builder: Builder, seat: Seat, home: Buffer, dtype: DType, fra
 
 def _on_whole_tiles(seat: Seat, axis: Axis, span: Span) -> bool:
     tile = seat.lanes[axis]
-    starts = not any(part % tile for part in (span.start.constant, *span.start.terms.values()))
-    return starts and (span.size % tile == 0 or span.start == Affine(axis.extent - span.size))
+    return span.start.is_multiple_of(tile) and (span.size % tile == 0 or span.start == Affine(axis.extent - span.size))
 
 
 def _lowered(builder: Builder, home: Panel, frame: Frame, dtype: DType) -> Panel:

@@ -39,8 +39,8 @@ def lies_in_pairs(terms: Operand, frame: Frame) -> bool:
         return False
     column, start = frame.free[-1], terms.start(frame.box)
     others = (stride for axis, stride in terms.strides.items() if axis != column)
-    steps = frame.box[column].size, terms.buffer.size, start.constant, *start.terms.values(), *others
-    return terms.strides.get(column) == 1 and not any(step % 2 for step in steps)
+    steps = frame.box[column].size, terms.buffer.size, *others
+    return terms.strides.get(column) == 1 and start.is_multiple_of(2) and not any(step % 2 for step in steps)
 
 
 def sum_turned(builder: Builder, terms: Panel, frame: Frame, totals: Panel) -> None:
