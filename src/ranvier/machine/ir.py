@@ -358,6 +358,8 @@ class Allocate:
     """A fresh tile, which lives until its last use in the enclosing body."""
 
     buffer: Buffer
+    starts_stage: bool = False
+    """Whether the schedule asks `order` to begin a stage of the enclosing loop here."""
 
 
 @dataclass(frozen=True)

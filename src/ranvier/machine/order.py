@@ -1,8 +1,8 @@
 """Owns the order of a function's instructions, which real engines keep.
 
 Each loop becomes a pipeline: its body is cut into stages, and each stage runs one iteration behind the one before.
-Loads lead, stores trail, and further cuts go where the busiest engine would wait for another. All of this is done on
-rolled loops, so it costs the same at any size.
+Loads lead, stores trail, and further cuts go where the busiest engine would wait for another, unless the schedule
+has asked for its own. All of this is done on rolled loops, so it costs the same at any size.
 """
 
 import heapq
@@ -83,12 +83,23 @@ def _with_unique_tiles(body: Body, seen: Counter[str], outer: Mapping[Buffer, Bu
             if seen[buffer.name]:
                 fresh[buffer] = replace(buffer, name=f"{buffer.name}_{seen[buffer.name]}")
             seen[buffer.name] += 1
-            statements.append(ir.Allocate(fresh.get(buffer, buffer)))
+            statements.append(replace(statement, buffer=fresh.get(buffer, buffer)))
         elif isinstance(statement, ir.Loop):
             statements.append(replace(statement, body=_with_unique_tiles(statement.body, seen, fresh)))
         else:
             statements += ir.rebound((statement,), fresh) if fresh else [statement]
     return tuple(statements)
+
+
+def _asked_cuts(body: Body) -> list[int]:
+    """Counted in statements that do work."""
+    places, place = [], 0
+    for statement in body:
+        if not isinstance(statement, ir.Allocate):
+            place += 1
+        elif statement.starts_stage:
+            places.append(place)
+    return places
 
 
 class _Ordering:
@@ -107,14 +118,26 @@ class _Ordering:
         self._lives_in: dict[tuple[int, ...], list[tuple[Buffer, int, int]]] = {}
         if len(self.tasks) < 2:
             return
+        asked = [self.tasks[place] for place in _asked_cuts(body)]
         self._gather_tables()
         loads = self._hoist_loads()
+        if trips > 1 and self._cut_as_asked(asked, loads):
+            return
         self._pipeline(loads, trips)
         self._try_interleaving(loads, trips)
         if trips > 1:
             self._try_staging_first(loads, trips)
         if trips >= LONG_LOOP:
             self._loosen(trips)
+
+    def _cut_as_asked(self, asked: Sequence[Task], loads: int) -> bool:
+        """The timeline knows nothing of waits for a bank of PSUM, so a schedule that is short of banks knows better."""
+        places = [place for place, task in enumerate(self.tasks) if any(task is each for each in asked)]
+        if not places or len(places) + 2 >= STAGES_MAX:
+            return False
+        for place in (loads, *places, self._first_trailing_store()):
+            self._try_cut(place)
+        return not set(places).isdisjoint(self.cuts)
 
     def _pipeline(self, loads: int, trips: int, given: Sequence[int] = ()) -> None:
         self.cuts = list(given)

@@ -73,6 +73,7 @@ def runs(extent: int, tile: int, *, head: int = 0, tail: int = 0, unit: int = 1)
 class _Scope:
     statements: list[Statement] = field(default_factory=list)
     known: dict[Hashable, Panel] = field(default_factory=dict)
+    starts_stage: bool = False
 
 
 class Builder:
@@ -93,6 +94,10 @@ class Builder:
 
     def emit(self, statement: Statement) -> None:
         self._scopes[-1].statements.append(statement)
+
+    def next_stage(self) -> None:
+        """Asks that the innermost loop run the rest of its body an iteration later, from the next fresh tile on."""
+        self._scopes[-1].starts_stage = True
 
     def _counter(self, axis: Axis, count: int) -> Var:
         var = Var(self.operands.fresh_name(self._labels.get(axis, "i")), count)
@@ -187,7 +192,8 @@ class Builder:
     ) -> Buffer:
         """A tile has all the partitions, since the vendor may start a shorter one on any, and operands must agree."""
         buffer = Buffer(self.operands.fresh_name(name), memory, dtype, PARTITIONS, size, tfloat)
-        self.emit(Allocate(buffer))
+        self.emit(Allocate(buffer, self._scopes[-1].starts_stage))
+        self._scopes[-1].starts_stage = False
         return buffer
 
     def panel(
