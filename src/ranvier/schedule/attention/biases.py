@@ -137,7 +137,7 @@ def _stacked(kernel: Kernel, biases: list[int], keys: list[Axis], longest: int) 
             return None
         digits = {axis: min(size, PARTITIONS) for axis, size in digits.items()}
         unit = next(size for size in (QUADRANT, 2 * QUADRANT, PARTITIONS) if volume(digits) <= size)
-        first = _height(stacks[-1]) + -_height(stacks[-1]) % unit if stacks else PARTITIONS
+        first = stack_height(stacks[-1]) + -stack_height(stacks[-1]) % unit if stacks else PARTITIONS
         if first < PARTITIONS and set(kernel.axes_of[bias]) ^ set(kernel.axes_of[stacks[-1][0].number]) <= set(keys):
             stacks[-1] += (Layer(bias, digits, first),)
         else:
@@ -145,7 +145,7 @@ def _stacked(kernel: Kernel, biases: list[int], keys: list[Axis], longest: int) 
     return tuple(stacks)
 
 
-def _height(stack: Stack) -> int:
+def stack_height(stack: Stack) -> int:
     return stack[-1].first_partition + volume(stack[-1].digits)
 
 
@@ -192,15 +192,15 @@ class Biases:
 
         return self.builder.once(("queries", *own.box.values()), own.box, make)
 
-    def add(self, block: Box, box: Box, dst: Access, *, skipped: int = 0, columns: int = 0) -> None:
-        """Adds them, but for the first few, to the sums of one tile of scores."""
-        for number in self.form.shared[skipped:]:
+    def add(self, block: Box, box: Box, dst: Access, *, added: int | Stack | None = None, columns: int = 0) -> None:
+        """Adds them to the sums of one tile of scores, which may have one of them already."""
+        for number in (each for each in self.form.shared if each != added):
             moving = self.shared(number, block).access(Frame(box, {}, self.keys))
             self.builder.emit(Matmul(Engine.TENSOR, dst, self.weight(dst.partitions), moving, STARTED, columns=columns))
-        for stack in self.form.stacks:
-            biases, spreader, tile = self._stack(stack, block), self._spreader(stack), _key_tile(stack)
+        for stack in (each for each in self.form.stacks if each != added):
+            biases, spreader, tile = self.stack(stack, block), self.spreader(stack), _key_tile(stack)
             for part in self.builder.cover(box, tile):
-                height = min([_height(stack), *(part[axis].size for axis in tile)])
+                height = min([stack_height(stack), *(part[axis].size for axis in tile)])
                 within = part | {axis: Span(ZERO, part[axis].size) for axis in tile}
                 stationary = biases.access(Frame(part, {}, tuple(self.lanes)))._replace(partitions=height)
                 moving = spreader.access(Frame(within, {}, self.keys))._replace(partitions=height)
@@ -221,7 +221,7 @@ class Biases:
 
         return Access(self.builder.once("weight", {}, make).buffer, DType.F16, ZERO, ((1, height),), 1)
 
-    def _stack(self, stack: Stack, block: Box) -> Panel:
+    def stack(self, stack: Stack, block: Box) -> Panel:
         builder, free = self.builder, tuple(self.lanes)
         rows = {axis: span for axis, span in block.items() if axis in (*self.kernel.axes_of[stack[0].number], *free)}
 
@@ -238,7 +238,7 @@ class Biases:
 
         return builder.once(("biases", stack[0].number, *rows.values()), rows, make)
 
-    def _spreader(self, stack: Stack) -> Panel:
+    def spreader(self, stack: Stack) -> Panel:
         builder, sizes = self.builder, extents(self.keys) | _key_tile(stack)
         keys = {axis: Span(ZERO, size) for axis, size in sizes.items()}
 
@@ -259,8 +259,8 @@ class Biases:
         return builder.once(("spreader", stack[0].number), {}, make)
 
     def _clear_gaps(self, panel: Panel, stack: Stack) -> None:
-        if sum(volume(layer.digits) for layer in stack) < _height(stack):
-            self.builder.emit(Memset(Engine.GPSIMD, whole(panel.buffer, _height(stack)), 0.0))
+        if sum(volume(layer.digits) for layer in stack) < stack_height(stack):
+            self.builder.emit(Memset(Engine.GPSIMD, whole(panel.buffer, stack_height(stack)), 0.0))
 
     def _write(self, dst: Panel, source: Panel, steps: list[Step]) -> None:
         for frame in self.builder.frames(dst.box, dst.lanes, dst):

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from ranvier.machine.ir import Piece
 from ranvier.schedule.attention.short.mixing import Mixer
 from ranvier.schedule.attention.short.packing import Packing
-from ranvier.schedule.attention.short.weights import Weigher
+from ranvier.schedule.attention.short.upright import Upright
 from ranvier.schedule.builder import Builder
 from ranvier.schedule.builder.evaluate import Evaluator
 from ranvier.schedule.builder.transfer import close_store, open_store
@@ -50,13 +50,13 @@ def _pieces(part: Part, operands: Operands, budget: Budget) -> list[Piece]:
         kernel, operands, budget, dict.fromkeys(kernel.axes, "head") | dict.fromkeys(roles.lanes, "query")
     )
     evaluator = Evaluator(builder)
-    weigher, mixer = Weigher(packing, evaluator), Mixer(packing, evaluator)
+    attend = (Upright if packing.upright else Mixer)(packing, evaluator).attend
     for item in builder.grid(box_of(kernel.axes), part.item):
         evaluator.item = item | box_of(roles.keys)
         for block in builder.cover(item, part.block):
             results = [open_store(builder, store, block, packing.result_lanes) for store in kernel.stores]
-            for group in builder.cover({axis: block[axis] for axis in weigher.tile}, part.group):
-                mixer.mix(block, group, weigher.weights(block, group), results)
+            for group in builder.cover({axis: block[axis] for axis in packing.rows({})}, part.group):
+                attend(block, group, results)
             for store, result in zip(kernel.stores, results, strict=True):
                 close_store(builder, store, result)
     return builder.pieces

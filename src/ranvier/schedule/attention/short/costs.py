@@ -32,7 +32,7 @@ def keys_cost(packing: Packing, block: Sizes, budget: Budget) -> Cost:
     assert roles.scoring is not None
     elements = tile_count({axis: sizes[axis] for axis in kernel.axes_of[roles.values]}, roles.key_lanes)
     room = elements * kernel.values[roles.values].dtype.bytes
-    cost = staging_cost(kernel, roles.values, sizes, roles.key_lanes, budget)
+    cost = Cost() if packing.turns_values else staging_cost(kernel, roles.values, sizes, roles.key_lanes, budget)
     if not packing.upright and not turned_from(kernel, roles.values, sizes, roles.key_lanes):
         cost = cost.plus(Cost(vector_ns=pass_ns(elements, budget.target, narrow=True), sbuf_bytes=room, instructions=4))
     return cost.plus(staging_cost(kernel, roles.scoring.keys, sizes, packing.depth, budget))
@@ -48,24 +48,26 @@ def queries_cost(packing: Packing, block: Sizes, budget: Budget) -> Cost:
 
 
 def group_cost(packing: Packing, group: Sizes, budget: Budget) -> Cost:
+    if packing.upright:
+        return _upright_cost(packing, group, budget.target)
     target, length = budget.target, packing.length
-    dtype, layer = packing.roles.kernel.values[packing.roles.values].dtype, group | dict.fromkeys(packing.layers, 1)
-    scored, layers = packing.rows(packing.slots | packing.queries), volume(group) // volume(layer)
+    dtype, scored = (
+        packing.roles.kernel.values[packing.roles.values].dtype,
+        packing.rows(packing.slots | packing.queries),
+    )
     tiles, turns = tile_count(group, scored), tile_count(extents(packing.roles.keys), packing.roles.key_lanes)
-    banks = layers * tile_count(layer, in_a_bank(layer, scored, length))
-    tensor_ns, vector_ns, scalar_ns = _mixing_ns(packing, group, turns, target)
+    banks = tile_count(group, in_a_bank(group, scored, length))
+    tensor_ns, vector_ns = _mixing_ns(packing, group, turns, target)
     biases = packing.form.matmuls + bool(packing.form.stacks or packing.has_gaps)
     tensor_ns += tiles * (_product_ns(length, dtype, target) + biases * _product_ns(length, DType.BF16, target))
     tensor_ns += tiles * turns * product_ns(1, 1, PARTITIONS, target, fp32=dtype is DType.F32, transpose=True)
     vector_ns += (1 + packing.centres) * banks * pass_ns(tiles * length // banks, target)
     if packing.centres:
-        shared_ns, scalar_ns = 0.0, scalar_ns + layers * turns * activation_ns(volume(layer), target)
+        shared_ns, scalar_ns = 0.0, turns * activation_ns(volume(group), target)
     else:
         shared_ns = turns * pass_ns(volume(group) * dtype.bytes // DType.F32.bytes, target)
-        vector_ns, scalar_ns = (
-            vector_ns + pass_ns(1, target),
-            scalar_ns + tiles * activation_ns(length, target, reads_column=True),
-        )
+        vector_ns += pass_ns(1, target)
+        scalar_ns = tiles * activation_ns(length, target, reads_column=True)
     busier_ns = max(vector_ns, scalar_ns, UNEVEN * (vector_ns + shared_ns + scalar_ns) / 2)
     each = volume(packing.slots) * (1 + packing.form.matmuls + turns) + 1 + turns
     return Cost(
@@ -76,16 +78,39 @@ def group_cost(packing: Packing, group: Sizes, budget: Budget) -> Cost:
     )
 
 
-def _mixing_ns(packing: Packing, group: Sizes, turns: int, target: Target) -> tuple[float, float, float]:
-    """What a group's results take of Tensor, Vector and Scalar."""
+def _mixing_ns(packing: Packing, group: Sizes, turns: int, target: Target) -> tuple[float, float]:
+    """What a group's results take of Tensor and of Vector."""
     roles, dtype = packing.roles, packing.roles.kernel.values[packing.roles.values].dtype
-    tile = packing.rows(packing.layers | roles.lanes if packing.upright else roles.lanes)
-    length = volume(roles.lanes) if packing.upright else volume(roles.width) + 1
+    tile, length = packing.rows(roles.lanes), volume(roles.width) + 1
     tiles, banks = tile_count(group, tile), tile_count(group, in_a_bank(group, tile, length))
     each, in_bank = _product_ns(length, dtype, target), tiles * length // banks
-    if packing.upright:
-        return 2 * tiles * each, banks * pass_ns(in_bank, target), 2 * banks * activation_ns(in_bank, target)
-    return tiles * (turns + (turns > 1)) * each, banks * (pass_ns(in_bank, target) + pass_ns(1, target)), 0
+    return tiles * (turns + (turns > 1)) * each, banks * (pass_ns(in_bank, target) + pass_ns(1, target))
+
+
+def _upright_cost(packing: Packing, group: Sizes, target: Target) -> Cost:
+    """Scalar has nearly as much to do as Vector, and neither can take the other's work."""
+    length, layers, queries = packing.length, volume(packing.layers), volume(packing.queries)
+    sizes = {axis: group[axis] for axis in packing.windows}
+    windows, tiles = volume(sizes), tile_count(sizes, packing.windows)
+    storeys = min(tiles, packing.storeys)
+    scores, results, values = tiles * length, windows * queries, windows // storeys * volume(packing.result_lanes)
+    turn_ns = product_ns(1, 1, PARTITIONS, target, fp32=False, transpose=True)
+    # Heads, slots and storeys share the array, so each of these stands for several products.
+    scoring_ns = tiles * max(1, packing.form.matmuls) * _product_ns(length, DType.BF16, target)
+    mixing_ns = windows / storeys * _product_ns(queries, DType.BF16, target)
+    tensor_ns = layers * (_product_ns(scores, DType.BF16, target) + scoring_ns + tiles / storeys * turn_ns) + mixing_ns
+    vector_ns = 2 * layers * pass_ns(scores, target) + pass_ns(results, target)
+    scalar_ns = layers * activation_ns(results // storeys, target) + 2 * activation_ns(results, target)
+    if packing.turns_values:
+        tensor_ns, scalar_ns = tensor_ns + windows * turn_ns, scalar_ns + activation_ns(values, target)
+    elif storeys > 1:
+        vector_ns += pass_ns(values, target, narrow=True)
+    return Cost(
+        tensor_ns=tensor_ns,
+        vector_ns=max(vector_ns, scalar_ns) / VECTOR_SHARE,
+        sbuf_bytes=DType.BF16.bytes * (layers * (scores + results // storeys) + values) + 2 * DType.F32.bytes * results,
+        instructions=layers * (windows * (3 + packing.form.matmuls) + 8) + windows,
+    )
 
 
 def _product_ns(columns: int, dtype: DType, target: Target) -> float:

@@ -8,8 +8,9 @@ from ranvier.graph.ops import Chip
 from ranvier.graph.ranges import LARGEST
 from ranvier.kernel.ir import Axes
 from ranvier.machine import ir
-from ranvier.machine.ir import Access, Engine, Memory, whole
+from ranvier.machine.ir import Engine, Memory, whole
 from ranvier.schedule.attention.short.packing import Packing, banks_of, start_sums, turned_from
+from ranvier.schedule.attention.short.weights import Weigher
 from ranvier.schedule.builder.arithmetic import Arithmetic, Step
 from ranvier.schedule.builder.evaluate import Evaluator
 from ranvier.schedule.builder.transpose import transpose
@@ -21,38 +22,30 @@ from ranvier.schedule.tiles import (
     Span,
     box_of,
     sizes_of,
-    volume,
 )
-
-_TINY = 2.0**-60
-"""Within the range of `log`. A wholly masked row's total is 0, as are its sums, and any other is about 1 or more."""
 
 
 class Mixer:
     def __init__(self, packing: Packing, evaluator: Evaluator) -> None:
         self.packing, self.roles, self.evaluator, self.builder = packing, packing.roles, evaluator, evaluator.builder
         self.kernel, self.keys = evaluator.kernel, box_of(reversed(self.roles.keys))
+        self.weigher = Weigher(packing, evaluator)
         (self.width,) = self.roles.width
         self.dtype = self.kernel.values[self.roles.values].dtype
 
-    def mix(self, block: Box, group: Box, weights: list[list[Panel]], results: list[Panel]) -> None:
-        """`weights` are by layer, and then by tile of keys."""
+    def attend(self, block: Box, group: Box, results: list[Panel]) -> None:
+        weights = self.weigher.weights(block, group)
         builder, packing, lanes, width = self.builder, self.packing, self.roles.lanes, box_of([self.width])
-        if packing.upright:
-            tile = packing.rows(packing.layers | lanes)
-            for box in banks_of(builder, group, tile, volume(lanes), len(lanes)):
-                frame = Frame(box | width, packing.result_lanes, (*_side_by_side(box, tile), *lanes))
-                self._write(block, frame, *self._upright(block, frame, [each for (each,) in weights]), results)
-            return
         tile = packing.rows(lanes)
         for box in banks_of(builder, group, tile, self.width.extent + 1):
             rows = Frame(box, lanes, _side_by_side(box, tile))
-            mixed, scale = self._mixed(block, rows, weights[0]), builder.panel("scale", DType.F32, rows)
+            mixed, scale = self._mixed(block, rows, weights), builder.panel("scale", DType.F32, rows)
             strides = {axis: stride for axis, stride in mixed.strides.items() if axis != self.width}
             Arithmetic(builder, rows).reciprocal(
                 scale, mixed._replace(strides=strides, offset=Affine(self.width.extent))
             )
-            self._write(block, Frame(box | width, lanes, (*rows.free, self.width)), mixed, scale, results)
+            frame = Frame(box | width, lanes, (*rows.free, self.width))
+            write_results(self.evaluator, block, frame, mixed, scale, results)
 
     def _values(self, block: Box) -> Panel:
         """Each with a 1 after its end."""
@@ -89,49 +82,20 @@ class Mixer:
                 builder.emit(ir.Matmul(Engine.TENSOR, dst, stationary, moving, Affine(step)))
         return mixed
 
-    def _upright(self, block: Box, frame: Frame, weights: list[Panel]) -> tuple[Panel, Panel]:
-        """The weighted values, and a reciprocal of the total for each. Every layer has its own columns of the array."""
-        builder, lanes, width, ((layered, _),) = (
-            self.builder,
-            self.roles.key_lanes,
-            self.width.extent,
-            self.packing.layers.items(),
-        )
-        values = self.evaluator.operand(
-            self.roles.values, Frame(block | self.keys, lanes, (self.width,)), stationary=True
-        )
-        mixed, totals = (builder.panel(name, DType.F32, frame, Memory.PSUM) for name in ("mixed", "totals"))
 
-        def multiply(dst: Panel, stationary: Access, part: Frame, layer: int) -> None:
-            moving = weights[layer].access(
-                Frame(part.box | {layered: weights[layer].box[layered]} | self.keys, lanes, part.free)
-            )
-            sums = dst.access(part)._replace(partitions=width, first_partition=Affine(layer * width))
-            builder.emit(ir.Matmul(Engine.TENSOR, sums, stationary, moving, ZERO, columns=width))
-
-        for layer in range(len(weights)):
-            multiply(totals, builder.ones(self.dtype, self.packing.length, width), frame, layer)
-        for box in builder.cover(frame.box, self.packing.rows(self.packing.layers | self.roles.lanes)):
-            for layer, some in enumerate(weights):
-                stationary = values.access(Frame(box | {layered: some.box[layered]} | self.keys, lanes, (self.width,)))
-                multiply(mixed, stationary, Frame(box, frame.lanes, tuple(self.roles.lanes)), layer)
-        # Vector's reciprocal takes six cycles an element, and these two share their tables with the softmax.
-        logs, scale = (builder.panel(name, DType.F32, frame) for name in ("logs", "scale"))
-        Arithmetic(builder, frame).activate(logs, Chip.LOG, totals, bias=_TINY)
-        Arithmetic(builder, frame).activate(scale, Chip.EXP, logs, -1.0)
-        return mixed, scale
-
-    def _write(self, block: Box, frame: Frame, mixed: Panel, scale: Panel, results: list[Panel]) -> None:
-        builder, evaluator, number = self.builder, self.evaluator, self.kernel.reductions[-1]
-        is_all = [store.value for store in self.kernel.stores] == [number]
-        dst = results[0] if is_all else builder.panel("weighted", DType.F32, frame)
-        # A wholly masked row's total is 0, and so are its sums.
-        Arithmetic(builder, frame).combine(dst, scale, Step(Chip.MINIMUM, LARGEST), Step(Chip.MULTIPLY, mixed))
-        if not is_all:
-            evaluator.block = block
-            evaluator.bind(number, frame, dst)
-            for store, result in zip(self.kernel.stores, results, strict=True):
-                evaluator.write_store(store, frame, result)
+def write_results(
+    evaluator: Evaluator, block: Box, frame: Frame, mixed: Panel, scale: Panel, results: list[Panel]
+) -> None:
+    builder, stores, number = evaluator.builder, evaluator.kernel.stores, evaluator.kernel.reductions[-1]
+    is_all = [store.value for store in stores] == [number]
+    dst = results[0] if is_all else builder.panel("weighted", DType.F32, frame)
+    # A wholly masked row's total is 0, and so are its sums.
+    Arithmetic(builder, frame).combine(dst, scale, Step(Chip.MINIMUM, LARGEST), Step(Chip.MULTIPLY, mixed))
+    if not is_all:
+        evaluator.block = block
+        evaluator.bind(number, frame, dst)
+        for store, result in zip(stores, results, strict=True):
+            evaluator.write_store(store, frame, result)
 
 
 def _side_by_side(box: Box, tile: Sizes) -> Axes:

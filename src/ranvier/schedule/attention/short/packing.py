@@ -6,7 +6,7 @@ import itertools
 import sys
 from dataclasses import dataclass
 
-from ranvier.base.affine import ZERO, ceil_div
+from ranvier.base.affine import ZERO, ceil_div, coalesce
 from ranvier.base.dtypes import DType
 from ranvier.kernel.ir import Kernel, Load
 from ranvier.machine import ir
@@ -27,6 +27,8 @@ from ranvier.schedule.tiles import (
     volume,
 )
 from ranvier.target import MATMUL_MOVING_MAX, PARTITIONS, PATTERN_FREE_DIMS
+
+STOREY = PARTITIONS // 2
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,28 @@ class Packing:
     def has_gaps(self) -> bool:
         """Whether some slot has fewer queries than partitions."""
         return bool(self.slots) and volume(extents(self.queries)) % self.slot_height > 0
+
+    @property
+    def windows(self) -> Sizes:
+        """A tile of the axes that number the windows of one layer. That of the slots is innermost."""
+        axes = [axis for axis in self.rows({}) if axis not in self.layers | self.queries | self.slots]
+        return dict.fromkeys(axes, 1) | self.slots
+
+    @property
+    def storeys(self) -> int:
+        """How many windows' keys lie one above another, if results are upright."""
+        return 2 if self.length <= STOREY else 1
+
+    @property
+    def turns_values(self) -> bool:
+        """Whether their home lies as the results do, so that each group transposes its own."""
+        kernel = self.roles.kernel
+        op = kernel.values[self.roles.values].op
+        seat = seat_of(kernel, op) if isinstance(op, Load) else None
+        if not (self.upright and seat and seat.is_direct(self.result_lanes)):
+            return False
+        walk = coalesce((seat.strides.get(axis, 0), axis.extent) for axis in reversed(self.roles.keys))
+        return walk == [(1, self.length)]
 
     def rows(self, tile: Lanes) -> Sizes:
         """`tile`, and one of every other head and query. Outermost first."""

@@ -23,8 +23,10 @@ BANKS = 3
 """For one group's scores. The next group's take as many, and the later phases take the rest."""
 CENTRED_MAX = 96
 """Over a longer row, starting Scalar once for each takes less than a pass of Vector."""
+TURNED_TILES = PSUM_BANK_BYTES // DType.F16.bytes // PARTITIONS
+"""The tiles of 16-bit scores that land in a bank when they are transposed."""
 DRAINED = 0.5
-"""The share of one layer of a group for which the engines wait, at the ends of each block."""
+"""The share of a group for which the engines wait, at the ends of each block."""
 CROWDING = 0.25
 """What a plan loses by needing twice the SBUF that there is, were each block to have a second buffer."""
 
@@ -40,7 +42,7 @@ def propose(kernel: Kernel, budget: Budget) -> Iterator[ShortPlan]:
 def sketches(kernel: Kernel, budget: Budget) -> Iterator[Cost]:
     """As if one block held everything."""
     for choices in _arrangements(kernel, budget):
-        for upright in {some[-1].upright for some in choices} | {False}:
+        for upright in {packing.upright for packing in choices[0]}:
             cost = Cost()
             for some in choices:
                 packing = next(each for each in reversed(some) if upright or not each.upright)
@@ -59,11 +61,19 @@ def _arrangements(kernel: Kernel, budget: Budget) -> Iterator[list[list[Packing]
     roles = Roles(kernel)
     if not _is_short(roles, budget) or not (plain := _packings(roles, {}, target)):
         return
-    if not (layers := _seated_layers(roles)):
-        yield [plain]
+    if layers := _seated_layers(roles):
+        layered = _layered(kernel, layers, target)
+        yield layered if all(layered) else [plain]
         return
-    layered = [_packings(Roles(part), extents(within), target) for part, within in _in_slabs(kernel, *layers)]
-    yield layered if all(layered) else [plain]
+    yield [plain]
+    if plain[-1].centres and (layers := _free_layers(roles)):
+        layered = _layered(kernel, layers, target)
+        if all(layered) and layered[0][-1].upright:
+            yield [some[-1:] for some in layered]
+
+
+def _layered(kernel: Kernel, layers: tuple[Axis, int], target: Target) -> list[list[Packing]]:
+    return [_packings(Roles(part), extents(within), target) for part, within in _in_slabs(kernel, *layers)]
 
 
 def _is_short(roles: Roles, budget: Budget) -> bool:
@@ -92,6 +102,18 @@ def _seated_layers(roles: Roles) -> tuple[Axis, int] | None:
     (items,) = lanes
     has_heads = all(items and items[0][0] in kernel.axes_of[each] for each in (scoring.queries, scoring.keys))
     return items[0] if has_heads and items[1:] == tuple(scoring.depth.items()) else None
+
+
+def _free_layers(roles: Roles) -> tuple[Axis, int] | None:
+    """As `_seated_layers`, where their homes do not say: as many heads as fill the partitions."""
+    kernel, scoring = roles.kernel, roles.scoring
+    assert scoring is not None
+    if volume(scoring.depth) not in (QUADRANT, 2 * QUADRANT):
+        return None
+    heads = [a for a in roles.heads if all(a in kernel.axes_of[each] for each in (scoring.queries, scoring.keys))]
+    seated = roles.seated_heads()
+    axis = min(heads, key=lambda axis: axis not in seated, default=None)
+    return (axis, min(axis.extent, PARTITIONS // volume(scoring.depth))) if axis else None
 
 
 @by_kernel
@@ -131,6 +153,8 @@ def _packings(roles: Roles, layers: Lanes, target: Target) -> list[Packing]:
 
 def _group(packing: Packing, block: Sizes, banks: int) -> Sizes:
     """As many tiles as fill so many banks with their scores, and one bank once a tile of their keys is transposed."""
+    if packing.upright:
+        return _upright_group(packing, block)
     roles, tile = packing.roles, packing.rows(packing.slots | packing.roles.lanes)
     dtype = roles.kernel.values[roles.values].dtype
     in_one, landing = MATMUL_MOVING_MAX // packing.length, PSUM_BANK_BYTES // dtype.bytes // PARTITIONS
@@ -144,7 +168,32 @@ def _group(packing: Packing, block: Sizes, banks: int) -> Sizes:
     order = sorted(counts, key=lambda axis: (axis not in whole, -counts[axis]))
     together = fill(order, counts, most // each, 2)
     group = {axis: min(block[axis], size * together.get(axis, 1)) for axis, size in tile.items()}
-    group |= packing.layers if packing.upright else {}
+    return _in_loop_order(packing, block, group)
+
+
+def _upright_group(packing: Packing, block: Sizes) -> Sizes:
+    """All layers, of as many windows as fill a bank with the scores of one layer, or with the results of one storey."""
+    windows, queries = packing.windows, volume(packing.slots | packing.queries)
+    most = min(MATMUL_MOVING_MAX // packing.length, packing.storeys * (MATMUL_MOVING_MAX // queries), TURNED_TILES)
+    counts = {axis: ceil_div(block[axis], size) for axis, size in windows.items()}
+    options: list[Sizes] = [{}]
+    for axis in reversed(counts):
+        several = [tiles for tiles in options if len(tiles) < 2]
+        options += [
+            {axis: n} | tiles for tiles in several for n in range(2, min(counts[axis], most // volume(tiles)) + 1)
+        ]
+
+    def steps(tiles: Sizes) -> float:
+        is_even = next(iter(tiles.values()), 0) % packing.storeys == 0
+        is_whole = all(counts[axis] % count == 0 for axis, count in tiles.items())
+        return tile_count(counts, tiles) * (1 if is_even else 2) + (0 if is_whole else 1)
+
+    tiles = min(options, key=steps)
+    group = {axis: min(block[axis], size * tiles.get(axis, 1)) for axis, size in windows.items()}
+    return _in_loop_order(packing, block, packing.rows(group | packing.layers | packing.queries))
+
+
+def _in_loop_order(packing: Packing, block: Sizes, group: Sizes) -> Sizes:
     # A short last group in an inner loop would stop its pipeline. Layers take turns, since they can run at once.
     return dict(sorted(group.items(), key=lambda item: (block[item[0]] % item[1] == 0, item[0] in packing.layers)))
 
@@ -170,6 +219,5 @@ def _parts(packing: Packing, budget: Budget) -> Iterator[tuple[float, Part]]:
             total = Cost().plus(per_keys, tile_count(extents(item), item)).plus(per_block, blocks)
             total = total.plus(per_group, group_count(extents(block), group))
             crowding = max(0.0, (first.room + first.sbuf_bytes) / budget.sbuf_bytes - 1)
-            drained = DRAINED * blocks / math.prod(group[axis] for axis in packing.layers)
-            waiting_ns = drained * (per_group.tensor_ns + per_group.vector_ns) + first.dma_ns
+            waiting_ns = DRAINED * blocks * (per_group.tensor_ns + per_group.vector_ns) + first.dma_ns
             yield duration(total) * (1 + CROWDING * crowding) + waiting_ns, Part(packing, item, block, group)
