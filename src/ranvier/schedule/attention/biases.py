@@ -178,11 +178,11 @@ class Biases:
         self.evaluator, self.builder, self.kernel = evaluator, evaluator.builder, evaluator.kernel
         self.form, self.lanes, self.keys = form, lanes, keys
 
-    def queries(self, scoring: Scoring, frame: Frame) -> Panel:
-        """A block of them, as the stationary operand."""
+    def queries(self, scoring: Scoring, frame: Frame, part: Box | None = None) -> Panel:
+        """A block of them as the stationary operand, or at least this part of it."""
         if self.form.early_scale == 1:
             return self.evaluator.operand(scoring.queries, frame, stationary=True)
-        own = frame.narrow((*self.kernel.axes_of[scoring.queries], *frame.free))
+        own = frame._replace(box=frame.box | (part or {})).narrow((*self.kernel.axes_of[scoring.queries], *frame.free))
 
         def make() -> Panel:
             source = self.evaluator.operand(scoring.queries, frame, stationary=False)

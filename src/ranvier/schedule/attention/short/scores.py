@@ -50,14 +50,13 @@ class Scorer:
         slots = Frame(box, packing.slots, ()).partitions
         return slots * packing.slot_height if packing.slots else Frame(box, packing.queries, ()).partitions
 
-    def operands(self, block: Box, scaled: Box) -> tuple[Panel, Panel]:
-        """The queries of `scaled`, and the keys of the block that it is part of."""
+    def operands(self, block: Box, part: Box) -> tuple[Panel, Panel]:
+        """The queries of a part of a block, and the block's keys."""
         packing, scoring = self.packing, self.packing.roles.scoring
         assert scoring is not None
-        inner = self.keys | box_of(scoring.summed)
-        held = Frame(block | inner, packing.depth, tuple(self.keys))
+        held = Frame(block | self.keys | box_of(scoring.summed), packing.depth, tuple(self.keys))
         keys = self.evaluator.operand(scoring.keys, held, stationary=False)
-        return self.biases.queries(scoring, Frame(scaled | inner, packing.depth, tuple(packing.queries))), keys
+        return self.biases.queries(scoring, held._replace(free=tuple(packing.queries)), part), keys
 
     def scores(self, block: Box, box: Box, operands: tuple[Panel, Panel]) -> Bank:
         builder, packing = self.builder, self.packing
