@@ -8,14 +8,21 @@ from torch import nn
 from torch.nn import functional as F
 
 import ranvier.torch
+from ranvier import timing
 
 CHIPS = ["--target trn1", "--lnc 1", "--lnc 2"]
 IN_PSUM = "stay in PSUM"
+UPPER_STOREY = "tile_position=(64, 0), tile_size=(64, {width})"
 LOWEST = torch.finfo(torch.bfloat16).min
 
 
 def halves(*shape):
     return torch.randn(shape).bfloat16()
+
+
+def eighths(*shape):
+    """Their sums are exact in bfloat16."""
+    return (16 * halves(*shape)).round() / 8
 
 
 def attend(query, keys, values, *biases):
@@ -115,10 +122,71 @@ def assert_near_once_spoilt(traced, function, inputs, bias):
 )
 def test_biases_that_hide_keys_or_spoil_rows(chip, length, shapes):
     torch.manual_seed(0)
-    inputs = *halves(3, 6, 3, length, 24), *((16 * halves(*shape)).round() / 8 for shape in shapes)
+    inputs = *halves(3, 6, 3, length, 24), *(eighths(*shape) for shape in shapes)
     traced, _ = compiled(attend, inputs, chip)
     assert_near(traced, attend, *inputs)
     assert_near_once_spoilt(traced, attend, inputs, inputs[-1])
+
+
+class Windows(nn.Module):
+    """Its matmuls only shuffle features, so eager PyTorch in float32 has the same scores however large they are."""
+
+    def __init__(self, heads, depth, queries, keys):
+        super().__init__()
+        self.heads, features = heads, heads * depth
+        self.bias = nn.Parameter(eighths(heads, queries, keys))
+        self.maps = nn.ModuleList(nn.Linear(features, features, bias=False) for _ in range(4))
+        for each in self.maps:
+            each.weight.data = torch.eye(features)[torch.randperm(features)]
+
+    def forward(self, x, y, *masks):
+        parts = self.maps[0](x), self.maps[1](y), self.maps[2](y)
+        by_head = (part.unflatten(3, (self.heads, -1)).transpose(2, 3) for part in parts)
+        return self.maps[3](attend(*by_head, *masks, self.bias).transpose(2, 3).flatten(3))
+
+
+@pytest.mark.parametrize("chip", CHIPS[1:])
+@pytest.mark.parametrize("has_own_mask", [False, True])
+@pytest.mark.parametrize(
+    ("batch", "windows", "heads", "queries", "keys", "depth"),
+    [
+        (4, 16, 3, 49, 49, 32),
+        (2, 25, 7, 49, 49, 32),
+        (6, 9, 3, 64, 64, 64),
+        (2, 35, 4, 16, 16, 32),
+        (2, 19, 2, 25, 7, 64),
+    ],
+)
+def test_windows_that_share_the_partitions_stay_apart(chip, has_own_mask, batch, windows, heads, queries, keys, depth):
+    torch.manual_seed(0)
+    layer = Windows(heads, depth, queries, keys).bfloat16()
+    x, y = (halves(batch, windows, length, heads * depth) for length in (queries, keys))
+    mask = eighths(windows if has_own_mask else 1, 1, queries, keys)
+    traced, source = compiled(layer, (x, y, mask), chip)
+    assert UPPER_STOREY.format(width=depth) in source
+    layer = layer.float()
+    for scale in 1, 2.0**14, 2.0**60:
+        assert_near(traced, layer, scale * x, y, mask)
+    x[0, 1, 2, 3], y[0, 2, -1, 0], y[-1, windows // 2, 0, 0] = math.nan, math.nan, math.nan
+    assert_near_once_spoilt(traced, layer, (x, y, mask), mask)
+
+
+@pytest.mark.parametrize("chip", CHIPS[1:])
+@pytest.mark.parametrize(("windows", "heads", "length"), [(64, 4, 32), (64, 8, 16)])
+def test_an_infinite_value_stays_in_its_window_and_its_feature(chip, windows, heads, length):
+    torch.manual_seed(0)
+    inputs = tuple(halves(3, windows, heads, length, 32))
+    traced, source = compiled(attend, inputs, chip)
+    assert UPPER_STOREY.format(width=32) in source
+    inputs[2][1, 0, -1, 3], inputs[2][9, 2, 0, 4], inputs[2][-1, -1, 5, 0] = math.inf, -math.inf, math.nan
+    assert_near(traced, attend, *inputs)
+
+
+def test_small_windows_keep_vector_busy_and_their_values_in_full_partitions():
+    traced, source = compiled(Windows(4, 32, 49, 49).bfloat16(), halves(2, 4, 48, 49, 128), "--lnc 1")
+    assert "bf16[49, " not in source
+    (kernel,) = (each for each in timing.profile(traced.package).to_json()["kernels"] if "attention" in each["name"])
+    assert kernel["time_ns"] < 1.2 * kernel["engine_busy_ns"]["vector"] < 80_000
 
 
 @pytest.mark.parametrize("chip", CHIPS)

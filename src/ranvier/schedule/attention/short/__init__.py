@@ -2,7 +2,7 @@
 
 Scores stay in PSUM, where Vector finds the maxima of a whole bank at once, and the Tensor engine gives each row's
 total. Heads with few queries lie one above another on the partitions, and queries and keys are multiplied on whichever
-partitions their home has them.
+partitions their home has them. Small windows go through `upright`, and other rows through `weights` and `mixing`.
 """
 
 from dataclasses import dataclass

@@ -51,10 +51,8 @@ def group_cost(packing: Packing, group: Sizes, budget: Budget) -> Cost:
     if packing.upright:
         return _upright_cost(packing, group, budget.target)
     target, length = budget.target, packing.length
-    dtype, scored = (
-        packing.roles.kernel.values[packing.roles.values].dtype,
-        packing.rows(packing.slots | packing.queries),
-    )
+    dtype = packing.roles.kernel.values[packing.roles.values].dtype
+    scored = packing.rows(packing.slots | packing.queries)
     tiles, turns = tile_count(group, scored), tile_count(extents(packing.roles.keys), packing.roles.key_lanes)
     banks = tile_count(group, in_a_bank(group, scored, length))
     tensor_ns, vector_ns = _mixing_ns(packing, group, turns, target)

@@ -29,6 +29,7 @@ from ranvier.schedule.tiles import (
 from ranvier.target import MATMUL_MOVING_MAX, PARTITIONS, PATTERN_FREE_DIMS
 
 STOREY = PARTITIONS // 2
+"""The partition at which the keys of a second window start."""
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,7 @@ class Packing:
 
     @property
     def windows(self) -> Sizes:
-        """A tile of the axes that number the windows of one layer. That of the slots is innermost."""
+        """One tile of the axes that number a layer's windows, outermost first. The axis of the slots is the last."""
         axes = [axis for axis in self.rows({}) if axis not in self.layers | self.queries | self.slots]
         return dict.fromkeys(axes, 1) | self.slots
 

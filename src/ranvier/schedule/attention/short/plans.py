@@ -11,20 +11,17 @@ from ranvier.schedule.attention.biases import linear_form
 from ranvier.schedule.attention.roles import Roles
 from ranvier.schedule.attention.short import Part, ShortPlan
 from ranvier.schedule.attention.short.costs import group_cost, group_count, keys_cost, queries_cost
+from ranvier.schedule.attention.short.groups import BANKS, group_of
 from ranvier.schedule.attention.short.packing import Packing
 from ranvier.schedule.cost import Cost
 from ranvier.schedule.estimate import duration
 from ranvier.schedule.plan import Budget
 from ranvier.schedule.seats import seat_of
-from ranvier.schedule.tiles import Lanes, Sizes, extents, fill, tile_count, volume
-from ranvier.target import MATMUL_MOVING_MAX, PARTITIONS, PSUM_BANK_BYTES, QUADRANT, Target
+from ranvier.schedule.tiles import Lanes, extents, fill, tile_count, volume
+from ranvier.target import MATMUL_MOVING_MAX, PARTITIONS, QUADRANT, Target
 
-BANKS = 3
-"""For one group's scores. The next group's take as many, and the later phases take the rest."""
 CENTRED_MAX = 96
 """Over a longer row, starting Scalar once for each takes less than a pass of Vector."""
-TURNED_TILES = PSUM_BANK_BYTES // DType.F16.bytes // PARTITIONS
-"""The tiles of 16-bit scores that land in a bank when they are transposed."""
 DRAINED = 0.5
 """The share of a group for which the engines wait, at the ends of each block."""
 CROWDING = 0.25
@@ -47,7 +44,7 @@ def sketches(kernel: Kernel, budget: Budget) -> Iterator[Cost]:
             for some in choices:
                 packing = next(each for each in reversed(some) if upright or not each.upright)
                 block = extents(packing.roles.kernel.axes)
-                group = _group(packing, block, BANKS)
+                group = group_of(packing, block)
                 cost = cost.plus(keys_cost(packing, block, budget)).plus(queries_cost(packing, block, budget))
                 cost = cost.plus(group_cost(packing, group, budget), group_count(block, group))
             yield cost
@@ -105,15 +102,15 @@ def _seated_layers(roles: Roles) -> tuple[Axis, int] | None:
 
 
 def _free_layers(roles: Roles) -> tuple[Axis, int] | None:
-    """As `_seated_layers`, where their homes do not say: as many heads as fill the partitions."""
+    """As `_seated_layers`, where their homes do not say: as many heads as fill the partitions, if no home disagrees."""
     kernel, scoring = roles.kernel, roles.scoring
     assert scoring is not None
     if volume(scoring.depth) not in (QUADRANT, 2 * QUADRANT):
         return None
     heads = [a for a in roles.heads if all(a in kernel.axes_of[each] for each in (scoring.queries, scoring.keys))]
     seated = roles.seated_heads()
-    axis = min(heads, key=lambda axis: axis not in seated, default=None)
-    return (axis, min(axis.extent, PARTITIONS // volume(scoring.depth))) if axis else None
+    options = ({axis: min(axis.extent, PARTITIONS // volume(scoring.depth))} for axis in heads)
+    return next((layers.popitem() for layers in options if not seated or seated == layers), None)
 
 
 @by_kernel
@@ -151,53 +148,6 @@ def _packings(roles: Roles, layers: Lanes, target: Target) -> list[Packing]:
     return found
 
 
-def _group(packing: Packing, block: Sizes, banks: int) -> Sizes:
-    """As many tiles as fill so many banks with their scores, and one bank once a tile of their keys is transposed."""
-    if packing.upright:
-        return _upright_group(packing, block)
-    roles, tile = packing.roles, packing.rows(packing.slots | packing.roles.lanes)
-    dtype = roles.kernel.values[roles.values].dtype
-    in_one, landing = MATMUL_MOVING_MAX // packing.length, PSUM_BANK_BYTES // dtype.bytes // PARTITIONS
-    most = min(banks * in_one, landing)
-    whole = {axis: block[axis] for axis in roles.lanes}
-    if tile_count(whole, packing.queries) <= max(most, min(BANKS * in_one, landing)):
-        tile |= whole
-    tile = {axis: min(size, block[axis]) for axis, size in tile.items()}
-    counts = {axis: ceil_div(block[axis], size) for axis, size in tile.items() if axis not in packing.layers}
-    each = tile_count({axis: tile[axis] for axis in whole}, packing.queries)
-    order = sorted(counts, key=lambda axis: (axis not in whole, -counts[axis]))
-    together = fill(order, counts, most // each, 2)
-    group = {axis: min(block[axis], size * together.get(axis, 1)) for axis, size in tile.items()}
-    return _in_loop_order(packing, block, group)
-
-
-def _upright_group(packing: Packing, block: Sizes) -> Sizes:
-    """All layers, of as many windows as fill a bank with the scores of one layer, or with the results of one storey."""
-    windows, queries = packing.windows, volume(packing.slots | packing.queries)
-    most = min(MATMUL_MOVING_MAX // packing.length, packing.storeys * (MATMUL_MOVING_MAX // queries), TURNED_TILES)
-    counts = {axis: ceil_div(block[axis], size) for axis, size in windows.items()}
-    options: list[Sizes] = [{}]
-    for axis in reversed(counts):
-        several = [tiles for tiles in options if len(tiles) < 2]
-        options += [
-            {axis: n} | tiles for tiles in several for n in range(2, min(counts[axis], most // volume(tiles)) + 1)
-        ]
-
-    def steps(tiles: Sizes) -> float:
-        is_even = next(iter(tiles.values()), 0) % packing.storeys == 0
-        is_whole = all(counts[axis] % count == 0 for axis, count in tiles.items())
-        return tile_count(counts, tiles) * (1 if is_even else 2) + (0 if is_whole else 1)
-
-    tiles = min(options, key=steps)
-    group = {axis: min(block[axis], size * tiles.get(axis, 1)) for axis, size in windows.items()}
-    return _in_loop_order(packing, block, packing.rows(group | packing.layers | packing.queries))
-
-
-def _in_loop_order(packing: Packing, block: Sizes, group: Sizes) -> Sizes:
-    # A short last group in an inner loop would stop its pipeline. Layers take turns, since they can run at once.
-    return dict(sorted(group.items(), key=lambda item: (block[item[0]] % item[1] == 0, item[0] in packing.layers)))
-
-
 def _parts(packing: Packing, budget: Budget) -> Iterator[tuple[float, Part]]:
     roles, least = packing.roles, packing.layers | packing.slots
     least = {axis: min(size, axis.extent) for axis, size in least.items()}
@@ -206,7 +156,7 @@ def _parts(packing: Packing, budget: Budget) -> Iterator[tuple[float, Part]]:
     for block in roles.blocks(least):
         per_keys, per_block = keys_cost(packing, block, budget), queries_cost(packing, block, budget)
         blocks = tile_count(extents(block), block)
-        for items in dict.fromkeys(tuple(_group(packing, block, banks + 1).items()) for banks in range(BANKS)):
+        for items in dict.fromkeys(tuple(group_of(packing, block, banks + 1).items()) for banks in range(BANKS)):
             group = dict(items)
             per_group, groups = group_cost(packing, group, budget), tile_count({a: block[a] for a in group}, group)
             first = per_keys.plus(per_block).plus(per_group)
