@@ -58,7 +58,8 @@ class Scorer:
         keys = self.evaluator.operand(scoring.keys, held, stationary=False)
         return self.biases.queries(scoring, held._replace(free=tuple(packing.queries)), part), keys
 
-    def scores(self, block: Box, box: Box, operands: tuple[Panel, Panel]) -> Bank:
+    def scores(self, block: Box, part: Box, box: Box) -> Bank:
+        """Those of `box`, whose queries are scaled with all of `part`."""
         builder, packing = self.builder, self.packing
         has_empty_slots = any(box[axis].size % size for axis, size in packing.slots.items() if box[axis].size > size)
         is_started = bool(packing.form.matmuls or packing.has_gaps or has_empty_slots)
@@ -66,7 +67,7 @@ class Scorer:
         size = tile_count(sizes_of(box), self.tile) * packing.length
         bank = Bank(box, builder.buffer("scores", DType.F32, size, Memory.PSUM), height)
         added = self._start(block, bank) if is_started else None
-        columns = packing.slot_height if packing.slots else 0
+        operands, columns = self.operands(block, part), packing.slot_height if packing.slots else 0
         for tile in builder.cover(box, self.tile):
             slots = list(builder.cover(tile, dict.fromkeys(packing.slots, 1), unroll=sys.maxsize))
             row, sums = self.row(bank, tile), []

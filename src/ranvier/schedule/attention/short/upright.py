@@ -1,6 +1,6 @@
 """Attends within small windows, and gives results with their heads and their width across the partitions.
 
-One transposition and one exponential serve the windows of both storeys. Each phase takes its operands from SBUF and
+One transposition and one exponential serve the windows of both storeys. Each stage takes its operands from SBUF and
 leaves its results there, so it can run a step behind the one before, and hold no bank of PSUM meanwhile.
 """
 
@@ -39,13 +39,12 @@ class Upright:
         builder, free = self.builder, (*self.windows, *self.roles.lanes)
         for storeys in in_storeys(builder, self.packing, group):
             frame = Frame(storeys.group | box_of([self.width]), self.packing.result_lanes, free)
-            operands = self.scorer.operands(block, storeys.group)
+            self.scorer.operands(block, storeys.group)  # The queries are scaled a step ahead.
             builder.next_stage()
-            values = stacked_values(self.evaluator, block, storeys)
-            centred = self._centred(block, storeys, operands)
+            centred = self._centred(block, storeys)
             builder.next_stage()
             weights = [storeys.each(layer) for layer in self._weights(centred, storeys)]
-            builder.next_stage()
+            values = stacked_values(self.evaluator, block, storeys)  # Tensor turns them while it waits for the weights.
             scale = self._scale(frame, storeys, weights)
             builder.next_stage()
             mixed = self._mixed(frame, storeys, weights, values)
@@ -57,12 +56,12 @@ class Upright:
     def _layers(self, box: Box) -> list[Box]:
         return list(self.builder.cover(box, dict.fromkeys(self.packing.layers, 1), unroll=sys.maxsize))
 
-    def _centred(self, block: Box, storeys: Storeys, operands: tuple[Panel, Panel]) -> list[Access]:
+    def _centred(self, block: Box, storeys: Storeys) -> list[Access]:
         """Each layer's scores less their maxima. Vector finds the next layer's while it waits for those."""
         centred: list[Access] = []
         waiting: list[tuple[Bank, Access]] = []
         for layer in self._layers(storeys.group):
-            bank = self.scorer.scores(block, layer, operands)
+            bank = self.scorer.scores(block, storeys.group, layer)
             peaks = self.scorer.peaks(bank)
             centred += [self._in_lines(*each, storeys) for each in waiting]
             waiting = [(bank, peaks)]
@@ -88,8 +87,8 @@ class Upright:
         padded = {axis: stride // queries * pitch for axis, stride in strides.items() if axis in self.windows}
         windows, weights = size // queries, []
         together = PSUM_BANK_BYTES // DType.F16.bytes // (windows * pitch)
-        for first in range(0, len(centred), together):
-            layers = centred[first : first + together]
+        for end in reversed(range(len(centred), 0, -together)):  # The fewest go first, so that Scalar starts sooner.
+            layers = centred[max(0, end - together) : end]
             rows = len(layers) * windows
             landing = builder.buffer("landing", DType.F16, rows * pitch, Memory.PSUM)
             for number, lines in enumerate(layers):

@@ -36,10 +36,7 @@ class Weigher:
     def weights(self, block: Box, group: Box) -> list[Panel]:
         """For each tile of keys."""
         builder, packing = self.builder, self.packing
-        operands = self.scorer.operands(block, block)
-        banks = [
-            self.scorer.scores(block, box, operands) for box in banks_of(builder, group, self.tile, packing.length)
-        ]
+        banks = [self.scorer.scores(block, block, box) for box in banks_of(builder, group, self.tile, packing.length)]
         banks = self._centred(banks) if packing.centres else self._exponentials(banks)
         key_tile = {axis: self.roles.key_lanes.get(axis, 1) for axis in self.keys}
         return [self._turned(group, keys, banks) for keys in builder.cover(self.keys, key_tile, unroll=sys.maxsize)]
