@@ -98,6 +98,38 @@ def test_infinities_of_either_sign_stay_in_their_own_channels(chip, channels, ta
     torch.testing.assert_close(traced(x).float(), expected, rtol=0.05, atol=0.1, equal_nan=True)
 
 
+def joined_groups(width, dtype):
+    torch.manual_seed(0)
+    grouped = nn.Conv2d(128, 128, 3, padding=1, groups=128 // width, bias=False)
+    model = nn.Sequential(grouped, nn.ReLU(), nn.Conv2d(128, 8, 1, bias=False)).to(dtype).eval()
+    return model, torch.randn(2, 128, 9, 10).to(dtype)
+
+
+JOINED = [(1, torch.bfloat16), (4, torch.bfloat16), (4, torch.float32)]
+
+
+@pytest.mark.parametrize("scale", [1e-28, 1e33, 1e37])
+@pytest.mark.parametrize(("width", "dtype"), JOINED)
+def test_joined_groups_take_numbers_of_any_size(width, dtype, scale):
+    model, x = joined_groups(width, dtype)
+    traced = ranvier.torch.trace(model, x, compiler_args="--lnc 1")
+    expected = model.double()(x.double()).detach()
+    torch.testing.assert_close(traced(x * scale).double() / scale, expected, rtol=0.02, atol=0.02)
+
+
+@pytest.mark.filterwarnings("ignore:.*nki-nan")
+@pytest.mark.parametrize("weight", [0, 1e-30])
+@pytest.mark.parametrize(("width", "dtype"), JOINED)
+def test_no_small_weight_hides_an_infinity(width, dtype, weight, monkeypatch):
+    model, x = joined_groups(width, dtype)
+    with torch.no_grad():
+        model[0].weight[:4] = weight
+    traced = ranvier.torch.trace(model, x, compiler_args="--lnc 1")
+    x[1, 2, 4, 4] = torch.inf
+    monkeypatch.delenv("RANVIER_STRICT", raising=False)
+    assert torch.equal(traced(x).isfinite(), model(x).isfinite())
+
+
 GROUPS = {
     "of four": (128, 128, 32),
     "that widen": (48, 96, 24),

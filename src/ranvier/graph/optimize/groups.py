@@ -6,8 +6,7 @@ that would not become a NaN there travels as the largest finite number, whose pr
 """
 
 import math
-from collections import defaultdict
-from collections.abc import Mapping, Set
+from collections.abc import Mapping
 from dataclasses import replace
 
 import ml_dtypes
@@ -17,38 +16,27 @@ from ranvier.graph import build, ops
 from ranvier.graph.fit.windows import THIN_CHANNELS, is_narrow, is_worth_stacking, slides_over_halo
 from ranvier.graph.ir import Graph, Node, located, replaced
 from ranvier.graph.ops import Fn
-from ranvier.graph.optimize.mixing import Users, infinities_are_mixed, nans_are_mixed
+from ranvier.graph.optimize.mixing import Users, infinities_are_mixed, nans_are_mixed, users_in
 from ranvier.graph.optimize.rewriter import fn_of, remade
 from ranvier.target import PARTITIONS
 
 _CHANNELS_MIN = 32
 _LARGEST = float(ml_dtypes.finfo(DType.BF16.numpy).max)
 _ENLARGEMENT = 2.0**24
-"""Of the weights, so that even a small one overflows. Sums must then stay this far below the largest number."""
+"""Of the weights, so that even a small one overflows."""
 _CLAMPS = (Fn.MAXIMUM, Fn.MINIMUM)
+_RECTIFYING = (Fn.SILU, Fn.MISH, Fn.GELU, Fn.GELU_TANH)
 
 
 def join_groups(graph: Graph) -> Graph:
     if not any(map(_has_small_groups, graph.nodes)):
         return graph
-    users: dict[Node, list[Node | None]] = defaultdict(list)
-    static: set[Node] = set()
+    users, static = users_in(graph), set[Node]()
     for node in graph.nodes:
         if static.issuperset(node.args) and not isinstance(node.op, ops.Parameter | ops.Result | ops.Collective):
             static.add(node)
-        for arg in dict.fromkeys(node.args):
-            users[arg].append(node)
-    for output in graph.outputs:
-        users[output].append(None)
-
-    scaling_back: dict[Node, Node] = {}
-    """The steps that take in the undoing of an enlargement, and their static factors."""
 
     def spread(old: Node, new: Mapping[Node, Node]) -> Node | None:
-        if factor := scaling_back.get(old):
-            with located(old.source):
-                smaller = remade(factor, [build.multiply(new[factor].args[0], 1 / _ENLARGEMENT)])
-            return remade(old, [smaller if arg is factor else new[arg] for arg in old.args])
         if not _has_small_groups(old) or old.args[1] not in static:
             return None
         image, filters = (new[arg] for arg in old.args)
@@ -56,12 +44,7 @@ def join_groups(graph: Graph) -> Graph:
         if infinities_are_mixed(old, 1, users) or (keeps_nans and _is_clamped(old.args[0])):
             return _joined(old, image, filters, _quickest(old))
         with located(old.source):
-            enlarged = _overflowing(old, image, filters, users) if keeps_nans else None
-            if enlarged is None:
-                return None
-            scaling = _next_scaling(old, users, static)
-            scaling_back.update(scaling)
-            return enlarged if scaling else build.multiply(enlarged, 1 / _ENLARGEMENT)
+            return _overflowing(old, image, filters, users) if keeps_nans else None
 
     return Graph(graph.parameters, tuple(replaced(graph.outputs, spread)))
 
@@ -97,14 +80,17 @@ def _quickest(node: Node) -> int:
 
 
 def _overflowing(node: Node, image: Node, filters: Node, users: Users) -> Node | None:
-    """The enlarged result.
+    """The image shrinks as much as the weights grow, so that only an Inf's stand-in overflows.
 
     Two overflows of unlike sign within one matmul may give Inf for NaN. So a matmul must take a single term of each
     sum, or else nothing may bring an Inf back within bounds.
     """
     if filters.dtype is DType.F16:
         return None
-    finite = build.maximum(build.minimum(image, _LARGEST), -_LARGEST)
+    bound = _stand_ins(node, filters)
+    finite = build.minimum(build.multiply(image, 1 / _ENLARGEMENT), build.broadcast(bound, image.shape, [1]))
+    if not _is_bounded_below(image):
+        finite = build.maximum(finite, build.broadcast(build.multiply(bound, -1), image.shape, [1]))
     result = _joined(node, finite, build.multiply(filters, _ENLARGEMENT), _most_joined(node))
     _, channels, taps, *_ = result.args[1].shape
     may_stack_taps = not slides_over_halo(result) or (is_narrow(result) and channels * taps <= PARTITIONS)
@@ -114,6 +100,15 @@ def _overflowing(node: Node, image: Node, filters: Node, users: Users) -> Node |
         if takes_single_terms or (filters.shape[1] > 1 and nans_are_mixed(node, 1, users, unbounded=True))
         else None
     )
+
+
+def _stand_ins(node: Node, filters: Node) -> Node:
+    """For each channel. Where some weight is too small to overflow, an Inf stays as it is, and spreads as NaNs."""
+    assert isinstance(node.op, ops.Conv)
+    (features, channels, *taps), groups = filters.shape, node.op.groups
+    sizes = build.reshape(build.apply(Fn.ABS, filters), [groups, features // groups, channels, math.prod(taps)])
+    least = build.reshape(build.reduce(Fn.MINIMUM, sizes, [1, 3]), [groups * channels])
+    return build.select(build.less(least, 2 / _ENLARGEMENT), build.full(least.shape, math.inf, least.dtype), _LARGEST)
 
 
 def _joined(node: Node, image: Node, filters: Node, count: int) -> Node:
@@ -141,14 +136,8 @@ def _is_clamped(node: Node) -> bool:
         node = node.args[0]
 
 
-def _next_scaling(node: Node, users: Users, static: Set[Node]) -> dict[Node, Node]:
-    """A batch norm's multiplication and its factor, if only conversions that keep the range come before it."""
-    while True:
-        user, *others = users[node]
-        if others or user is None or user.dtype not in (DType.BF16, DType.F32):
-            return {}
-        if not isinstance(user.op, ops.Convert):
-            factor = user.args[-1]
-            is_scaling = fn_of(user) is Fn.MULTIPLY and isinstance(factor.op, ops.Broadcast) and factor in static
-            return {user: factor} if is_scaling else {}
-        node = user
+def _is_bounded_below(node: Node) -> bool:
+    while isinstance(node.op, ops.Convert | ops.View):
+        node = node.args[0]
+    bound = build.splat_value(node.args[1]) if fn_of(node) is Fn.MAXIMUM else None
+    return fn_of(node) in _RECTIFYING or (bound is not None and math.isfinite(bound))

@@ -1,10 +1,11 @@
 """Whether a NaN in one channel spoils all the channels of its place anyway, whatever is made of a tensor."""
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from ranvier.graph import ops
-from ranvier.graph.ir import Node
+from ranvier.graph.ir import Graph, Node
 from ranvier.graph.ops import Fn
 from ranvier.graph.optimize.rewriter import fn_of
 
@@ -17,6 +18,16 @@ _KEEPING_NANS = (*_AFFINE, *_BOUNDING, Fn.MAXIMUM, Fn.SILU, Fn.MISH, Fn.GELU, Fn
 
 Users = Mapping[Node, Sequence[Node | None]]
 """None stands for the graph's caller."""
+
+
+def users_in(graph: Graph) -> Users:
+    users: dict[Node, list[Node | None]] = defaultdict(list)
+    for node in graph.nodes:
+        for arg in dict.fromkeys(node.args):
+            users[arg].append(node)
+    for output in graph.outputs:
+        users[output].append(None)
+    return users
 
 
 def nans_are_mixed(x: Node, axis: int, users: Users, *, unbounded: bool = False) -> bool:
