@@ -142,6 +142,8 @@ class _Fusion:
                 self.row_major.add(self._tensor(node))
         if node in self.traits.singled_out:
             uses = [use for use in uses if use.draft.size >= SHARED_KERNEL_MIN or not self._compute(use, node)]
+        elif isinstance(op, ops.Transpose) and uses[1:] and not _all_see_through(uses, node):
+            pass  # It is stored for one use, so the others need not have its operand stored too.
         elif isinstance(op, (ops.View, ops.Iota)) or node in self.traits.repeatable or _is_literal(node):
             uses = [use for use in uses if not self._compute(use, node)]
         elif uses and isinstance(op, (ops.Native, *_REDUCTIONS)) and self._fuse_into_earliest(node, uses):
@@ -247,11 +249,7 @@ class _Fusion:
             self.row_major.add(tensor)
             self.results[node.args[0]][op.index] = tensor
         elif isinstance(op, ops.Concatenate):
-            strides, offset = row_major(node.shape), 0
-            for part in node.args:
-                draft = self._store(part, tensor, list(zip(strides, part.shape, strict=True)), offset)
-                draft.sources = [node.source]
-                offset += part.shape[op.axis] * strides[op.axis]
+            self._concatenate(node, tensor, row_major(node.shape), 0)
         elif isinstance(op, ops.Pad):
             self._pad(node, op, tensor)
         elif isinstance(op, (ops.Gather, ops.Scatter)):
@@ -269,6 +267,16 @@ class _Fusion:
             known = isinstance(op, (ops.View, ops.Iota, ops.Native, ops.Bitcast, *_REDUCTIONS))
             if not (known and self._compute(use, node)):
                 raise InternalError("internal", f"no kernel computes {node!r}, from {node.source}")
+
+    def _concatenate(self, node: Node, tensor: Tensor, strides: Sequence[int], offset: int) -> None:
+        """A part that is itself joined, and has no other use, needs no tensor of its own."""
+        assert isinstance(node.op, ops.Concatenate)
+        for part in node.args:
+            if part in self.traits.nested:
+                self._concatenate(part, tensor, strides, offset)
+            else:
+                self._store(part, tensor, list(zip(strides, part.shape, strict=True)), offset).sources = [node.source]
+            offset += part.shape[node.op.axis] * strides[node.op.axis]
 
     def _pad(self, node: Node, op: ops.Pad, tensor: Tensor) -> None:
         """Fills the borders, or all of the tensor if they are thin or many, and writes the operand between them."""
@@ -448,6 +456,10 @@ def _evenly_spaced(index: Node, end: int) -> tuple[int, int] | None:
     rows = build.constant_value(index).tolist()
     step = rows[1] - rows[0] if rows[1:] else 1
     return (rows[0], step) if step > 0 and rows[-1] < end and rows == list(range(rows[0], rows[-1] + 1, step)) else None
+
+
+def _all_see_through(uses: Sequence[Use], view: Node) -> bool:
+    return all(use.draft.space.walk(use.index, *view_walk(view)) is not None for use in uses)
 
 
 def _is_literal(node: Node) -> bool:

@@ -55,6 +55,8 @@ class Traits:
         self._users.update(graph.outputs)
         self.pooled = pooled_layers(graph, self._users)
         """A narrow convolution, or a step after it, that only a pooling reads. The pooling's kernel computes it."""
+        self.nested = self._nested_parts(graph)
+        """A concatenation that is only a part of another."""
         self._wanted_otherwise = set(graph.outputs)
         """The nodes that something other than a product reads, directly or through views."""
         for node in reversed(graph.nodes):
@@ -82,6 +84,12 @@ class Traits:
                 self._pointwise(node)
             else:
                 self._other(node)
+
+    def _nested_parts(self, graph: Graph) -> set[Node]:
+        """Of those that hold no others, so that a long nest is not walked to its bottom."""
+        joined = {node for node in graph.nodes if isinstance(node.op, ops.Concatenate)}
+        parts = (part for node in joined for part in node.args if node.args.count(part) == 1)
+        return {part for part in parts if part in joined and self._users[part] == 1 and joined.isdisjoint(part.args)}
 
     def _other(self, node: Node) -> None:
         op = node.op

@@ -21,6 +21,9 @@ RESHAPES = (
     *(prims.convert_element_type, prims.clone, prims.view_of, prims.squeeze, prims.split_dim, prims.collapse_view),
 )
 
+_ROLLED_AT_ONCE = 2
+"""Each further axis doubles the parts."""
+
 
 @rule(*RESHAPES)
 def reshape(call: Call, x: Node, *_: Any, **__: Any) -> Node:
@@ -126,12 +129,25 @@ def concatenate(call: Call, tensors: Sequence[Node], dim: int) -> Node:
 
 @rule(aten.roll)
 def roll(call: Call, x: Node, shifts: Sequence[int], dims: Sequence[int] | None) -> Node:
-    axes: Sequence[int | None] = dims or []
-    for shift, dim in zip(shifts, axes or [None], strict=True) if x.size else ():
-        x, axis = with_axis(x, dim)
-        cut = -shift % x.shape[axis]
-        x = build.concatenate([build.slice_axis(x, axis, cut, x.shape[axis]), build.slice_axis(x, axis, 0, cut)], axis)
+    if not (dims and x.rank):
+        x, dims = build.reshape(x, [x.size]), [0] * len(shifts)
+    cuts: dict[int, int] = {}
+    for shift, dim in zip(shifts, dims, strict=True) if x.size else ():
+        axis = dim % x.rank
+        cuts[axis] = (cuts.get(axis, 0) - shift) % x.shape[axis]
+    moves = [(axis, cut) for axis, cut in sorted(cuts.items()) if cut]
+    for first in range(0, len(moves), _ROLLED_AT_ONCE):
+        x = _rolled(x, moves[first : first + _ROLLED_AT_ONCE])
     return build.reshape(x, call.shape)
+
+
+def _rolled(x: Node, cuts: Sequence[tuple[int, int]]) -> Node:
+    """It is cut along all the axes before any part is joined, so that each element moves once."""
+    if not cuts:
+        return x
+    (axis, cut), *others = cuts
+    parts = build.slice_axis(x, axis, cut, x.shape[axis]), build.slice_axis(x, axis, 0, cut)
+    return build.concatenate([_rolled(part, others) for part in parts], axis)
 
 
 @rule(aten.constant_pad_nd)
