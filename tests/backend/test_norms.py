@@ -1,12 +1,15 @@
 """Norms whose statistics Vector, Scalar and Tensor share in each way, against eager PyTorch in float64."""
 
 import math
+from dataclasses import replace
 
 import pytest
 import torch
 from torch import nn
 
 import ranvier.torch
+from ranvier.schedule.columns import compact_plans
+from tests.backend.stacks import assert_as_near_as_eager
 
 CHIPS = ["--target trn1", "--lnc 1", "--lnc 2"]
 TOLERANCES = {torch.bfloat16: 0.02, torch.float32: 1e-3}
@@ -119,3 +122,75 @@ def test_a_single_row_left_over_from_a_transposed_norm(rows, width, chip):
     torch.manual_seed(0)
     model, x = BetweenLayers(norm(width), width).bfloat16(), torch.randn(width, rows).bfloat16()
     assert_near(ranvier.torch.trace(model, x, compiler_args=chip), model, x)
+
+
+@pytest.fixture(params=[False, True], ids=["centred by Vector", "centred by Tensor"])
+def compact(request, monkeypatch):
+    """Any norm that can have compact statistics gets them. Says whether Tensor centres it, if that can."""
+    propose = compact_plans.propose
+
+    def preferred(slabs, budget):
+        for plan in propose(slabs, budget):
+            yield replace(
+                plan, estimated_ns=plan.estimated_ns * (1e-6 if bool(plan.centred) == request.param else 1e-3)
+            )
+
+    monkeypatch.setattr(compact_plans, "propose", preferred)
+    return request.param
+
+
+@pytest.mark.filterwarnings("ignore:.*nki-nan")
+@pytest.mark.parametrize("chip", CHIPS[1:])
+@pytest.mark.parametrize(("rows", "width"), [(4480, 96), (2131, 100), (1030, 192), (1153, 255), (700, 384), (333, 7)])
+def test_compact_statistics_of_awkward_rows(rows, width, chip, compact, monkeypatch):
+    torch.manual_seed(0)
+    layer = norm(width).bfloat16()
+    model, x = nn.Sequential(Transposed(), layer, Transposed()), torch.randn(rows, width) + 100 * torch.randn(rows, 1)
+    x = x.bfloat16()
+    traced = ranvier.torch.trace(model, x.mT.contiguous(), compiler_args=f"{chip} --no_cache")
+    assert "spread0" in traced.package.source
+    assert width not in (96, 192) or ("centring0" in traced.package.source) == compact
+    x[2, 0], x[3, 1], x[-1, -1], x[5, :2] = math.nan, math.inf, -math.inf, torch.tensor([math.inf, -math.inf])
+    x[6:100] = torch.randn(94, 1)
+    x[100] *= 1e10
+    x[101] *= 1e25
+    expected = layer.double()(x.double()).detach()
+    expected[101] = layer.bias.detach()
+    monkeypatch.delenv("RANVIER_STRICT", raising=False)
+    actual = traced(x.mT.contiguous()).mT.double()
+    torch.testing.assert_close(actual, expected, rtol=0.02, atol=0.02, equal_nan=True)
+
+
+class Reading(nn.Module):
+    """A norm, and what is made of its result."""
+
+    def __init__(self, function):
+        super().__init__()
+        self.function, self.norm = function, norm(48)
+        self.first, self.second = nn.Linear(48, 48), nn.Linear(48, 48, bias=False)
+        nn.init.normal_(self.norm.bias, 1, 1)
+
+    def forward(self, x):
+        return self.function(self, self.norm(x))
+
+
+READINGS = {
+    "two layers": (lambda m, y: m.first(y) * m.second(y), True),
+    "rolled": (lambda m, y: m.first(y.roll((1, 2), (0, 1)).transpose(0, 1)[1:]), True),
+    "also added": (lambda m, y: m.first(y) + y, False),
+    "padded": (lambda m, y: m.first(nn.functional.pad(y, (0, 0, 1, 1))), False),
+    "joined to other rows": (lambda m, y: m.second(torch.cat([y, torch.ones_like(y)])), False),
+    "with its features rolled": (lambda m, y: m.first(y.roll(5, 2)), False),
+    "summed over tokens": (lambda m, y: m.first(y.mT), False),
+}
+
+
+@pytest.mark.parametrize("dtype", TOLERANCES)
+@pytest.mark.parametrize("name", READINGS)
+def test_a_norms_scale_and_shift_move_only_into_layers_that_read_whole_rows(name, dtype):
+    torch.manual_seed(0)
+    function, is_folded = READINGS[name]
+    model, x = Reading(function).to(dtype), torch.randn(5, 48, 48).to(dtype)
+    traced = ranvier.torch.trace(model, x, compiler_args="--lnc 1")
+    assert ("norm_weight" not in traced.package.source) == is_folded
+    assert_as_near_as_eager(traced, model, x)

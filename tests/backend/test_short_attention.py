@@ -219,3 +219,24 @@ def test_other_types_with_shared_keys_and_a_gate(dtype, tolerance):
     query, gate = torch.randn(2, 3, 6, 301, 20, dtype=dtype)
     inputs = query, *torch.randn(2, 3, 2, 77, 20, dtype=dtype), gate
     assert_near(compiled(gated, inputs, "--lnc 1")[0], gated, *inputs, tolerance=tolerance)
+
+
+class Cosines(nn.Module):
+    def __init__(self, shape):
+        super().__init__()
+        self.temperatures = nn.Parameter(torch.linspace(-3, 9, math.prod(shape)).view(shape))
+
+    def forward(self, query, keys, values):
+        scores = F.normalize(query, dim=-1) @ F.normalize(keys, dim=-1).mT
+        return (scores * self.temperatures).softmax(-1) @ values
+
+
+@pytest.mark.parametrize(("shape", "joins_the_queries"), [((3, 1, 1), True), ((7, 3, 1, 1), True), ((3, 1, 36), False)])
+def test_a_temperature_for_each_head_takes_no_pass_over_the_scores(shape, joins_the_queries):
+    torch.manual_seed(0)
+    layer, inputs = Cosines(shape).bfloat16(), halves(3, 7, 3, 36, 32)
+    traced, source = compiled(layer, inputs, "--lnc 1")
+    assert (IN_PSUM in source) == joins_the_queries
+    inputs[0, 1, 2, 3] = 0
+    inputs[0, 2] *= 1e15
+    assert_near(traced, layer.float(), *inputs, tolerance=0.06)

@@ -59,6 +59,10 @@ class KernelCode:
         return sum(room(buffer)[0] for buffer, binding in self.bindings.items() if binding.fetched)
 
     @property
+    def body(self) -> Body:
+        return tuple(statement for piece in self.pieces for statement in piece.statements())
+
+    @property
     def writes_on_chip(self) -> bool:
         return any(buffer.memory is Memory.SBUF for buffer in self.written)
 

@@ -13,7 +13,7 @@ from ranvier.machine.cost import busiest_ns
 from ranvier.machine.footprint import fits_on_chip
 from ranvier.machine.ir import Piece, instance_of, moved, must_unroll, unrolled_size
 from ranvier.machine.roll import fits_a_launch
-from ranvier.schedule import indirect, microscaled, selection
+from ranvier.schedule import columns, indirect, microscaled, selection
 from ranvier.schedule.attention import AttentionPlan
 from ranvier.schedule.attention import plans as attention
 from ranvier.schedule.builder import Builder
@@ -22,7 +22,6 @@ from ranvier.schedule.collective import CollectivePlan
 from ranvier.schedule.contraction import plans as contraction
 from ranvier.schedule.cost import IMPOSSIBLE, Cost
 from ranvier.schedule.estimate import roughly
-from ranvier.schedule.general import columns
 from ranvier.schedule.general import plans as general
 from ranvier.schedule.narrow import plans as narrow
 from ranvier.schedule.operands import Operands
@@ -94,7 +93,7 @@ def schedule(kernel: Kernel, names: list[str], budget: Budget) -> KernelCode | N
     If none fits, the estimates were low, and the search is repeated as if the chip were smaller.
     """
     code = _best_code(kernel, names, budget)
-    body = tuple(statement for piece in code.pieces for statement in piece.statements()) if code else ()
+    body = code.body if code else ()
     if must_unroll(body) and unrolled_size(body) > budget.max_instructions:
         return _best_code(kernel, names, replace(budget, unrolled=False))
     return code

@@ -25,6 +25,8 @@ class Budget:
     """Whether small weights may be loaded whole, before the kernel starts."""
     unrolled: bool = True
     """Whether it may use instructions that can take no offset from a device loop, as a transposing load cannot."""
+    in_a_relay: bool = False
+    """Whether other kernels fill the engines' idle time, so that only the work counts, and not how long it takes."""
 
     @property
     def fetch_bytes(self) -> int:

@@ -146,6 +146,10 @@ def _movements() -> Iterator[Check]:
     for dtype, generations in ("float32", (2,)), ("bfloat16", SINCE_V3):
         name = f"nc_transpose of bfloat16 into {dtype} on Tensor"
         yield Check(name, "transpose_on_tensor", (half, dtype), half.T, generations=generations)
+    column = uniform(2, _COLUMN)
+    yield Check(
+        "nc_transpose of a repeated column", "spread_column", (column,), np.tile(column.T, (128, 1)), 0, SINCE_V3
+    )
     yield Check("nc_transpose of int32 on Vector", "transpose_on_vector", (whole,), whole.T)
     for engine in "vector", "scalar", "gpsimd":
         generations = SINCE_V3 if engine == "scalar" else (2, *SINCE_V3)
@@ -185,6 +189,8 @@ def _element_wise() -> Iterator[Check]:
         yield Check(
             f"tensor_scalar {op} on Scalar", "tensor_scalar", (x, column, op, "scalar"), expected, generations=SINCE_V3
         )
+    squares = uniform(3, low=0.1, high=9)
+    yield Check("tensor_scalar rsqrt on GpSimd", "root_on_gpsimd", (squares,), squares**-0.5, _POLYNOMIAL, SINCE_V3)
     yield Check("tensor_scalar, two operators", "tensor_scalar_twice", (x, column), np.maximum(column - x, 0.5))
     yield Check("scalar_tensor_tensor", "scalar_tensor_tensor", (x, column, y), x * column - y)
 

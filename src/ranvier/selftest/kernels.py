@@ -417,6 +417,17 @@ def transpose_on_tensor(x: Tensor, dtype: str) -> Tensor:
 
 
 @nki.jit
+def spread_column(column: Tensor) -> Tensor:
+    """Every partition gets all of it."""
+    rows = column.shape[0]
+    loaded = nl.ndarray((128, 1), dtype=column.dtype, buffer=nl.sbuf)
+    nisa.dma_copy(dst=loaded[0:rows, :], src=column)
+    result = nl.ndarray((128, rows), dtype=column.dtype, buffer=nl.psum)
+    nisa.nc_transpose(dst=result, data=loaded.ap([[1, rows], [0, 128]]), engine=nisa.engine.tensor)
+    return evict(result)
+
+
+@nki.jit
 def sum_rows_in_pairs(x: Tensor) -> Tensor:
     """Two bfloat16 are transposed, and copied by Scalar, as one float32."""
     rows, pairs = x.shape[0], x.shape[1] // 2
@@ -550,6 +561,13 @@ def tensor_tensor(left: Tensor, right: Tensor, op: str, engine: str) -> Tensor:
 def tensor_scalar(x: Tensor, column: Tensor, op: str, engine: str) -> Tensor:
     result = like(x)
     nisa.tensor_scalar(dst=result, data=load(x), op0=OPERATORS[op], operand0=load(column), engine=ENGINES[engine])
+    return store(result)
+
+
+@nki.jit
+def root_on_gpsimd(x: Tensor) -> Tensor:
+    result = like(x)
+    nisa.tensor_scalar(dst=result, data=load(x), op0=nl.rsqrt, operand0=0.0, engine=nisa.engine.gpsimd)
     return store(result)
 
 

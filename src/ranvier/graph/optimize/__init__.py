@@ -8,6 +8,7 @@ from ranvier.graph.optimize import (
     attention,
     channels,
     constants,
+    cosines,
     crops,
     microscaled,
     one_hot,
@@ -21,6 +22,7 @@ from ranvier.graph.optimize import (
 from ranvier.graph.optimize.biases import keep_biases_narrow
 from ranvier.graph.optimize.cast import auto_cast, check_kept_layers, every_node, is_kept
 from ranvier.graph.optimize.control import has_control_flow, prune_control_flow
+from ranvier.graph.optimize.gains import fold_gains
 from ranvier.graph.optimize.groups import join_groups
 from ranvier.graph.optimize.long_rows import take_in_blocks
 from ranvier.graph.optimize.rewriter import apply_rules
@@ -70,6 +72,7 @@ SIMPLIFICATIONS = (
 FUSIONS = (
     attention.recognise_attention,
     algebra.multiply_by_reciprocal,
+    cosines.scale_the_unit_rows,
     views.gather_once,
     pooling.pool_axis_by_axis,
     relative.shift_instead_of_picking,
@@ -85,7 +88,7 @@ FUSIONS = (
 def optimize(graph: Graph, options: Options) -> Graph:
     """Afterwards only parameters and outputs are empty."""
     check_kept_layers(graph, options)
-    graph = auto_cast(simplify(graph), options, lambda source: is_kept(source, options))
+    graph = auto_cast(fold_gains(simplify(graph)), options, lambda source: is_kept(source, options))
     graph = keep_biases_narrow(take_in_blocks(join_groups(_with_narrow_weights(graph, options))))
     if any(isinstance(node.op, ops.Afresh) for node in every_node(graph)):  # No later pass merges equal work.
         graph = rewrite(graph, lambda node: node.args[0] if isinstance(node.op, ops.Afresh) else None)
