@@ -13,6 +13,7 @@ from ranvier.graph.ir import Model
 from ranvier.graph.ops import Fn
 from tests.backend import cases
 from tests.backend.cases import Known, check
+from tests.backend.stacks import Step, assert_as_near_as_eager
 from tests.support.run import compile_graph
 
 CHIPS = [{"target": "inf2", "lnc": 1}, {"target": "trn2", "lnc": 1}, {"target": "trn2", "lnc": 2}]
@@ -107,3 +108,17 @@ def test_a_tensor_that_loses_its_home_does_not_keep_an_order_that_only_suits_sbu
     whole, first = (ranvier.torch.trace(each, x, compiler_args="--lnc 1") for each in (model, model[:2]))
     torch.testing.assert_close(whole(x), model(x), rtol=0.02, atol=0.02)
     assert timing.profile(whole.package).latency_ns < 2.5 * timing.profile(first.package).latency_ns
+
+
+def test_a_plan_splits_no_axis_that_another_home_needs_whole():
+    """The values have two heads to a slab, and the weights number their rows by all five."""
+    torch.manual_seed(0)
+    layers, bias = [torch.nn.Linear(64, 320) for _ in range(3)], torch.randn(1, 1, 5, 1, 4).bfloat16()
+
+    def attend(x, *projections):
+        *inputs, last = projections
+        heads = (layer(x).unflatten(-1, (5, 64)).transpose(-2, -3) for layer in inputs)
+        return last(F.scaled_dot_product_attention(*heads, bias.to(x.dtype)).transpose(-2, -3).flatten(-2))
+
+    model, x = Step(attend, *layers, torch.nn.Linear(320, 64)).bfloat16(), torch.randn(8, 1, 4, 64).bfloat16()
+    assert_as_near_as_eager(ranvier.torch.trace(model, x, compiler_args="--lnc 1"), model, x)

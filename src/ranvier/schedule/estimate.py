@@ -10,7 +10,7 @@ from ranvier.base.dtypes import DType
 from ranvier.kernel.ir import Apply, Axes, Axis, Halo, Kernel, Operand, Reduction, Reference, Store, by_skeleton
 from ranvier.schedule.builder.evaluate import STAGING_TILE, as_load
 from ranvier.schedule.builder.halo import halo_sizes
-from ranvier.schedule.cost import VECTOR_SHARE, Cost, pass_ns
+from ranvier.schedule.cost import IMPOSSIBLE, VECTOR_SHARE, Cost, pass_ns
 from ranvier.schedule.packing import image_at, is_paired
 from ranvier.schedule.plan import Budget
 from ranvier.schedule.routes import at_home, packed, route, route_by_rows
@@ -95,6 +95,8 @@ def _moving(
         return _weight_cost(form, tuple(map(sizes.__getitem__, terms)), operand, budget)
     if seat := seat_of(kernel, reference):
         return at_home(seat, reference.index.terms, sizes, lanes, operand.dtype, budget, storing=storing)
+    if operand.home:  # A plan has split an axis in a way that suits only some other home.
+        return IMPOSSIBLE
     return route(reference.index, sizes, lanes, operand.dtype, budget, storing=storing).cost
 
 
