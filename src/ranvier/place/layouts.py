@@ -106,9 +106,9 @@ class Layouts:
             assert walk.before
             chosen[tensor], walk = walk.choice, walk.before
         for tensor in order:
-            if SHARED <= len(users[tensor]) <= WIDELY_USED and not any(
-                _is_intricate(run.kernel) for run, _ in users[tensor]
-            ):
+            unsliced = len({run.sources for run, _ in users[tensor]})
+            is_shared = len(users[tensor]) >= SHARED and unsliced <= WIDELY_USED
+            if is_shared and not any(_is_intricate(run.kernel) for run, _ in users[tensor]):
                 others = {each: chosen[each] for run, _ in users[tensor] for each in run.tensors if each in chosen}
                 del others[tensor]
                 uses = tuple((run.kernel, choices(run, others), operand) for run, operand in users[tensor])
