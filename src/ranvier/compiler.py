@@ -109,7 +109,11 @@ def _compile(model: Model, options: Options, observer: Observer | None) -> Compi
         lambda: make_functions(codes, first_uses, in_strands, options.max_instructions, target),
         _functions_text,
     )
-    linked = stage("link", lambda: link(placed, codes, ordered, options), lambda done: steps_text(done.program.steps))
+    linked = stage(
+        "link",
+        lambda: link(placed, codes, ordered, options, planner.budget),
+        lambda done: steps_text(done.program.steps),
+    )
     program, launches, preparation, handwritten = linked
     functions = list(dict.fromkeys(call.function for launch in launches for call in launch.calls))
     stage("verify", lambda: _verify(functions, launches, options), lambda _: "verified\n")

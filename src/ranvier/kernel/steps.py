@@ -74,6 +74,13 @@ class Block:
     row_major: frozenset[Tensor]
     """The tensors that the host or an indirect DMA addresses, which therefore stay as they are, in HBM."""
 
+    def nest(self) -> Iterator[Block]:
+        """It, and all the blocks within it."""
+        yield self
+        for step in self.steps:
+            for block in step.blocks if isinstance(step, Control) else ():
+                yield from block.nest()
+
     def runs(self) -> Iterator[Run]:
         for step in self.steps:
             if isinstance(step, Run):

@@ -59,7 +59,7 @@ def make_functions(
     functions = {}
     for number, (kernel, code) in enumerate(codes.items()):
         name, sources = f"{kernel.kind}_{number}", first_uses[kernel].sources
-        summary = _summary(kernel, code)
+        summary = summary_of(kernel, code)
         bodies = _bodies(code, wanted, budget, target)
         parts = []
         for part, body in enumerate(bodies):
@@ -67,16 +67,20 @@ def make_functions(
             body, time_ns = order(body, target, kernel.sbuf_bytes - code.fetched_bytes, banks)
             own_name = f"{name}_part{part}" if bodies[1:] else name
             parts.append(Function(own_name, _operands(code, body), body, sources, summary, kernel.instances, time_ns))
-        ahead = [
-            Function(f"{name}_{suffix}", _operands(code, body), order(body, target, 0)[0], (), (purpose,))
-            for suffix, body, purpose in (
-                ("weights", code.fetch, f"Loads the weights of {name}."),
-                ("halves", code.share, "Each core sends the other the half that it loaded."),
-            )
-            if body
-        ]
-        functions[kernel] = Functions(tuple(ahead), tuple(parts))
+        functions[kernel] = Functions(loaders(code, name, target), tuple(parts))
     return functions
+
+
+def loaders(code: KernelCode, name: str, target: Target) -> tuple[Function, ...]:
+    steps = (
+        ("weights", code.fetch, f"Loads the weights of {name}."),
+        ("halves", code.share, "Each core sends the other the half that it loaded."),
+    )
+    return tuple(
+        Function(f"{name}_{suffix}", _operands(code, body), order(body, target, 0)[0], (), (purpose,))
+        for suffix, body, purpose in steps
+        if body
+    )
 
 
 def _paired_banks(body: Body, target: Target) -> int:
@@ -88,7 +92,7 @@ def _paired_banks(body: Body, target: Target) -> int:
 
 def _bodies(code: KernelCode, wanted: int, budget: int, target: Target) -> list[Body]:
     if code.writes_on_chip:
-        return [tuple(statement for piece in code.pieces for statement in piece.statements())]
+        return [code.body]
     bodies: list[Body] = []
     room, taken = budget - code.overhead, 0
     for piece in code.pieces:
@@ -110,7 +114,7 @@ def _operands(code: KernelCode, body: Body) -> tuple[Buffer, ...]:
     return tuple(sorted((buffer for buffer in code.bindings if buffer in used), key=lambda each: each in code.written))
 
 
-def _summary(kernel: Kernel, code: KernelCode) -> tuple[str, ...]:
+def summary_of(kernel: Kernel, code: KernelCode) -> tuple[str, ...]:
     own = list(code.bindings)[: len(kernel.operands)]
     lines = [*kernel_lines(kernel, [buffer.name for buffer in own]), ""]
     for buffer, operand in zip(own, kernel.operands, strict=True):

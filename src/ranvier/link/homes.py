@@ -2,19 +2,51 @@
 
 from collections.abc import Iterator, Sequence
 from functools import cache
+from itertools import accumulate
+from typing import NamedTuple
 
 from ranvier.base.affine import Affine
 from ranvier.kernel.ir import Operand
-from ranvier.kernel.steps import Tensor
+from ranvier.kernel.steps import Run, Strand, Tensor
 from ranvier.link.launch import Use
 from ranvier.machine import ir
 from ranvier.machine.code import Function
 from ranvier.machine.ir import Access, Buffer, Engine, Memory
 from ranvier.machine.order import order
-from ranvier.schedule.seats import home_columns
+from ranvier.schedule.seats import home_bytes, home_columns
 from ranvier.target import PARTITIONS, Target
 
 TINY_BYTES = 16
+
+
+class Home(NamedTuple):
+    """A tensor in SBUF, from one place among some runs to another."""
+
+    first: int
+    last: int
+    size: int
+    strand: Strand | None
+    """The one that alone uses it, if one does."""
+
+
+class Lives(NamedTuple):
+    homes: dict[Tensor, Home]
+    held_bytes: list[int]
+    """As each run begins, of the homes that earlier ones have left."""
+
+
+def lives_in(runs: Sequence[Run]) -> Lives:
+    homes: dict[Tensor, Home] = {}
+    for place, run in enumerate(runs):
+        for tensor, operand in zip(run.tensors, run.kernel.operands, strict=True):
+            if operand.home:
+                first, _, size, strand = homes.get(tensor) or (place, place, home_bytes(operand), run.strand)
+                homes[tensor] = Home(first, place, size, strand if strand == run.strand else None)
+    changes = [0] * (len(runs) + 1)
+    for home in homes.values():
+        changes[home.first + 1] += home.size
+        changes[home.last + 1] -= home.size
+    return Lives(homes, list(accumulate(changes)))
 
 
 def _is_tiny(held: Operand) -> bool:

@@ -17,10 +17,12 @@ from ranvier.kernel.steps import Block, Control, Run, Tensor
 from ranvier.link.cuts import Item, cut
 from ranvier.link.functions import Functions, bulk
 from ranvier.link.hbm import check_addressable, check_fits
-from ranvier.link.homes import Homes
+from ranvier.link.homes import Homes, lives_in
 from ranvier.link.launch import Use, wire
 from ranvier.link.pairs import Company, Pairing
 from ranvier.link.prefetch import fetch_ahead, keep_weights
+from ranvier.link.relay_code import Relay
+from ranvier.link.relays import Relays
 from ranvier.machine.code import Function, KernelCode, LaunchCode, Packing
 from ranvier.machine.cost import busiest_ns
 from ranvier.machine.ir import Buffer, Memory
@@ -28,6 +30,7 @@ from ranvier.machine.weave import weave
 from ranvier.options import Options
 from ranvier.runtime import program
 from ranvier.runtime.program import Call, KernelCall, Launch, Program, Release, Rename, Step
+from ranvier.schedule.plan import Budget
 from ranvier.target import TARGETS
 
 
@@ -44,16 +47,21 @@ def link(
     codes: Mapping[Kernel, KernelCode],
     functions: Mapping[Kernel, Functions],
     options: Options,
+    budget: Budget,
 ) -> Linked:
-    linker = _Linker(codes, functions, options)
+    linker = _Linker(codes, functions, options, Relays(block, functions, budget))
     linked = linker.link(block)
-    dismantle(linker.pairing, linker.homes)
+    dismantle(linker.pairing, linker.relays, linker.homes)
     return linked
 
 
 class _Linker:
     def __init__(
-        self, codes: Mapping[Kernel, KernelCode], functions: Mapping[Kernel, Functions], options: Options
+        self,
+        codes: Mapping[Kernel, KernelCode],
+        functions: Mapping[Kernel, Functions],
+        options: Options,
+        relays: Relays,
     ) -> None:
         self.codes, self.functions, self.options, self.target = codes, functions, options, TARGETS[options.target]
         self.names: dict[Tensor, str] = {}
@@ -64,16 +72,20 @@ class _Linker:
         self.identities: dict[tuple[Function, tuple[int, ...]], int] = {}
         self.items: dict[Function, Item] = {}
         for kernel, (_, parts) in functions.items():
-            time = busiest_ns(codes[kernel].pieces, self.target) / self.target.launch_ns / len(parts)
+            time_ns = busiest_ns(codes[kernel].pieces, self.target) / len(parts)
             for function in parts:
-                barriers = len(function.operands) if options.lnc > 1 else 0
-                size = bulk(function.body, options.max_instructions, self.target) + codes[kernel].overhead + barriers
-                self.items[function] = Item(0, size, time)
+                self._measure(function, codes[kernel].overhead, time_ns)
+        self.relays = relays
         self.pairing, self.weave = Pairing(codes, functions, options), cache(weave)
         self.homes = Homes(self.target, options.lnc)
         self.token = Tensor(1, DType.S32, Source(), build.full([1], 0, DType.S32))
         self.live: dict[Tensor, None] = {}
         self.peak: tuple[int, tuple[Tensor, ...]] = 0, ()
+
+    def _measure(self, function: Function, overhead: int, time_ns: float) -> None:
+        barriers = len(function.operands) if self.options.lnc > 1 else 0
+        size = bulk(function.body, self.options.max_instructions, self.target) + overhead + barriers
+        self.items[function] = Item(0, size, time_ns / self.target.launch_ns)
 
     def link(self, block: Block) -> Linked:
         self.live = dict.fromkeys(block.parameters)
@@ -106,6 +118,28 @@ class _Linker:
         if total > self.peak[0]:
             self.peak = total, (*self.live, *scratch)
 
+    def _all_units(self, runs: Sequence[Run]) -> Iterator[list[Use]]:
+        lives, places = lives_in(runs), range(0)
+        for chain, group in itertools.groupby(runs, key=lambda run: run.strand and run.strand.chain):
+            places = range(places.stop, places.stop + len(list(group)))
+            if chain is not None:
+                yield from (
+                    unit for each in self.pairing.merged(runs, places, lives.homes) for unit in self._units(each)
+                )
+                continue
+            for each in self.relays.among(runs, places, lives):
+                yield from [self._relay_unit(each)] if isinstance(each, Relay) else self._units(Company([each]))
+
+    def _relay_unit(self, relay: Relay) -> list[Use]:
+        function, unit, bound = relay.function, list[Use](), dict[Buffer, Tensor]()
+        if function not in self.items:
+            self._measure(function, sum(code.overhead for code in relay.codes), function.time_ns)
+        for run, code, ahead in zip(relay.runs, relay.codes, relay.ahead, strict=True):
+            bound |= self._bound(run, code)
+            unit += _fetches(ahead, bound, run)
+        sources = tuple(dict.fromkeys(source for run in relay.runs for source in run.sources))
+        return [*unit, Use(function, tuple(bound[each] for each in function.operands), sources)]
+
     def _units(self, company: Company) -> Iterator[list[Use]]:
         """A pair, or each part of a kernel, after the loads of its weights. No launch ends between those."""
         runs = *company.hosts, *company.guests
@@ -119,10 +153,8 @@ class _Linker:
             unit: list[Use] = []
             tensors: list[Tensor] = []
             for run, member in zip(runs, function.members, strict=True):
-                bound = dict(self._bound(run))
-                check_addressable(bound.values())
-                for step in self.functions[run.kernel].ahead:
-                    unit.append(Use(step, tuple(bound[each] for each in step.operands), run.sources, is_fetch=True))
+                bound = self._bound(run, self.codes[run.kernel])
+                unit += _fetches(self.functions[run.kernel].ahead, bound, run)
                 tensors += (bound[each] for each in member.operands)
             yield [*unit, Use(function, tuple(tensors), sources, instances=instances)]
 
@@ -132,18 +164,21 @@ class _Linker:
         members = [self.items[member] for member in use.function.members]
         return Item(identity, sum(member.instructions for member in members), sum(member.time for member in members))
 
-    def _bound(self, run: Run) -> Iterator[tuple[Buffer, Tensor]]:
+    def _bound(self, run: Run, code: KernelCode) -> dict[Buffer, Tensor]:
         for tensor, held in zip(run.tensors, run.kernel.operands, strict=True):
             if held.home:
                 self.homes.held[tensor] = held
         self.homes.partly_written.update(run.tensors[store.operand] for store in run.kernel.stores if store.border)
-        for buffer, (operand, packing, fetched) in self.codes[run.kernel].bindings.items():
+        bound = {}
+        for buffer, (operand, packing, fetched) in code.bindings.items():
             tensor = self._real(run.tensors[operand])
             if packing:
                 tensor = self._packed(tensor, packing, buffer.size)
             elif fetched:
                 tensor = Tensor(buffer.size, buffer.dtype, tensor.source, name=tensor.name)
-            yield buffer, tensor
+            bound[buffer] = tensor
+        check_addressable(bound.values())
+        return bound
 
     def _packed(self, weight: Tensor, packing: Packing, size: int) -> Tensor:
         if (weight, packing) not in self.packed:
@@ -154,8 +189,7 @@ class _Linker:
         groups: list[list[Use] | Control] = []
         for is_run, steps in itertools.groupby(block.steps, key=lambda step: isinstance(step, Run)):
             if is_run:
-                companies = self.pairing.companies([run for run in steps if isinstance(run, Run)])
-                units = [unit for company in companies for unit in self._units(company)]
+                units = list(self._all_units([run for run in steps if isinstance(run, Run)]))
                 remaining = iter(units)
                 counts = cut([self._item(unit[-1]) for unit in units], self.options.max_instructions)
                 launches = [[use for unit in itertools.islice(remaining, count) for use in unit] for count in counts]
@@ -250,6 +284,10 @@ class _Linker:
         loop = program.While(condition, self._name(predicate), steps)
         spent = [] if predicate in arguments else self._release([predicate])
         return [loop, *spent, *self._bind(control.results, arguments)]
+
+
+def _fetches(ahead: Iterable[Function], bound: Mapping[Buffer, Tensor], run: Run) -> list[Use]:
+    return [Use(step, tuple(bound[each] for each in step.operands), run.sources, is_fetch=True) for step in ahead]
 
 
 def _pack(weight: Tensor, packing: Packing) -> Node:

@@ -6,8 +6,9 @@ from functools import cache
 from typing import NamedTuple
 
 from ranvier.kernel.ir import Kernel
-from ranvier.kernel.steps import Run, Strand, Tensor, are_independent, marked
+from ranvier.kernel.steps import Run, Tensor, are_independent, marked
 from ranvier.link.functions import GUEST_BANKS, Functions, bulk
+from ranvier.link.homes import Home
 from ranvier.machine import ir
 from ranvier.machine.code import KernelCode
 from ranvier.machine.cost import busy_ns
@@ -16,7 +17,6 @@ from ranvier.machine.ir import Engine, Piece
 from ranvier.machine.lineup import SIDE_MAX, Load, Step, line_up, sides_of, tables_for
 from ranvier.machine.weave import TURNS_MIN, is_weavable, turns
 from ranvier.options import Options
-from ranvier.schedule.seats import home_bytes
 from ranvier.target import TARGETS
 
 NEARLY = 0.75
@@ -30,14 +30,6 @@ class Company(NamedTuple):
 
     hosts: Sequence[Run]
     guests: Sequence[Run] = ()
-
-
-class _Home(NamedTuple):
-    first: int
-    last: int
-    size: int
-    strand: Strand | None
-    """The one that alone uses it, if one does."""
 
 
 class _Room(NamedTuple):
@@ -54,17 +46,7 @@ class Pairing:
         self._codes, self._functions, self._options, self._target = codes, functions, options, TARGETS[options.target]
         self._load, self._size = cache(self._load_of), cache(self._size_of)
 
-    def companies(self, runs: Sequence[Run]) -> Iterator[Company]:
-        homes = _homes(runs) if any(run.strand for run in runs) else {}
-        chains = itertools.groupby(enumerate(runs), key=lambda pair: pair[1].strand and pair[1].strand.chain)
-        for number, group in chains:
-            places = [place for place, _ in group]
-            if number is None:
-                yield from (Company([runs[place]]) for place in places)
-            else:
-                yield from self._merged(runs, places, homes)
-
-    def _merged(self, runs: Sequence[Run], chain: list[int], homes: Mapping[Tensor, _Home]) -> Iterator[Company]:
+    def merged(self, runs: Sequence[Run], chain: range, homes: Mapping[Tensor, Home]) -> Iterator[Company]:
         around = [home for home in homes.values() if home.first <= chain[-1] and chain[0] <= home.last]
         free = self._target.sbuf_bytes - SBUF_RESERVE_BYTES - sum(home.size for home in around if not home.strand)
         strands, rooms = [], []
@@ -103,7 +85,7 @@ class Pairing:
         ]
         return sides_of(loads, lambda one, other: self._options.lnc == 1 or are_independent(strand[one], strand[other]))
 
-    def _rooms(self, runs: Sequence[Run], places: Sequence[int], homes: Sequence[_Home]) -> list[list[_Room]]:
+    def _rooms(self, runs: Sequence[Run], places: Sequence[int], homes: Sequence[Home]) -> list[list[_Room]]:
         """For the sides that end at each kernel of a strand. All the homes and weights of a side are there at once."""
         born, dying = dict.fromkeys(places, 0), dict.fromkeys(places, 0)
         for home in homes:
@@ -146,13 +128,3 @@ class Pairing:
             can_be_guest=can_pair and tensor_ns > NEARLY * others_ns and turns(function.body) >= TURNS_MIN,
             psum_banks=max(GUEST_BANKS, function.footprint.psum_banks),
         )
-
-
-def _homes(runs: Sequence[Run]) -> dict[Tensor, _Home]:
-    homes: dict[Tensor, _Home] = {}
-    for place, run in enumerate(runs):
-        for tensor, operand in zip(run.tensors, run.kernel.operands, strict=True):
-            if operand.home:
-                first, _, size, strand = homes.get(tensor) or (place, place, home_bytes(operand), run.strand)
-                homes[tensor] = _Home(first, place, size, strand if strand == run.strand else None)
-    return homes

@@ -1,6 +1,6 @@
 """Moves each kernel's loads of weights ahead of the kernels before it, so that the stream of weights never stops."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -8,7 +8,7 @@ from ranvier.base.dtypes import DType
 from ranvier.kernel.steps import Tensor
 from ranvier.link.launch import Use
 from ranvier.machine.code import Function, by_function
-from ranvier.machine.cost import busiest_ns, busy_ns
+from ranvier.machine.cost import busy_ns
 from ranvier.machine.footprint import room
 from ranvier.machine.ir import Buffer, Dma, Engine, Memory, Piece, Swap, instructions, rebound
 from ranvier.target import Target
@@ -102,7 +102,7 @@ def fetch_ahead(uses: Sequence[Use], target: Target) -> list[Use]:
             earliest = position
         elif stream in _queues(use.function) and not (is_streaming and has_begun):
             earliest = place + 1
-        has_begun = has_begun or _computing_ns(use.function, target) > 0
+        has_begun = has_begun or _engines_ns(use.function, target)[Engine.TENSOR] > 0
         positions.append((position, not use.is_fetch))
     return [uses[place] for place in sorted(range(len(uses)), key=positions.__getitem__)]
 
@@ -127,19 +127,16 @@ def _place_exchange(uses: Sequence[Use], place: int, earliest: int, spare_ns: di
 
 
 @by_function
+def _engines_ns(function: Function, target: Target) -> Mapping[Engine, float]:
+    return busy_ns([Piece((), (), function.body)], target)
+
+
 def _busy_ns(function: Function, target: Target) -> float:
-    return busiest_ns([Piece((), (), function.body)], target)
+    return max(_engines_ns(function, target).values(), default=0)
 
 
-@by_function
-def _computing_ns(function: Function, target: Target) -> float:
-    return busy_ns([Piece((), (), function.body)], target)[Engine.TENSOR]
-
-
-@by_function
 def _working_ns(function: Function, target: Target) -> float:
-    busy = busy_ns([Piece((), (), function.body)], target)
-    return max(busy[engine] for engine in (Engine.TENSOR, Engine.VECTOR, Engine.SCALAR))
+    return max(_engines_ns(function, target)[engine] for engine in (Engine.TENSOR, Engine.VECTOR, Engine.SCALAR))
 
 
 @by_function

@@ -90,8 +90,10 @@ def _instruction(
             scales = any(stage.fn == "multiply" for stage in stages[: 1 + isinstance(instruction, ir.TensorScalar)])
             if scales and src.dtype in (DType.S32, DType.U32) and not target.integer_tensor_scalar_multiply:
                 yield "R11", f"on {target.name}, 32-bit integers are multiplied by `tensor_tensor` on GpSimd"
-            if instruction.engine is Engine.GPSIMD or any(stage.fn in _ABSENT_FUNCTIONS for stage in stages):
-                yield "function", f"{instruction.engine} does not run {' and '.join(stage.fn for stage in stages)}"
+            functions = [stage.fn for stage in stages]
+            on_gpsimd = functions == ["rsqrt"] and target.gpsimd_rsqrt
+            if (instruction.engine is Engine.GPSIMD) != on_gpsimd or any(fn in _ABSENT_FUNCTIONS for fn in functions):
+                yield "function", f"{instruction.engine} does not run {' and '.join(functions)}"
         case ir.TensorTensor(fn=fn, engine=engine):
             if fn in _ABSENT_FUNCTIONS or (engine is Engine.GPSIMD and fn not in _GPSIMD_FUNCTIONS):
                 yield "function", f"{engine} does not run {fn}"

@@ -507,12 +507,13 @@ def rebound(body: Body, others: Mapping[Buffer, Buffer]) -> Body:
 
 
 def moved(body: Body, distances: Mapping[Buffer, Affine]) -> Body:
-    """With each access to some buffers further on."""
+    """With each access to some buffers further on, by so many of the buffer's own elements."""
 
     def change(value: Access | Affine) -> Access | Affine:
         if isinstance(value, Affine) or value.buffer not in distances:
             return value
-        return value._replace(offset=value.offset + distances[value.buffer])
+        distance = (distances[value.buffer] * value.buffer.dtype.bytes).exactly_over(value.dtype.bytes)
+        return value._replace(offset=value.offset + distance)
 
     return _map_fields(body, change, distances)
 

@@ -11,6 +11,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from ranvier.base.dtypes import DType
 from ranvier.machine import ir
@@ -23,11 +24,22 @@ from ranvier.machine.queues import is_load, is_store, with_queues
 from ranvier.machine.timeline import Script, Task, Timeline, Unit, task_of
 from ranvier.target import PARTITIONS, PSUM_BANKS, Target, cycles, ranges
 
-STAGES_MAX = 8
+
+class _Effort(NamedTuple):
+    """How hard to look for the places at which to cut a loop."""
+
+    stages: int
+    gain: float
+    """A cut must bring the time of the loop down to this share."""
+    patience: int
+    stalls_tried: int
+
+
 WORTH_A_STAGE = 0.97
-"""A cut must bring the time of a loop down to this share."""
+USUAL, THOROUGH = _Effort(8, WORTH_A_STAGE, 2, 3), _Effort(16, 0.99, 4, 6)
+LONG_CHAIN = 14
+"""A body that changes engines so often has many stalls, and none is a large part of its time."""
 STALLS_SEEN = 10
-STALLS_TRIED = 3
 INTERLEAVED_MIN = 6
 WORTH_INTERLEAVING = 0.85
 WORTH_STAGING = 0.94
@@ -55,7 +67,7 @@ def order(body: Body, target: Target, sbuf_bytes: int, psum_banks: int = PSUM_BA
         (balanced, queued) if balanced is not queued and footprint(balanced).sbuf_bytes <= sbuf_bytes else (queued,)
     ):
         if best is None or busiest_ns([ir.Piece((), (), version)], target) < WORTH_INTERLEAVING * best_ns:
-            ordering = _Ordering(_with_unique_tiles(version, Counter(), {}), target, free, trips=1)
+            ordering = _Ordering(with_unique_tiles(version, Counter(), {}), target, free, trips=1)
             if (ns := ordering.play(ordering.cuts, 1).done_ns) < best_ns:
                 best, best_ns = ordering, ns
     assert best is not None
@@ -73,7 +85,7 @@ def _with_tables_ahead(body: Body) -> Body:
     return ir.Allocate(one), ir.Memset(Engine.VECTOR, tile, 1.0), ir.Activation(Engine.SCALAR, tile, fn, tile), *body
 
 
-def _with_unique_tiles(body: Body, seen: Counter[str], outer: Mapping[Buffer, Buffer]) -> Body:
+def with_unique_tiles(body: Body, seen: Counter[str], outer: Mapping[Buffer, Buffer]) -> Body:
     """Parts of one piece allocate the same tiles. Moving one part's statements must not mix them up."""
     fresh = dict(outer)
     statements: list[ir.Statement] = []
@@ -85,7 +97,7 @@ def _with_unique_tiles(body: Body, seen: Counter[str], outer: Mapping[Buffer, Bu
             seen[buffer.name] += 1
             statements.append(replace(statement, buffer=fresh.get(buffer, buffer)))
         elif isinstance(statement, ir.Loop):
-            statements.append(replace(statement, body=_with_unique_tiles(statement.body, seen, fresh)))
+            statements.append(replace(statement, body=with_unique_tiles(statement.body, seen, fresh)))
         else:
             statements += ir.rebound((statement,), fresh) if fresh else [statement]
     return tuple(statements)
@@ -118,6 +130,8 @@ class _Ordering:
         self._lives_in: dict[tuple[int, ...], list[tuple[Buffer, int, int]]] = {}
         if len(self.tasks) < 2:
             return
+        changes = sum(one.holds.keys() != other.holds.keys() for one, other in itertools.pairwise(self.tasks))
+        self.effort = THOROUGH if changes >= LONG_CHAIN else USUAL
         asked = [self.tasks[place] for place in _asked_cuts(body)]
         self._gather_tables()
         loads = self._hoist_loads()
@@ -133,7 +147,7 @@ class _Ordering:
     def _cut_as_asked(self, asked: Sequence[Task], loads: int) -> bool:
         """The timeline knows nothing of waits for a bank of PSUM, so a schedule that is short of banks knows better."""
         places = [place for place, task in enumerate(self.tasks) if any(task is each for each in asked)]
-        if not places or len(places) + 2 >= STAGES_MAX:
+        if not places or len(places) + 2 >= USUAL.stages:
             return False
         for place in (loads, *places, self._first_trailing_store()):
             self._try_cut(place)
@@ -325,20 +339,20 @@ class _Ordering:
     def _cut_at_stalls(self, trips: int) -> None:
         """One cut may gain nothing until another is made, so the search goes on past it and keeps the best."""
         floor = trips * max(self.busy_ns().values(), default=0)
-        played = self.play(self.cuts, trips)
-        best, best_ns, patience = self.cuts, played.done_ns, 2
-        while patience and len(self.cuts) + 1 < STAGES_MAX and WORTH_A_STAGE * best_ns > floor + SLACK_NS:
+        played, effort = self.play(self.cuts, trips), self.effort
+        best, best_ns, patience = self.cuts, played.done_ns, effort.patience
+        while patience and len(self.cuts) + 1 < effort.stages and WORTH_A_STAGE * best_ns > floor + SLACK_NS:
             longest = heapq.nlargest(STALLS_SEEN, played.stalls)
             places = filter(self._can_cut, (self._start_of_sum(place) for ns, place in longest if ns > 0))
-            options = [sorted([*self.cuts, place]) for place in itertools.islice(places, STALLS_TRIED)]
+            options = [sorted([*self.cuts, place]) for place in itertools.islice(places, effort.stalls_tried)]
             if not options:
                 break
             played, self.cuts = min(
                 ((self.play(cuts, trips), cuts) for cuts in options), key=lambda pair: pair[0].done_ns
             )
             patience -= 1
-            if played.done_ns < WORTH_A_STAGE * best_ns:
-                best, best_ns, patience = self.cuts, played.done_ns, 2
+            if played.done_ns < effort.gain * best_ns:
+                best, best_ns, patience = self.cuts, played.done_ns, effort.patience
         self.cuts = best
 
     def _start_of_sum(self, place: int) -> int:
@@ -355,7 +369,7 @@ class _Ordering:
         played = self.play(self.cuts, trips)
         for ns, place in heapq.nlargest(STALLS_SEEN, played.stalls):
             long_wait = ns > max(SLACK_NS, LONG_WAIT * played.done_ns / trips)
-            if long_wait and place in played.tight and len(self.cuts) + 1 < STAGES_MAX:
+            if long_wait and place in played.tight and len(self.cuts) + 1 < self.effort.stages:
                 self._try_cut(self._start_of_sum(place))
 
     def laid_out(self) -> tuple[Body, tuple[int, ...]]:

@@ -15,11 +15,12 @@ from ranvier.base.gc import dismantle
 from ranvier.graph.ops import Chip
 from ranvier.kernel.canonical import merge_axes
 from ranvier.kernel.ir import Apply, Kernel, Kind, Reduction
+from ranvier.kernel.slices import Marks
 from ranvier.kernel.steps import Run, Tensor, are_independent, marked
 from ranvier.machine.lineup import Load, Sides, line_up, overlapped, sides_of, tables_for
 from ranvier.place.digits import cut_at_rows
 from ranvier.place.memory import HOME_BYTES_MAX, STRAND_BYTES_MIN, WORKING_BYTES_MIN
-from ranvier.place.slices import SLICES_MAX, Chain, Marks, Slicer
+from ranvier.place.slices import SLICES_MAX, Chain, Slicer
 from ranvier.schedule.cost import VECTOR_SHARE, Cost, pass_ns, round_trip_ns
 from ranvier.schedule.plan import Budget
 from ranvier.schedule.tiles import extents, volume

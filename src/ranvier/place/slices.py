@@ -6,17 +6,13 @@ from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
-from ranvier.base.affine import Affine, ceil_div
+from ranvier.base.affine import ceil_div
 from ranvier.kernel.canonical import merge_axes
-from ranvier.kernel.ir import Axis, Kernel, Kind
+from ranvier.kernel.ir import Axis, Kernel
+from ranvier.kernel.slices import WHOLE_ONLY, Marks, sliced, turn_length
 from ranvier.kernel.steps import Run, Strand, Tensor
 
 SLICES_MAX = 32
-
-_WHOLE_ONLY = (Kind.GATHER, Kind.SCATTER, Kind.SELECTION, Kind.MICROSCALED, Kind.COLLECTIVE)
-
-Marks = tuple[bool, ...]
-"""One for each operand of a kernel."""
 
 
 class Cut(NamedTuple):
@@ -127,7 +123,7 @@ class Slicer:
 def _cuts(kernel: Kernel) -> dict[int, Cut]:
     cuts = {1: Cut(None, tuple(operand.size for operand in kernel.operands), 0)}
     axis = _sliced_axis(kernel)
-    whole_only = kernel.kind in _WHOLE_ONLY or kernel.updates_in_place
+    whole_only = kernel.kind in WHOLE_ONLY or kernel.updates_in_place
     if whole_only or axis is None or axis in kernel.window_axes or axis in kernel.along:
         return cuts
     repeated = 0
@@ -138,7 +134,7 @@ def _cuts(kernel: Kernel) -> dict[int, Cut]:
             return cuts
     for slices in range(2, SLICES_MAX + 1):
         if axis.extent % slices == 0:
-            steps = tuple(_step(kernel, operand, axis, slices) for operand in range(len(kernel.operands)))
+            steps = tuple(turn_length(kernel, operand, axis, slices) for operand in range(len(kernel.operands)))
             cuts[slices] = Cut(axis, steps, repeated)
     return cuts
 
@@ -157,35 +153,5 @@ def _sliced_axis(kernel: Kernel) -> Axis | None:
     return axis
 
 
-def _step(kernel: Kernel, operand: int, axis: Axis, slices: int) -> int:
-    """If slices take turns along an operand and never meet, the length of a turn. Otherwise 0."""
-    length, size = axis.extent // slices, kernel.operands[operand].size
-    step, *others = {length * each.index.terms.get(axis, 0) for each in kernel.references[operand]} or {0}
-    if others or step <= 0 or size % (step * slices):
-        return 0
-    for reference in kernel.references[operand]:
-        index = reference.index.substitute({axis: Affine.of(Axis("within", length))})
-        low, high = _within_a_round(index, step * slices).bounds()
-        if low < 0 or high >= step:
-            return 0
-    return step
-
-
-def _within_a_round(index: Affine, length: int) -> Affine:
-    """The part of an index that does not move by whole rounds, in which each slice has one turn."""
-    return Affine(index.constant % length, {axis: stride for axis, stride in index.terms.items() if stride % length})
-
-
 def _slice(kernel: Kernel, axis: Axis, slices: int, part: range, shrunk: Marks) -> Kernel:
-    """The operands marked in `shrunk` hold only the slices of `part`."""
-    length = axis.extent // slices
-    steps = {place: _step(kernel, place, axis, slices) for place, is_shrunk in enumerate(shrunk) if is_shrunk}
-    kernel = kernel.substitute({axis: Affine.of(Axis("within", length * len(part))) + part.start * length})
-    for place, step in steps.items():
-        operand, changes = kernel.operands[place], {}
-        for reference in kernel.references[place]:
-            index = reference.index + -part.start * step
-            within = _within_a_round(index, step * slices)
-            changes[reference] = (index - within).exactly_over(slices) * len(part) + within, 0
-        kernel = kernel.with_operand(place, operand._replace(size=operand.size // slices * len(part)), changes)
-    return merge_axes(kernel)
+    return merge_axes(sliced(kernel, axis, slices, part, shrunk))

@@ -136,6 +136,8 @@ class Target:
     """Parts of one PSUM tensor may each accumulate a sum. Otherwise all but the last lose their first term."""
     integer_tensor_scalar_multiply: bool
     """`tensor_scalar` multiplies int32 data. Otherwise the vendor's compiler refuses it."""
+    gpsimd_rsqrt: bool
+    """Whether devices are known to run `rsqrt` on GpSimd."""
     hardware_dge: bool
     """A transfer may name `dge_mode.hwdge`, and be issued by Sync or Scalar."""
     dma_transpose: bool
@@ -224,6 +226,7 @@ _TRN1 = Target(
     copy_takes_tile_bias=False,
     psum_holds_several_sums=False,
     integer_tensor_scalar_multiply=False,
+    gpsimd_rsqrt=False,
     hardware_dge=False,
     dma_transpose=False,
     sendrecv=False,
@@ -286,6 +289,7 @@ _TRN2 = Target(
     copy_takes_tile_bias=True,
     psum_holds_several_sums=True,
     integer_tensor_scalar_multiply=True,
+    gpsimd_rsqrt=True,
     hardware_dge=True,
     dma_transpose=True,
     sendrecv=True,

@@ -14,6 +14,7 @@ from ranvier.target import MATMUL_MOVING_MAX, PARTITIONS, PSUM_BANKS, Target
 
 TURNS = 3
 """Scalar takes two of these tiles, and Vector one."""
+BANKS_IN_A_RELAY = 2
 LAST_TILE_PASSES = 2
 SLOW_START_CYCLES = 64
 
@@ -32,6 +33,7 @@ class Tiling(NamedTuple):
     features: Axes
     places: Axes
     """The axes of the stationary operand alone, and those of the moving one."""
+    in_a_relay: bool
 
 
 def hastened(tiling: Tiling) -> tuple[Sizes, Sharing | None]:
@@ -40,6 +42,8 @@ def hastened(tiling: Tiling) -> tuple[Sizes, Sharing | None]:
         return tiling.free, None
     if stacked := _stacked(tiling):
         return tiling.free, stacked
+    if tiling.in_a_relay:  # Other kernels have work for the other engine, and take the other banks.
+        return _over_banks(tiling, BANKS_IN_A_RELAY), None
     in_turns = _in_turns(tiling)
     # Tensor fills one tile while each engine empties another.
     return _over_banks(tiling, PSUM_BANKS // (2 * (2 if in_turns else 1))), in_turns
@@ -61,12 +65,12 @@ def _over_banks(tiling: Tiling, most: int) -> Sizes:
     if tiling.steps > 1 or len(free) > 1 or start < SLOW_START_CYCLES or target.matmul_moving_max > MATMUL_MOVING_MAX:
         return free
     best = math.sqrt(tile_count(extents(tiling.kernel.axes), tiling.lanes) * start / LAST_TILE_PASSES)
-    banks = min(most, max(1, round(best / MATMUL_MOVING_MAX)))
+    banks = most if tiling.in_a_relay else min(most, max(1, round(best / MATMUL_MOVING_MAX)))
     return {axis: even(axis.extent, banks * MATMUL_MOVING_MAX) for axis in free}
 
 
 def _stacked(tiling: Tiling) -> Sharing | None:
-    kernel, target, steps, lanes, free, features, places = tiling
+    kernel, target, steps, lanes, free, features, places, _ = tiling
     is_narrow = all(kernel.values[operand].dtype.bytes == 2 for operand in kernel.values[kernel.reductions[0]].args)
     abreast = next((count for count in ABREAST if count * volume(lanes) <= PARTITIONS), 0)
     if not (is_narrow and abreast and target.psum_holds_several_sums and lanes == extents(features)):

@@ -67,7 +67,7 @@ def tiles_of(kernel: Kernel, budget: Budget, operands: tuple[int, int], depth: L
     """Placement tries many layouts of the two factors, and those have no bearing on the tiles."""
     key = Tiles, _but_for_factors(kernel), operands, tuple(depth.items()), tuple(lanes.items())
     return kernel.skeleton.recall(
-        (*key, budget.target, budget.tfloat), lambda: Tiles(kernel, budget, operands, depth, lanes)
+        (*key, budget.target, budget.tfloat, budget.in_a_relay), lambda: Tiles(kernel, budget, operands, depth, lanes)
     )
 
 
@@ -96,7 +96,7 @@ class Tiles:
         free = _streamed(self.own[1], min(budget.target.matmul_moving_max, COLUMNS_MAX))
         steps = tile_count(self.summed, depth)
         self.free, hastening = hastened(
-            Tiling(kernel, budget.target, steps, lanes, free, tuple(self.own[0]), tuple(self.own[1]))
+            Tiling(kernel, budget.target, steps, lanes, free, tuple(self.own[0]), tuple(self.own[1]), budget.in_a_relay)
         )
         self.tile = self.lanes | self.free
         self.least = dict(self.tile)
