@@ -90,3 +90,14 @@ def test_only_what_no_slice_changes_leaves_the_loop():
     )
     body = relay_body([(*map(ir.Allocate, tiles), setting, *looped)], [], [part], TARGETS["trn2"])
     assert body == (ir.Allocate(steady), setting, ir.Loop(part, (ir.Allocate(reused), *looped)))
+
+
+@pytest.mark.parametrize(
+    ("batch", "tokens", "dropped", "width"), [(3, 1025, 1, 40), (3, 1025, 205, 40), (5, 577, 1, 96)]
+)
+def test_two_cores_that_both_write_all_of_a_tensor_read_their_own_halves(batch, tokens, dropped, width):
+    torch.manual_seed(0)
+    layers = nn.LayerNorm(width, elementwise_affine=False), nn.Linear(width, 256), nn.Linear(256, 64)
+    model = Step(lambda x, normalise, up, down: down(up(normalise(x)[:, dropped:]).relu()), *layers).bfloat16()
+    x = torch.randn(batch, tokens, width).bfloat16()
+    assert_as_near_as_eager(ranvier.torch.trace(model, x, compiler_args="--lnc 2"), model, x)

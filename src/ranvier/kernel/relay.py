@@ -109,7 +109,10 @@ def _sliced(member: Member, count: int) -> Member:
 
 
 def _can_slice(members: Members, count: int) -> bool:
-    """All the users of a tensor that is handed on must agree on the stretches that a slice has of it."""
+    """All the users of a tensor that is handed on must agree on the stretches that a slice has of it.
+
+    Those are one core's, so none may start elsewhere on the other.
+    """
     lengths: dict[int, int] = {}
     for kernel, handed, _ in members:
         for place, (operand, number) in enumerate(zip(kernel.operands, handed, strict=True)):
@@ -117,7 +120,8 @@ def _can_slice(members: Members, count: int) -> bool:
                 continue
             length = turn_length(kernel, place, free_axes(kernel)[0], count)
             keeps_rows = length and (length % operand.home == 0 or operand.home % (length * count) == 0)
-            if not keeps_rows or lengths.setdefault(number, length) != length:
+            is_shared = any(each.core_step for each in kernel.references[place])
+            if is_shared or not keeps_rows or lengths.setdefault(number, length) != length:
                 return False
     return all(_steps(member, count) for member in members)
 

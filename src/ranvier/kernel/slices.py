@@ -36,6 +36,7 @@ def sliced(kernel: Kernel, axis: Axis, slices: int, part: range, shrunk: Marks) 
     for place, step in steps.items():
         operand, changes = kernel.operands[place], {}
         for reference in kernel.references[place]:
+            assert not reference.core_step, "a slice cannot hold the other core's part"
             index = reference.index + -part.start * step
             within = _within_a_round(index, step * slices)
             changes[reference] = (index - within).exactly_over(slices) * len(part) + within, 0

@@ -8,7 +8,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ranvier.base.affine import Affine, Var
-from ranvier.kernel.relay import Member, Members, Slicing, first_slice
+from ranvier.kernel.ir import Kernel
+from ranvier.kernel.relay import Members, Slicing, first_slice
 from ranvier.kernel.steps import Run
 from ranvier.link.functions import loaders, summary_of
 from ranvier.link.names import operand_names
@@ -115,7 +116,7 @@ class RelayMaker:
         """Up to the first member that has no plan."""
         for place, (member, run) in enumerate(zip(members, runs, strict=True)):
             names, kernel = [f"{name}_{place}" for name in operand_names(run)], member.kernel
-            code = schedule(kernel.changed(sbuf_bytes=sbuf_bytes), names, self._budget) if _is_seated(member) else None
+            code = schedule(kernel.changed(sbuf_bytes=sbuf_bytes), names, self._budget) if _is_seated(kernel) else None
             if code is None:
                 return
             yield code
@@ -133,10 +134,6 @@ class RelayMaker:
         return Relay(runs, built.codes, ahead, Function(name, operands, body, sources, built.summary, 1, built.time_ns))
 
 
-def _is_seated(member: Member) -> bool:
-    """Whether it walks each home plainly. One that it gets only now must also be a single core's."""
-    kernel = member.kernel
+def _is_seated(kernel: Kernel) -> bool:
     homes = (some for operand, some in zip(kernel.operands, kernel.references, strict=True) if operand.home)
-    handed = (some for number, some in zip(member.handed, kernel.references, strict=True) if number is not None)
-    is_own = not any(each.core_step for some in handed for each in some)
-    return is_own and all(seat_of(kernel, each) for some in homes for each in some)
+    return all(seat_of(kernel, each) for some in homes for each in some)
