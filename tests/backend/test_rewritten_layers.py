@@ -108,7 +108,7 @@ def joined_groups(width, dtype):
 JOINED = [(1, torch.bfloat16), (4, torch.bfloat16), (4, torch.float32)]
 
 
-@pytest.mark.parametrize("scale", [1e-28, 1e33, 1e37])
+@pytest.mark.parametrize("scale", [1e-31, 1e33, 1e37])
 @pytest.mark.parametrize(("width", "dtype"), JOINED)
 def test_joined_groups_take_numbers_of_any_size(width, dtype, scale):
     model, x = joined_groups(width, dtype)
@@ -118,7 +118,7 @@ def test_joined_groups_take_numbers_of_any_size(width, dtype, scale):
 
 
 @pytest.mark.filterwarnings("ignore:.*nki-nan")
-@pytest.mark.parametrize("weight", [0, 1e-30])
+@pytest.mark.parametrize("weight", [0, 1e-30, 1e-12])
 @pytest.mark.parametrize(("width", "dtype"), JOINED)
 def test_no_small_weight_hides_an_infinity(width, dtype, weight, monkeypatch):
     model, x = joined_groups(width, dtype)
@@ -128,6 +128,17 @@ def test_no_small_weight_hides_an_infinity(width, dtype, weight, monkeypatch):
     x[1, 2, 4, 4] = torch.inf
     monkeypatch.delenv("RANVIER_STRICT", raising=False)
     assert torch.equal(traced(x).isfinite(), model(x).isfinite())
+
+
+@pytest.mark.parametrize("weight", [1e-8, -1e-18, 1e35])
+def test_an_infinity_times_a_weight_of_nearly_any_size_is_clamped_as_in_eager(weight):
+    model, x = joined_groups(1, torch.bfloat16)
+    model[1] = nn.ReLU6()
+    with torch.no_grad():
+        model[0].weight[2, 0, 1, 1] = weight
+    traced = ranvier.torch.trace(model, x, compiler_args="--lnc 1")
+    x[1, 2, 4, 4] = torch.inf
+    torch.testing.assert_close(traced(x), model(x), rtol=0.05, atol=0.05)
 
 
 GROUPS = {

@@ -22,8 +22,9 @@ from ranvier.target import PARTITIONS
 
 _CHANNELS_MIN = 32
 _LARGEST = float(ml_dtypes.finfo(DType.BF16.numpy).max)
-_ENLARGEMENT = 2.0**24
-"""Of the weights, so that even a small one overflows."""
+_ENLARGEMENT_MAX = 2.0**64
+"""The inputs shrink by as much, and must not become subnormal."""
+_EXPONENT = 0x7F800000
 _CLAMPS = (Fn.MAXIMUM, Fn.MINIMUM)
 _RECTIFYING = (Fn.SILU, Fn.MISH, Fn.GELU, Fn.GELU_TANH)
 
@@ -87,11 +88,21 @@ def _overflowing(node: Node, image: Node, filters: Node, users: Users) -> Node |
     """
     if filters.dtype is DType.F16:
         return None
-    bound = _stand_ins(node, filters)
-    finite = build.minimum(build.multiply(image, 1 / _ENLARGEMENT), build.broadcast(bound, image.shape, [1]))
+    assert isinstance(node.op, ops.Conv)
+    groups = node.op.groups
+    by_channel = build.reshape(
+        filters, [groups, filters.shape[0] // groups, filters.shape[1], math.prod(filters.shape[2:])]
+    )
+    factor, bound = _enlargements(by_channel)
+
+    def over_image(vector: Node) -> Node:
+        return build.broadcast(build.reshape(vector, [vector.size]), image.shape, [1])
+
+    finite = build.minimum(build.multiply(image, over_image(build.apply(Fn.DIVIDE, 1, factor))), over_image(bound))
     if not _is_bounded_below(image):
-        finite = build.maximum(finite, build.broadcast(build.multiply(bound, -1), image.shape, [1]))
-    result = _joined(node, finite, build.multiply(filters, _ENLARGEMENT), _most_joined(node))
+        finite = build.maximum(finite, over_image(build.multiply(bound, -1)))
+    enlarged = build.multiply(by_channel, build.broadcast(factor, by_channel.shape, [0, 2]))
+    result = _joined(node, finite, build.reshape(enlarged, filters.shape), _most_joined(node))
     _, channels, taps, *_ = result.args[1].shape
     may_stack_taps = not slides_over_halo(result) or (is_narrow(result) and channels * taps <= PARTITIONS)
     takes_single_terms = filters.shape[1] == 1 and not may_stack_taps
@@ -102,13 +113,18 @@ def _overflowing(node: Node, image: Node, filters: Node, users: Users) -> Node |
     )
 
 
-def _stand_ins(node: Node, filters: Node) -> Node:
-    """For each channel. Where some weight is too small to overflow, an Inf stays as it is, and spreads as NaNs."""
-    assert isinstance(node.op, ops.Conv)
-    (features, channels, *taps), groups = filters.shape, node.op.groups
-    sizes = build.reshape(build.apply(Fn.ABS, filters), [groups, features // groups, channels, math.prod(taps)])
-    least = build.reshape(build.reduce(Fn.MINIMUM, sizes, [1, 3]), [groups * channels])
-    return build.select(build.less(least, 2 / _ENLARGEMENT), build.full(least.shape, math.inf, least.dtype), _LARGEST)
+def _enlargements(by_channel: Node) -> tuple[Node, Node]:
+    """For each channel, a power of two that brings all its weights to 2 or more, and what stands in for an Inf.
+
+    Where no such power serves, an Inf stays as it is, and spreads as NaNs.
+    """
+    sizes = build.apply(Fn.ABS, build.convert(by_channel, DType.F32))
+    least, most = (build.reduce(fn, sizes, [1, 3]) for fn in (Fn.MINIMUM, Fn.MAXIMUM))
+    power = build.bitcast(build.and_(build.bitcast(least, DType.U32), _EXPONENT), DType.F32)
+    wanted = build.maximum(build.apply(Fn.DIVIDE, 2, power), 1)
+    serves = build.and_(build.less(wanted, _ENLARGEMENT_MAX), build.less(build.multiply(most, wanted), _LARGEST))
+    bound = build.select(serves, build.full(least.shape, _LARGEST, DType.F32), math.inf)
+    return build.convert(build.select(serves, wanted, 1), by_channel.dtype), build.convert(bound, by_channel.dtype)
 
 
 def _joined(node: Node, image: Node, filters: Node, count: int) -> Node:
