@@ -194,3 +194,32 @@ def test_a_norms_scale_and_shift_move_only_into_layers_that_read_whole_rows(name
     traced = ranvier.torch.trace(model, x, compiler_args="--lnc 1")
     assert ("norm_weight" not in traced.package.source) == is_folded
     assert_as_near_as_eager(traced, model, x)
+
+
+def saved_bytes(traced, folder):
+    traced.package.save(folder / "model.rvr")
+    return (folder / "model.rvr").stat().st_size
+
+
+def test_layers_that_share_their_weights_keep_one_copy(tmp_path):
+    layer = nn.Linear(512, 512)
+    model = nn.Sequential(*(each for _ in range(4) for each in (norm(512), layer, nn.ReLU()))).bfloat16()
+    traced = ranvier.torch.trace(model, torch.randn(16, 512).bfloat16(), compiler_args="--lnc 1")
+    assert saved_bytes(traced, tmp_path) < 2 * layer.weight.nbytes
+
+
+def test_one_row_and_many_share_the_scaled_weights(tmp_path):
+    model = nn.Sequential(norm(384), nn.Linear(384, 1536)).bfloat16()
+    examples = {
+        f"of_{rows}": ranvier.torch.Example("forward", torch.randn(1, rows, 384).bfloat16()) for rows in (256, 1)
+    }
+    traced = ranvier.torch.trace_module(model, examples, compiler_args="--lnc 1")
+    assert "norm_weight" not in traced.package.source
+    assert saved_bytes(traced, tmp_path) < 1.2 * model[1].weight.nbytes
+
+
+@pytest.mark.parametrize("flags", ["--auto-cast-type fp8_e4m3", "--auto-cast-type fp16", "--keep-fp32 norm"])
+def test_a_scale_stays_out_of_weights_that_could_not_hold_it(flags):
+    model, x = Reading(READINGS["two layers"][0]), torch.randn(5, 48, 48)
+    traced = ranvier.torch.trace(model, x, compiler_args=f"--lnc 1 --auto-cast matmult {flags}")
+    assert "norm_weight" in traced.package.source

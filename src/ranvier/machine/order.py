@@ -36,6 +36,7 @@ class _Effort(NamedTuple):
 
 
 WORTH_A_STAGE = 0.97
+"""Another order must bring the time of a loop down to this share."""
 USUAL, THOROUGH = _Effort(8, WORTH_A_STAGE, 2, 3), _Effort(16, 0.99, 4, 6)
 LONG_CHAIN = 14
 """A body that changes engines so often has many stalls, and none is a large part of its time."""

@@ -8,7 +8,6 @@ from ranvier.graph.optimize import (
     attention,
     channels,
     constants,
-    cosines,
     crops,
     microscaled,
     one_hot,
@@ -22,6 +21,7 @@ from ranvier.graph.optimize import (
 from ranvier.graph.optimize.biases import keep_biases_narrow
 from ranvier.graph.optimize.cast import auto_cast, check_kept_layers, every_node, is_kept
 from ranvier.graph.optimize.control import has_control_flow, prune_control_flow
+from ranvier.graph.optimize.cosines import merge_temperatures
 from ranvier.graph.optimize.gains import fold_gains
 from ranvier.graph.optimize.groups import join_groups
 from ranvier.graph.optimize.long_rows import take_in_blocks
@@ -72,7 +72,6 @@ SIMPLIFICATIONS = (
 FUSIONS = (
     attention.recognise_attention,
     algebra.multiply_by_reciprocal,
-    cosines.scale_the_unit_rows,
     views.gather_once,
     pooling.pool_axis_by_axis,
     relative.shift_instead_of_picking,
@@ -88,11 +87,18 @@ FUSIONS = (
 def optimize(graph: Graph, options: Options) -> Graph:
     """Afterwards only parameters and outputs are empty."""
     check_kept_layers(graph, options)
-    graph = auto_cast(fold_gains(simplify(graph)), options, lambda source: is_kept(source, options))
+    graph = auto_cast(_with_scales_merged(simplify(graph), options), options, lambda source: is_kept(source, options))
     graph = keep_biases_narrow(take_in_blocks(join_groups(_with_narrow_weights(graph, options))))
     if any(isinstance(node.op, ops.Afresh) for node in every_node(graph)):  # No later pass merges equal work.
         graph = rewrite(graph, lambda node: node.args[0] if isinstance(node.op, ops.Afresh) else None)
     return graph
+
+
+def _with_scales_merged(graph: Graph, options: Options) -> Graph:
+    """A scaled operand could leave the range of a type with a short exponent."""
+    if options.auto_cast != "none" and options.auto_cast_type in ("fp16", "fp8_e4m3"):
+        return graph
+    return fold_gains(merge_temperatures(graph), lambda source: is_kept(source, options))
 
 
 def _with_narrow_weights(graph: Graph, options: Options) -> Graph:

@@ -13,7 +13,7 @@ STEPS_MAX = 12
 CHANNEL_BYTES_MAX = 128 << 10
 
 _FOLDS = (Fn.MAXIMUM, Fn.MINIMUM, Fn.ADD)
-SPREAD_FEATURES_MIN = 1 << 14
+SHUFFLED_MIN = 1 << 14
 SPREAD_FACTOR_MAX = 4
 
 
@@ -92,5 +92,5 @@ def _spreads_few(node: Node, op: ops.Transpose) -> bool:
         ends_with_features
         and channels < THIN_CHANNELS
         and node.shape[-1] <= SPREAD_FACTOR_MAX
-        and node.size >= SPREAD_FEATURES_MIN
+        and node.size >= SHUFFLED_MIN
     )

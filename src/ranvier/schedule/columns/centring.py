@@ -18,7 +18,7 @@ from ranvier.schedule.general.moments import Moments, moments_of
 from ranvier.schedule.tiles import Frame, Panel, box_of
 from ranvier.target import PARTITIONS
 
-SLABS_MAX = 2
+CENTRED_SLABS_MAX = 2
 """Each slab of the result takes a matmul for every slab of the row."""
 _DOWN, _ALONG = Axis("down", PARTITIONS), Axis("along", PARTITIONS)
 

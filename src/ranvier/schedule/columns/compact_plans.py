@@ -8,7 +8,7 @@ from ranvier.base.dtypes import DType
 from ranvier.kernel.ir import Apply
 from ranvier.schedule.builder.evaluate import as_load, skip_copies
 from ranvier.schedule.builder.selection import is_activation
-from ranvier.schedule.columns.centring import SLABS_MAX, Centred, centred_norms
+from ranvier.schedule.columns.centring import CENTRED_SLABS_MAX, Centred, centred_norms
 from ranvier.schedule.columns.compact import TILES_MAX, CompactPlan
 from ranvier.schedule.columns.roles import Roles, roles_of
 from ranvier.schedule.columns.slabs import Slabs
@@ -18,6 +18,8 @@ from ranvier.schedule.plan import Budget
 from ranvier.schedule.tiles import Sizes, even, extents, fill, tile_count, volume
 from ranvier.target import MATMUL_MOVING_MAX, PARTITIONS, PSUM_ELEMENTS_MAX, Target, cycles
 
+SLABS_MAX = 6
+"""Beside longer rows, broad statistics cost little too."""
 BLOCK_MAX = 4096
 """In elements of a partition."""
 IN_FLIGHT = 4
@@ -63,7 +65,7 @@ def propose(slabs: Slabs, budget: Budget) -> Iterator[CompactPlan]:
 
 
 def _roles(slabs: Slabs, target: Target) -> Roles | None:
-    suits = target.exact_tensor_transpose and target.psum_holds_several_sums
+    suits = target.exact_tensor_transpose and target.psum_holds_several_sums and slabs.count <= SLABS_MAX
     return roles_of(slabs.kernel) if suits and _tile(slabs, MATMUL_MOVING_MAX) else None
 
 
@@ -75,7 +77,7 @@ def _block_count(slabs: Slabs, option: _Option) -> float:
 
 
 def _options(slabs: Slabs) -> Iterator[_Option]:
-    norms = centred_norms(slabs.kernel) if slabs.count <= SLABS_MAX else ()
+    norms = centred_norms(slabs.kernel) if slabs.count <= CENTRED_SLABS_MAX else ()
     wide, narrow = (_tile(slabs, most) for most in (MATMUL_MOVING_MAX, MATMUL_MOVING_MAX // 2))
     pairs = [(wide, block) for block in _blocks(slabs, wide)]
     pairs += [(narrow, narrow)] if narrow and narrow != wide else []
