@@ -94,6 +94,10 @@ def are_independent(one: Run, other: Run) -> bool:
     return set(one.written).isdisjoint(other.tensors) and set(other.written).isdisjoint(one.tensors)
 
 
+def sources_of(runs: Iterable[Run]) -> tuple[Source, ...]:
+    return tuple(dict.fromkeys(source for run in runs for source in run.sources))
+
+
 def marked(runs: Iterable[Run], tensors: Iterable[Tensor]) -> Iterator[tuple[int, int]]:
     """For each run, a bit for each of `tensors` that it uses, and one for each that it writes."""
     bits = {tensor: 1 << number for number, tensor in enumerate(dict.fromkeys(tensors))}

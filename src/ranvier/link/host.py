@@ -13,7 +13,7 @@ from ranvier.graph import build, ops
 from ranvier.graph.handwritten import Handwritten
 from ranvier.graph.ir import Graph, Node, located
 from ranvier.kernel.ir import Kernel
-from ranvier.kernel.steps import Block, Control, Run, Tensor
+from ranvier.kernel.steps import Block, Control, Run, Tensor, sources_of
 from ranvier.link.cuts import Item, cut
 from ranvier.link.functions import Functions, bulk
 from ranvier.link.hbm import check_addressable, check_fits
@@ -137,13 +137,12 @@ class _Linker:
         for run, code, ahead in zip(relay.runs, relay.codes, relay.ahead, strict=True):
             bound |= self._bound(run, code)
             unit += _fetches(ahead, bound, run)
-        sources = tuple(dict.fromkeys(source for run in relay.runs for source in run.sources))
-        return [*unit, Use(function, tuple(bound[each] for each in function.operands), sources)]
+        return [*unit, Use(function, tuple(bound[each] for each in function.operands), sources_of(relay.runs))]
 
     def _units(self, company: Company) -> Iterator[list[Use]]:
         """A pair, or each part of a kernel, after the loads of its weights. No launch ends between those."""
         runs = *company.hosts, *company.guests
-        sources = tuple(dict.fromkeys(source for run in runs for source in run.sources))
+        sources = sources_of(runs)
         instances = tuple(run.instance for run in runs if run.kernel.instances > 1)
         parts = self.functions[runs[0].kernel].parts
         if company.guests:

@@ -115,7 +115,6 @@ class Pairing:
         function, *others = self._functions[kernel].parts
         busy = busy_ns([Piece((), (), function.body)], self._target, self._options.lnc)
         tensor_ns, others_ns = busy[Engine.TENSOR], max(busy[Engine.VECTOR], busy[Engine.SCALAR])
-        steps = (step for step, _ in ir.instructions(function.body))
         can_pair = not others and is_weavable(function.body)
         return Load(
             alone_ns=max(function.time_ns, *busy.values()),
@@ -123,7 +122,7 @@ class Pairing:
             vector_ns=busy[Engine.VECTOR],
             scalar_ns=busy[Engine.SCALAR],
             dma_ns=max(busy[Engine.DMA], busy[Engine.GPSIMD], busy[Engine.SYNC]),
-            tables=tables_for({step.fn for step in steps if isinstance(step, ir.Activation)}),
+            tables=tables_for(ir.activation_functions(function.body)),
             can_host=can_pair and NEARLY * tensor_ns < others_ns,
             can_be_guest=can_pair and tensor_ns > NEARLY * others_ns and turns(function.body) >= TURNS_MIN,
             psum_banks=max(GUEST_BANKS, function.footprint.psum_banks),

@@ -8,9 +8,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ranvier.base.affine import Affine, Var
-from ranvier.kernel.ir import Kernel
 from ranvier.kernel.relay import Members, Slicing, first_slice
-from ranvier.kernel.steps import Run
+from ranvier.kernel.steps import Run, sources_of
 from ranvier.link.functions import loaders, summary_of
 from ranvier.link.names import operand_names
 from ranvier.machine import ir
@@ -22,7 +21,7 @@ from ranvier.machine.relay import relay_body
 from ranvier.machine.weave import is_weavable
 from ranvier.schedule.choose import schedule
 from ranvier.schedule.plan import Budget
-from ranvier.schedule.seats import seat_of
+from ranvier.schedule.seats import all_seated
 from ranvier.target import PSUM_BANKS
 
 
@@ -116,7 +115,7 @@ class RelayMaker:
         """Up to the first member that has no plan."""
         for place, (member, run) in enumerate(zip(members, runs, strict=True)):
             names, kernel = [f"{name}_{place}" for name in operand_names(run)], member.kernel
-            code = schedule(kernel.changed(sbuf_bytes=sbuf_bytes), names, self._budget) if _is_seated(kernel) else None
+            code = schedule(kernel.changed(sbuf_bytes=sbuf_bytes), names, self._budget) if all_seated(kernel) else None
             if code is None:
                 return
             yield code
@@ -126,14 +125,9 @@ class RelayMaker:
         body = ir.moved(built.body, moves)
         used = {buffer for statement in body for buffer in ir.buffers(statement)} - built.handed
         operands = tuple(buffer for code in built.codes for buffer in code.bindings if buffer in used)
-        sources = tuple(dict.fromkeys(source for run in runs for source in run.sources))
         for place, code in enumerate(built.codes):
             if code not in self._ahead:
                 self._ahead[code] = loaders(code, f"{name}_part{place}", self._target)
         ahead = tuple(self._ahead[code] for code in built.codes)
-        return Relay(runs, built.codes, ahead, Function(name, operands, body, sources, built.summary, 1, built.time_ns))
-
-
-def _is_seated(kernel: Kernel) -> bool:
-    homes = (some for operand, some in zip(kernel.operands, kernel.references, strict=True) if operand.home)
-    return all(seat_of(kernel, each) for some in homes for each in some)
+        function = Function(name, operands, body, sources_of(runs), built.summary, 1, built.time_ns)
+        return Relay(runs, built.codes, ahead, function)

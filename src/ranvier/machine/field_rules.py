@@ -43,7 +43,7 @@ def launch_faults(code: LaunchCode, target: Target) -> Iterator[Fault]:
         yield Fault(
             "descriptors", f"static transfers have {runs} runs, and a launch with over {DESCRIPTORS_MAX} may not load"
         )
-    used = {each.fn for f in functions for each, _ in ir.instructions(f.body) if isinstance(each, ir.Activation)}
+    used = {fn for function in functions for fn in ir.activation_functions(function.body)}
     if (sets := _table_sets(used)) > ranges.TABLE_SETS_MAX:
         yield Fault("R12", f"{', '.join(sorted(used))} need {sets} table sets, and a launch may hold 8")
 

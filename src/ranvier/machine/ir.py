@@ -433,6 +433,10 @@ def instructions(body: Body) -> list[tuple[Instruction, int]]:
     return found
 
 
+def activation_functions(body: Body) -> set[str]:
+    return {step.fn for step, _ in instructions(body) if isinstance(step, Activation)}
+
+
 def unrolled_size(body: Body) -> int:
     """How many instructions the vendor's compiler sees, at most, on one core."""
     size = 0

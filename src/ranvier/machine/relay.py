@@ -24,7 +24,7 @@ def relay_body(bodies: Sequence[Body], handed: Collection[Buffer], counters: Seq
     """Each slice has its own of the `handed` tiles. What is the same for all slices is done once."""
     seen: Counter[str] = Counter()
     body = tuple(statement for each in bodies for statement in with_unique_tiles(_spelt_out(each), seen, {}))
-    if not shares_tables(_activations(body)):
+    if not shares_tables(ir.activation_functions(body)):
         body = ir.map_instructions(body, lambda instruction: _without_tables(instruction, target))
     varying = _varying(body, handed, counters)
     before, within = list[ir.Statement](), list[ir.Statement](map(ir.Allocate, handed))
@@ -36,7 +36,7 @@ def relay_body(bodies: Sequence[Body], handed: Collection[Buffer], counters: Seq
 
 def tabulated(body: Body, target: Target) -> set[str]:
     """The functions that only Scalar can do."""
-    return set(_activations(ir.map_instructions(body, lambda instruction: _without_tables(instruction, target))))
+    return ir.activation_functions(ir.map_instructions(body, lambda step: _without_tables(step, target)))
 
 
 def shares_tables(functions: Iterable[str]) -> bool:
@@ -60,10 +60,6 @@ def _is_short(loop: ir.Loop) -> bool:
     others = sum(times for step, times in steps if step.engine is not Engine.TENSOR)
     on_fixed_partitions = not any(each.first_partition.terms for step, _ in steps for each in ir.accesses(step))
     return len({step.engine for step, _ in steps}) > 1 and others <= UNROLLED_MAX and on_fixed_partitions
-
-
-def _activations(body: Body) -> list[str]:
-    return [step.fn for step, _ in ir.instructions(body) if isinstance(step, ir.Activation)]
 
 
 def _without_tables(step: ir.Instruction, target: Target) -> list[ir.Statement]:

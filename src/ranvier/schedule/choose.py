@@ -26,7 +26,7 @@ from ranvier.schedule.general import plans as general
 from ranvier.schedule.narrow import plans as narrow
 from ranvier.schedule.operands import Operands
 from ranvier.schedule.plan import Budget, Plan
-from ranvier.schedule.seats import seat_of, sent_part
+from ranvier.schedule.seats import all_seated, sent_part
 
 SHRINKINGS = (1, 0.8, 0.6, 0.4, 0.2, 0.1, 0.03, 0.01)
 TOLERATED = 1.2
@@ -67,8 +67,7 @@ def sketch_ns(kernel: Kernel, budget: Budget) -> float:
 
 def sketch(kernel: Kernel, budget: Budget) -> Cost:
     """A kernel's cost, roughly and quickly: each family's best arrangement, with no search for block sizes."""
-    references = (each for some in kernel.references for each in some if kernel.operands[each.operand].home)
-    if not all(seat_of(kernel, reference) for reference in references):
+    if not all_seated(kernel):
         return IMPOSSIBLE
     if kernel.kind in (Kind.GATHER, Kind.SCATTER, Kind.SELECTION, Kind.MICROSCALED, Kind.COLLECTIVE):
         return Cost(dma_ns=min(plan.estimated_ns for plan in _proposals(kernel, budget)))

@@ -97,6 +97,12 @@ def sent_part(kernel: Kernel, store: Store) -> Store | None:
     return store._replace(index=store.index.substitute({axis: shorter}), core_step=within[axis] * axis.extent)
 
 
+def all_seated(kernel: Kernel) -> bool:
+    """Whether every load and store of a home is a plain pattern there."""
+    references = chain(*kernel.references)
+    return all(seat_of(kernel, each) for each in references if kernel.operands[each.operand].home)
+
+
 @by_kernel
 def seated_lanes(kernel: Kernel) -> list[Lanes]:
     """The lanes over which some operand in SBUF needs no moving, those of the stores first. A DMA can walk each."""
