@@ -17,6 +17,7 @@ from ranvier.machine.cost import busy_ns
 from ranvier.machine.ir import Engine, Piece
 from ranvier.machine.relay import shares_tables, tabulated
 from ranvier.machine.weave import is_weavable
+from ranvier.schedule.cost import UNEVEN
 from ranvier.schedule.plan import Budget
 from ranvier.target import MATMUL_MOVING_MAX
 
@@ -25,8 +26,6 @@ SLICES_MIN, SLICES_MAX = 3, 64
 WIDTHS = (2 * MATMUL_MOVING_MAX, MATMUL_MOVING_MAX)
 """The slices that are tried have nearly so many tokens or pixels."""
 WIDTH_MIN = 192
-UNEVEN = 1.15
-"""Vector and Scalar share their work no more evenly than this."""
 FILLING = 1.6
 """So many slices pass before the kernels overlap."""
 WORTH_TRYING = 0.12

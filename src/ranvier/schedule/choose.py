@@ -13,12 +13,11 @@ from ranvier.machine.cost import busiest_ns
 from ranvier.machine.footprint import fits_on_chip
 from ranvier.machine.ir import Piece, instance_of, moved, must_unroll, unrolled_size
 from ranvier.machine.roll import fits_a_launch
-from ranvier.schedule import columns, indirect, microscaled, selection
+from ranvier.schedule import collective, columns, indirect, microscaled, selection
 from ranvier.schedule.attention import AttentionPlan
 from ranvier.schedule.attention import plans as attention
 from ranvier.schedule.builder import Builder
 from ranvier.schedule.builder.homes import swap_halves
-from ranvier.schedule.collective import CollectivePlan
 from ranvier.schedule.contraction import plans as contraction
 from ranvier.schedule.cost import IMPOSSIBLE, Cost
 from ranvier.schedule.estimate import roughly
@@ -41,7 +40,7 @@ def _is_thin(kernel: Kernel, budget: Budget) -> bool:
 
 def _proposals(kernel: Kernel, budget: Budget) -> Iterator[Plan]:
     if isinstance(last := kernel.values[-1].op, Collective):
-        yield CollectivePlan(last)
+        yield collective.plan(kernel, last, budget)
     elif kernel.kind in (Kind.GATHER, Kind.SCATTER):
         yield from indirect.propose(kernel, budget)
     elif kernel.kind is Kind.SELECTION:

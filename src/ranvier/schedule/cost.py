@@ -38,6 +38,11 @@ class Cost:
         return self.sbuf_bytes + self.fetched_bytes
 
     @property
+    def working_ns(self) -> float:
+        """The time of its arithmetic if nothing overlaps."""
+        return self.tensor_ns + self.vector_ns
+
+    @property
     def serial_ns(self) -> float:
         """Its time if nothing overlaps."""
         return self.dma_ns + self.tensor_ns + self.vector_ns
@@ -45,7 +50,35 @@ class Cost:
 
 VECTOR_SHARE = 0.65
 """What is left to Vector once Scalar has taken the work that it can."""
+UNEVEN = 1.15
+"""Vector and Scalar share their work no more evenly than this."""
 IMPOSSIBLE = Cost(dma_ns=math.inf)
+
+
+@dataclass(slots=True)
+class Streams:
+    """Work on tiles, by the engine that does it."""
+
+    vector_ns: float = 0
+    scalar_ns: float = 0
+    gpsimd_ns: float = 0
+    either_ns: float = 0
+    """What `machine.balance` may move from Vector to Scalar."""
+    moved_ns: float = 0
+    """The time of that on Scalar."""
+
+    def add(self, other: Streams, times: float = 1) -> None:
+        self.vector_ns += times * other.vector_ns
+        self.scalar_ns += times * other.scalar_ns
+        self.gpsimd_ns += times * other.gpsimd_ns
+        self.either_ns += times * other.either_ns
+        self.moved_ns += times * other.moved_ns
+
+    def as_vector_ns(self) -> float:
+        """The busiest engine's time once they are balanced, in the measure of `Cost.vector_ns`."""
+        weight = self.moved_ns / (self.either_ns + self.moved_ns) if self.either_ns else 0.5
+        even_ns = weight * (self.vector_ns + self.either_ns) + (1 - weight) * self.scalar_ns
+        return max(self.vector_ns, self.scalar_ns, self.gpsimd_ns, UNEVEN * even_ns) / VECTOR_SHARE
 
 
 @lru_cache(maxsize=4096)

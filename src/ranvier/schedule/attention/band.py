@@ -48,6 +48,11 @@ class Band(NamedTuple):
     def longest(self) -> int:
         return max(map(len, self.rows()))
 
+    @property
+    def mean_length(self) -> int:
+        lengths = [len(row) for row in self.rows()]
+        return sum(lengths) // len(lengths)
+
     def query_blocks(self) -> list[range]:
         """The queries that are on chip together."""
         count = self.query.extent

@@ -8,12 +8,15 @@ from ranvier.kernel.ir import Attend, Axis, Kernel
 from ranvier.schedule.attention import AttentionPlan
 from ranvier.schedule.attention.band import ROW_MAX, Band, band_of
 from ranvier.schedule.attention.biases import bias_cost, linear_form
+from ranvier.schedule.attention.costs import Row, row_cost
 from ranvier.schedule.attention.roles import Roles
+from ranvier.schedule.attention.scores import BANKS
 from ranvier.schedule.attention.short import plans as short
+from ranvier.schedule.attention.short.plans import CROWDING
 from ranvier.schedule.builder.transpose import can_turn_by_dma
 from ranvier.schedule.contraction.tiles import matmuls_ns
-from ranvier.schedule.cost import Cost, pass_ns, product_ns
-from ranvier.schedule.estimate import applied, block_cost, duration, fetch_cost, fetched, staging_cost
+from ranvier.schedule.cost import Cost
+from ranvier.schedule.estimate import STEPS_IN_A_PASS, applied, block_cost, duration, fetch_cost, fetched, staging_cost
 from ranvier.schedule.plan import Budget, Plan
 from ranvier.schedule.tiles import Sizes, extents, fill, ladder, tile_count, volume
 from ranvier.target import MATMUL_MOVING_MAX, PARTITIONS, PATTERN_FREE_DIMS
@@ -27,12 +30,8 @@ GROUPS_MIN = 6
 """Fewer in a block would not fill its pipeline."""
 ROW_INSTRUCTIONS = 8
 """What each tile of queries spends on its maximum, its total and its scale."""
-SCORE_PASSES = 2.5
-"""Every score leaves PSUM and is exponentiated, and leaves PSUM again, 16 bits wide, once transposed."""
 TURNED_BY_DMA_MIN = 512
 """Rows of fewer keys are done before a transfer would start."""
-CROWDING = 0.25
-"""What a plan loses by needing twice the SBUF that there is, were each block to have a second buffer."""
 
 
 def propose(kernel: Kernel, budget: Budget) -> Iterator[Plan]:
@@ -46,8 +45,9 @@ def propose(kernel: Kernel, budget: Budget) -> Iterator[Plan]:
 def sketches(kernel: Kernel, budget: Budget) -> Iterator[Cost]:
     """As if one block held everything."""
     for search in _searches(kernel, budget):
-        per_keys, per_block, per_both = search.costs(extents(kernel.axes), extents(search.keys))
-        yield per_keys.plus(per_block).plus(per_both, search.density)
+        block, keys = extents(kernel.axes), extents(search.keys)
+        per_keys, per_block = search.staging(block, keys)
+        yield per_keys.plus(per_block).plus(search.meeting(block, keys, search.band))
     yield from short.sketches(kernel, budget)
 
 
@@ -83,14 +83,7 @@ class _Search(Roles):
         is_long = volume(extents(self.keys)) > PARTITIONS
         form = linear_form(self, budget.target) if adds_by_tensor and is_long and not self.band else None
         self.form = form if form and form.matmuls else None
-        self.steps = 1 if self.form else len(applied(kernel, [self.scores]))
         self.score_loads = [] if self.form else fetched(kernel, [self.scores])
-
-    @property
-    def density(self) -> float:
-        """The share of the tiles of scores that are computed."""
-        rows = self.band.rows() if self.band else []
-        return sum(map(len, rows)) / len(rows) / self.band.key.extent if self.band else 1
 
     def banded(self) -> Iterator[AttentionPlan]:
         if self.band and self.matched == self.keys:
@@ -102,9 +95,10 @@ class _Search(Roles):
         keys = extents(self.keys)
         one_head = dict.fromkeys((*self.queries, *self.heads), 1) | {band.query: len(band.query_blocks()[0])}
         block = dict(reversed((self.width | one_head | heads).items()))
-        per_keys, per_block, per_both = self.costs(block, keys)
+        (per_keys, per_block), per_both = self.staging(block, keys), self.meeting(block, keys, band)
         blocks = tile_count(extents(block), block)
         total = Cost().plus(per_keys, tile_count(extents(self.heads), heads)).plus(per_block, blocks)
+        draining = blocks * per_both.working_ns / tile_count(block, self.lanes | self.width)
         return AttentionPlan(
             kernel=self.kernel,
             scoring=self.scoring,
@@ -119,7 +113,7 @@ class _Search(Roles):
             group=block | dict.fromkeys(heads, 1),
             turns_by_dma=self._turns_by_dma({band.key: band.longest}),
             band=band,
-            estimated_ns=duration(total.plus(per_both, blocks * self.density)),
+            estimated_ns=duration(total.plus(per_both, blocks)) + draining,
         )
 
     def key_blocks(self) -> list[Sizes]:
@@ -180,56 +174,71 @@ class _Search(Roles):
         at_once = fill(list(reversed(block)), counts, most, len(block))
         return {axis: min(size, tile.get(axis, 1) * at_once.get(axis, 1)) for axis, size in block.items()}
 
-    def costs(self, block: Sizes, keys: Sizes) -> tuple[Cost, Cost, Cost]:
-        """What is spent once on a block of keys, once on a block of queries, and on each pair of those."""
-        kernel, budget, scoring, target = self.kernel, self.budget, self.scoring, self.budget.target
-        dtype, key_tile = kernel.values[self.values].dtype, self._key_tile(keys)
+    def staging(self, block: Sizes, keys: Sizes) -> tuple[Cost, Cost]:
+        """What is spent once on a block of keys, and once on a block of queries."""
+        kernel, budget, scoring = self.kernel, self.budget, self.scoring
         sizes = block | keys | extents(scoring.summed if scoring else ())
-        online = keys != extents(keys)
-        rows, turns = tile_count(block, self.lanes | self.width), tile_count(keys, self.key_lanes)
-
         per_keys = staging_cost(kernel, self.values, sizes, self.key_lanes, budget)
         per_block = block_cost(kernel, self.result_loads, sizes, self.lanes, budget)
-        if online:
+        if keys != extents(keys):
+            rows = tile_count(block, self.lanes | self.width)
             per_block = per_block.plus(Cost(sbuf_bytes=DType.F32.bytes * rows * (volume(self.width) + 2)))
-        queries, wide = volume(self.lanes), dtype is DType.F32
-        tensor_ns = (
-            rows * turns * product_ns(queries, volume(self.key_lanes), queries, target, fp32=wide, transpose=True)
-        )
-        tensor_ns += matmuls_ns(block | keys, self.key_lanes, self.lanes, self.width, dtype, budget)
-        depth = 0
         if scoring:
             per_keys = per_keys.plus(staging_cost(kernel, scoring.keys, sizes, scoring.depth, budget))
             per_block = per_block.plus(staging_cost(kernel, scoring.queries, sizes, scoring.depth, budget))
+            if self.form:
+                biases = bias_cost(self, self.form, sizes | extents(self.keys), scoring.depth, budget)
+                per_block = per_block.plus(biases)
+        return per_keys, per_block
+
+    def meeting(self, block: Sizes, keys: Sizes, band: Band | None = None) -> Cost:
+        """For a block of queries to meet a block of keys. Under a band, every row is taken to have the mean length."""
+        kernel, budget, scoring = self.kernel, self.budget, self.scoring
+        if band:
+            keys = {band.key: band.mean_length}
+        dtype, key_tile, mixes = kernel.values[self.values].dtype, self._key_tile(keys), not self.op.log_sums
+        sizes = block | keys | extents(scoring.summed if scoring else ())
+        tensor_ns = matmuls_ns(block | keys, self.key_lanes, self.lanes, self.width, dtype, budget) if mixes else 0.0
+        depth = 0
+        if scoring:
             scored = {axis: size for axis, size in sizes.items() if axis not in self.width}
             tensor_ns += matmuls_ns(scored, scoring.depth, self.lanes, key_tile, dtype, budget)
             depth = tile_count(extents(scoring.summed), scoring.depth)
             if self.form:
-                per_block = per_block.plus(
-                    bias_cost(self, self.form, sizes | extents(self.keys), scoring.depth, budget)
-                )
-                tensor_ns += self.form.matmuls * matmuls_ns(
-                    scored, extents(scoring.summed), self.lanes, key_tile, dtype, budget
-                )
-                depth += self.form.matmuls
+                bias_ns = matmuls_ns(scored, extents(scoring.summed), self.lanes, key_tile, dtype, budget)
+                tensor_ns, depth = tensor_ns + self.form.matmuls * bias_ns, depth + self.form.matmuls
 
-        tiles, small = tile_count(keys, key_tile), ROW_INSTRUCTIONS * (2 if online else 1)
-        score_ns = tiles * pass_ns(ceil_div(volume(keys), tiles), target) * (SCORE_PASSES + self.steps)
-        grouped = 1 if online else tile_count(self._group(block, keys), self.lanes | self.width)
-        scratch = grouped * volume(keys) * (DType.F32.bytes + 2 * dtype.bytes)
-        per_both = Cost(
+        computed = band.unmasked if band and band.unmasked is not None else self.scores
+        steps = 1 if self.form else len(applied(kernel, [computed]))
+        online = band.longest > ROW_MAX if band else keys != extents(keys)
+        rows, tiles = tile_count(block, self.lanes | self.width), tile_count(keys, key_tile)
+        in_banks = depth <= 1 and volume(key_tile) == MATMUL_MOVING_MAX
+        row = Row(
+            queries=volume(self.lanes),
+            keys=volume(keys),
+            width=volume(self.width) if mixes else 0,
+            dtype=dtype,
+            tiles=(ceil_div(tiles, BANKS) if in_banks else tiles) + (band is not None),
+            steps=1 + ceil_div(max(0, steps - 1), STEPS_IN_A_PASS),
+            turns=tile_count(keys, self.key_lanes),
+            turns_by_dma=self._turns_by_dma({band.key: band.longest} if band else keys),
+            online=online,
+            grouped=1 if online or band else tile_count(self._group(block, keys), self.lanes | self.width),
+        )
+        scratch = row.grouped * row.keys * (DType.F32.bytes + 2 * dtype.bytes)
+        small = ROW_INSTRUCTIONS * (2 if online else 1)
+        cost = Cost(
             tensor_ns=tensor_ns,
-            vector_ns=rows * (score_ns + small * pass_ns(1, target) / grouped),
-            sbuf_bytes=scratch + DType.F32.bytes * MATMUL_MOVING_MAX * self.steps,
-            instructions=rows * (tiles * (depth + 2 + 2 * self.steps) + 3 * turns + small),
+            sbuf_bytes=scratch + DType.F32.bytes * MATMUL_MOVING_MAX * steps,
+            instructions=rows * (tiles * (depth + 2 + 2 * steps) + 3 * row.turns + small),
         )
         for number in self.score_loads:
-            per_both = per_both.plus(fetch_cost(kernel, number, sizes, self.lanes, budget))
-        return per_keys, per_block, per_both
+            cost = cost.plus(fetch_cost(kernel, number, sizes, self.lanes, budget))
+        return cost.plus(row_cost(row, budget.target), rows)
 
     def _price(self, block: Sizes, keys: Sizes) -> tuple[float, Sizes] | None:
         """The time of a plan and what one point of its grid takes, unless it is too large."""
-        budget, (per_keys, per_block, per_both) = self.budget, self.costs(block, keys)
+        budget, (per_keys, per_block), per_both = self.budget, self.staging(block, keys), self.meeting(block, keys)
         first = per_keys.plus(per_block).plus(per_both)
         if first.room > budget.sbuf_bytes or first.instructions > budget.block_instructions:
             return None
@@ -241,5 +250,6 @@ class _Search(Roles):
         points = tile_count(extents(item), item)
         total = Cost().plus(per_keys, points * rounds).plus(per_block, blocks).plus(per_both, blocks * rounds)
         crowding = max(0.0, (first.room + first.sbuf_bytes + per_both.sbuf_bytes) / budget.sbuf_bytes - 1)
-        draining = blocks * rounds * per_both.serial_ns / tile_count(block, self._group(block, keys))
-        return duration(total) * (1 + CROWDING * crowding) + draining + first.dma_ns, item
+        draining = blocks * rounds * per_both.working_ns / tile_count(block, self._group(block, keys))
+        filling = per_keys.dma_ns + per_block.dma_ns
+        return duration(total) * (1 + CROWDING * crowding) + draining + filling, item

@@ -44,9 +44,9 @@ from ranvier.target import MATMUL_MOVING_MAX, PARTITIONS, PATTERN_FREE_DIMS
 if TYPE_CHECKING:
     from ranvier.schedule.attention import AttentionPlan
 
-_BANKS = 3
+BANKS = 3
 """For one tile of scores. Two such tiles leave two banks of PSUM for the results."""
-_MASKED_KEYS = _BANKS * MATMUL_MOVING_MAX
+_MASKED_KEYS = BANKS * MATMUL_MOVING_MAX
 
 
 def tile_number(box: Box, within: Box, tile: Sizes) -> Affine:
@@ -80,7 +80,7 @@ class Scorer:
         self.one_step = scoring is None or (tile_count(extents(scoring.summed), scoring.depth) == 1 and not plan.form)
         if volume(plan.key_tile) == MATMUL_MOVING_MAX and self.one_step:
             first = next(iter(plan.key_tile))
-            self.score_tile = self.key_tile | {first: _BANKS * plan.key_tile[first]}
+            self.score_tile = self.key_tile | {first: BANKS * plan.key_tile[first]}
         self.biases = Biases(evaluator, plan.form or Linear(1, (), ()), plan.lanes, tuple(plan.key_block))
         self.resident: Box | None = None
         """Under a band, the keys that are on chip, of which each tile of queries meets some."""

@@ -15,13 +15,14 @@ from ranvier.schedule.columns.slabs import Slabs, before_scaling, broad_sum
 from ranvier.schedule.cost import Cost, combining_ns, pass_ns
 from ranvier.schedule.estimate import combines_tiles, duration
 from ranvier.schedule.general import row_axes, wide_stores
-from ranvier.schedule.general.plans import PIPELINE_DEPTH, STEPS_IN_AN_INSTRUCTION
+from ranvier.schedule.general.plans import PIPELINE_DEPTH
 from ranvier.schedule.operands import Operands
 from ranvier.schedule.plan import Budget
 from ranvier.schedule.tiles import Box, Panel, Sizes, box_of, extents, fill, sizes_text, tile_count, volume
 from ranvier.target import MATMUL_MOVING_MAX, PARTITIONS, PSUM_ELEMENTS_MAX
 
 STATISTICS_IN_PSUM_MAX = 4
+STEPS_IN_AN_INSTRUCTION = 1.5
 STEPS_OF_A_STATISTIC = 4
 """For each instruction: an activation takes in a scale and an offset, and the rows take in the last scale."""
 

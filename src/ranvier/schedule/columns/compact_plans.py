@@ -12,7 +12,7 @@ from ranvier.schedule.columns.centring import CENTRED_SLABS_MAX, Centred, centre
 from ranvier.schedule.columns.compact import TILES_MAX, CompactPlan
 from ranvier.schedule.columns.roles import Roles, roles_of
 from ranvier.schedule.columns.slabs import Slabs
-from ranvier.schedule.cost import VECTOR_SHARE, Cost, activation_ns, combining_ns, pass_ns, product_ns
+from ranvier.schedule.cost import VECTOR_SHARE, Cost, Streams, activation_ns, combining_ns, pass_ns, product_ns
 from ranvier.schedule.estimate import STEPS_IN_A_PASS, combines_tiles, duration
 from ranvier.schedule.plan import Budget
 from ranvier.schedule.tiles import Sizes, even, extents, fill, tile_count, volume
@@ -26,8 +26,6 @@ IN_FLIGHT = 4
 """About so many blocks are in the pipeline at once."""
 EXPOSED = 1.5
 """Filling and draining the pipeline takes about as long as this many blocks."""
-UNEVEN = 1.1
-"""Vector and Scalar share their work no more evenly than this."""
 NEARLY_FULL = 0.75
 
 
@@ -148,5 +146,5 @@ def _work(slabs: Slabs, roles: Roles, option: _Option, target: Target) -> Cost:
         tiles_of_one = (cycles.Tile(dtype.value),) * 2
         step = cycles.Stream("tensor_scalar", "vector", volume(block), tiles_of_one, reads_column=True)
         vector_ns += count * cycles.stream_ns(step, target)
-    busier_ns = max(vector_ns, scalar_ns, UNEVEN * (vector_ns + scalar_ns + either_ns) / 2)
-    return Cost(0, tensor_ns, busier_ns / VECTOR_SHARE, room + elements * DType.BF16.bytes)
+    streams = Streams(vector_ns, scalar_ns, either_ns=either_ns, moved_ns=either_ns)
+    return Cost(0, tensor_ns, streams.as_vector_ns(), room + elements * DType.BF16.bytes)

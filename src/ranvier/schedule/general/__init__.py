@@ -27,6 +27,7 @@ from ranvier.schedule.tiles import (
     Box,
     Frame,
     Lanes,
+    Pairs,
     Panel,
     Sizes,
     box_of,
@@ -83,6 +84,11 @@ class Tiling:
     """The rows that move at once, outermost first."""
     resident: bool
     """Whether whole rows move at once."""
+
+    @property
+    def form(self) -> tuple[Pairs, Pairs, Pairs]:
+        """Its tile, as a key."""
+        return tuple(self.lanes.items()), tuple(self.across.items()), tuple(self.along.items())
 
 
 def sums_in_psum(tiling: Tiling, number: int) -> bool:

@@ -1,23 +1,21 @@
 """Proposes tilings for the general lowering."""
 
 import math
-from collections.abc import Collection, Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterator
 from itertools import accumulate
 
 from ranvier.base.affine import Affine, ceil_div
 from ranvier.base.dtypes import DType
-from ranvier.kernel.ir import Apply, Axes, Axis, Kernel, Load, by_skeleton
+from ranvier.kernel.ir import Apply, Axis, Kernel, Load, by_skeleton
 from ranvier.schedule.builder.evaluate import LONG_ROW
-from ranvier.schedule.cost import Cost, combining_ns, pass_ns
-from ranvier.schedule.estimate import block_cost, combines_tiles, duration, fetch_cost, fetched, roughly, store_cost
-from ranvier.schedule.general import ROW_MAX, GeneralPlan, Tiling, row_axes, shared_moments, sums_in_psum
-from ranvier.schedule.general.late_steps import late_steps
-from ranvier.schedule.general.moments import Moments, Share, moments_of
+from ranvier.schedule.cost import Cost
+from ranvier.schedule.estimate import block_cost, duration, fetch_cost, fetched, roughly, store_cost
+from ranvier.schedule.general import ROW_MAX, GeneralPlan, Tiling, row_axes
+from ranvier.schedule.general.work import work_of
 from ranvier.schedule.plan import Budget
 from ranvier.schedule.seats import seat_of, seated_lanes
 from ranvier.schedule.tiles import (
     Lanes,
-    Pairs,
     Sizes,
     by_stride,
     doubled,
@@ -27,8 +25,7 @@ from ranvier.schedule.tiles import (
     tile_count,
     volume,
 )
-from ranvier.target import PARTITIONS, PATTERN_FREE_DIMS, Target
-from ranvier.target.cycles import WIDE_STRIDE_BYTES
+from ranvier.target import PARTITIONS, PATTERN_FREE_DIMS
 
 TILE_MAX = 2048
 TILE_MIN = 512
@@ -38,7 +35,6 @@ GROUP_MAX = 12288
 GROUP_ROWS_MAX = 32
 LITTLE = 64
 PIPELINE_DEPTH = 4
-STEPS_IN_AN_INSTRUCTION = 1.5
 SHORT_ROW = 16
 WELL_FILLED = 0.8
 """With fewer of the partitions in use, a long axis is cut up to fill them."""
@@ -57,7 +53,7 @@ def sketch(kernel: Kernel, budget: Budget, best: Cost) -> Cost:
     """The quickest arrangement as if one block held everything, or `best` if none is quicker."""
     seen: list[list[Hashable]] = []
     for tilings in _arrangements(kernel, budget):
-        shape: list[Hashable] = [(each.kernel, *_items(each)) for each in tilings]
+        shape: list[Hashable] = [(each.kernel, each.form) for each in tilings]
         if shape in seen:
             continue
         seen.append(shape)
@@ -65,13 +61,9 @@ def sketch(kernel: Kernel, budget: Budget, best: Cost) -> Cost:
         if max(map(roughly, transfers)) < roughly(best):
             cost = Cost()
             for tiling, moving in zip(tilings, transfers, strict=True):
-                cost = cost.plus(_work(tiling, budget)).plus(moving)
+                cost = cost.plus(work_of(tiling, budget).cost).plus(moving)
             best = min(best, cost, key=roughly)
     return best
-
-
-def _items(tiling: Tiling) -> tuple[Pairs, Pairs, Pairs]:
-    return tuple(tiling.lanes.items()), tuple(tiling.across.items()), tuple(tiling.along.items())
 
 
 def _whole_block(tiling: Tiling, budget: Budget) -> Cost:
@@ -160,12 +152,12 @@ def _rows_together(kernel: Kernel, along: Sizes, room: int) -> int:
 
 
 @by_skeleton
-def _live_tiles(kernel: Kernel) -> int:
+def _live_tiles(kernel: Kernel, *left_out: int) -> int:
     """About how many results of instructions are alive at once."""
     last_use = {arg: number for number, value in enumerate(kernel.values) for arg in value.args}
     changes = [0] * len(kernel.values)
     for number, last in last_use.items():
-        if isinstance(kernel.values[number].op, Apply):
+        if isinstance(kernel.values[number].op, Apply) and number not in left_out:
             changes[number] += 1
             changes[last] -= 1
     return 1 + max(accumulate(changes))
@@ -222,113 +214,24 @@ def _split(kernel: Kernel, axis: Axis, limit: int) -> Iterator[tuple[Kernel, lis
         yield kernel.substitute({axis: Affine.of(tail) + count * inner}), [tail] if rest > 1 else []
 
 
-def _work(tiling: Tiling, budget: Budget) -> Cost:
-    """The arithmetic of the whole kernel."""
-    kernel, share = tiling.kernel, shared_moments(tiling, budget)
-    moments = moments_of(kernel) if share else ()
-    free = tuple(step for late in late_steps(kernel, budget.target).values() for step in late.steps)
-    key = _arithmetic, kernel.geometry, _items(tiling), share, moments, free, budget.target
-    work = kernel.skeleton.recall(key, lambda: _arithmetic(tiling, share, moments, free, budget.target))
-    return work.plus(_striding(tiling, budget))
-
-
-def _arithmetic(
-    tiling: Tiling, share: Share | None, moments: tuple[Moments, ...], free: Iterable[int], target: Target
-) -> Cost:
-    """Where the operands lie has no bearing on this part, but for the steps that are `free`."""
-    kernel, tile = tiling.kernel, tiling.lanes | tiling.across | tiling.along
-    rows, columns = row_axes(kernel)
-    work = Cost()
-    shapes: dict[Axes, tuple[int, int]] = {}
-    together = set(free)
-    if share:
-        tiles = tile_count(extents(rows), tiling.lanes)
-        for found in moments:
-            together |= {found.total, found.centre, found.squares, found.spread}
-            work = work.plus(Cost(vector_ns=tiles * (share.vector_ns + share.scalar_ns), instructions=4 * tiles))
-    for number, times in _alike_steps(kernel, together):
-        value, reduces = kernel.values[number], number in kernel.reductions
-        axes = (*rows, *columns) if reduces else kernel.axes_of[number]
-        if axes not in shapes:
-            along = {axis: size for axis, size in tile.items() if axis in axes and axis not in tiling.lanes}
-            shapes[axes] = tile_count(extents((*rows, *axes)), tile), volume(along)
-        count, elements = times * shapes[axes][0] * max(1, len(value.args) - 1), shapes[axes][1]
-        if reduces and not tiling.along:
-            each = combining_ns(elements, DType.F32, target, in_psum=sums_in_psum(tiling, number))
-        elif reduces and len(value.args) == 2:
-            each = combining_ns(elements, DType.F32, target) + pass_ns(elements, target)
-        elif not reduces and _takes_a_statistic(kernel, number, tiling):
-            rows_in_a_tile = volume(tiling.across)
-            each = rows_in_a_tile * pass_ns(elements // rows_in_a_tile, target) / STEPS_IN_AN_INSTRUCTION
-        elif not reduces and combines_tiles(kernel, number, tiling.across | tiling.along):
-            each = combining_ns(elements, value.dtype, target)
-        else:
-            each = pass_ns(elements, target) / STEPS_IN_AN_INSTRUCTION
-        work = work.plus(Cost(vector_ns=count * each, instructions=count))
-    return work
-
-
-def _alike_steps(kernel: Kernel, left_out: Collection[int]) -> Iterable[tuple[int, int]]:
-    """One of each set of steps that cost the same, and how many it has."""
-    axes_of = kernel.axes_of
-    found: dict[Hashable, list[int]] = {}
-    for number, form, args in _steps(kernel):
-        if number not in left_out:
-            key = form, *[axes_of[arg] for arg in args]
-            found.setdefault(key, []).append(number)
-    return [
-        *((number, 1) for number in kernel.reductions if number not in left_out),
-        *((some[0], len(some)) for some in found.values()),
-    ]
-
-
-@by_skeleton
-def _steps(kernel: Kernel) -> list[tuple[int, Hashable, tuple[int, ...]]]:
-    """Each element-wise step, with its type and number of arguments, and its distinct arguments."""
-    applying = ((number, value) for number, value in enumerate(kernel.values) if isinstance(value.op, Apply))
-    return [(number, (dtype, len(args)), tuple(dict.fromkeys(args))) for number, (_, args, dtype) in applying]
-
-
-def _striding(tiling: Tiling, budget: Budget) -> Cost:
-    """An instruction takes twice as long if it walks across the order in which an operand's block lies."""
-    kernel, free = tiling.kernel, tiling.across | tiling.along
-    innermost, cost = next(reversed(free), None), Cost()
-    for operand, references in zip(kernel.operands, kernel.references, strict=True):
-        for index in (each.index for each in references if innermost in each.index.terms and not operand.packable):
-            assert innermost is not None
-            nearest = by_stride(index.terms, index)[0]
-            if (
-                nearest != innermost
-                and nearest not in tiling.lanes
-                and nearest.extent * operand.dtype.bytes >= WIDE_STRIDE_BYTES
-            ):
-                tiles = tile_count(extents(index.terms), tiling.lanes | free)
-                cost = cost.plus(Cost(vector_ns=tiles * combining_ns(volume(free), DType.F32, budget.target)))
-    return cost
-
-
-def _takes_a_statistic(kernel: Kernel, number: int, tiling: Tiling) -> bool:
-    """Whether a step is done for one long row at a time."""
-    if volume(tiling.along) < LONG_ROW:
-        return False
-    spans = [set(kernel.axes_of[arg]) for arg in kernel.values[number].args]
-    by_row = any(span & tiling.across.keys() and not span & tiling.along.keys() for span in spans)
-    return by_row and any(span & tiling.along.keys() for span in spans)
-
-
 def _with_blocks(tiling: Tiling, budget: Budget) -> tuple[Tiling, float]:
     """Grows the block, an axis at a time, for as long as longer DMAs pay."""
     kernel, lanes = tiling.kernel, tiling.lanes
     rows, columns = row_axes(kernel)
     tile = lanes | tiling.across | tiling.along
-    everything, loads, work = extents((*rows, *columns)), all_loads(kernel), _work(tiling, budget)
-    temporaries = DType.F32.bytes * _live_tiles(kernel) * volume(tiling.across | tiling.along)
+    everything, loads, (work, hidden_ns) = extents((*rows, *columns)), all_loads(kernel), work_of(tiling, budget)
+    tiles = tile_count(extents(rows), tile)
+    along = tiling.along.keys()
+    statistics = [number for number in range(len(kernel.values)) if along and along.isdisjoint(kernel.axes_of[number])]
+    temporaries = DType.F32.bytes * _live_tiles(kernel, *statistics) * volume(tiling.across | tiling.along)
 
     def price(block: Sizes, resident: bool) -> float:
         sizes = block | (extents(columns) if resident else {axis: tile.get(axis, 1) for axis in columns})
         points, moves = tile_count(extents(rows), block), tile_count(everything, sizes)
         rounds = 1 if resident else max(1, len(kernel.reductions) + (len(kernel.axes) > len(rows)))
-        total, first = Cost(vector_ns=work.vector_ns), Cost()
+        # A block of several tiles is a pipeline of its own, in which the engines fail to overlap for one tile.
+        draining_ns = hidden_ns * points / tiles if points < tiles else 0
+        total, first = Cost(vector_ns=work.vector_ns + draining_ns), Cost()
         for number in loads:
             cost = fetch_cost(kernel, number, sizes, lanes, budget)
             hoisted = all(sizes[axis] == axis.extent for axis in kernel.axes_of[number])

@@ -6,14 +6,11 @@ from ranvier.base.affine import ceil_div
 from ranvier.base.dtypes import DType
 from ranvier.schedule.attention.biases import bias_cost
 from ranvier.schedule.attention.short.packing import Packing, in_a_bank, turned_from
-from ranvier.schedule.cost import VECTOR_SHARE, Cost, activation_ns, pass_ns, product_ns
+from ranvier.schedule.cost import VECTOR_SHARE, Cost, Streams, activation_ns, pass_ns, product_ns
 from ranvier.schedule.estimate import block_cost, staging_cost
 from ranvier.schedule.plan import Budget
 from ranvier.schedule.tiles import Sizes, extents, tile_count, volume
 from ranvier.target import PARTITIONS, Target
-
-UNEVEN = 1.15
-"""Vector and Scalar share their work no more evenly than this."""
 
 
 def group_count(block: Sizes, group: Sizes) -> float:
@@ -66,11 +63,10 @@ def group_cost(packing: Packing, group: Sizes, budget: Budget) -> Cost:
         shared_ns = turns * pass_ns(volume(group) * dtype.bytes // DType.F32.bytes, target)
         vector_ns += pass_ns(1, target)
         scalar_ns = tiles * activation_ns(length, target, reads_column=True)
-    busier_ns = max(vector_ns, scalar_ns, UNEVEN * (vector_ns + shared_ns + scalar_ns) / 2)
     each = volume(packing.slots) * (1 + packing.form.matmuls + turns) + 1 + turns
     return Cost(
         tensor_ns=tensor_ns,
-        vector_ns=busier_ns / VECTOR_SHARE,
+        vector_ns=Streams(vector_ns, scalar_ns, either_ns=shared_ns, moved_ns=shared_ns).as_vector_ns(),
         sbuf_bytes=3 * dtype.bytes * (tiles * length + turns * volume(group)),
         instructions=tiles * each + 6 * banks,
     )

@@ -169,5 +169,5 @@ def _parts(packing: Packing, budget: Budget) -> Iterator[tuple[float, Part]]:
             total = Cost().plus(per_keys, tile_count(extents(item), item)).plus(per_block, blocks)
             total = total.plus(per_group, group_count(extents(block), group))
             crowding = max(0.0, (first.room + first.sbuf_bytes) / budget.sbuf_bytes - 1)
-            waiting_ns = DRAINED * blocks * (per_group.tensor_ns + per_group.vector_ns) + first.dma_ns
+            waiting_ns = DRAINED * blocks * per_group.working_ns + first.dma_ns
             yield duration(total) * (1 + CROWDING * crowding) + waiting_ns, Part(packing, item, block, group)
