@@ -12,6 +12,7 @@ from ranvier.machine.cores import stored_by_first_core
 from ranvier.machine.cost import busiest_ns
 from ranvier.machine.footprint import fits_on_chip
 from ranvier.machine.ir import Piece, instance_of, moved, must_unroll, unrolled_size
+from ranvier.machine.order import order
 from ranvier.machine.roll import fits_a_launch
 from ranvier.schedule import collective, columns, indirect, microscaled, selection
 from ranvier.schedule.attention import AttentionPlan
@@ -30,6 +31,7 @@ from ranvier.schedule.seats import all_seated, sent_part
 SHRINKINGS = (1, 0.8, 0.6, 0.4, 0.2, 0.1, 0.03, 0.01)
 TOLERATED = 1.2
 """Rather than a plan that is slower than the best by more than this, a smaller version of the best is tried."""
+CLOSE = 1.3
 
 _CONTRACTIONS = (Kind.MATMUL, Kind.CONVOLUTION)
 
@@ -114,6 +116,10 @@ def _best_code(kernel: Kernel, names: list[str], budget: Budget) -> KernelCode |
         built = []
         # A band's plan has no smaller version, so the others are measured against the best of themselves.
         resizable = [plan for plan in plans if not (isinstance(plan, AttentionPlan) and plan.band)] or plans
+        rivals = _rivals(plans) if kernel.kind is Kind.ROWS and not budget.in_a_relay else []
+        codes = [_build(kernel, plan, Operands(kernel, names), smaller) for plan in rivals]
+        if fitting := [code for code in codes if _fits(code, budget)]:
+            return min(fitting, key=lambda code: _ordered_ns(code, budget))
         for plan in [plan for plan in plans[:4] if plan.estimated_ns <= TOLERATED * resizable[0].estimated_ns]:
             code = _build(kernel, plan, Operands(kernel, names), smaller)
             if _fits(code, budget):
@@ -123,6 +129,19 @@ def _best_code(kernel: Kernel, names: list[str], budget: Budget) -> KernelCode |
         if built:
             return min(built, key=lambda pair: pair[0])[1]
     return None
+
+
+def _rivals(plans: list[Plan]) -> list[Plan]:
+    """The best plans of several families, if their estimates are too close to tell them apart."""
+    close = [plan for plan in plans if plan.estimated_ns <= CLOSE * plans[0].estimated_ns]
+    best = {type(plan): plan for plan in reversed(close)}
+    return list(best.values()) if len(best) > 1 else []
+
+
+def _ordered_ns(code: KernelCode, budget: Budget) -> float:
+    """A short norm spends much of its time waiting, which only its instructions in their order show."""
+    body = tuple(statement for piece in code.pieces for statement in piece.statements())
+    return order(body, budget.target, budget.sbuf_bytes - code.fetched_bytes)[1]
 
 
 def _build(kernel: Kernel, plan: Plan, operands: Operands, budget: Budget) -> KernelCode:

@@ -74,11 +74,16 @@ class Streams:
         self.either_ns += times * other.either_ns
         self.moved_ns += times * other.moved_ns
 
-    def as_vector_ns(self) -> float:
-        """The busiest engine's time once they are balanced, in the measure of `Cost.vector_ns`."""
+    def as_vector_ns(self, depth: float = math.inf) -> float:
+        """Their time once they are balanced, in the measure of `Cost.vector_ns`.
+
+        In a pipeline of `depth` tiles, the engines fail to overlap for one tile.
+        """
         weight = self.moved_ns / (self.either_ns + self.moved_ns) if self.either_ns else 0.5
         even_ns = weight * (self.vector_ns + self.either_ns) + (1 - weight) * self.scalar_ns
-        return max(self.vector_ns, self.scalar_ns, self.gpsimd_ns, UNEVEN * even_ns) / VECTOR_SHARE
+        busiest_ns = max(self.vector_ns, self.scalar_ns, self.gpsimd_ns, UNEVEN * even_ns)
+        serial_ns = self.vector_ns + self.either_ns + self.scalar_ns + self.gpsimd_ns
+        return (busiest_ns + (serial_ns - busiest_ns) / depth) / VECTOR_SHARE
 
 
 @lru_cache(maxsize=4096)

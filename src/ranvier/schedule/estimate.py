@@ -23,6 +23,8 @@ TIE_BREAK = 0.002
 """Of two plans with one busiest engine, the one that leaves the others more idle wins."""
 UNHIDDEN = 0.3
 """In a sketch, the share of the idler engines' time that is taken to show."""
+EXPOSED = 1.5
+"""Filling and draining the pipeline of a norm takes about as long as this many blocks."""
 STEPS_IN_A_PASS = 2
 PANEL_ELEMENTS_MAX = 65535
 """With no more than this in a panel, every count and stride fits its field of an access pattern."""

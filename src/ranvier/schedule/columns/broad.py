@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 from ranvier.base.affine import ceil_div
@@ -12,19 +13,17 @@ from ranvier.schedule.builder import Builder
 from ranvier.schedule.builder.evaluate import Evaluator
 from ranvier.schedule.builder.transfer import close_store, open_store
 from ranvier.schedule.columns.slabs import Slabs, before_scaling, broad_sum
-from ranvier.schedule.cost import Cost, combining_ns, pass_ns
-from ranvier.schedule.estimate import combines_tiles, duration
+from ranvier.schedule.cost import Cost, Streams
+from ranvier.schedule.estimate import EXPOSED, duration
 from ranvier.schedule.general import row_axes, wide_stores
 from ranvier.schedule.general.plans import PIPELINE_DEPTH
+from ranvier.schedule.instructions import Shape, Sums, instructions_of, price
 from ranvier.schedule.operands import Operands
 from ranvier.schedule.plan import Budget
 from ranvier.schedule.tiles import Box, Panel, Sizes, box_of, extents, fill, sizes_text, tile_count, volume
 from ranvier.target import MATMUL_MOVING_MAX, PARTITIONS, PSUM_ELEMENTS_MAX
 
 STATISTICS_IN_PSUM_MAX = 4
-STEPS_IN_AN_INSTRUCTION = 1.5
-STEPS_OF_A_STATISTIC = 4
-"""For each instruction: an activation takes in a scale and an offset, and the rows take in the last scale."""
 
 
 @dataclass(frozen=True)
@@ -124,21 +123,20 @@ def _across(slabs: Slabs) -> Sizes:
 
 
 def _block_cost(slabs: Slabs, across: Sizes, budget: Budget) -> Cost:
-    kernel, columns, target, width = slabs.kernel, slabs.columns, budget.target, volume(across)
-    cost = slabs.moving_cost(across, budget)
-    for number, (op, args, _) in enumerate(kernel.values):
+    kernel, target, width = slabs.kernel, budget.target, volume(across)
+    cost, streams = slabs.moving_cost(across, budget), Streams()
+    for op, args, _ in kernel.values:
         if isinstance(op, Fold):
             cost = cost.plus(Cost(tensor_ns=slabs.summing_ns(args[0], width, target), instructions=slabs.count))
-        elif isinstance(op, Apply):
-            is_wide = any(axis in columns for axis in kernel.axes_of[number])
-            elements = width * (slabs.count if is_wide else 1)
-            each = pass_ns(elements, target) / (STEPS_IN_AN_INSTRUCTION if is_wide else STEPS_OF_A_STATISTIC)
-            if combines_tiles(kernel, number, across):
-                each = combining_ns(elements, DType.F32, target, in_psum=True)
-            elif any(kernel.axes_of[arg] and set(kernel.axes_of[arg]) <= set(columns) for arg in args):
-                each = slabs.count * pass_ns(width, target) / STEPS_IN_AN_INSTRUCTION
-            cost = cost.plus(Cost(vector_ns=each, instructions=1))
-    return cost
+    along = frozenset(across if slabs.count <= width else (*across, *slabs.walked))
+    for instruction, times in instructions_of(kernel, Shape(along, Sums.BY_TENSOR)).items():
+        count = slabs.count if any(axis in slabs.columns for axis in instruction.axes) else 1
+        apart = count if any(axis in slabs.walked for axis in instruction.column_axes) else 1
+        elements = count * (width if any(axis in across for axis in instruction.axes) else 1)
+        streams.add(price(instruction, elements // apart, target), times * apart)
+        cost.instructions += times
+    is_alone = tile_count(extents(slabs.order), across) == 1
+    return cost.plus(Cost(vector_ns=streams.as_vector_ns(1 if is_alone else math.inf)))
 
 
 def sketch(slabs: Slabs, budget: Budget) -> Cost:
@@ -149,4 +147,5 @@ def sketch(slabs: Slabs, budget: Budget) -> Cost:
 def plan(slabs: Slabs, budget: Budget) -> BroadPlan:
     across = _across(slabs)
     cost, blocks = _block_cost(slabs, across, budget), tile_count(extents(slabs.order), across)
-    return BroadPlan(slabs, across, duration(Cost().plus(cost, blocks)) + cost.dma_ns)
+    exposed = min(EXPOSED, blocks - 1)  # The price of a single block already has its engines in turn.
+    return BroadPlan(slabs, across, (blocks + exposed) * duration(cost) + cost.dma_ns)

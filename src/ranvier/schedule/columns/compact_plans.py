@@ -13,7 +13,7 @@ from ranvier.schedule.columns.compact import TILES_MAX, CompactPlan
 from ranvier.schedule.columns.roles import Roles, roles_of
 from ranvier.schedule.columns.slabs import Slabs
 from ranvier.schedule.cost import VECTOR_SHARE, Cost, Streams, activation_ns, combining_ns, pass_ns, product_ns
-from ranvier.schedule.estimate import STEPS_IN_A_PASS, combines_tiles, duration
+from ranvier.schedule.estimate import EXPOSED, STEPS_IN_A_PASS, combines_tiles, duration
 from ranvier.schedule.plan import Budget
 from ranvier.schedule.tiles import Sizes, even, extents, fill, tile_count, volume
 from ranvier.target import MATMUL_MOVING_MAX, PARTITIONS, PSUM_ELEMENTS_MAX, Target, cycles
@@ -24,8 +24,6 @@ BLOCK_MAX = 4096
 """In elements of a partition."""
 IN_FLIGHT = 4
 """About so many blocks are in the pipeline at once."""
-EXPOSED = 1.5
-"""Filling and draining the pipeline takes about as long as this many blocks."""
 NEARLY_FULL = 0.75
 
 

@@ -61,7 +61,7 @@ def sketch(kernel: Kernel, budget: Budget, best: Cost) -> Cost:
         if max(map(roughly, transfers)) < roughly(best):
             cost = Cost()
             for tiling, moving in zip(tilings, transfers, strict=True):
-                cost = cost.plus(work_of(tiling, budget).cost).plus(moving)
+                cost = cost.plus(work_of(tiling, budget).cost()).plus(moving)
             best = min(best, cost, key=roughly)
     return best
 
@@ -219,8 +219,7 @@ def _with_blocks(tiling: Tiling, budget: Budget) -> tuple[Tiling, float]:
     kernel, lanes = tiling.kernel, tiling.lanes
     rows, columns = row_axes(kernel)
     tile = lanes | tiling.across | tiling.along
-    everything, loads, (work, hidden_ns) = extents((*rows, *columns)), all_loads(kernel), work_of(tiling, budget)
-    tiles = tile_count(extents(rows), tile)
+    everything, loads, work = extents((*rows, *columns)), all_loads(kernel), work_of(tiling, budget)
     along = tiling.along.keys()
     statistics = [number for number in range(len(kernel.values)) if along and along.isdisjoint(kernel.axes_of[number])]
     temporaries = DType.F32.bytes * _live_tiles(kernel, *statistics) * volume(tiling.across | tiling.along)
@@ -229,9 +228,7 @@ def _with_blocks(tiling: Tiling, budget: Budget) -> tuple[Tiling, float]:
         sizes = block | (extents(columns) if resident else {axis: tile.get(axis, 1) for axis in columns})
         points, moves = tile_count(extents(rows), block), tile_count(everything, sizes)
         rounds = 1 if resident else max(1, len(kernel.reductions) + (len(kernel.axes) > len(rows)))
-        # A block of several tiles is a pipeline of its own, in which the engines fail to overlap for one tile.
-        draining_ns = hidden_ns * points / tiles if points < tiles else 0
-        total, first = Cost(vector_ns=work.vector_ns + draining_ns), Cost()
+        total, first = Cost(vector_ns=work.cost(points).vector_ns), Cost()
         for number in loads:
             cost = fetch_cost(kernel, number, sizes, lanes, budget)
             hoisted = all(sizes[axis] == axis.extent for axis in kernel.axes_of[number])
