@@ -26,7 +26,7 @@ from ranvier import sim, timing
 from ranvier.base.gc import collector_paused
 
 CHECKOUTS = {
-    "RANVIER_NKI_LIBRARY": (library.cases, library.long_attention),
+    "RANVIER_NKI_LIBRARY": (library.cases, library.long_attention, library.short_norms),
     "RANVIER_NKI_LIBRARY_LATER": (recurrent.cases,),
     "RANVIER_NKI_AUTOTUNE": (autotune.cases,),
     "RANVIER_NEURON_SDK": (tutorials.cases,),

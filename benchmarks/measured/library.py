@@ -30,6 +30,26 @@ MLP_TKG_COLUMNS = (
     "skip_gate gate_bias up_bias down_bias norm_bias tile_gate_up tile_down reorder_down"
 )
 
+SHORT_NORMS_US = {
+    1: {(1, 8192): 18.7, (8, 8192): 21.9, (1, 4096): 19.3, (4, 2048): 19.4},
+    2: {
+        (1, 4096): 20.5,
+        (1, 5120): 21.7,
+        (1, 8192): 21.9,
+        (1, 16384): 21.9,
+        (4, 5120): 22.6,
+        (16, 3072): 26.0,
+        (16, 8192): 28.4,
+        (16, 16384): 35.6,
+        (32, 8192): 27.6,
+        (128, 8192): 49.9,
+        (640, 3072): 128.6,
+        (1280, 3072): 246.3,
+        (2016, 3072): 369.6,
+    },
+}
+"""By cores, and then by tokens and features."""
+
 Row = SimpleNamespace
 
 
@@ -61,6 +81,20 @@ def long_attention(checkout: Path) -> list[Case]:
         return Case("attention_cte, 16 heads", name, measured_us, kernel, arguments | options, cores=2, reordered=None)
 
     return [case(256, 73), case(1024, 250), case(4096, 1384)]
+
+
+def short_norms(checkout: Path) -> list[Case]:
+    """The RMSNorm for decoding, with the times that its tests expect at tag 2.28. Most are nearly all the launch's."""
+    kernel = _Library(checkout).module("subkernels.rmsnorm_tkg").rmsnorm_tkg
+    with sim.simulating("trn2"):
+        kernel = import_module("nki").jit(kernel)
+
+    def case(cores: int, tokens: int, hidden: int, measured_us: float) -> Case:
+        shapes = {"input": (tokens, 1, hidden), "gamma": (1, hidden), "output": (128, tokens, hidden // 128)}
+        arguments = {name: Spec(shape, "float16") for name, shape in shapes.items()}
+        return Case("rmsnorm_tkg", _name(f"{tokens} x {hidden}", cores), measured_us, kernel, arguments, cores)
+
+    return [case(cores, *size, us) for cores, times in SHORT_NORMS_US.items() for size, us in times.items()]
 
 
 class _Library:
