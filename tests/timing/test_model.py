@@ -402,6 +402,25 @@ def test_tensor_runs_at_half_rate_after_a_long_pause():
     assert time_ns(8192) - time_ns(512) == pytest.approx(9 * COSTS.tensor_warming_ns / 2, rel=0.01)
 
 
+@pytest.mark.parametrize(("pause_elements", "few", "slowdown"), [(2400, 2, 2), (256, 6, 1)])
+def test_tensor_stays_at_half_rate_while_it_is_mostly_idle(pause_elements, few, slowdown):
+    def time_ns(rounds, matmuls):
+        def body(x):
+            moving = half(4096)
+            for _ in range(rounds):
+                square(moving[:, 0:pause_elements], moving[:, 0:pause_elements])
+                for _ in range(matmuls):
+                    nisa.nc_matmul(dst=bank(), stationary=half(128), moving=moving[:, 0:512], accumulate=False)
+
+        return work(body).time_ns
+
+    def round_ns(matmuls):
+        return (time_ns(60, matmuls) - time_ns(40, matmuls)) / 20
+
+    full_rate_ns = cycles.product_ns(cycles.Product(128, 128, 512), TRN2)
+    assert round_ns(few + 1) - round_ns(few) == pytest.approx(full_rate_ns * slowdown)
+
+
 def test_each_trip_of_a_device_loop_drains_and_costs_its_own_time():
     def body(x):
         def trip(i):

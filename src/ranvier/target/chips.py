@@ -38,6 +38,8 @@ class Costs:
     tensor_idle_ns: float
     tensor_warming_ns: float
     """After a pause longer than `tensor_idle_ns`, Tensor runs at half its rate for this long."""
+    tensor_window_ns: float
+    """It does so too whenever it was idle for more than half of a window this long."""
     vector_start_cycles: float
     vector_psum_start_cycles: float
     scalar_start_cycles: float
@@ -197,6 +199,7 @@ _TRN1 = Target(
         tensor_latency_ns=100,
         tensor_idle_ns=math.inf,
         tensor_warming_ns=0,
+        tensor_window_ns=0,
         vector_start_cycles=45,
         vector_psum_start_cycles=45,
         scalar_start_cycles=21,
@@ -260,6 +263,7 @@ _TRN2 = Target(
         tensor_latency_ns=200,
         tensor_idle_ns=3000,
         tensor_warming_ns=6820,
+        tensor_window_ns=3410,
         vector_start_cycles=60,
         vector_psum_start_cycles=100,
         scalar_start_cycles=204,

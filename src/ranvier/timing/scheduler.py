@@ -13,6 +13,7 @@ from ranvier.errors import InputError
 from ranvier.target import Target
 from ranvier.timing.flows import Flows
 from ranvier.timing.tasks import NO_ENGINE, Tasks
+from ranvier.timing.throttle import Throttle
 
 _UNKNOWN = -1.0
 
@@ -33,7 +34,7 @@ def schedule(tasks: Tasks, target: Target) -> Schedule:
 
 class _Scheduler:
     def __init__(self, tasks: Tasks, target: Target) -> None:
-        self._tasks, self._costs = tasks, target.costs
+        self._tasks = tasks
         count = len(tasks)
         self._start = [0.0] * count
         self._cause: list[int | None] = [None] * count
@@ -46,8 +47,7 @@ class _Scheduler:
         self._flows = Flows(self._start)
         self._ready: dict[int, list[int]] = defaultdict(list)
         self._running: set[int] = set()
-        self._idle_since = dict.fromkeys(tasks.tensor_engines, -inf)
-        self._warm_at = dict.fromkeys(tasks.tensor_engines, 0.0)
+        self._throttles = {engine: Throttle(target.costs) for engine in tasks.tensor_engines}
 
     def run(self) -> Schedule:
         events, flows, tasks = self._events, self._flows, self._tasks
@@ -99,12 +99,8 @@ class _Scheduler:
         tasks = self._tasks
         self._start[task] = now
         engine, duration = tasks.engine[task], tasks.duration[task]
-        if engine in self._idle_since:
-            if now - self._idle_since[engine] > self._costs.tensor_idle_ns:
-                self._warm_at[engine] = now + self._costs.tensor_warming_ns
-            if now < self._warm_at[engine]:
-                duration += min(duration, (self._warm_at[engine] - now) / 2)
-            self._idle_since[engine] = now + duration
+        if duration and engine in self._throttles:
+            duration = self._throttles[engine].duration(now, duration)
         elif task in tasks.repetitions:
             begin, more = tasks.repetitions[task]
             duration = more * (now - self._times[begin])
