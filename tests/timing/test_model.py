@@ -402,6 +402,14 @@ def test_tensor_runs_at_half_rate_after_a_long_pause():
     assert time_ns(8192) - time_ns(512) == pytest.approx(9 * COSTS.tensor_warming_ns / 2, rel=0.01)
 
 
+def test_the_time_lost_at_half_rate_is_named():
+    def body(x):
+        for _ in range(64):
+            nisa.nc_matmul(dst=bank(), stationary=half(128), moving=half(512), accumulate=False)
+
+    assert work(body).waited_for_ns["its throttle"] == pytest.approx(COSTS.tensor_warming_ns / 2)
+
+
 @pytest.mark.parametrize(("pause_elements", "few", "slowdown"), [(2400, 2, 2), (256, 6, 1)])
 def test_tensor_stays_at_half_rate_while_it_is_mostly_idle(pause_elements, few, slowdown):
     def time_ns(rounds, matmuls):

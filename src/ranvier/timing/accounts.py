@@ -5,10 +5,12 @@ from dataclasses import dataclass, field
 
 from ranvier.sim.trace import Call
 from ranvier.target import DMA_ENGINES
-from ranvier.timing.engines import COLLECTIVE, ENGINES, ISSUING, TABLES, Span
+from ranvier.timing.engines import COLLECTIVE, ENGINES, ISSUING, TABLES, THROTTLE, Span
 from ranvier.timing.scheduler import Schedule
 from ranvier.timing.tasks import NO_ACCOUNT, NO_ENGINE, Tasks
 from ranvier.timing.work import Work
+
+_ROUNDING_NS = 1e-3
 
 
 @dataclass(slots=True)
@@ -111,7 +113,7 @@ class _Idleness:
         if numbers[-1] in self._tasks.repetitions:  # The pauses of these trips were counted with the first.
             return self._reached - since, waits
         free_at = self._free_at = {engine: max(time, since) for engine, time in self._free_at.items()}
-        engines, account = self._engines, self._tasks.account
+        engines, account, duration = self._engines, self._tasks.account, self._tasks.duration
         begun = [task for task in self.ahead if start[task] < self._reached]
         self.ahead = [task for task in self.ahead if start[task] >= self._reached]
         for task in sorted([*begun, *numbers], key=start.__getitem__):
@@ -119,6 +121,9 @@ class _Idleness:
                 free = free_at[engine]
                 if start[task] > free:
                     waits[engine, self._cause(task)] += start[task] - free
+                slowed_ns = end[task] - max(start[task] + duration[task], free)
+                if engine == "tensor" and slowed_ns > _ROUNDING_NS:
+                    waits[engine, THROTTLE] += slowed_ns
                 if end[task] > free:
                     free_at[engine] = end[task]
         for engine, free in free_at.items():

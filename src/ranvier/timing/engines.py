@@ -15,6 +15,7 @@ from ranvier.timing.tasks import NO_ENGINE, Account, Flow, Tasks
 ENGINES = ("tensor", "vector", "scalar", "gpsimd", "sync", "dma")
 ISSUING, TABLES = "issuing transfers", "loading tables"
 OTHER_CORE, DEVICE_LOOP, COLLECTIVE = "the other core", "a device loop", "a collective"
+THROTTLE = "its throttle"
 
 TRANSFERS = frozenset({"dma_copy", "dma_transpose", "dma_compute", "sendrecv"})
 _ISSUERS = ("gpsimd", "sync", "scalar")

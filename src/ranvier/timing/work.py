@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from ranvier.timing.engines import COLLECTIVE, DEVICE_LOOP, ENGINES, ISSUING, OTHER_CORE, TABLES
+from ranvier.timing.engines import COLLECTIVE, DEVICE_LOOP, ENGINES, ISSUING, OTHER_CORE, TABLES, THROTTLE
 
 Key = TypeVar("Key")
 
@@ -30,6 +30,7 @@ _REMEDIES_FOR_WAITING = {
     OTHER_CORE: "split the work evenly and exchange less, or use one core",
     DEVICE_LOOP: "unroll the loop, or do more in each trip",
     COLLECTIVE: "exchange less between ranks, or less often",
+    THROTTLE: "keep Tensor busy for over half of the time, and its pauses under 3 us",
 }
 _REMEDY_FOR_LATE_TRANSFERS = "load ahead of the work, and issue loads and stores from different engines"
 _REMEDY_FOR_TURNS = "give the engines independent work to overlap, such as a larger batch"
