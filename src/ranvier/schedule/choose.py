@@ -32,6 +32,7 @@ SHRINKINGS = (1, 0.8, 0.6, 0.4, 0.2, 0.1, 0.03, 0.01)
 TOLERATED = 1.2
 """Rather than a plan that is slower than the best by more than this, a smaller version of the best is tried."""
 CLOSE = 1.3
+"""Estimates of two families that are no further apart than this may be in the wrong order."""
 
 _CONTRACTIONS = (Kind.MATMUL, Kind.CONVOLUTION)
 
@@ -113,13 +114,13 @@ def _best_code(kernel: Kernel, names: list[str], budget: Budget) -> KernelCode |
         plans = sorted(_proposals(kernel, smaller), key=lambda plan: plan.estimated_ns)
         if at_home:
             plans = [plan for plan in plans if plan.estimated_ns < math.inf]
-        built = []
-        # A band's plan has no smaller version, so the others are measured against the best of themselves.
-        resizable = [plan for plan in plans if not (isinstance(plan, AttentionPlan) and plan.band)] or plans
         rivals = _rivals(plans) if kernel.kind is Kind.ROWS and not budget.in_a_relay else []
         codes = [_build(kernel, plan, Operands(kernel, names), smaller) for plan in rivals]
         if fitting := [code for code in codes if _fits(code, budget)]:
             return min(fitting, key=lambda code: _ordered_ns(code, budget))
+        built = []
+        # A band's plan has no smaller version, so the others are measured against the best of themselves.
+        resizable = [plan for plan in plans if not (isinstance(plan, AttentionPlan) and plan.band)] or plans
         for plan in [plan for plan in plans[:4] if plan.estimated_ns <= TOLERATED * resizable[0].estimated_ns]:
             code = _build(kernel, plan, Operands(kernel, names), smaller)
             if _fits(code, budget):
@@ -140,8 +141,7 @@ def _rivals(plans: list[Plan]) -> list[Plan]:
 
 def _ordered_ns(code: KernelCode, budget: Budget) -> float:
     """A short norm spends much of its time waiting, which only its instructions in their order show."""
-    body = tuple(statement for piece in code.pieces for statement in piece.statements())
-    return order(body, budget.target, budget.sbuf_bytes - code.fetched_bytes)[1]
+    return order(code.body, budget.target, budget.sbuf_bytes - code.fetched_bytes)[1]
 
 
 def _build(kernel: Kernel, plan: Plan, operands: Operands, budget: Budget) -> KernelCode:

@@ -100,9 +100,9 @@ def activation_ns(elements: int, target: Target, *, reads_column: bool = False) 
 
 
 @lru_cache(maxsize=4096)
-def combining_ns(elements: int, dtype: DType, target: Target, *, in_psum: bool = False) -> float:
+def combining_ns(elements: int, dtype: DType, target: Target) -> float:
     """An instruction on two whole tiles. It counts for more than its time, since Scalar can take no share of it."""
-    tiles = cycles.Tile(dtype.value), cycles.Tile(dtype.value), cycles.Tile(dtype.value, in_psum)
+    tiles = (cycles.Tile(dtype.value),) * 3
     return cycles.stream_ns(cycles.Stream("tensor_tensor", "vector", elements, tiles, ("add",)), target) / VECTOR_SHARE
 
 

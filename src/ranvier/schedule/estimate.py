@@ -8,8 +8,9 @@ from functools import lru_cache
 from ranvier.base.affine import ceil_div
 from ranvier.base.dtypes import DType
 from ranvier.kernel.ir import Apply, Axes, Axis, Halo, Kernel, Operand, Reduction, Reference, Store, by_skeleton
-from ranvier.schedule.builder.evaluate import STAGING_TILE, as_load
+from ranvier.schedule.builder.evaluate import STAGING_TILE
 from ranvier.schedule.builder.halo import halo_sizes
+from ranvier.schedule.builder.steps import as_load
 from ranvier.schedule.cost import IMPOSSIBLE, VECTOR_SHARE, Cost, pass_ns
 from ranvier.schedule.packing import image_at, is_paired
 from ranvier.schedule.plan import Budget

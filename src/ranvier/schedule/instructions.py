@@ -7,10 +7,9 @@ from typing import NamedTuple
 
 from ranvier.base.dtypes import DType
 from ranvier.graph.ops import Chip, Fn
-from ranvier.kernel.ir import Apply, Axes, Axis, Fold, Index, Kernel, Literal, Reduction, Reinterpret, by_skeleton
+from ranvier.kernel.ir import Apply, Axes, Axis, Fold, Index, Kernel, Reduction, Reinterpret, by_skeleton
 from ranvier.schedule.builder.arithmetic import ARITHMETIC, BITWISE, EXACT
-from ranvier.schedule.builder.evaluate import as_load, skip_copies
-from ranvier.schedule.builder.selection import is_activation
+from ranvier.schedule.builder.steps import Peeled, as_load, is_activation, peel, skip_copies
 from ranvier.schedule.cost import Streams
 from ranvier.schedule.general import row_axes
 from ranvier.schedule.general.moments import Moments
@@ -53,12 +52,6 @@ class Instruction(NamedTuple):
     column_axes: frozenset[Axis] = frozenset()
     """Those of its scales, biases and other operands that are one number for each partition."""
     reads_out: bool = False
-
-
-class _Step(NamedTuple):
-    data: int
-    fn: Chip
-    operand: int
 
 
 def instructions_of(kernel: Kernel, shape: Shape) -> Counter[Instruction]:
@@ -127,7 +120,7 @@ class _Cover:
     def _tiles(self, *numbers: int) -> tuple[cycles.Tile, ...]:
         return tuple(cycles.Tile(self.kernel.values[number].dtype.value) for number in numbers)
 
-    def _emit(self, op: str, number: int, inputs: tuple[int, ...], steps: tuple[_Step, ...] = ()) -> None:
+    def _emit(self, op: str, number: int, inputs: tuple[int, ...], steps: tuple[Peeled, ...] = ()) -> None:
         kernel, tiles = self.kernel, self._tiles(number, *self._need(*inputs))
         if len(inputs) == 2 and self.shape.sums is Sums.BY_TENSOR:  # There a row's statistics lie in PSUM.
             narrower = (len(kernel.axes_of[each]) < len(kernel.axes_of[number]) for each in (number, *inputs))
@@ -140,17 +133,10 @@ class _Cover:
             fns = Chip.MULTIPLY, Chip.ADD
         self.instructions[Instruction(op, kernel.axes_of[number], tiles, fns, columns, number in self._totalled)] += 1
 
-    def _step(self, number: int, *fns: Chip) -> _Step | None:
+    def _step(self, number: int, *fns: Chip) -> Peeled | None:
         """The value as a step with one number for each row, if it is one, and one of `fns` if any are given."""
-        kernel, (op, args, _) = self.kernel, self.kernel.values[number]
-        if not isinstance(op, Apply) or op.fn not in (fns or ARITHMETIC | BITWISE):
-            return None
-        left, right = (skip_copies(kernel, arg) for arg in args)
-        for data, operand in (left, right), (right, left):
-            is_column = op.fn in ARITHMETIC and self.shape.along.isdisjoint(kernel.axes_of[operand])
-            if is_column or isinstance(kernel.values[operand].op, Literal):
-                return _Step(data, op.fn, operand)
-        return None
+        step = peel(self.kernel, number, lambda operand: self.shape.along.isdisjoint(self.kernel.axes_of[operand]))
+        return step if step and (not fns or step.fn in fns) else None
 
     def _apply(self, number: int, fn: Chip, args: list[int]) -> None:
         kernel, (op, raw_args, dtype) = self.kernel, self.kernel.values[number]

@@ -121,9 +121,10 @@ class _Idleness:
                 free = free_at[engine]
                 if start[task] > free:
                     waits[engine, self._cause(task)] += start[task] - free
-                slowed_ns = end[task] - max(start[task] + duration[task], free)
-                if engine == "tensor" and slowed_ns > _ROUNDING_NS:
-                    waits[engine, THROTTLE] += slowed_ns
+                if engine == "tensor":
+                    slowed_ns = end[task] - max(start[task] + duration[task], free)
+                    if slowed_ns > _ROUNDING_NS:
+                        waits[engine, THROTTLE] += slowed_ns
                 if end[task] > free:
                     free_at[engine] = end[task]
         for engine, free in free_at.items():

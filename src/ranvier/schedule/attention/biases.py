@@ -17,7 +17,8 @@ from ranvier.kernel.ir import Apply, Axes, Axis, Index, Kernel, Literal
 from ranvier.machine.ir import Access, Engine, Iota, Matmul, Memset, Stage, TensorScalar, whole
 from ranvier.schedule.attention.roles import Roles, Scoring
 from ranvier.schedule.builder.arithmetic import Arithmetic, Step
-from ranvier.schedule.builder.evaluate import Evaluator, as_load
+from ranvier.schedule.builder.evaluate import Evaluator
+from ranvier.schedule.builder.steps import as_load
 from ranvier.schedule.cost import Cost, pass_ns
 from ranvier.schedule.estimate import staging_cost
 from ranvier.schedule.plan import Budget

@@ -8,9 +8,9 @@ from ranvier.schedule.cost import Cost, Streams, activation_ns, pass_ns, product
 from ranvier.target import PARTITIONS, PSUM_BANK_BYTES, Target, cycles
 
 STATISTIC_STEPS = 4
-"""What a tile of queries spends on its maximum, its total and its scale."""
+"""The steps of Vector on a tile of queries' maximum, total and scale."""
 ONLINE_STEPS = 4
-"""What it spends on bringing those of earlier keys to its own maximum."""
+"""Those that bring the sums over earlier keys to a new maximum."""
 
 
 class Row(NamedTuple):

@@ -9,7 +9,6 @@ from ranvier.kernel.ir import (
     Axes,
     Halo,
     Index,
-    Kernel,
     Kind,
     Literal,
     Load,
@@ -21,7 +20,8 @@ from ranvier.schedule.builder import Builder
 from ranvier.schedule.builder.arithmetic import BITWISE, COMPARISONS, EXACT, Arithmetic, Operand, Step
 from ranvier.schedule.builder.halo import stage_halo
 from ranvier.schedule.builder.rows import load_rows
-from ranvier.schedule.builder.selection import Selection, is_activation
+from ranvier.schedule.builder.selection import Selection
+from ranvier.schedule.builder.steps import as_load, is_activation, skip_copies
 from ranvier.schedule.builder.transfer import load
 from ranvier.schedule.tiles import (
     Box,
@@ -45,40 +45,9 @@ KEY_BIAS_MAX = 4096
 LONG_ROW = 96
 """A row this long is worth an instruction to itself, where a statistic is applied to it."""
 
-_COPY = Apply(Chip.COPY)
-
-
-def as_load(kernel: Kernel, number: int) -> Load | None:
-    """The load that gives a value with no help from any engine. DMA narrows floats on the way."""
-    op, args, dtype = kernel.values[number]
-    if isinstance(op, Load):
-        return op
-    if dtype in (DType.BF16, DType.F16) and op == _COPY and kernel.use_counts[args[0]] == 1:
-        op, args, source = kernel.values[args[0]]
-        return op if isinstance(op, Load) and not args and source is DType.F32 else None
-    return None
-
 
 def is_small(axes: Axes, sizes: Sizes, lanes: Lanes, most: int = SMALL_LOAD) -> bool:
     return tile_count({axis: sizes[axis] for axis in axes}, lanes) <= most
-
-
-def _widens(source: DType, result: DType) -> bool:
-    if result.is_float:
-        return source is result or (result is DType.F32 and (source.is_float or source.bits <= 16))
-    return source is result
-
-
-def skip_copies(kernel: Kernel, number: int) -> int:
-    """Arithmetic reads any type, so a widening copy is left out, as is one that would only round a sum in PSUM."""
-    values = kernel.values
-    while values[number].op == _COPY and not as_load(kernel, number):
-        (source,), dtype = values[number].args, values[number].dtype
-        unrounded = isinstance(values[source].op, Reduction) and values[source].dtype.is_float and dtype.bits >= 16
-        if not (_widens(values[source].dtype, dtype) or (unrounded and dtype.is_float)):
-            break
-        number = source
-    return number
 
 
 class Evaluator:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from ranvier.base.affine import Affine
 from ranvier.base.dtypes import DType
@@ -11,6 +11,7 @@ from ranvier.kernel.conditions import condition
 from ranvier.kernel.ir import Apply, Contract, Index, Kind, Literal, Op, Reduction
 from ranvier.machine.ir import Memory
 from ranvier.schedule.builder.arithmetic import ARITHMETIC, BITWISE, COMMUTATIVE, COMPARISONS, Arithmetic, Operand, Step
+from ranvier.schedule.builder.steps import Peeled, is_activation, peel
 from ranvier.schedule.tiles import Frame, Panel, extents, volume
 
 if TYPE_CHECKING:
@@ -18,21 +19,6 @@ if TYPE_CHECKING:
 
 _REUSED = 8
 """A sum that more heads than this share is better made once."""
-
-
-class _Peeled(NamedTuple):
-    """A value as `fn(data, operand)`, where the operand is the same all along each partition."""
-
-    data: int
-    fn: Chip
-    operand: int
-    reversed: bool
-
-
-def is_activation(op: Op, args: tuple[int, ...]) -> bool:
-    if not isinstance(op, Apply) or op.fn in (Chip.COPY, Chip.ROUND, Chip.RECIPROCAL):
-        return False
-    return len(args) == 1 or (op.fn is Chip.MULTIPLY and args[0] == args[1])
 
 
 class Selection:
@@ -43,25 +29,15 @@ class Selection:
     def _value(self, number: int) -> Operand:
         return self.evaluator.value(number, self.frame)
 
-    def _peel(self, number: int) -> _Peeled | None:
-        op, args, _ = self.kernel.values[number]
-        if not isinstance(op, Apply) or op.fn not in ARITHMETIC | BITWISE:
-            return None
-        left, right = map(self.evaluator.skip_copies, args)
-        for data, operand, flipped in (left, right, False), (right, left, True):
-            if isinstance(self.kernel.values[operand].op, Literal):
-                return _Peeled(data, op.fn, operand, flipped)
-        for data, operand, flipped in (left, right, False), (right, left, True):
-            if op.fn in ARITHMETIC and self._is_column(operand):
-                return _Peeled(data, op.fn, operand, flipped)
-        return None
+    def _peel(self, number: int) -> Peeled | None:
+        return peel(self.kernel, number, self._is_column)
 
     def _is_column(self, number: int) -> bool:
         """Whether a value is one number for each partition, in the frame or in each of its long rows."""
         along = [axis for axis in self.frame.free if axis not in self.evaluator.long_rows] or self.frame.free
         return all(axis not in along or self.frame.box[axis].size == 1 for axis in self.kernel.axes_of[number])
 
-    def _absorb(self, number: int, *, bitwise: bool = False) -> _Peeled | None:
+    def _absorb(self, number: int, *, bitwise: bool = False) -> Peeled | None:
         """A step that the instruction which uses its result can do on the way, at no cost and with no rounding."""
         peeled = self._peel(number)
         if peeled is None or (peeled.fn in BITWISE) != bitwise or self.evaluator.known(number, self.frame):
@@ -77,14 +53,14 @@ class Selection:
         scale = offset and offset.fn is Chip.ADD and self._absorb(offset.data)
         return peeled.data if scale and scale.fn is Chip.MULTIPLY else None
 
-    def _rounds_for_both(self, peeled: _Peeled) -> bool:
+    def _rounds_for_both(self, peeled: Peeled) -> bool:
         """Whether the data is a narrow value from which the operand is computed too."""
         kernel = self.kernel
         if kernel.values[peeled.data].dtype.bytes == 4:
             return False
         return peeled.data in kernel.reach(peeled.operand, stop=Reduction.__args__)
 
-    def _step(self, peeled: _Peeled) -> Step:
+    def _step(self, peeled: Peeled) -> Step:
         return Step(peeled.fn, self._value(peeled.operand), peeled.reversed)
 
     def compute(self, number: int, dst: Panel, maximum: Panel | None = None) -> bool:

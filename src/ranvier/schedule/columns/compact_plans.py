@@ -6,8 +6,7 @@ from typing import NamedTuple
 from ranvier.base.affine import ceil_div
 from ranvier.base.dtypes import DType
 from ranvier.kernel.ir import Apply
-from ranvier.schedule.builder.evaluate import as_load, skip_copies
-from ranvier.schedule.builder.selection import is_activation
+from ranvier.schedule.builder.steps import as_load, is_activation, skip_copies
 from ranvier.schedule.columns.centring import CENTRED_SLABS_MAX, Centred, centred_norms
 from ranvier.schedule.columns.compact import TILES_MAX, CompactPlan
 from ranvier.schedule.columns.roles import Roles, roles_of

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from ranvier.base.dtypes import DType
 from ranvier.kernel.ir import Apply, Kernel, Literal, Reduction, by_kernel
-from ranvier.schedule.builder.evaluate import as_load, skip_copies
+from ranvier.schedule.builder.steps import as_load, skip_copies
 from ranvier.schedule.columns.slabs import before_scaling, may_round
 from ranvier.schedule.general import row_axes, wide_stores
 

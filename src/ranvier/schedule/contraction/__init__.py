@@ -19,8 +19,8 @@ from ranvier.machine.ir import PAIR_ALIGNMENT, Access, Engine, Matmul, Memory, P
 from ranvier.schedule.builder import Builder
 from ranvier.schedule.builder.arithmetic import Arithmetic
 from ranvier.schedule.builder.evaluate import LONG_ROW, Evaluator
-from ranvier.schedule.builder.selection import is_activation
 from ranvier.schedule.builder.shared_bank import ByChannel, across, open_bank
+from ranvier.schedule.builder.steps import is_activation
 from ranvier.schedule.builder.transfer import close_store, open_store
 from ranvier.schedule.operands import Operands
 from ranvier.schedule.plan import Budget

@@ -16,7 +16,8 @@ from ranvier.kernel.ir import Axes, Contract, Fold, Kernel, Store
 from ranvier.machine.ir import Memory, Piece
 from ranvier.schedule.builder import Builder
 from ranvier.schedule.builder.arithmetic import Arithmetic, Operand, Step
-from ranvier.schedule.builder.evaluate import LONG_ROW, Evaluator, as_load
+from ranvier.schedule.builder.evaluate import LONG_ROW, Evaluator
+from ranvier.schedule.builder.steps import as_load
 from ranvier.schedule.builder.transfer import close_store, open_store, store_order
 from ranvier.schedule.general.late_steps import close_late, late_steps
 from ranvier.schedule.general.moments import Share, bind_moments, moments_of, share_of

@@ -16,8 +16,8 @@ from ranvier.kernel.ir import Apply, Axis, Fold, Kernel, Literal, by_kernel
 from ranvier.machine import ir
 from ranvier.machine.ir import Engine
 from ranvier.schedule.builder.arithmetic import Arithmetic, Step
-from ranvier.schedule.builder.evaluate import Evaluator, skip_copies
-from ranvier.schedule.builder.selection import is_activation
+from ranvier.schedule.builder.evaluate import Evaluator
+from ranvier.schedule.builder.steps import is_activation, skip_copies
 from ranvier.schedule.cost import VECTOR_SHARE, activation_ns, combining_ns, pass_ns
 from ranvier.schedule.estimate import combines_tiles
 from ranvier.schedule.general.turned_sums import has_exact_turns, turning_ns
